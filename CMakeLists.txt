@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.22)
+project(manyworld VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Fault-tolerant tensor messaging across many independent worlds")
+
+option(MANYWORLD_BUILD_EXAMPLES "Build the demos" ${PROJECT_IS_TOP_LEVEL})
+option(MANYWORLD_BUILD_BENCHMARKS "Build manyworld_bench" ${PROJECT_IS_TOP_LEVEL})
+option(MANYWORLD_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(MANYWORLD_WITH_GLOO "Build the Gloo module if Gloo is found" ON)
+option(MANYWORLD_WERROR "Treat warnings as errors" OFF)
+set(MANYWORLD_SANITIZE "" CACHE STRING "The value of -fsanitize=, such as address,undefined or thread")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type" FORCE)
+endif()
+
+include(GNUInstallDirs)
+include(cmake/Settings.cmake)
+include(cmake/Library.cmake)
+include(cmake/Install.cmake)
+
+if(MANYWORLD_BUILD_EXAMPLES OR MANYWORLD_BUILD_BENCHMARKS OR MANYWORLD_BUILD_TESTS)
+  add_subdirectory(tools)
+endif()
+if(MANYWORLD_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+if(MANYWORLD_BUILD_BENCHMARKS)
+  add_subdirectory(benchmarks)
+endif()
+if(MANYWORLD_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,4 @@
+// Marks the symbols that the shared library exports.
+#pragma once
+
+#define MANYWORLD_API __attribute__((visibility("default")))

@@ -1,0 +1,87 @@
+// WorldManager: the owner of a process's worlds, listeners and control thread.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "manyworld/event.hpp"
+#include "manyworld/inbox.hpp"
+#include "manyworld/log.hpp"
+#include "manyworld/world.hpp"
+
+namespace manyworld {
+
+struct ManagerOptions {
+  /// Runs on the world's serial callback queue: in order within a world, and concurrently for
+  /// different worlds. It may block and call the API.
+  std::function<void(const Event&)> on_event{};
+  /// Empty means standard error.
+  LogSink log{};
+  /// Unset means MANYWORLD_LOG (debug, info, warning, error or off), or else `warning`.
+  std::optional<LogLevel> log_level{};
+};
+
+/// The handle of one WorldManager::accept call. Dropping it changes nothing.
+class MANYWORLD_API Acceptor {
+ public:
+  Acceptor() = default;
+
+  /// The address that members dial, with the real port if port 0 was asked for.
+  [[nodiscard]] const std::string& address() const noexcept;
+  /// Stops accepting new worlds. Those already accepted go on.
+  void close() const;
+
+ private:
+  friend struct detail::Access;
+  explicit Acceptor(std::shared_ptr<detail::AcceptorImpl> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<detail::AcceptorImpl> impl_;
+};
+
+/// As a rule one per process. Every call is thread-safe. In a forked child, an inherited manager
+/// and its handles fail with `forked`, and a new manager works.
+class MANYWORLD_API WorldManager {
+ public:
+  WorldManager();
+  explicit WorldManager(ManagerOptions options);
+  WorldManager(const WorldManager&) = delete;
+  WorldManager& operator=(const WorldManager&) = delete;
+  /// Calls `close()`.
+  ~WorldManager();
+
+  /// Becomes a member and returns at once. Members may start in any order, and the world heals by
+  /// itself from then on. Throws Exception for invalid options, a busy port, a name in use or a
+  /// backend that cannot be loaded.
+  World join(const WorldOptions& options);
+
+  /// Hosts any world whose name matches, from the moment that a member asks for it. Such a world
+  /// closes once its members are gone and their messages and losses have been received.
+  /// Throws as `join` does.
+  Acceptor accept(const AcceptOptions& options);
+
+  /// The open world of that name, or an empty World.
+  [[nodiscard]] World find(std::string_view name) const;
+
+  /// `inbox().recv_any(options)`.
+  Work<Message> recv_any(const WaitOptions& options = {});
+  /// The inbox of every world that was given no other.
+  [[nodiscard]] Inbox inbox() const;
+  /// A new inbox, for WorldOptions::inbox.
+  [[nodiscard]] Inbox make_inbox();
+
+  [[nodiscard]] ManagerStatus status() const;
+
+  /// Leaves every world, closes every inbox, and waits for callbacks, all within `timeout` plus at
+  /// most a second. Callbacks that are still stuck then are left behind. It is idempotent and safe
+  /// from a callback.
+  void close(Duration timeout = default_leave_timeout) noexcept;
+
+ private:
+  std::shared_ptr<detail::ManagerImpl> impl_;
+};
+
+}  // namespace manyworld

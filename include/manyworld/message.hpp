@@ -1,0 +1,45 @@
+// Message, and the options of the operations that move one.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "manyworld/peer.hpp"
+#include "manyworld/tensor.hpp"
+
+namespace manyworld {
+
+struct Message {
+  /// Contiguous, except that after `recv_into` they are the buffers that were given.
+  std::vector<Tensor> tensors{};
+  Tag tag = 0;
+  /// Any bytes.
+  std::string metadata{};
+  /// The sender. A reply through it cannot reach the sender's replacement.
+  Peer from{};
+};
+
+struct SendOptions {
+  Tag tag = 0;
+  /// Any bytes, up to 16 MiB.
+  std::string metadata{};
+  /// Acts as `cancel()` after this long, with `Errc::timeout`. Unset means no limit.
+  std::optional<Duration> timeout{};
+};
+
+struct RecvOptions {
+  /// The tag to match, or `any_tag`.
+  std::optional<Tag> tag = Tag{0};
+  /// Acts as `cancel()` after this long, with `Errc::timeout`. Unset means no limit.
+  std::optional<Duration> timeout{};
+  /// Used by `recv` in place of the world's allocator.
+  Allocator allocator{};
+};
+
+/// For operations whose only option is their timeout.
+struct WaitOptions {
+  std::optional<Duration> timeout{};
+};
+
+}  // namespace manyworld

@@ -1,0 +1,83 @@
+// The options of a world. These structs only ever grow at the end.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+
+#include "manyworld/backend.hpp"
+#include "manyworld/inbox.hpp"
+
+namespace manyworld {
+
+/// An address is `host:port`, `[ipv6]:port`, or a host or IPv6 address alone for this port.
+inline constexpr int default_port = 29500;
+
+struct WorldOptions {
+  /// 1 to 255 bytes, unique within the manager. Members must agree on name, size and backend.
+  std::string name{};
+  int rank = 0;
+  /// 1 to 4096.
+  int size = 0;
+  /// Where members dial rank 0. Rank 0 may give port 0 and read the port from World::address().
+  /// A world of one needs no address.
+  std::string address{};
+  Backend backend = Backend::automatic;
+  /// A peer that is silent for this long is lost. Unset means MANYWORLD_TIMEOUT (in seconds), or
+  /// else 2 s. At least 10 ms.
+  std::optional<Duration> timeout{};
+  /// Payloads up to this size travel with their header, without waiting for a receive.
+  /// At most 16 MiB.
+  std::size_t inline_limit = std::size_t{64} << 10U;
+
+  /// Where to listen; the port is optional. By default rank 0 listens on `address` if that is
+  /// `localhost` or one of this machine's IP addresses, and otherwise on all interfaces. Other
+  /// ranks listen on a free port at the local address of their connection to rank 0.
+  std::string listen_address{};
+  /// Where higher ranks dial this one, if that is not where it listens. The port is optional.
+  std::string advertise_address{};
+  /// False keeps the link on TCP whatever the backend.
+  bool shared_memory = true;
+  /// A directory that members on one machine all see. It lets them share memory across network
+  /// namespaces, such as containers with a common volume.
+  std::string socket_directory{};
+
+  /// Empty means the manager's default inbox.
+  Inbox inbox{};
+  /// Makes the tensors of `recv` and `recv_any`. Empty means the world's own pool.
+  Allocator allocator{};
+
+  /// Per peer: the bytes of small messages and offers that may wait here unread. At least 4 KiB.
+  std::size_t window = std::size_t{1} << 20U;
+  /// Per peer: unfinished sends and pending receives. One more fails with `queue_full`.
+  std::size_t max_pending_sends = 16384;
+  std::size_t max_pending_receives = 16384;
+  /// Per peer: the bytes that an inbox fetches ahead. One message is always admitted.
+  std::size_t prefetch_limit = std::size_t{64} << 20U;
+  /// The bytes of freed receive buffers that the world keeps, for a few seconds, for reuse.
+  std::size_t pool_limit = std::size_t{256} << 20U;
+  /// A started transfer that makes no progress for this long ends its session. Unset means five
+  /// times `timeout`.
+  std::optional<Duration> transfer_timeout{};
+};
+
+struct AcceptOptions {
+  /// The names to accept. `*` matches any run of characters and `?` any one.
+  std::string pattern{};
+  /// At least 2. This manager is rank 0.
+  int size = 0;
+  std::string address{};
+  /// The other options of each accepted world. Its name, rank, size and address are ignored.
+  WorldOptions world{};
+  /// While this many accepted worlds are open, newcomers wait.
+  std::size_t max_worlds = 16384;
+};
+
+/// How long `leave` and `close` wait by default for unfinished sends and for peers' answers.
+inline constexpr Duration default_leave_timeout = std::chrono::seconds(5);
+
+struct LeaveOptions {
+  Duration timeout = default_leave_timeout;
+};
+
+}  // namespace manyworld

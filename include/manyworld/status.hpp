@@ -1,0 +1,90 @@
+// Snapshots of a manager's worlds, peers, routes, queues and counters.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "manyworld/backend.hpp"
+#include "manyworld/error.hpp"
+
+namespace manyworld {
+
+/// Payload bytes, without headers.
+struct RouteBytes {
+  std::uint64_t sent = 0;
+  std::uint64_t received = 0;
+};
+
+/// Totals over all sessions with one rank.
+struct Counters {
+  std::uint64_t messages_sent = 0;
+  std::uint64_t messages_received = 0;
+  std::uint64_t sessions = 0;
+  /// Sessions that ended without a goodbye.
+  std::uint64_t losses = 0;
+  /// Only routes that have carried something appear.
+  std::map<Route, RouteBytes> bytes{};
+};
+
+struct PeerStatus {
+  int rank = -1;
+  bool connected = false;
+  /// Why the rank is not connected; empty if it is.
+  std::string reason{};
+  /// The next six fields describe the current session, or else the last one.
+  std::uint64_t incarnation = 0;
+  int pid = 0;
+  std::string address{};
+  /// What carries headers and small payloads: `shm` or `tcp`.
+  Route link = Route::tcp;
+  /// What carries large payloads.
+  Route route = Route::tcp;
+  /// Why those routes, and in particular why not shared memory.
+  std::string route_reason{};
+  std::size_t pending_sends = 0;
+  std::size_t pending_receives = 0;
+  /// Messages and offers that no receive has matched, and the memory that they hold here.
+  std::size_t queued_messages = 0;
+  std::size_t queued_bytes = 0;
+  Counters counters{};
+};
+
+/// One complete roster of a world. Compare epochs only for equality.
+struct Epoch {
+  std::uint64_t host = 0;
+  std::uint64_t counter = 0;
+
+  friend bool operator==(const Epoch&, const Epoch&) = default;
+};
+
+struct WorldStatus {
+  std::string name{};
+  int rank = 0;
+  int size = 0;
+  std::string address{};
+  Backend backend = Backend::automatic;
+  Duration timeout{};
+  /// True while there is a session with every other rank.
+  bool ready = false;
+  /// Why the world is not ready; empty if it is.
+  std::string reason{};
+  /// Set once the world has closed, with the reason.
+  std::optional<Error> closed{};
+  /// Set while the last roster heard from the host is complete.
+  std::optional<Epoch> epoch{};
+  /// Every other rank, in order.
+  std::vector<PeerStatus> peers{};
+};
+
+struct ManagerStatus {
+  /// The open worlds, by name.
+  std::vector<WorldStatus> worlds{};
+  /// The addresses listened on.
+  std::vector<std::string> listeners{};
+};
+
+}  // namespace manyworld

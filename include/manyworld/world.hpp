@@ -1,0 +1,80 @@
+// World: this process's membership of one named group of ranks.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "manyworld/message.hpp"
+#include "manyworld/options.hpp"
+#include "manyworld/status.hpp"
+#include "manyworld/work.hpp"
+
+namespace manyworld {
+
+/// A cheap handle to one instance of a world, not to its name. Dropping it does not leave, and it
+/// may outlive the world and the manager. Every call is thread-safe.
+///
+/// Operations by rank wait until that rank's first session. A loss fails those that are pending,
+/// and new ones fail at once until the rank is back. If the program has not been handed the loss by
+/// then, the next operation fails with it, once. Whole messages that the old session left come
+/// before that error.
+class MANYWORLD_API World {
+ public:
+  World() = default;
+
+  /// Ends when there is a session with every other rank. Until one call has succeeded it is enough
+  /// that the world has ever formed. A timeout names the missing ranks and the last dial error.
+  Work<void> wait_ready(const WaitOptions& options = {}) const;
+
+  /// Sends zero or more tensors as one message. Per peer and tag, messages arrive in order, whole
+  /// and at most once. Success means that the tensors may be changed again, not that the peer has
+  /// read them. A send may wait for its receive.
+  Work<void> send(const TensorList& tensors, int dst, const SendOptions& options = {}) const;
+
+  /// Receives the oldest message with the tag into new tensors.
+  Work<Message> recv(int src, const RecvOptions& options = {}) const;
+
+  /// Receives into `buffers`, which may be strided but may not overlap. If their number, dtypes or
+  /// shapes differ from the message's, it fails with `mismatch`, they are untouched and the message
+  /// stays queued. After a loss in mid-transfer their contents are unspecified.
+  Work<Message> recv_into(const TensorList& buffers, int src,
+                          const RecvOptions& options = {}) const;
+
+  /// Throws away the messages with `tag` that have come from `src` and that no receive has matched.
+  /// Their sends succeed. Returns how many there were.
+  std::size_t discard(int src, Tag tag) const;
+
+  /// The current session with `rank`, or an empty Peer if there is none.
+  [[nodiscard]] Peer peer(int rank) const;
+
+  /// Throws out a member that is alive but stuck. Here its operations fail with `peer_lost`; there
+  /// the world closes with `evicted`. That run is not readmitted, but a new `join` is.
+  Result<void> evict(int rank, std::string_view reason = {}) const;
+
+  /// Fails unmatched receives and new operations with `closed`, finishes pending sends, and says
+  /// goodbye. When it ends, the world's descriptors and mappings are returned and its name is free.
+  /// It fails with `timeout` if it had to cut something off, but has left all the same. Dropping or
+  /// cancelling the Work does not stop it.
+  Work<void> leave(const LeaveOptions& options = {}) const;
+
+  [[nodiscard]] WorldStatus status() const;
+  [[nodiscard]] const std::string& name() const noexcept;
+  [[nodiscard]] int rank() const noexcept;
+  [[nodiscard]] int size() const noexcept;
+  /// The address that members dial, with the real port if rank 0 asked for port 0.
+  [[nodiscard]] const std::string& address() const noexcept;
+
+  explicit operator bool() const noexcept { return impl_ != nullptr; }
+  friend bool operator==(const World&, const World&) = default;
+
+ private:
+  friend struct detail::Access;
+  explicit World(std::shared_ptr<detail::WorldImpl> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<detail::WorldImpl> impl_;
+};
+
+}  // namespace manyworld
