@@ -1,0 +1,350 @@
+// Starts, signals, reads and reaps a child process.
+#include "process/child.hpp"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <filesystem>
+#include <future>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+namespace manyworld::tools {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = Child::Clock;
+
+[[noreturn]] void fail(int error, const std::string& what) {
+  throw std::system_error(error, std::generic_category(), what);
+}
+
+class Descriptor {
+ public:
+  Descriptor() = default;
+  explicit Descriptor(int number) noexcept : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&& other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor() { close(); }
+
+  [[nodiscard]] int get() const noexcept { return number_; }
+  [[nodiscard]] bool is_open() const noexcept { return number_ >= 0; }
+  void close() noexcept {
+    if (is_open()) ::close(std::exchange(number_, -1));
+  }
+
+ private:
+  int number_ = -1;
+};
+
+struct Pipe {
+  Descriptor reader;
+  Descriptor writer;
+};
+
+Pipe make_pipe() {
+  std::array<int, 2> ends{};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0) fail(errno, "cannot make a pipe");
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+/// Unlike a pipe, a socket can be written without the risk of SIGPIPE.
+Pipe make_socket_pair() {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    fail(errno, "cannot make a socket pair");
+  }
+  return {Descriptor(ends[0]), Descriptor(ends[1])};
+}
+
+std::vector<std::string> environment_with(const std::map<std::string, std::string>& extra) {
+  std::vector<std::string> entries;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string text = *entry;
+    if (!extra.contains(text.substr(0, text.find('=')))) entries.push_back(text);
+  }
+  for (const auto& [name, value] : extra) entries.emplace_back(name).append("=").append(value);
+  return entries;
+}
+
+std::vector<char*> pointers_to(std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  pointers.reserve(strings.size() + 1);
+  for (std::string& string : strings) pointers.push_back(string.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+/// All that the child needs between fork and exec, where it may neither allocate nor lock.
+struct Launch {
+  const ChildOptions& options;
+  std::vector<char*> argv;
+  std::vector<char*> environment;
+  pid_t parent;
+  int input;
+  int output;
+  /// Gets errno if the exec fails, and is closed by one that succeeds.
+  int failure;
+};
+
+void redirect(int from, int to) noexcept {
+  // They are equal if the parent runs with that standard stream closed.
+  if (from != to) ::dup2(from, to);
+  ::fcntl(to, F_SETFD, 0);
+}
+
+[[noreturn]] void become_program(const Launch& launch) noexcept {
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (::getppid() != launch.parent) ::_exit(127);
+  if (launch.options.own_process_group) ::setpgid(0, 0);
+
+  redirect(launch.input, STDIN_FILENO);
+  if (launch.options.capture != Capture::nothing) redirect(launch.output, STDOUT_FILENO);
+  if (launch.options.capture == Capture::output_and_errors) redirect(launch.output, STDERR_FILENO);
+
+  for (const int number : {SIGINT, SIGTERM, SIGPIPE}) std::signal(number, SIG_DFL);
+  sigset_t none;
+  sigemptyset(&none);
+  ::pthread_sigmask(SIG_SETMASK, &none, nullptr);
+
+  ::execvpe(launch.argv[0], launch.argv.data(), launch.environment.data());
+  const int error = errno;
+  [[maybe_unused]] const ssize_t written = ::write(launch.failure, &error, sizeof error);
+  ::_exit(127);
+}
+
+pid_t fork_program(const Launch& launch) {
+  const pid_t pid = ::fork();
+  if (pid < 0) fail(errno, "cannot fork");
+  if (pid == 0) become_program(launch);
+  return pid;
+}
+
+/// Sleeps a little longer each time, so that short waits are prompt and long ones cheap.
+class Backoff {
+ public:
+  void sleep() {
+    std::this_thread::sleep_for(pause_);
+    pause_ = std::min<Clock::duration>(pause_ * 2, 2ms);
+  }
+
+ private:
+  Clock::duration pause_ = 50us;
+};
+
+}  // namespace
+
+struct Child::State {
+  State() = default;
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State() {
+    if (pid > 0) kill();
+    release_keeper.set_value();
+    if (keeper.joinable()) keeper.join();
+  }
+
+  /// The kernel sends the parent-death signal when the forking *thread* ends. So unless that is the
+  /// main thread, the fork is made on one that lasts as long as the Child.
+  void start(const Launch& launch) {
+    if (::gettid() == launch.parent) {
+      pid = fork_program(launch);
+      return;
+    }
+    std::packaged_task<pid_t()> task([&launch] { return fork_program(launch); });
+    std::future<pid_t> forked = task.get_future();
+    keeper = std::thread([run = std::move(task), released = release_keeper.get_future()]() mutable {
+      run();
+      released.wait();
+    });
+    pid = forked.get();
+  }
+
+  void signal(pid_t target, int number) {
+    const std::lock_guard lock(process_mutex);
+    if (!status) ::kill(target, number);
+  }
+
+  std::optional<ExitStatus> try_reap() {
+    const std::lock_guard lock(process_mutex);
+    if (status) return status;
+    int raw = 0;
+    const pid_t reaped = ::waitpid(pid, &raw, WNOHANG);
+    if (reaped < 0) {
+      status = ExitStatus{};  // SIGCHLD is ignored, so the kernel has reaped it.
+    } else if (reaped == pid) {
+      status = WIFEXITED(raw) ? ExitStatus{.code = WEXITSTATUS(raw)}
+                              : ExitStatus{.signal = WTERMSIG(raw)};
+    }
+    return status;
+  }
+
+  ExitStatus kill() {
+    signal(pid, SIGKILL);
+    for (Backoff backoff;; backoff.sleep()) {
+      if (const std::optional<ExitStatus> ended = try_reap()) return *ended;
+    }
+  }
+
+  bool is_stopped() {
+    const std::lock_guard lock(process_mutex);
+    siginfo_t info{};
+    return !status &&
+           ::waitid(P_PID, static_cast<id_t>(pid), &info, WSTOPPED | WNOHANG | WNOWAIT) == 0 &&
+           info.si_pid == pid;
+  }
+
+  /// Appends one read to `unread`. False if nothing came by `deadline`. Needs `output_mutex`.
+  bool fill(Clock::time_point deadline) {
+    while (output.is_open()) {
+      const auto left = std::clamp<Clock::duration>(deadline - Clock::now(), 0s, 1h);
+      pollfd request{.fd = output.get(), .events = POLLIN, .revents = 0};
+      const auto left_ms = std::chrono::ceil<std::chrono::milliseconds>(left).count();
+      if (::poll(&request, 1, static_cast<int>(left_ms)) <= 0) {
+        if (Clock::now() >= deadline) return false;
+        continue;
+      }
+      std::array<char, 16384> chunk{};
+      const ssize_t size = ::read(output.get(), chunk.data(), chunk.size());
+      if (size > 0) {
+        unread.append(chunk.data(), static_cast<std::size_t>(size));
+        return true;
+      }
+      if (size == 0 || errno != EINTR) output.close();
+    }
+    return false;
+  }
+
+  pid_t pid = -1;
+  std::promise<void> release_keeper;
+  std::thread keeper;
+
+  std::mutex process_mutex;
+  std::optional<ExitStatus> status;
+
+  std::mutex output_mutex;
+  Descriptor output;
+  std::string unread;
+
+  std::mutex input_mutex;
+  Descriptor input;
+};
+
+std::string own_executable() { return std::filesystem::read_symlink("/proc/self/exe").string(); }
+
+std::string to_string(ExitStatus status) {
+  return status.signal != 0 ? "was killed by signal " + std::to_string(status.signal)
+                            : "exited with status " + std::to_string(status.code);
+}
+
+Child::Child(const ChildOptions& options) : state_(std::make_unique<State>()) {
+  if (options.argv.empty()) fail(EINVAL, "no program to start");
+  std::vector<std::string> argv = options.argv;
+  std::vector<std::string> environment = environment_with(options.environment);
+  Pipe input = make_socket_pair();
+  Pipe output = options.capture == Capture::nothing ? Pipe{} : make_pipe();
+  Pipe failure = make_pipe();
+
+  state_->start({.options = options,
+                 .argv = pointers_to(argv),
+                 .environment = pointers_to(environment),
+                 .parent = ::getpid(),
+                 .input = input.reader.get(),
+                 .output = output.writer.get(),
+                 .failure = failure.writer.get()});
+  state_->input = std::move(input.writer);
+  state_->output = std::move(output.reader);
+
+  failure.writer.close();
+  int error = 0;
+  while (::read(failure.reader.get(), &error, sizeof error) < 0 && errno == EINTR) {
+  }
+  if (error != 0) fail(error, "cannot start " + options.argv[0]);
+}
+
+Child::Child(Child&& other) noexcept = default;
+Child& Child::operator=(Child&& other) noexcept = default;
+Child::~Child() = default;
+
+pid_t Child::pid() const noexcept { return state_->pid; }
+
+void Child::signal(int number) { state_->signal(pid(), number); }
+
+void Child::signal_group(int number) { state_->signal(-pid(), number); }
+
+ExitStatus Child::kill() { return state_->kill(); }
+
+void Child::freeze() {
+  for (Backoff backoff; !state_->is_stopped() && !state_->try_reap(); backoff.sleep()) {
+    signal(SIGSTOP);
+  }
+}
+
+void Child::thaw() { signal(SIGCONT); }
+
+std::optional<ExitStatus> Child::wait_for(Clock::duration timeout) {
+  const Clock::time_point start = Clock::now();
+  for (Backoff backoff;;) {
+    const std::optional<ExitStatus> status = state_->try_reap();
+    if (status || Clock::now() - start >= timeout) return status;
+    // If the lock is taken, another thread is already emptying the pipe.
+    std::unique_lock lock(state_->output_mutex, std::try_to_lock);
+    if (lock && state_->fill(Clock::now())) continue;
+    lock = {};
+    backoff.sleep();
+  }
+}
+
+std::optional<std::string> Child::read_line(Clock::time_point deadline) {
+  const std::lock_guard lock(state_->output_mutex);
+  std::string& unread = state_->unread;
+  std::size_t end = unread.find('\n');
+  while (end == std::string::npos && state_->fill(deadline)) end = unread.find('\n');
+  if (end == std::string::npos) {
+    if (state_->output.is_open() || unread.empty()) return std::nullopt;
+    return std::exchange(unread, {});
+  }
+  std::string line = unread.substr(0, end);
+  unread.erase(0, end + 1);
+  return line;
+}
+
+bool Child::output_ended() const {
+  const std::lock_guard lock(state_->output_mutex);
+  return !state_->output.is_open() && state_->unread.empty();
+}
+
+void Child::close_output() {
+  const std::lock_guard lock(state_->output_mutex);
+  state_->output.close();
+}
+
+bool Child::write(std::string_view text) {
+  const std::lock_guard lock(state_->input_mutex);
+  while (!text.empty()) {
+    const ssize_t size = ::send(state_->input.get(), text.data(), text.size(), MSG_NOSIGNAL);
+    if (size < 0 && errno != EINTR) return false;
+    if (size > 0) text.remove_prefix(static_cast<std::size_t>(size));
+  }
+  return true;
+}
+
+void Child::close_input() {
+  const std::lock_guard lock(state_->input_mutex);
+  state_->input.close();
+}
+
+}  // namespace manyworld::tools

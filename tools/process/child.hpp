@@ -1,0 +1,97 @@
+// Child: a process that this one starts, talks to, signals and never leaves behind.
+#pragma once
+
+#include <sys/types.h>
+
+#include <chrono>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace manyworld::tools {
+
+/// The path of the running program.
+std::string own_executable();
+
+struct ExitStatus {
+  /// The exit code, or -1 if a signal ended the process.
+  int code = -1;
+  /// The signal that ended the process, or 0.
+  int signal = 0;
+
+  [[nodiscard]] bool success() const noexcept { return code == 0; }
+  friend bool operator==(const ExitStatus&, const ExitStatus&) = default;
+};
+
+/// Such as "exited with status 1" or "was killed by signal 9".
+std::string to_string(ExitStatus status);
+
+/// What the child writes to `Child::read_line`. The rest goes where this process's own output goes.
+enum class Capture { nothing, output, output_and_errors };
+
+struct ChildOptions {
+  /// The program and its arguments. A program without a slash is looked for on PATH.
+  std::vector<std::string> argv{};
+  /// Variables to set on top of this process's environment.
+  std::map<std::string, std::string> environment{};
+  Capture capture = Capture::output;
+  /// Makes the child lead a new process group, as a shell does with a job.
+  bool own_process_group = false;
+};
+
+/// The child is killed and reaped by the destructor, and killed by the kernel if this process dies
+/// first, even while it is frozen. It starts with no signal blocked, and its standard input is what
+/// `write` sends. Any thread may start a child, and every call is thread-safe. A Child that was
+/// moved from can only be assigned to or destroyed.
+class Child {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  /// Returns once the program runs. Throws std::system_error if it cannot be started.
+  explicit Child(const ChildOptions& options);
+  Child(Child&& other) noexcept;
+  Child& operator=(Child&& other) noexcept;
+  ~Child();
+
+  [[nodiscard]] pid_t pid() const noexcept;
+
+  /// Does nothing once the child is reaped, so it never hits a process that reuses the id.
+  void signal(int number);
+  /// The same for the child's own process group, as a terminal does for Ctrl-C.
+  void signal_group(int number);
+  /// Sends SIGKILL and returns once the child is gone. `signal(SIGKILL)` does not wait.
+  ExitStatus kill();
+  /// Sends SIGSTOP and returns once all of the child's threads have stopped, or it has ended.
+  void freeze();
+  /// Sends SIGCONT.
+  void thaw();
+
+  /// How the child ended, or nothing if it still runs after `timeout`, which may be zero. Output is
+  /// kept for `read_line` meanwhile, so that a full pipe cannot hold the child up.
+  std::optional<ExitStatus> wait_for(Clock::duration timeout);
+
+  /// The next line of output, without its newline. Nothing if `deadline` passes or the output ends.
+  /// A child whose captured output is not read blocks once the pipe is full.
+  std::optional<std::string> read_line(Clock::time_point deadline);
+  std::optional<std::string> read_line(Clock::duration timeout) {
+    return read_line(Clock::now() + timeout);
+  }
+  /// True once the output is closed and all of it has been read.
+  [[nodiscard]] bool output_ended() const;
+  /// Closes the reading end, as `head` does when it has had enough.
+  void close_output();
+
+  /// Writes all of `text` to the child's input. False if that is closed; it raises no SIGPIPE.
+  bool write(std::string_view text);
+  /// Lets the child read the end of its input.
+  void close_input();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace manyworld::tools
