@@ -1,0 +1,65 @@
+// Case: one quantity to measure, how to take a sample of it, and what it should come to.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "contender.hpp"
+
+namespace manyworld::bench {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+inline constexpr std::size_t kib = 1024;
+inline constexpr std::size_t mib = 1024 * kib;
+
+/// What one sample is taken of.
+struct Trial {
+  Contender contender{};
+  std::size_t bytes = 0;
+  /// How long a timed loop should run.
+  Seconds duration{};
+  /// The command that runs the case's `in_child` with this same trial.
+  std::vector<std::string> argv{};
+};
+
+/// What Manyworld aims for on one route at one size: a ratio, or else a limit.
+struct Target {
+  std::string route{};
+  std::size_t bytes = 0;
+  /// At least this many times better than the baseline.
+  std::optional<double> times_better{};
+  /// At most this value, in the case's unit.
+  std::optional<double> limit{};
+};
+
+struct Case {
+  std::string name{};
+  std::string unit{};
+  bool higher_is_better = false;
+  std::vector<std::size_t> sizes{};
+  std::vector<Target> targets{};
+  /// Samples per contender, in a full run and with `--quick`.
+  int rounds = 15;
+  int quick_rounds = 5;
+  std::function<bool(const Contender&)> applies_to = [](const Contender&) { return true; };
+  /// Takes one sample, from the benchmark's first process.
+  std::function<double(const Trial&)> sample = [](const Trial& trial) {
+    return trial.contender.launch(trial.argv);
+  };
+  /// Runs in each process that `sample` starts.
+  std::function<void(const Trial&)> in_child{};
+};
+
+Case latency_case();
+Case rate_case();
+Case crash_case();
+Case freeze_case();
+Case rejoin_case();
+
+}  // namespace manyworld::bench

@@ -1,0 +1,62 @@
+// The `latency` case: half the round trip of a message and a reply of the same size.
+#include "case.hpp"
+#include "transfer.hpp"
+
+namespace manyworld::bench {
+namespace {
+
+// In both loops a receive is posted before the message that will bring about its send, so no system
+// waits for one. Round trip 0 lines the ranks up and is not timed.
+
+Seconds ping(Payload& out, Payload& in, std::uint32_t count) {
+  Clock::time_point start;
+  for (std::uint32_t i = 0; i <= count; ++i) {
+    if (i == 1) start = Clock::now();
+    in.post_recv();
+    out.post_send(2 * i);
+    out.wait_send();
+    in.wait_recv(2 * i + 1);
+  }
+  return Clock::now() - start;
+}
+
+Seconds pong(Payload& out, Payload& in, std::uint32_t count) {
+  in.post_recv();
+  for (std::uint32_t i = 0; i <= count; ++i) {
+    in.wait_recv(2 * i);
+    if (i < count) in.post_recv();
+    out.post_send(2 * i + 1);
+    out.wait_send();
+  }
+  return {};
+}
+
+void measure(const Trial& trial) {
+  const auto endpoint = trial.contender.connect();
+  Payload out(*endpoint, trial.bytes);
+  Payload in(*endpoint, trial.bytes);
+  const auto play = endpoint->rank() == 0 ? ping : pong;
+  const Seconds round_trip = time_per_step(*endpoint, trial.duration, [&](std::uint32_t count) {
+    in.clear();
+    return play(out, in, count);
+  });
+  in.check_pattern();
+  endpoint->finish();
+  if (endpoint->rank() == 0) print_result(round_trip / 2 / std::chrono::microseconds(1));
+}
+
+}  // namespace
+
+Case latency_case() {
+  return {.name = "latency",
+          .unit = "us",
+          .sizes = {4, 64 * kib, 4 * mib, 64 * mib},
+          .targets = {{.route = "shm", .bytes = 4, .times_better = 20},
+                      {.route = "tcp", .bytes = 4, .times_better = 2},
+                      {.route = "shm", .bytes = 4 * mib, .times_better = 3},
+                      {.route = "tcp", .bytes = 4 * mib, .times_better = 1},
+                      {.route = "gloo", .bytes = 4 * mib, .times_better = 1 / 1.1}},
+          .in_child = measure};
+}
+
+}  // namespace manyworld::bench

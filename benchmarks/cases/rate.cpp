@@ -1,0 +1,74 @@
+// The `rate` case: small messages per second, one way, in batches of 64 sends.
+#include <vector>
+
+#include "case.hpp"
+#include "transfer.hpp"
+
+namespace manyworld::bench {
+namespace {
+
+constexpr std::uint32_t batch_size = 64;
+
+/// The clock runs from the receiver's word that it is ready to its word that it has everything, so
+/// messages that were only buffered do not count.
+Seconds send_batches(std::vector<Payload>& batch, Payload& word, std::uint32_t count) {
+  word.post_recv();
+  word.wait_recv(0);
+  word.post_recv();
+  const Clock::time_point start = Clock::now();
+  Payload::Number number = 0;
+  for (std::uint32_t i = 0; i < count; ++i) {
+    for (Payload& payload : batch) payload.post_send(++number);
+    for (Payload& payload : batch) payload.wait_send();
+  }
+  word.wait_recv(number);
+  return Clock::now() - start;
+}
+
+/// Keeps a batch of receives posted throughout.
+Seconds receive_batches(std::vector<Payload>& batch, Payload& word, std::uint32_t count) {
+  for (Payload& payload : batch) {
+    payload.clear();
+    payload.post_recv();
+  }
+  word.post_send(0);
+  word.wait_send();
+  Payload::Number number = 0;
+  for (std::uint32_t i = 1; i <= count; ++i) {
+    for (Payload& payload : batch) {
+      payload.wait_recv(++number);
+      if (i < count) payload.post_recv();
+    }
+  }
+  word.post_send(number);
+  word.wait_send();
+  for (const Payload& payload : batch) payload.check_pattern();
+  return {};
+}
+
+void measure(const Trial& trial) {
+  const auto endpoint = trial.contender.connect();
+  std::vector<Payload> batch;
+  batch.reserve(batch_size);
+  while (batch.size() < batch_size) batch.emplace_back(*endpoint, trial.bytes);
+  Payload word(*endpoint, Payload::min_bytes);
+  const auto play = endpoint->rank() == 0 ? send_batches : receive_batches;
+  const Seconds per_batch = time_per_step(
+      *endpoint, trial.duration, [&](std::uint32_t count) { return play(batch, word, count); });
+  endpoint->finish();
+  if (endpoint->rank() == 0) print_result(batch_size / per_batch.count());
+}
+
+}  // namespace
+
+Case rate_case() {
+  return {.name = "rate",
+          .unit = "messages/s",
+          .higher_is_better = true,
+          .sizes = {64},
+          .targets = {{.route = "shm", .bytes = 64, .times_better = 20},
+                      {.route = "tcp", .bytes = 64, .times_better = 2}},
+          .in_child = measure};
+}
+
+}  // namespace manyworld::bench

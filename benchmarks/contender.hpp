@@ -1,0 +1,51 @@
+// Contender: one system on one route, behind the few calls that the cases time.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "pair.hpp"
+
+namespace manyworld::bench {
+
+/// Memory that is bound once and then sent or received into many times, one operation at a time.
+/// Messages match in the order of posting. Every call throws if it fails.
+class Buffer {
+ public:
+  virtual ~Buffer() = default;
+  virtual void post_send() = 0;
+  virtual void wait_send() = 0;
+  virtual void post_recv() = 0;
+  virtual void wait_recv() = 0;
+};
+
+/// One of the two ends of a connection. It outlives its buffers.
+class Endpoint {
+ public:
+  virtual ~Endpoint() = default;
+  [[nodiscard]] virtual int rank() const = 0;
+  virtual std::unique_ptr<Buffer> bind(std::span<std::byte> memory) = 0;
+  /// Runs on both ranks after the last transfer, and returns when both may exit. Throws if the
+  /// traffic took another route than the one claimed.
+  virtual void finish() = 0;
+};
+
+struct Contender {
+  std::string system{};
+  std::string route{};
+  /// True for a yardstick of every route, which `--route` therefore keeps.
+  bool baseline = false;
+  /// Runs in each of the two ranks, and returns once they are connected.
+  std::function<std::unique_ptr<Endpoint>()> connect{};
+  /// Runs the command as two ranks and returns rank 0's result.
+  std::function<double(const std::vector<std::string>& argv)> launch = run_pair;
+};
+
+std::vector<Contender> manyworld_contenders();
+Contender gloo_contender();
+
+}  // namespace manyworld::bench

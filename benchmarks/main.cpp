@@ -1,0 +1,156 @@
+// manyworld_bench: picks what to measure from the command line, and alternates the contenders.
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <exception>
+#include <iostream>
+#include <set>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "catalog.hpp"
+#include "process/child.hpp"
+#include "report.hpp"
+#include "transfer.hpp"
+
+namespace manyworld::bench {
+namespace {
+
+struct Options {
+  std::vector<std::string> cases;
+  std::vector<std::string> systems;
+  std::vector<std::string> routes;
+  std::vector<std::size_t> sizes;
+  bool json = false;
+  bool quick = false;
+  bool child = false;
+  /// Zero means the default.
+  int rounds = 0;
+  double seconds = 0;
+};
+
+/// One case at one size, and who takes part.
+struct Contest {
+  Case measured;
+  std::size_t bytes = 0;
+  std::vector<Contender> contenders;
+};
+
+template <class T>
+bool passes(const std::vector<T>& filter, const T& value) {
+  return filter.empty() || std::find(filter.begin(), filter.end(), value) != filter.end();
+}
+
+std::vector<Contest> choose_contests(const Options& options) {
+  std::vector<Contest> contests;
+  for (const Case& measured : all_cases()) {
+    std::vector<Contender> contenders = all_contenders();
+    std::erase_if(contenders, [&](const Contender& contender) {
+      return !measured.applies_to(contender) || !passes(options.systems, contender.system) ||
+             !(contender.baseline || passes(options.routes, contender.route));
+    });
+    if (contenders.empty() || !passes(options.cases, measured.name)) continue;
+
+    const bool any_size = !options.cases.empty() && !options.sizes.empty();
+    for (const std::size_t bytes : any_size ? options.sizes : measured.sizes) {
+      if (passes(options.sizes, bytes)) contests.push_back({measured, bytes, contenders});
+    }
+  }
+  if (contests.empty()) throw std::runtime_error("no case matches the filters; see --help");
+  return contests;
+}
+
+Trial make_trial(const Options& options, const Contest& contest, const Contender& contender) {
+  const double seconds = options.seconds > 0 ? options.seconds : options.quick ? 0.08 : 0.25;
+  return {
+      .contender = contender,
+      .bytes = contest.bytes,
+      .duration = Seconds(seconds),
+      .argv = {tools::own_executable(), "--child", "--case=" + contest.measured.name,
+               "--system=" + contender.system, "--route=" + contender.route,
+               "--bytes=" + std::to_string(contest.bytes), "--seconds=" + std::to_string(seconds)}};
+}
+
+/// Every round samples each contender once, starting one further along, so that neither a drift in
+/// the machine's speed nor a place in the order favours any of them.
+std::vector<Series> hold(const Options& options, const Contest& contest) {
+  const Case& measured = contest.measured;
+  const int default_rounds = options.quick ? measured.quick_rounds : measured.rounds;
+  const int rounds = options.rounds > 0 ? options.rounds : default_rounds;
+
+  std::vector<Series> all;
+  all.reserve(contest.contenders.size());
+  for (const Contender& contender : contest.contenders) all.push_back({.contender = contender});
+  for (int round = 0; round < rounds; ++round) {
+    for (std::size_t turn = 0; turn < all.size(); ++turn) {
+      Series& series = all[(round + turn) % all.size()];
+      try {
+        series.samples.push_back(measured.sample(make_trial(options, contest, series.contender)));
+      } catch (const std::exception& error) {
+        throw std::runtime_error(measured.name + " of " + series.contender.system + " on " +
+                                 series.contender.route + " at " + std::to_string(contest.bytes) +
+                                 " bytes failed: " + error.what());
+      }
+    }
+  }
+  return all;
+}
+
+void run(const Options& options) {
+  const std::vector<Contest> contests = choose_contests(options);
+  if (options.child) {
+    const Contest& contest = contests.front();
+    contest.measured.in_child(make_trial(options, contest, contest.contenders.front()));
+    return;
+  }
+  if (!options.json) print_table_heading();
+  const auto print = options.json ? print_json : print_table_rows;
+  for (const Contest& contest : contests) {
+    print(contest.measured, contest.bytes, hold(options, contest));
+  }
+}
+
+void declare_options(CLI::App& app, Options& options) {
+  std::set<std::string> cases;
+  std::set<std::string> systems;
+  std::set<std::string> routes;
+  for (const Case& measured : all_cases()) cases.insert(measured.name);
+  for (const Contender& contender : all_contenders()) {
+    systems.insert(contender.system);
+    routes.insert(contender.route);
+  }
+  const auto add_list = [&](const char* name, auto& values, const char* help) {
+    return app.add_option(name, values, help)->delimiter(',');
+  };
+
+  app.add_flag("--json", options.json, "Print one JSON object per line instead of a table");
+  app.add_flag("--quick", options.quick, "Fewer and shorter runs: everything in under a minute");
+  add_list("--case", options.cases, "Only these cases")->check(CLI::IsMember(cases));
+  add_list("--system", options.systems, "Only these systems")->check(CLI::IsMember(systems));
+  add_list("--route", options.routes, "Only these routes, and raw Gloo to compare with")
+      ->check(CLI::IsMember(routes));
+  add_list("--bytes", options.sizes, "Only these sizes, such as 4 or 4MiB; with --case, any size")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/false).description(""))
+      ->check(CLI::Range(Payload::min_bytes, 1024 * mib));
+  app.add_option("--rounds", options.rounds, "Samples per median")->check(CLI::Range(1, 10000));
+  app.add_option("--seconds", options.seconds, "How long each timed loop runs")
+      ->check(CLI::Range(0.001, 60.0));
+  app.add_flag("--child", options.child)->group("");
+}
+
+}  // namespace
+}  // namespace manyworld::bench
+
+int main(int argc, char** argv) {
+  try {
+    CLI::App app("Times Manyworld and raw Gloo alternately, between processes on this host.");
+    manyworld::bench::Options options;
+    declare_options(app, options);
+    CLI11_PARSE(app, argc, argv);
+    run(options);
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << "manyworld_bench: " << error.what() << '\n';
+    return 1;
+  }
+}

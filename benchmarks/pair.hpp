@@ -1,0 +1,21 @@
+// Runs two ranks as fresh processes, and lets them meet through their standard streams.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace manyworld::bench {
+
+/// Starts `argv` twice, relays `exchange` and returns what rank 0 gave to `print_result`. Throws if
+/// either process fails or hangs.
+double run_pair(const std::vector<std::string>& argv);
+
+/// In a process that `run_pair` started: 0 or 1.
+int pair_rank();
+
+/// In such a process: swaps one line with the other rank, which makes it a barrier too.
+std::string exchange(const std::string& line = {});
+
+void print_result(double value);
+
+}  // namespace manyworld::bench

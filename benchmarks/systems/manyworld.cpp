@@ -1,0 +1,105 @@
+// Manyworld as a contender: the public API with its defaults, the watchdog included.
+#include <cstdint>
+#include <manyworld/manyworld.hpp>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "contender.hpp"
+
+namespace manyworld::bench {
+namespace {
+
+using namespace std::chrono_literals;
+
+class WorldBuffer final : public Buffer {
+ public:
+  WorldBuffer(World world, std::span<std::byte> memory, RouteBytes& moved)
+      : world_(std::move(world)),
+        other_(1 - world_.rank()),
+        tensor_(Tensor::borrow(memory.data(), {static_cast<std::int64_t>(memory.size())}, uint8)),
+        moved_(moved) {}
+
+  void post_send() override { send_ = world_.send(tensor_, other_); }
+  void wait_send() override {
+    std::exchange(send_, {}).wait().value();
+    moved_.sent += tensor_.nbytes();
+  }
+  void post_recv() override { recv_ = world_.recv_into(tensor_, other_); }
+  void wait_recv() override {
+    const Result<Message> message = std::exchange(recv_, {}).wait();
+    if (!message) throw Exception(message.error());
+    moved_.received += tensor_.nbytes();
+  }
+
+ private:
+  World world_;
+  int other_;
+  Tensor tensor_;
+  RouteBytes& moved_;
+  Work<void> send_;
+  Work<Message> recv_;
+};
+
+class WorldEndpoint final : public Endpoint {
+ public:
+  explicit WorldEndpoint(Route route) : route_(route) {
+    WorldOptions options{.name = "bench", .rank = pair_rank(), .size = 2, .address = "127.0.0.1:0"};
+    if (route == Route::tcp) options.backend = Backend::tcp;
+    if (route == Route::gloo) {
+      options.backend = Backend::gloo;
+      options.inline_limit = 0;
+    }
+    if (options.rank == 0) {
+      world_ = manager_.join(options);
+      exchange(world_.address());
+    } else {
+      options.address = exchange();
+      world_ = manager_.join(options);
+    }
+    world_.wait_ready({.timeout = 30s}).wait().value();
+  }
+
+  [[nodiscard]] int rank() const override { return world_.rank(); }
+
+  std::unique_ptr<Buffer> bind(std::span<std::byte> memory) override {
+    return std::make_unique<WorldBuffer>(world_, memory, moved_);
+  }
+
+  void finish() override {
+    exchange();
+    const PeerStatus peer = world_.status().peers.at(0);
+    const auto found = peer.counters.bytes.find(route_);
+    const RouteBytes counted = found != peer.counters.bytes.end() ? found->second : RouteBytes{};
+    if (counted.sent != moved_.sent || counted.received != moved_.received) {
+      throw std::runtime_error(std::string(to_string(route_)) + " carried " +
+                               std::to_string(counted.sent + counted.received) + " of " +
+                               std::to_string(moved_.sent + moved_.received) +
+                               " bytes: " + peer.route_reason);
+    }
+  }
+
+ private:
+  Route route_;
+  WorldManager manager_;
+  World world_;
+  RouteBytes moved_;
+};
+
+Contender on_route(Route route) {
+  return {.system = "manyworld", .route = std::string(to_string(route)), .connect = [route] {
+            return std::make_unique<WorldEndpoint>(route);
+          }};
+}
+
+}  // namespace
+
+std::vector<Contender> manyworld_contenders() {
+  std::vector<Contender> contenders{on_route(Route::shm), on_route(Route::tcp)};
+#ifdef MANYWORLD_BENCH_GLOO
+  contenders.push_back(on_route(Route::gloo));
+#endif
+  return contenders;
+}
+
+}  // namespace manyworld::bench

@@ -1,0 +1,64 @@
+// What the cases that move data share: payloads that can be checked, and the timing of a loop.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "case.hpp"
+
+namespace manyworld::bench {
+
+/// A bound buffer that carries a message's number at both ends and a known pattern between them.
+/// The numbers are cheap enough to check in a timed loop; the pattern is checked outside it.
+class Payload {
+ public:
+  using Number = std::uint32_t;
+  static constexpr std::size_t min_bytes = sizeof(Number);
+
+  /// Holds the pattern, ready to be sent.
+  Payload(Endpoint& endpoint, std::size_t bytes);
+
+  void post_send(Number number) {
+    std::memcpy(memory_.data(), &number, sizeof number);
+    std::memcpy(memory_.data() + tail_, &number, sizeof number);
+    buffer_->post_send();
+  }
+  void wait_send() { buffer_->wait_send(); }
+  void post_recv() { buffer_->post_recv(); }
+
+  /// Throws unless the message that arrives is the one expected.
+  void wait_recv(Number expected) {
+    buffer_->wait_recv();
+    if (std::memcmp(memory_.data(), &expected, sizeof expected) != 0 ||
+        std::memcmp(memory_.data() + tail_, &expected, sizeof expected) != 0) {
+      throw_corrupt();
+    }
+  }
+
+  /// Wipes the memory, so that only a whole receive can pass `check_pattern`.
+  void clear();
+  void check_pattern() const;
+
+ private:
+  [[noreturn]] static void throw_corrupt();
+
+  std::vector<std::byte> storage_;
+  std::span<std::byte> memory_;
+  /// The offset of the second copy of the number; 0 if there is room for only one.
+  std::size_t tail_;
+  std::unique_ptr<Buffer> buffer_;
+};
+
+/// Runs `count` steps on both ranks. On rank 0 it returns how long they took.
+using Loop = std::function<Seconds(std::uint32_t count)>;
+
+/// Warms `loop` up, then runs it once for about `duration`. On rank 0 it returns the mean time of a
+/// step in that run. The ranks agree on each count over the endpoint.
+Seconds time_per_step(Endpoint& endpoint, Seconds duration, const Loop& loop);
+
+}  // namespace manyworld::bench
