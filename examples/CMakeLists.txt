@@ -1,0 +1,15 @@
+# The demos.
+
+find_package(CLI11 REQUIRED)
+
+add_library(manyworld_demo STATIC
+  common/launcher.cpp common/narrator.cpp common/options.cpp common/output.cpp common/sender.cpp)
+target_include_directories(manyworld_demo PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(manyworld_demo PUBLIC manyworld::manyworld manyworld_process
+                                     PRIVATE CLI11::CLI11)
+
+add_executable(single_world single_world.cpp)
+target_link_libraries(single_world PRIVATE manyworld_demo)
+
+add_executable(multi_world multi_world.cpp chaos_demo.cpp)
+target_link_libraries(multi_world PRIVATE manyworld_demo manyworld_chaos)

@@ -1,0 +1,261 @@
+// The leader and the senders of `multi_world --chaos`.
+#include "chaos_demo.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+#include <functional>
+#include <iomanip>
+#include <sstream>
+
+#include "chaos/report.hpp"
+#include "common/launcher.hpp"
+#include "common/narrator.hpp"
+#include "common/output.hpp"
+#include "process/interrupts.hpp"
+
+namespace demo {
+namespace {
+
+using namespace std::chrono_literals;
+using mw::tools::Fault;
+using mw::tools::FaultKind;
+using mw::tools::format_duration;
+using mw::tools::Ledger;
+using Clock = std::chrono::steady_clock;
+using Phase = Ledger::Phase;
+
+bool ends_a_session(const mw::Error& error) {
+  return error.code == mw::Errc::peer_lost || error.code == mw::Errc::peer_left;
+}
+
+/// Streams until the leader sends anything, which asks for the last message.
+mw::Result<void> stream_to(const mw::Peer& leader, int rank, const Options& options) {
+  mw::Work<mw::Message> stop = leader.recv();
+  for (mw::tools::Stamp stamp{.stream = static_cast<std::uint64_t>(rank)};; ++stamp.sequence) {
+    const mw::tools::Payload payload = make_payload(stamp, options.bytes);
+    mw::Result<void> sent = leader.send(payload.tensor, {.metadata = payload.metadata}).wait();
+    if (!sent || stamp.last) return sent;
+    stamp.last = stop.wait_for(options.interval);
+  }
+}
+
+int run_sender(int rank, const Options& options) {
+  mw::WorldManager manager;
+  const mw::World world = manager.join(world_options(options, world_name(rank), 1, 2));
+  for (;;) {
+    world.wait_ready().wait().value();
+    const mw::Peer leader = world.peer(0);
+    if (!leader) continue;
+    const mw::Result<void> streamed = stream_to(leader, rank, options);
+    if (streamed) return EXIT_SUCCESS;
+    if (!ends_a_session(streamed.error())) streamed.value();
+  }
+}
+
+std::string format_bytes(std::size_t bytes) {
+  for (const auto& [shift, unit] : {std::pair{30U, " GiB"}, {20U, " MiB"}, {10U, " KiB"}}) {
+    if (bytes % (std::size_t{1} << shift) == 0) return std::to_string(bytes >> shift) + unit;
+  }
+  return std::to_string(bytes) + " B";
+}
+
+mw::ManagerOptions leader_options() {
+  // The leader tells of each loss itself, so the library's warning would only repeat it.
+  if (::secure_getenv("MANYWORLD_LOG") != nullptr) return {};
+  return {.log_level = mw::LogLevel::error};
+}
+
+/// One thread receives, injects the faults and keeps the accounts, so all times share one clock.
+class Leader {
+ public:
+  explicit Leader(const Options& options)
+      : options_(options), narrator_(options), manager_(leader_options()) {
+    for (int rank = 1; rank < options.size; ++rank) {
+      senders_.push_back(
+          {.world = manager_.join(world_options(options, world_name(rank), 0, 2)),
+           .ledger = Ledger(world_name(rank), static_cast<std::uint64_t>(rank), options.interval)});
+    }
+    timeout_ = sender(1).world.status().timeout;
+    // Time for a watchdog, for a start on a busy machine, and for a payload at 50 MB/s.
+    patience_ = 2 * timeout_ + 4s + 20ns * static_cast<std::int64_t>(options.bytes);
+  }
+
+  int run() {
+    const mw::Duration duration = options_.duration.value_or(0s);
+    if (start_senders()) {
+      for (const Fault& fault : mw::tools::kill_then_freeze(1, 2, duration)) inject(fault);
+      receive_until(start_ + duration);
+    }
+    end_streams();
+    return report();
+  }
+
+ private:
+  struct Sender {
+    mw::World world;
+    Ledger ledger;
+    std::optional<mw::tools::Child> process{};
+    std::uint64_t messages_shown = 0;
+  };
+
+  Sender& sender(int rank) { return senders_.at(static_cast<std::size_t>(rank - 1)); }
+
+  [[nodiscard]] bool any_is(Phase phase) const {
+    return std::ranges::any_of(senders_,
+                               [phase](const Sender& one) { return one.ledger.phase() == phase; });
+  }
+
+  void start(int rank) {
+    sender(rank).process = start_rank(options_, rank, {"--chaos-sender", std::to_string(rank)});
+  }
+
+  bool start_senders() {
+    say("A leader receives checksummed tensors of " + format_bytes(options_.bytes) + " from " +
+        std::to_string(senders_.size()) + " senders, each in a world of its own.");
+    say("One sender will be killed and another frozen. The watchdog's timeout is " +
+        format_duration(timeout_) + ".");
+    say("");
+    say("PID for rank 0 is " + std::to_string(::getpid()));
+    for (int rank = 1; rank < options_.size; ++rank) {
+      start(rank);
+      // One at a time, so that a crowd of starting processes is not taken for a pause.
+      if (!await(rank, Phase::healthy)) return false;
+    }
+    start_ = Clock::now();
+    next_progress_ = start_ + 1s;
+    const mw::Route route = sender(1).world.status().peers.front().route;
+    tell("All worlds are streaming, by " + std::string(to_string(route)));
+    return true;
+  }
+
+  void inject(const Fault& fault) {
+    Sender& victim = sender(fault.rank);
+    const std::string name = "rank " + std::to_string(fault.rank);
+    const bool kill = fault.kind == FaultKind::kill;
+
+    receive_until(start_ + fault.strike_at);
+    tell(kill ? "Killing " + name + " with SIGKILL" : "Freezing " + name + " with SIGSTOP");
+    victim.ledger.struck(fault.kind, Clock::now());
+    if (victim.process) victim.process->signal(signal_of(fault.kind));
+    await(fault.rank, Phase::down);
+
+    receive_until(start_ + fault.restart_at);
+    tell(kill ? "Restarting " + name : "Killing the frozen " + name + " and restarting it");
+    victim.process.reset();
+    victim.ledger.restarted(Clock::now());
+    start(fault.rank);
+    await(fault.rank, Phase::healthy);
+    if (const auto healed = victim.ledger.tally().outages.back().time_to_heal) {
+      tell("Healed after " + format_duration(*healed) + ", the start of the process included");
+    }
+  }
+
+  void end_streams() {
+    next_progress_ = Clock::time_point::max();
+    for (const Sender& one : senders_) {
+      if (const mw::Peer peer = one.world.peer(1)) peer.send({}).detach();
+    }
+    receive_until(Clock::now() + patience_, [this] { return !any_is(Phase::healthy); });
+    for (Sender& one : senders_) one.ledger.close(Clock::now());
+    manager_.close();
+  }
+
+  int report() {
+    std::vector<mw::tools::Tally> tallies;
+    tallies.reserve(senders_.size());
+    for (const Sender& one : senders_) tallies.push_back(one.ledger.tally());
+    say("");
+    for (const std::string& line : format_table(tallies)) say(line);
+    say("");
+    const std::vector<std::string> failures = find_failures(tallies, timeout_);
+    for (const std::string& failure : failures) say("FAILED: " + failure);
+    if (!failures.empty()) return EXIT_FAILURE;
+    say("PASSED: nothing was corrupt or missing, both senders healed, and no healthy world paused "
+        "for " +
+        format_duration(timeout_ / 2) + ".");
+    return EXIT_SUCCESS;
+  }
+
+  bool await(int rank, Phase phase) {
+    const auto reached = [&] { return sender(rank).ledger.phase() == phase; };
+    receive_until(Clock::now() + patience_, reached);
+    if (!reached()) {
+      tell("Gave up waiting for rank " + std::to_string(rank) + " after " +
+           format_duration(patience_));
+    }
+    return reached();
+  }
+
+  void receive_until(Clock::time_point deadline, const std::function<bool()>& done = {}) {
+    while (Clock::now() < deadline && !(done && done())) {
+      const mw::Result<mw::Message> message = manager_.recv_any({.timeout = 20ms}).wait();
+      const Clock::time_point now = Clock::now();
+      interrupts_.check();
+      if (message) {
+        narrator_.connected(message->from);
+        sender(world_index(message->from.world_name()))
+            .ledger.received(mw::tools::verify_payload(*message), now);
+      } else if (ends_a_session(message.error())) {
+        note_loss(message.error(), now);
+      } else if (message.error().code != mw::Errc::timeout) {
+        throw mw::Exception(message.error());
+      }
+      if (now >= next_progress_) show_progress();
+    }
+  }
+
+  void note_loss(const mw::Error& error, Clock::time_point now) {
+    Ledger& ledger = sender(world_index(error.world)).ledger;
+    const Phase before = ledger.phase();
+    ledger.lost(now);
+    if (before == Phase::ended) return;
+    narrator_.failed(error);
+    const std::optional<mw::Duration> noticed =
+        before == Phase::struck ? ledger.tally().outages.back().time_to_notice : std::nullopt;
+    tell((noticed ? "Noticed after " + format_duration(*noticed) : "Unexpected") + ": " +
+         error.message());
+  }
+
+  void show_progress() {
+    constexpr std::size_t max_columns = 4;
+    std::ostringstream line;
+    for (Sender& one : std::span(senders_).first(std::min(senders_.size(), max_columns))) {
+      const std::uint64_t messages = one.ledger.tally().messages;
+      line << "    " << one.world.name() << std::setw(7)
+           << "+" + std::to_string(messages - std::exchange(one.messages_shown, messages));
+    }
+    tell(line.str() + (senders_.size() > max_columns ? " messages ..." : " messages"));
+    next_progress_ += 1s * (1 + (Clock::now() - next_progress_) / 1s);
+  }
+
+  void tell(const std::string& text) const {
+    std::ostringstream line;
+    line << '[' << std::fixed << std::setprecision(1) << std::setw(4)
+         << std::chrono::duration<double>(Clock::now() - start_).count() << " s] " << text;
+    say(line.str());
+  }
+
+  const Options& options_;
+  /// Before the manager, whose threads must inherit the blocked signals.
+  mw::tools::Interrupts interrupts_;
+  Narrator narrator_;
+  mw::WorldManager manager_;
+  /// After the manager, so that an interrupt kills a frozen sender before the manager waits for it.
+  std::vector<Sender> senders_;
+  mw::Duration timeout_{};
+  /// How long a sender may take to be noticed, to heal or to finish.
+  mw::Duration patience_{};
+  Clock::time_point start_ = Clock::now();
+  Clock::time_point next_progress_ = Clock::time_point::max();
+};
+
+}  // namespace
+
+int run_chaos(const Options& options) {
+  return options.chaos_sender ? run_sender(*options.chaos_sender, options) : Leader(options).run();
+}
+
+}  // namespace demo

@@ -1,0 +1,234 @@
+// Parses and checks the demos' command line.
+#include "common/options.hpp"
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+
+#include <algorithm>
+#include <charconv>
+#include <cstdint>
+#include <map>
+#include <string_view>
+
+#include "common/output.hpp"
+
+namespace demo {
+namespace {
+
+constexpr int usage_status = 2;
+constexpr int max_size = 4096;
+constexpr std::string_view world_prefix = "world";
+
+/// The flags as text. They are converted here and not by CLI11, which would read 010 as eight and
+/// let "nan" through a range check.
+struct Flags {
+  std::string backend;
+  std::string size;
+  std::string addr = "127.0.0.1";
+  std::string port = std::to_string(mw::default_port);
+  bool multihost = false;
+  bool chaos = false;
+  std::optional<std::string> rank, interval, bytes, duration, timeout, chaos_sender;
+  std::vector<std::string> worlds;
+};
+
+[[noreturn]] void refuse(const std::string& flag, const std::string& text, const std::string& why) {
+  throw CLI::ValidationError(flag + " \"" + text + "\"", why);
+}
+
+void require(bool condition, const std::string& complaint) {
+  if (!condition) throw CLI::ValidationError(complaint);
+}
+
+template <class Number>
+std::optional<Number> to_number(std::string_view text) {
+  Number number{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc{} || end != text.data() + text.size()) return std::nullopt;
+  return number;
+}
+
+int to_integer(const std::string& flag, const std::string& text, int low, int high) {
+  const std::optional<int> number = to_number<int>(text);
+  if (!number || *number < low || *number > high) {
+    refuse(flag, text,
+           std::string(number ? "out of range: " : "") + "give a whole number from " +
+               std::to_string(low) + " to " + std::to_string(high));
+  }
+  return *number;
+}
+
+mw::Duration to_duration(const std::string& flag, const std::string& text, const std::string& low) {
+  const std::optional<double> seconds = to_number<double>(text);
+  if (!seconds || !(seconds >= to_number<double>(low) && *seconds <= 1e8)) {
+    refuse(flag, text, "give a number of seconds from " + low + " to 1e8");
+  }
+  return std::chrono::round<mw::Duration>(std::chrono::duration<double>(*seconds));
+}
+
+std::size_t to_bytes(const std::string& text) {
+  const std::map<std::string, unsigned> shifts{{"", 0}, {"KiB", 10}, {"MiB", 20}, {"GiB", 30}};
+  constexpr std::uint64_t max_bytes = std::uint64_t{64} << 30U;
+  const std::size_t digits = std::min(text.find_first_not_of("0123456789"), text.size());
+  const std::uint64_t count = to_number<std::uint64_t>(text.substr(0, digits)).value_or(0);
+  const auto unit = shifts.find(text.substr(digits));
+  if (unit == shifts.end() || count == 0 || count > (max_bytes >> unit->second)) {
+    refuse("--bytes", text, "give a size from 1 to 64GiB, such as 4096, 64KiB or 4MiB");
+  }
+  return count << unit->second;
+}
+
+mw::Backend to_backend(const std::string& text) {
+  try {
+    return mw::parse_backend(text);
+  } catch (const mw::Exception& exception) {
+    throw CLI::ValidationError("--backend", exception.what());
+  }
+}
+
+/// The library checks the rest of the address.
+std::string to_address(const std::string& host, int port) {
+  const auto colons = std::ranges::count(host, ':');
+  if (host.empty() || colons == 1 || host.find("]:") != std::string::npos) {
+    refuse("--addr", host, "give a host name or an IP address alone, and the port with --port");
+  }
+  const bool bare_ipv6 = colons > 1 && !host.starts_with('[');
+  return (bare_ipv6 ? "[" + host + "]" : host) + ":" + std::to_string(port);
+}
+
+std::vector<WorldInfo> to_worlds(const std::vector<std::string>& texts) {
+  std::vector<WorldInfo> worlds;
+  for (const std::string& text : texts) {
+    const std::size_t comma = text.find(',');
+    const std::optional<int> index = to_number<int>(text.substr(0, comma));
+    const std::optional<int> rank = to_number<int>(text.substr(comma + 1));
+    if (comma == std::string::npos || !index || !rank || *index < 0) {
+      refuse("--worldinfo", text, "give INDEX,RANK, such as 2,1 for the sender of world2");
+    }
+    if (*rank != 0 && *rank != 1) {
+      refuse("--worldinfo", text,
+             "the rank is out of range: give 0 for the world's leader or 1 for its sender");
+    }
+    if (std::ranges::find(worlds, *index, &WorldInfo::index) != worlds.end()) {
+      refuse("--worldinfo", text, world_name(*index) + " is given twice");
+    }
+    worlds.push_back({.index = *index, .rank = *rank});
+  }
+  return worlds;
+}
+
+void declare_flags(CLI::App& app, Program program, Flags& flags) {
+  app.option_defaults()->take_last();
+  const auto option = [&app](const char* name, auto& text, const char* type, const char* help) {
+    return app
+        .add_option_function<std::string>(
+            name, [&text](const std::string& value) { text = value; }, help)
+        ->type_name(type);
+  };
+  option("--backend", flags.backend, "NAME", "auto, tcp or gloo")->default_str(flags.backend);
+  option("--worldsize", flags.size, "N", "Processes, the leader included")->default_str(flags.size);
+  option("--addr", flags.addr, "HOST", "The leader's host name or IP")->default_str(flags.addr);
+  option("--port", flags.port, "PORT", "The leader's port")->default_str(flags.port);
+  app.add_flag("--multihost,!--no-multihost", flags.multihost,
+               "Run only the rank given by --rank, or start them all (the default)");
+  option("--rank", flags.rank, "N", "With --multihost: 0 is the leader, the others send");
+  option("--interval", flags.interval, "SECONDS", "Between sends; 0 is flat out")->default_str("2");
+  option("--bytes", flags.bytes, "N", "Tensor size, such as 4096 or 4MiB")->default_str("4");
+  option("--duration", flags.duration, "SECONDS", "Leave after this long, not only on Ctrl-C");
+  option("--timeout", flags.timeout, "SECONDS",
+         "The watchdog's: a peer that is silent for this long is lost")
+      ->default_str("2");
+  app.add_flag("--nccl_async_error_handle_cleanup,!--no-nccl_async_error_handle_cleanup")
+      ->description("Accepted from scripts written for torch; clean-up is always on");
+  if (program != Program::multi_world) return;
+
+  app.add_option("--worldinfo", flags.worlds,
+                 "Run one process in just these worlds, as leader (0) or sender (1); repeatable")
+      ->type_name("INDEX,RANK")
+      ->take_all();
+  app.add_flag("--chaos", flags.chaos,
+               "Kill, freeze and restart senders, and check every message.\n"
+               "Its defaults are --interval 0.005 --bytes 256KiB --duration 10");
+  option("--chaos-sender", flags.chaos_sender, "N", "")->group("");
+}
+
+void check_combination(const Flags& flags) {
+  const bool has_worlds = !flags.worlds.empty();
+  require(!flags.chaos || !(flags.multihost || flags.rank || has_worlds),
+          "--chaos starts all ranks itself: drop --multihost, --rank and --worldinfo");
+  require(!flags.rank || !has_worlds, "--worldinfo already names the ranks: drop --rank");
+  require(!flags.rank || flags.multihost, "--rank needs --multihost, which runs just that rank");
+  require(!flags.multihost || flags.rank || has_worlds, "--multihost needs --rank N");
+}
+
+Options to_options(Program program, const Flags& flags) {
+  check_combination(flags);
+  Options options;
+  options.program = program;
+  options.backend = to_backend(flags.backend);
+  // Chaos needs one sender to kill and another to freeze.
+  options.size = to_integer("--worldsize", flags.size, flags.chaos ? 3 : 2, max_size);
+  options.address = to_address(flags.addr, to_integer("--port", flags.port, 1, 65535));
+  if (flags.rank) options.rank = to_integer("--rank", *flags.rank, 0, options.size - 1);
+  options.worlds = to_worlds(flags.worlds);
+
+  options.chaos = flags.chaos;
+  if (flags.chaos_sender) {
+    options.chaos_sender = to_integer("--chaos-sender", *flags.chaos_sender, 1, options.size - 1);
+  }
+  options.interval =
+      to_duration("--interval", flags.interval.value_or(flags.chaos ? "0.005" : "2"), "0");
+  options.bytes = to_bytes(flags.bytes.value_or(flags.chaos ? "256KiB" : "4"));
+  if (flags.duration || flags.chaos) {
+    options.duration = to_duration("--duration", flags.duration.value_or("10"), "0.001");
+  }
+  if (flags.timeout) options.timeout = to_duration("--timeout", *flags.timeout, "0.01");
+
+  if (const std::size_t over = options.bytes % sizeof(float); over != 0 && !flags.chaos) {
+    options.bytes += sizeof(float) - over;
+    remark("--bytes is rounded up to " + std::to_string(options.bytes) + ", for whole float32s");
+  }
+  return options;
+}
+
+}  // namespace
+
+std::variant<Options, int> parse_options(Program program, int argc, char** argv) {
+  const bool single = program == Program::single_world;
+  CLI::App app(single ? "One world, in which rank 0 receives from each other rank in turn."
+                      : "A leader that shares worldN with each sender N, and receives from any.",
+               single ? "single_world" : "multi_world");
+  Flags flags;
+  flags.backend = single ? "gloo" : "auto";
+  flags.size = single ? "2" : "3";
+  declare_flags(app, program, flags);
+  try {
+    app.parse(argc, argv);
+    Options options = to_options(program, flags);
+    options.command.assign(argv, argv + argc);
+    std::erase(options.command, "--no-multihost");
+    return options;
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : usage_status;
+  }
+}
+
+mw::WorldOptions world_options(const Options& options, const std::string& name, int rank,
+                               int size) {
+  mw::WorldOptions world{.name = name,
+                         .rank = rank,
+                         .size = size,
+                         .address = options.address,
+                         .backend = options.backend,
+                         .timeout = options.timeout};
+  // Small tensors would otherwise travel with their header, and never see Gloo.
+  if (options.backend == mw::Backend::gloo) world.inline_limit = 0;
+  return world;
+}
+
+std::string world_name(int index) { return std::string(world_prefix) + std::to_string(index); }
+
+int world_index(const std::string& name) { return std::stoi(name.substr(world_prefix.size())); }
+
+}  // namespace demo

@@ -1,0 +1,55 @@
+// Sends to the leader, and waits for it whenever it is away.
+#include "common/sender.hpp"
+
+#include <cstdint>
+
+namespace demo {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Sends until the session ends, and returns why it did.
+mw::Error send_to(const mw::Peer& leader, const mw::World& world, const mw::Tensor& tensor,
+                  mw::Duration interval, Narrator& narrator) {
+  narrator.connected(leader);
+  // The leader never answers, so this ends only with the session. Waiting on it is a sleep that a
+  // loss cuts short.
+  mw::Work<mw::Message> session = leader.recv();
+  do {
+    narrator.sending(world);
+    const mw::Result<void> sent = leader.send(tensor).wait();
+    if (!sent) return sent.error();
+    narrator.sent(world);
+  } while (!session.wait_for(interval));
+
+  const mw::Result<mw::Message> end = session.wait();
+  if (!end) return end.error();
+  return {.code = mw::Errc::incompatible,
+          .world = world.name(),
+          .cause = "rank 0 sent a message, so it is not this demo"};
+}
+
+void keep_sending(const mw::World& world, const mw::Tensor& tensor, mw::Duration interval,
+                  Narrator& narrator) {
+  for (;;) {
+    if (const mw::Peer leader = world.peer(0)) {
+      if (!narrator.failed(send_to(leader, world, tensor, interval, narrator))) return;
+    } else {
+      // The library redials by itself. The timeout is for a leader that is back while some other
+      // rank is still away.
+      const mw::Result<void> ready = world.wait_ready({.timeout = 100ms}).wait();
+      if (!ready && ready.error().code != mw::Errc::timeout) return;
+    }
+  }
+}
+
+}  // namespace
+
+std::jthread start_sender(const mw::World& world, const Options& options, Narrator& narrator) {
+  const auto number = static_cast<float>(number_of(options.program, world.name(), world.rank()));
+  const auto count = static_cast<std::int64_t>(options.bytes / sizeof(float));
+  return std::jthread(keep_sending, world, mw::Tensor::full({count}, number), options.interval,
+                      std::ref(narrator));
+}
+
+}  // namespace demo

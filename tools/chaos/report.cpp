@@ -1,0 +1,110 @@
+// Formats and judges the tallies of a chaos run.
+#include "chaos/report.hpp"
+
+#include <algorithm>
+#include <array>
+#include <iomanip>
+#include <sstream>
+
+namespace manyworld::tools {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t column_count = 8;
+/// The columns before this one hold words and are aligned to the left.
+constexpr std::size_t first_number_column = 2;
+using Row = std::array<std::string, column_count>;
+
+void append(std::string& cell, std::string_view text) {
+  cell.append(cell.empty() ? "" : ", ").append(text);
+}
+
+std::string or_never(const std::optional<Duration>& duration) {
+  return duration ? format_duration(*duration) : "never";
+}
+
+Row row_of(const Tally& tally) {
+  std::string faults;
+  std::string noticed;
+  std::string healed;
+  for (const Outage& outage : tally.outages) {
+    append(faults, to_string(outage.kind));
+    append(noticed, or_never(outage.time_to_notice));
+    append(healed, or_never(outage.time_to_heal));
+  }
+  if (tally.outages.empty()) faults = noticed = healed = "-";
+  return {tally.world,
+          faults,
+          std::to_string(tally.messages),
+          std::to_string(tally.corrupt),
+          std::to_string(tally.missing),
+          noticed,
+          healed,
+          format_duration(tally.longest_pause)};
+}
+
+std::string count_of(std::uint64_t count, const std::string& noun) {
+  return std::to_string(count) + " " + noun + (count == 1 ? "" : "s");
+}
+
+}  // namespace
+
+std::string format_duration(Duration duration) {
+  std::ostringstream text;
+  text << std::fixed;
+  if (duration >= 1s) {
+    text << std::setprecision(2) << std::chrono::duration<double>(duration).count() << " s";
+  } else {
+    text << std::setprecision(duration < 10ms ? 1 : 0)
+         << std::chrono::duration<double, std::milli>(duration).count() << " ms";
+  }
+  return text.str();
+}
+
+std::vector<std::string> format_table(std::span<const Tally> tallies) {
+  std::vector<Row> rows{{"world", "fault", "messages", "corrupt", "missing", "time to notice",
+                         "time to heal", "longest pause while healthy"}};
+  for (const Tally& tally : tallies) rows.push_back(row_of(tally));
+
+  std::array<std::size_t, column_count> widths{};
+  for (const Row& row : rows) {
+    for (std::size_t i = 0; i < column_count; ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::vector<std::string> lines;
+  for (const Row& row : rows) {
+    std::ostringstream line;
+    for (std::size_t i = 0; i < column_count; ++i) {
+      line << (i == 0 ? "" : "  ") << (i < first_number_column ? std::left : std::right)
+           << std::setw(static_cast<int>(widths[i])) << row[i];
+    }
+    lines.push_back(line.str());
+  }
+  return lines;
+}
+
+std::vector<std::string> find_failures(std::span<const Tally> tallies, Duration watchdog_timeout) {
+  std::vector<std::string> failures;
+  for (const Tally& tally : tallies) {
+    const auto fail = [&](const std::string& what) { failures.push_back(tally.world + what); };
+    if (tally.messages == 0) fail(" received nothing");
+    if (tally.corrupt > 0) fail(" had " + count_of(tally.corrupt, "corrupt message"));
+    if (tally.missing > 0) fail(" had " + count_of(tally.missing, "missing message"));
+    if (tally.unprovoked_losses > 0) {
+      fail(" lost a healthy sender " + count_of(tally.unprovoked_losses, "time"));
+    }
+    for (const Outage& outage : tally.outages) {
+      const std::string fault(to_string(outage.kind));
+      if (!outage.time_to_notice) fail(" did not notice the " + fault);
+      if (!outage.time_to_heal) fail(" did not heal after the " + fault);
+    }
+    if (tally.longest_pause >= watchdog_timeout / 2) {
+      fail(" paused for " + format_duration(tally.longest_pause) +
+           " while healthy; the limit is half the watchdog's timeout, " +
+           format_duration(watchdog_timeout / 2));
+    }
+  }
+  return failures;
+}
+
+}  // namespace manyworld::tools

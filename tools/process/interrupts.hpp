@@ -1,0 +1,40 @@
+// Interrupts: turns Ctrl-C and its kin into an exception, so that destructors reap the children.
+#pragma once
+
+#include <chrono>
+#include <csignal>
+#include <exception>
+
+namespace manyworld::tools {
+
+class Interrupted : public std::exception {
+ public:
+  explicit Interrupted(int signal) noexcept : signal_(signal) {}
+  [[nodiscard]] int signal() const noexcept { return signal_; }
+  [[nodiscard]] const char* what() const noexcept override { return "interrupted by a signal"; }
+
+ private:
+  int signal_;
+};
+
+/// Holds back SIGINT, SIGTERM, SIGPIPE and, unless it is ignored, SIGHUP. Make it on the main
+/// thread before any other starts, since threads inherit what is blocked.
+class Interrupts {
+ public:
+  Interrupts();
+  Interrupts(const Interrupts&) = delete;
+  Interrupts& operator=(const Interrupts&) = delete;
+  ~Interrupts();
+
+  /// Sleeps for at most `timeout`. Throws Interrupted as soon as one of the signals has come.
+  void check(std::chrono::nanoseconds timeout = {}) const;
+
+ private:
+  sigset_t held_{};
+  sigset_t previous_{};
+};
+
+/// Ends this process as the signal would have, so that a calling shell sees the interrupt.
+[[noreturn]] void die_of(int signal) noexcept;
+
+}  // namespace manyworld::tools
