@@ -1,0 +1,88 @@
+// Channel: another way than the link to move one session's payload bytes.
+//
+// A module sees only this header, and links nothing of the library.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "manyworld/fwd.hpp"
+
+namespace manyworld::detail {
+
+enum class Direction { outgoing, incoming };
+
+/// The payload of one accepted offer. Both sides start the transfers of a direction in the same
+/// order, with pieces of the same sizes, none of them empty.
+struct Transfer {
+  std::uint64_t id = 0;
+  std::vector<std::span<std::byte>> pieces;
+};
+
+/// The session, as its channel sees it. The channel calls it only from workers, with none of its
+/// own locks held.
+class ChannelHost {
+ public:
+  virtual ~ChannelHost() = default;
+
+  /// Sends bytes over the link to the other side's `Channel::on_note`.
+  virtual void send_note(std::string_view note) = 0;
+  /// A part of some transfer has moved.
+  virtual void progressed(Direction direction) = 0;
+  /// All of the transfer has moved, and the channel has let go of its memory.
+  virtual void finished(Direction direction, std::uint64_t id) = 0;
+  /// Ends the session.
+  virtual void failed(std::string_view reason) = 0;
+  /// Once, after an `abort` that returned false: the channel has let go of all memory.
+  virtual void released() = 0;
+};
+
+/// The session calls it with its lock held, so no call may block or call the host. The channel is
+/// never destroyed on the control thread; its destructor may block, and returns its resources.
+class Channel {
+ public:
+  virtual ~Channel() = default;
+
+  virtual void start(Direction direction, Transfer transfer) = 0;
+  virtual void on_note(std::string_view note) = 0;
+  /// Gives up all transfers for good. True if it has let go of their memory already.
+  virtual bool abort() = 0;
+};
+
+struct ChannelSetup {
+  std::shared_ptr<ChannelHost> host;
+  /// The two sides of a session differ in this.
+  bool lower_rank = false;
+  /// This end's IP address on the connection to the peer.
+  std::string local_host;
+  /// The limit on connecting.
+  Duration timeout{};
+  /// Runs a job that may block, with SIGPIPE blocked.
+  std::function<void(std::function<void()>)> run_on_worker;
+};
+
+/// One per world. It owns what that world's channels share.
+class ChannelFactory {
+ public:
+  virtual ~ChannelFactory() = default;
+
+  /// Does not block.
+  virtual std::shared_ptr<Channel> open(ChannelSetup setup) = 0;
+};
+
+/// What a module exports, as `manyworld_channel_module`.
+struct ChannelModule {
+  /// Changes with this header.
+  static constexpr int current_version = 1;
+
+  int version = current_version;
+  std::unique_ptr<ChannelFactory> (*make_factory)() = nullptr;
+};
+
+}  // namespace manyworld::detail

@@ -1,0 +1,131 @@
+// How a thread waits for an operation: it does the I/O itself for a moment, and then sleeps.
+#include "core/operation.hpp"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+
+namespace manyworld::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration longest_spin = 100us;
+constexpr Duration shortest_spin = 4us;
+
+/// What this thread's recent waits say about whether spinning pays.
+struct SpinHistory {
+  Duration budget = longest_spin;
+  /// Until then other threads want the core, and a yield would cost a whole time slice.
+  TimePoint contended_until{};
+};
+thread_local SpinHistory history;
+
+void relax() {
+#if defined(__x86_64__) || defined(__i386__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+/// Lets a peer that shares this core run.
+void yield(TimePoint before) {
+  sched_yield();
+  const TimePoint after = Clock::now();
+  if (after - before > 1ms) {
+    history.contended_until = after + std::min<Duration>(10 * (after - before), 100ms);
+  }
+}
+
+void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value,
+           const timespec* deadline) {
+  syscall(SYS_futex, &word, operation, value, deadline, nullptr, FUTEX_BITSET_MATCH_ANY);
+}
+
+}  // namespace
+
+void Operation::publish() {
+  const std::uint32_t before = state_.fetch_or(ended_bit, std::memory_order_acq_rel);
+  if ((before & sleeper_bit) != 0) futex(state_, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr);
+  if ((before & callback_bit) != 0) schedule_callback();
+}
+
+bool Operation::await(Duration timeout) {
+  if (inherited()) return true;
+  const Poll first = poll();
+  if (ended()) return true;
+  if (timeout <= Duration::zero()) return false;
+
+  const TimePoint start = Clock::now();
+  const TimePoint deadline = later(start, timeout);
+  if (first == Poll::pointless) return sleep(deadline);
+  if (spin(start, deadline)) return true;
+
+  const TimePoint gave_up = Clock::now();
+  const bool result = gave_up < deadline && sleep(deadline);
+  const bool nearly = result && Clock::now() - gave_up < 3 * longest_spin;
+  history.budget = nearly ? longest_spin : std::max(history.budget / 2, shortest_spin);
+  return result;
+}
+
+bool Operation::spin(TimePoint start, TimePoint deadline) {
+  TimePoint progressed_at = start;
+  Duration budget = history.budget;
+  for (unsigned round = 1;; ++round) {
+    const Poll outcome = poll();
+    if (ended()) return true;
+    if (outcome == Poll::pointless) return false;
+    if (outcome == Poll::idle && round % 8 != 0) {
+      relax();
+      continue;
+    }
+    const TimePoint now = Clock::now();
+    if (now >= deadline) return false;
+    if (outcome == Poll::progressed) {
+      progressed_at = now;
+      budget = longest_spin;
+    } else if (now - progressed_at > shortest_spin) {
+      if (now - progressed_at > budget || now < history.contended_until) return false;
+      yield(now);
+    }
+  }
+}
+
+bool Operation::sleep(TimePoint deadline) {
+  attend();
+  const auto nanos = deadline.time_since_epoch().count();
+  const timespec until{nanos / 1'000'000'000, nanos % 1'000'000'000};
+  for (;;) {
+    const std::uint32_t state = state_.fetch_or(sleeper_bit, std::memory_order_acq_rel);
+    if ((state & ended_bit) != 0) return true;
+    if (deadline != never && Clock::now() >= deadline) return false;
+    futex(state_, FUTEX_WAIT_BITSET_PRIVATE, state | sleeper_bit,
+          deadline == never ? nullptr : &until);
+  }
+}
+
+void Operation::call_when_ended(std::unique_ptr<Callback> callback) {
+  callback_ = std::move(callback);
+  if (inherited() || (state_.fetch_or(callback_bit, std::memory_order_acq_rel) & ended_bit) != 0) {
+    schedule_callback();
+  } else {
+    attend();
+  }
+}
+
+void Operation::schedule_callback() {
+  // The callback is destroyed where it ran, whoever holds the operation last.
+  Job job = [self = Ref(*this)] { std::exchange(self->callback_, nullptr)->run(); };
+  if (SerialQueue* queue = inherited() ? nullptr : callback_queue()) {
+    queue->post(std::move(job));
+  } else {
+    std::make_shared<SerialQueue>()->post(std::move(job));
+  }
+}
+
+}  // namespace manyworld::detail

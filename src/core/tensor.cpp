@@ -1,0 +1,203 @@
+// Makes, views and frees tensors.
+#include "manyworld/tensor.hpp"
+
+#include <cstring>
+#include <new>
+
+#include "core/access.hpp"
+#include "core/buffer_pool.hpp"
+#include "core/layout.hpp"
+#include "core/text.hpp"
+#include "core/user_code.hpp"
+
+namespace manyworld {
+namespace detail {
+namespace {
+
+constexpr std::size_t data_alignment = 64;
+
+/// One allocation holds this, the shape, the strides and, for a small tensor, the elements.
+struct TensorBody : TensorHeader {
+  std::shared_ptr<void> owner;
+};
+
+Extent checked_extent(Dims shape, DType dtype) {
+  if (shape.size() > max_dimensions) {
+    throw_error(Errc::invalid_argument, "a tensor has at most ", max_dimensions,
+                " dimensions, not ", shape.size());
+  }
+  const std::optional<Extent> extent = extent_of(shape, dtype);
+  if (!extent) {
+    throw_error(Errc::invalid_argument, "there is no tensor ", to_string(dtype), shape,
+                ": a dimension is negative, the size overflows, or the dtype has no bits");
+  }
+  return *extent;
+}
+
+TensorBody* make_body(Dims shape, Dims strides, DType dtype, Extent extent,
+                      std::size_t inline_bytes) {
+  const std::size_t rank = shape.size();
+  std::size_t room = inline_bytes == 0 ? 0 : inline_bytes + data_alignment;
+  void* memory = ::operator new(sizeof(TensorBody) + 2 * rank * sizeof(std::int64_t) + room);
+  auto* body = new (memory) TensorBody;
+  auto* dims = reinterpret_cast<std::int64_t*>(body + 1);
+  std::int64_t dense = 1;
+  for (std::size_t d = rank; d-- > 0;) {
+    dims[d] = shape[d];
+    dims[rank + d] = strides.empty() ? dense : strides[d];
+    if (shape[d] != 1 && dims[rank + d] != dense && extent.numel != 0) body->contiguous = false;
+    dense *= std::max<std::int64_t>(shape[d], 1);
+  }
+  body->dtype = dtype;
+  body->numel = extent.numel;
+  body->nbytes = extent.nbytes;
+  body->shape = {dims, rank};
+  body->strides = {dims + rank, rank};
+  if (inline_bytes != 0) {
+    void* data = dims + 2 * rank;
+    body->data = std::align(data_alignment, inline_bytes, data, room);
+  }
+  return body;
+}
+
+Tensor wrap(const TensorBody* body) {
+  return Access::handle<Tensor>(static_cast<const TensorHeader*>(body));
+}
+
+void require_cpu(const Tensor& tensor) {
+  if (!tensor.defined()) throw_error(Errc::invalid_argument, "the tensor is undefined");
+  if (tensor.device().type != DeviceType::cpu) {
+    throw_error(Errc::invalid_argument, "the tensor is on ", to_string(tensor.device()),
+                ", not on the CPU");
+  }
+}
+
+}  // namespace
+
+constinit const TensorHeader undefined_tensor{};
+
+void destroy(const TensorHeader* header) noexcept {
+  auto* body = static_cast<TensorBody*>(const_cast<TensorHeader*>(header));
+  if (body->owner) dispose(std::move(body->owner));
+  body->~TensorBody();
+  ::operator delete(body);
+}
+
+Tensor allocate_tensor(Dims shape, DType dtype, BufferPool* pool) {
+  const Extent extent = checked_extent(shape, dtype);
+  if (extent.nbytes < BufferPool::smallest) {
+    return wrap(make_body(shape, {}, dtype, extent, extent.nbytes));
+  }
+  auto memory = pool != nullptr ? pool->take(extent.nbytes) : BufferPool::map(extent.nbytes);
+  TensorBody* body = make_body(shape, {}, dtype, extent, 0);
+  body->data = memory.get();
+  body->owner = std::move(memory);
+  return wrap(body);
+}
+
+}  // namespace detail
+
+using detail::throw_error;
+
+Tensor Tensor::empty(const Shape& shape, DType dtype) {
+  return detail::allocate_tensor(shape, dtype, nullptr);
+}
+
+Tensor Tensor::zeros(const Shape& shape, DType dtype) {
+  Tensor tensor = empty(shape, dtype);
+  if (tensor.nbytes() != 0) std::memset(tensor.data(), 0, tensor.nbytes());
+  return tensor;
+}
+
+Tensor Tensor::adopt(void* data, std::shared_ptr<void> owner, const Shape& shape, DType dtype,
+                     const Strides& strides, Device device) {
+  const detail::Extent extent = detail::checked_extent(shape, dtype);
+  if (!strides.empty() && strides.size() != shape.size()) {
+    throw_error(Errc::invalid_argument, "shape ", shape, " does not go with strides ", strides);
+  }
+  if (extent.numel != 0) {
+    if (data == nullptr) throw_error(Errc::invalid_argument, "a tensor with elements needs memory");
+    if (!strides.empty()) {
+      const auto reach = detail::reach_of(shape, strides);
+      if (!reach || !detail::extent_of(Shape{reach->high - reach->low + 1}, dtype)) {
+        throw_error(Errc::invalid_argument, "strides ", strides, " overflow");
+      }
+    }
+  }
+  detail::TensorBody* body = detail::make_body(shape, strides, dtype, extent, 0);
+  body->data = data;
+  body->device = device;
+  body->owner = std::move(owner);
+  Tensor tensor = detail::wrap(body);
+  if (!tensor.is_contiguous() && detail::element_bytes(dtype) == 0) {
+    throw_error(Errc::invalid_argument, "a tensor of packed ", to_string(dtype),
+                " elements must be contiguous");
+  }
+  return tensor;
+}
+
+Tensor Tensor::borrow(void* data, const Shape& shape, DType dtype, const Strides& strides,
+                      Device device) {
+  return adopt(data, nullptr, shape, dtype, strides, device);
+}
+
+TensorSpec Tensor::spec() const {
+  return {Shape(shape().begin(), shape().end()), dtype(), device()};
+}
+
+std::span<std::byte> Tensor::bytes() const {
+  detail::require_cpu(*this);
+  if (!is_contiguous()) {
+    throw_error(Errc::invalid_argument, "the tensor is not contiguous; clone() it first");
+  }
+  return {static_cast<std::byte*>(data()), nbytes()};
+}
+
+void Tensor::require_dtype(DType dtype) const {
+  if (defined() && dtype != this->dtype()) {
+    throw_error(Errc::invalid_argument, "the tensor holds ", to_string(this->dtype()), ", not ",
+                to_string(dtype));
+  }
+}
+
+Tensor Tensor::view(const Shape& shape, const Strides& strides, std::int64_t offset) const {
+  if (!defined()) throw_error(Errc::invalid_argument, "the tensor is undefined");
+  const auto element = static_cast<std::int64_t>(detail::element_bytes(dtype()));
+  const auto keep = std::make_shared<Tensor>(*this);
+  if (detail::checked_extent(shape, dtype()).numel == 0) {
+    return adopt(data(), keep, shape, dtype(), strides, device());
+  }
+  bool inside = numel() != 0 && (element != 0 || offset == 0);
+  if (inside) {
+    const Tensor unshifted = adopt(data(), nullptr, shape, dtype(), strides, device());
+    const auto inner = detail::reach_of(unshifted.shape(), unshifted.strides());
+    const auto outer = detail::reach_of(this->shape(), this->strides());
+    inside =
+        inner && outer && offset >= outer->low - inner->low && offset <= outer->high - inner->high;
+  }
+  if (!inside) {
+    throw_error(Errc::invalid_argument, "a view of shape ", shape, " at offset ", offset,
+                " does not fit in ", to_string(spec()));
+  }
+  return adopt(static_cast<std::byte*>(data()) + offset * element, keep, shape, dtype(), strides,
+               device());
+}
+
+Tensor Tensor::clone() const {
+  detail::require_cpu(*this);
+  Tensor copy = detail::allocate_tensor(shape(), dtype(), nullptr);
+  detail::copy_elements(copy, *this);
+  return copy;
+}
+
+void Tensor::copy_from(const Tensor& source) const {
+  detail::require_cpu(*this);
+  detail::require_cpu(source);
+  if (dtype() != source.dtype() || !std::ranges::equal(shape(), source.shape())) {
+    throw_error(Errc::invalid_argument, "cannot copy ", to_string(source.spec()), " into ",
+                to_string(spec()));
+  }
+  detail::copy_elements(*this, source);
+}
+
+}  // namespace manyworld

@@ -1,0 +1,52 @@
+// Builds the text of errors and log lines.
+#pragma once
+
+#include <concepts>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "manyworld/error.hpp"
+
+namespace manyworld::detail {
+
+inline void append(std::string& out, std::string_view text) { out += text; }
+template <std::integral T>
+void append(std::string& out, T number) {
+  out += std::to_string(number);
+}
+/// "2.0 s" or "150 ms".
+void append(std::string& out, Duration duration);
+/// "[2, 3]".
+void append(std::string& out, std::span<const std::int64_t> shape);
+
+template <class... Parts>
+std::string cat(const Parts&... parts) {
+  std::string out;
+  (append(out, parts), ...);
+  return out;
+}
+
+/// `text` with control characters and invalid UTF-8 escaped, so that it stays one harmless line.
+std::string printable(std::string_view text);
+/// The same in double quotes, cut short if it is long.
+std::string quoted(std::string_view text);
+
+/// Without the white space around it.
+std::string_view trimmed(std::string_view text);
+std::string lowercase(std::string_view text);
+
+/// strerror's text, starting in lower case.
+std::string errno_text(int number);
+/// `resource_exhausted` for a lack of memory or descriptors, and otherwise `fallback`.
+Errc errno_code(int number, Errc fallback);
+
+/// `*` matches any run of characters and `?` any one.
+bool matches_pattern(std::string_view pattern, std::string_view text);
+
+template <class... Parts>
+[[noreturn]] void throw_error(Errc code, const Parts&... parts) {
+  throw Exception(Error{.code = code, .cause = cat(parts...)});
+}
+
+}  // namespace manyworld::detail

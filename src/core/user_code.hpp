@@ -1,0 +1,58 @@
+// Keeps the program's destructors off the control thread and out of the library's locks.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <utility>
+
+namespace manyworld::detail {
+
+/// While one lives, this thread must not run code that could block, such as a deleter that wants
+/// the GIL.
+class NoUserCode {
+ public:
+  NoUserCode() noexcept { ++depth; }
+  NoUserCode(const NoUserCode&) = delete;
+  NoUserCode& operator=(const NoUserCode&) = delete;
+  ~NoUserCode() { --depth; }
+
+  static bool active() noexcept { return depth != 0; }
+
+ private:
+  static inline thread_local int depth = 0;
+};
+
+/// A lock on a mutex that the control thread also takes.
+class Lock {
+ public:
+  explicit Lock(std::mutex& mutex) : lock_(mutex) {}
+
+  /// Runs `function` with the mutex released.
+  template <class F>
+  auto unlocked(F&& function) {
+    struct Relock {
+      std::unique_lock<std::mutex>& lock;
+      ~Relock() { lock.lock(); }
+    };
+    lock_.unlock();
+    const Relock relock{lock_};
+    return std::forward<F>(function)();
+  }
+
+ private:
+  NoUserCode guard_;
+  std::unique_lock<std::mutex> lock_;
+};
+
+/// Drops `owner` here if that is allowed, and otherwise on a worker.
+void dispose(std::shared_ptr<const void> owner) noexcept;
+
+/// Shares a value of the program's, such as a callback, whose destructor goes through `dispose`.
+template <class T>
+std::shared_ptr<const T> share_user_value(T value) {
+  auto owner = std::make_shared<const T>(std::move(value));
+  const T* pointer = owner.get();
+  return {pointer, [owner = std::move(owner)](const T*) mutable { dispose(std::move(owner)); }};
+}
+
+}  // namespace manyworld::detail

@@ -1,0 +1,177 @@
+// Threads that start on demand, for whatever can block.
+#include "core/workers.hpp"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <csignal>
+#include <system_error>
+#include <vector>
+
+#include "core/process.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+thread_local const Activity* running_for = nullptr;
+
+class Workers {
+ public:
+  void run(Job job) {
+    std::unique_lock lock(mutex_);
+    jobs_.push_back(std::move(job));
+    if (!idle_.empty()) {
+      // The one that idled last, so that the others time out under a light load.
+      Sleeper* sleeper = idle_.back();
+      idle_.pop_back();
+      sleeper->called = true;
+      sleeper->wake.notify_one();
+      return;
+    }
+    lock.unlock();
+    try {
+      start_thread("mw-worker", [this] { work(); }).detach();
+    } catch (const std::system_error&) {
+      return;  // Out of threads. The job stays queued for the next worker that starts or finishes.
+    }
+  }
+
+  void retire_idle() {
+    std::unique_lock lock(mutex_);
+    for (Sleeper* sleeper : idle_) {
+      sleeper->retired = true;
+      sleeper->wake.notify_one();
+    }
+    retiring_ += idle_.size();
+    idle_.clear();
+    gone_.wait_for(lock, 100ms, [&] { return retiring_ == 0; });
+  }
+
+ private:
+  static constexpr auto linger = 200ms;
+
+  struct Sleeper {
+    std::condition_variable wake;
+    bool called = false;
+    bool retired = false;
+  };
+
+  void work() {
+    std::unique_lock lock(mutex_);
+    Sleeper self;
+    do {
+      while (!jobs_.empty()) {
+        Job job = std::move(jobs_.front());
+        jobs_.pop_front();
+        lock.unlock();
+        job();
+        job = nullptr;
+        lock.lock();
+      }
+      self.called = false;
+      idle_.push_back(&self);
+      self.wake.wait_for(lock, linger, [&] { return self.called || self.retired; });
+    } while (self.called);
+    std::erase(idle_, &self);
+    if (self.retired && --retiring_ == 0) gone_.notify_all();
+  }
+
+  std::mutex mutex_;
+  std::deque<Job> jobs_;
+  std::vector<Sleeper*> idle_;
+  std::size_t retiring_ = 0;
+  std::condition_variable gone_;
+};
+
+/// Blocks asynchronous signals on this thread for a scope. A new thread inherits the mask.
+class SignalBlock {
+ public:
+  SignalBlock() {
+    sigset_t blocked;
+    sigfillset(&blocked);
+    for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS, SIGPROF}) {
+      sigdelset(&blocked, fault);
+    }
+    pthread_sigmask(SIG_BLOCK, &blocked, &before_);
+  }
+  SignalBlock(const SignalBlock&) = delete;
+  SignalBlock& operator=(const SignalBlock&) = delete;
+  ~SignalBlock() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+ private:
+  sigset_t before_{};
+};
+
+}  // namespace
+
+std::thread start_thread(const char* name, Job body) {
+  const SignalBlock block;
+  return std::thread([name, body = std::move(body)] {
+    pthread_setname_np(pthread_self(), name);
+    body();
+  });
+}
+
+void run_on_worker(Job job) { per_process<Workers>().run(std::move(job)); }
+
+void retire_idle_workers() { per_process<Workers>().retire_idle(); }
+
+void Activity::change(int delta) {
+  const std::lock_guard lock(mutex_);
+  busy_ += delta;
+  if (busy_ == 0) idle_.notify_all();
+}
+
+void Activity::wait_idle(TimePoint deadline) {
+  const int own = running_for == this ? 1 : 0;
+  change(-own);
+  std::unique_lock lock(mutex_);
+  idle_.wait_until(lock, deadline, [&] { return busy_ == 0; });
+  busy_ += own;
+}
+
+void SerialQueue::post(Job job) {
+  {
+    const std::lock_guard lock(mutex_);
+    jobs_.push_back(std::move(job));
+    if (std::exchange(running_, true)) return;
+    if (activity_) activity_->change(+1);
+  }
+  run_on_worker([self = shared_from_this()] { self->drain(); });
+}
+
+void SerialQueue::drain() {
+  running_for = activity_.get();
+  std::unique_lock lock(mutex_);
+  while (!jobs_.empty()) {
+    Job job = std::move(jobs_.front());
+    jobs_.pop_front();
+    lock.unlock();
+    try {
+      job();
+    } catch (...) {
+      // The unwinding of pthread_exit has no exception_ptr, and must go on.
+      if (!std::current_exception()) throw;
+      if (on_exception_) on_exception_(current_exception_text());
+    }
+    job = nullptr;
+    lock.lock();
+  }
+  running_ = false;
+  running_for = nullptr;
+  if (activity_) activity_->change(-1);
+}
+
+std::string current_exception_text() {
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    return error.what();
+  } catch (...) {
+    return "an exception that is not a std::exception";
+  }
+}
+
+}  // namespace manyworld::detail

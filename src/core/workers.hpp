@@ -1,0 +1,65 @@
+// Threads that start on demand, for whatever can block.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "core/time.hpp"
+
+namespace manyworld::detail {
+
+using Job = std::function<void()>;
+
+/// Starts a thread with asynchronous signals blocked: the program's handlers never run on it, and
+/// SIGPIPE cannot end the process from it.
+std::thread start_thread(const char* name, Job body);
+
+/// Runs `job` on an idle worker or a new one, so it never waits for another job. It must not throw.
+void run_on_worker(Job job);
+
+/// Ends idle workers now and waits briefly for them to go.
+void retire_idle_workers();
+
+/// Counts a manager's busy serial queues, so that `close` can wait for them.
+class Activity {
+ public:
+  void change(int delta);
+  /// A job that calls this does not wait for its own queue.
+  void wait_idle(TimePoint deadline);
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable idle_;
+  int busy_ = 0;
+};
+
+/// Runs jobs one at a time and in order, on a worker, with no lock held.
+class SerialQueue : public std::enable_shared_from_this<SerialQueue> {
+ public:
+  using OnException = std::function<void(const std::string& what)>;
+
+  SerialQueue() = default;
+  SerialQueue(std::shared_ptr<Activity> activity, OnException on_exception)
+      : activity_(std::move(activity)), on_exception_(std::move(on_exception)) {}
+
+  void post(Job job);
+
+ private:
+  void drain();
+
+  std::shared_ptr<Activity> activity_;
+  OnException on_exception_;
+  std::mutex mutex_;
+  std::deque<Job> jobs_;
+  bool running_ = false;
+};
+
+/// The text of the exception being handled.
+std::string current_exception_text();
+
+}  // namespace manyworld::detail

@@ -1,0 +1,77 @@
+// A TCP connection while it carries handshake notes. For the control thread only.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "core/control_loop.hpp"
+#include "link/address.hpp"
+#include "link/handshake.hpp"
+
+namespace manyworld::detail {
+
+/// What a finished handshake yields, on either side.
+struct Connection {
+  std::unique_ptr<Link> link;
+  /// Why the link is what it is.
+  std::string link_reason;
+  Endpoint local;
+  Endpoint remote;
+  std::uint64_t incarnation = 0;
+  int pid = 0;
+  Duration timeout{};
+};
+
+/// A member's own side of every handshake.
+struct Terms {
+  /// 0 for a world that is yet to be accepted: the handshake then chooses it.
+  std::uint64_t incarnation = 0;
+  Duration timeout{};
+  /// Why this side will not share memory; empty if it will.
+  std::string shm_veto;
+  std::string socket_directory;
+};
+
+/// The base of the two sides of a handshake. Its owner ends it by dropping it.
+class Exchange : public std::enable_shared_from_this<Exchange> {
+ public:
+  explicit Exchange(ControlLoop& loop) : loop_(loop) {}
+  Exchange(const Exchange&) = delete;
+  Exchange& operator=(const Exchange&) = delete;
+  virtual ~Exchange() = default;
+
+ protected:
+  virtual void on_connected() {}
+  virtual void on_note(Note note) = 0;
+  /// The socket has been closed.
+  virtual void on_failure(const std::string& reason) = 0;
+
+  /// Takes a socket that is connected, or else still `connecting`.
+  void open(Fd socket, bool connecting, Duration timeout);
+  /// Replaces the deadline.
+  void allow(Duration timeout);
+  /// False if it failed, in which case `on_failure` has been called.
+  bool send(const Note& note);
+  void fail(const std::string& reason);
+  void close();
+  /// Ends the exchange. Without a shared-memory link, the socket becomes the link.
+  Connection conclude(std::unique_ptr<Link> shm_link, const ShmChoice& choice);
+
+  [[nodiscard]] int socket() const noexcept { return socket_.get(); }
+
+ private:
+  void on_ready();
+  void on_deadline();
+
+  ControlLoop& loop_;
+  Fd socket_;
+  std::optional<Watch> watch_;
+  std::optional<Timer> timer_;
+  Duration allowed_{};
+  NoteReader reader_;
+  bool connecting_ = false;
+};
+
+}  // namespace manyworld::detail

@@ -1,0 +1,99 @@
+// The frames of a session, and how they are written to and read from a link.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "link/link.hpp"
+
+namespace manyworld::detail {
+
+/// Each is followed by the fields of its body.
+enum class FrameType : std::uint32_t {
+  message = 1,  ///< description; then the payload
+  offer,        ///< offer id, route, description
+  accept,       ///< offer id
+  data,         ///< offer id; then the next part of the payload
+  done,         ///< offer id: it has arrived whole, or the program discarded it
+  withdraw,     ///< offer id: the sender wishes to cancel
+  withdrawn,    ///< offer id: it was not matched, and is gone
+  declined,     ///< offer id: the receiver is leaving
+  credit,       ///< bytes
+  want,         ///< want id, any tag?, tag
+  unwant,       ///< want id
+  wanted,       ///< want id: the next message or offer uses it
+  heartbeat,
+  channel,  ///< route, the channel's own bytes
+  roster,   ///< from the host
+  evicted,  ///< reason
+  goodbye,
+};
+
+struct FrameHeader {
+  FrameType type{};
+  std::uint32_t body_bytes = 0;
+  std::uint32_t payload_bytes = 0;
+};
+
+inline constexpr std::size_t max_body_bytes = std::size_t{64} << 20U;
+inline constexpr std::size_t max_inline_bytes = std::size_t{16} << 20U;
+
+/// Frames are queued under the session's lock, and written one batch at a time, so that none can
+/// land inside another.
+class FrameWriter {
+ public:
+  template <class... Fields>
+  void queue(FrameType type, const Fields&... fields) {
+    begin(type, 0).put(fields...);
+    end();
+  }
+
+  /// For a body that is built in steps. A frame with a payload must be followed by `load`.
+  ByteWriter& begin(FrameType type, std::size_t payload_bytes) {
+    open_at_ = queued_.size();
+    queued_.put(type, std::uint32_t{0}, static_cast<std::uint32_t>(payload_bytes));
+    return queued_;
+  }
+  void end() noexcept {
+    queued_.overwrite(open_at_ + offsetof(FrameHeader, body_bytes),
+                      static_cast<std::uint32_t>(queued_.size() - open_at_ - sizeof(FrameHeader)));
+  }
+
+  [[nodiscard]] std::size_t queued_bytes() const noexcept { return queued_.size(); }
+
+  /// Starts a batch with all that is queued, once the last batch is written.
+  void load();
+  void add_payload(ConstBytes part);
+  /// Zero when the batch is written.
+  [[nodiscard]] std::size_t batch_bytes() const noexcept { return batch_bytes_; }
+  /// Writes some of the batch. It touches nothing that `queue` does, so it needs no lock.
+  std::size_t write_to(Link& link);
+
+ private:
+  ByteWriter queued_;
+  std::size_t open_at_ = 0;
+  ByteWriter batch_;
+  std::vector<ConstBytes> parts_;
+  std::size_t first_part_ = 0;
+  std::size_t batch_bytes_ = 0;
+};
+
+/// Gathers a header and its body in private memory. The caller reads the payload from the link.
+class FrameReader {
+ public:
+  enum class Step { dry, partial, complete, malformed };
+
+  Step read_from(Link& link);
+
+  /// After `complete`, until the next `read_from`.
+  [[nodiscard]] const FrameHeader& header() const noexcept { return header_; }
+  [[nodiscard]] ConstBytes body() const noexcept { return {body_.data(), header_.body_bytes}; }
+
+ private:
+  FrameHeader header_;
+  std::size_t header_read_ = 0;
+  std::vector<std::byte> body_;
+  std::size_t body_read_ = 0;
+};
+
+}  // namespace manyworld::detail

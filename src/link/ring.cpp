@@ -1,0 +1,71 @@
+// A byte stream from one process to another through a ring in shared memory, with no lock.
+#include "link/ring.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+/// Small enough that the reader copies one record out while the writer copies the next in.
+constexpr std::size_t max_record_footprint = std::size_t{32} << 10U;
+
+}  // namespace
+
+std::size_t RingWriter::room(std::size_t wanted) noexcept {
+  const std::size_t capacity = ring_.data.size();
+  const std::size_t needed =
+      std::min({Ring::footprint(wanted), max_record_footprint, capacity - ring_.offset(position_)});
+  // One line stays free for the next record's length.
+  const auto free = [&] { return capacity - Ring::line - (position_ - known_consumed_); };
+  if (free() < needed) {
+    const std::uint64_t consumed = ring_.control->consumed.load() & ~(Ring::line - 1);
+    if (consumed > known_consumed_ && consumed <= position_) known_consumed_ = consumed;
+  }
+  const std::size_t footprint = std::min(needed, free());
+  return footprint == 0 ? 0 : std::min(wanted, footprint - Ring::length_bytes);
+}
+
+std::size_t RingWriter::write(std::span<const ConstBytes> parts, std::size_t skip,
+                              std::size_t size) noexcept {
+  const std::size_t length = room(size);
+  if (length == 0) return 0;
+  const std::uint64_t next = position_ + Ring::footprint(length);
+  ring_.length_at(next).store(0, std::memory_order_relaxed);
+
+  std::byte* out = ring_.data.data() + ring_.offset(position_) + Ring::length_bytes;
+  std::size_t left = length;
+  for (auto part = parts.begin(); left != 0; ++part) {
+    const std::size_t skipped = std::min(skip, part->size());
+    const std::size_t count = std::min(left, part->size() - skipped);
+    std::memcpy(out, part->data() + skipped, count);
+    skip -= skipped;
+    out += count;
+    left -= count;
+  }
+  // Sequentially consistent, so that either the reader sees this or we see that it waits.
+  ring_.length_at(position_).store(length);
+  position_ = next;
+  return length;
+}
+
+std::size_t RingReader::read(Bytes into) noexcept {
+  if (record_.empty()) {
+    const std::uint64_t length = ring_.length_at(position_).load(std::memory_order_acquire);
+    if (length == 0 || corrupt_) return 0;
+    const ConstBytes rest = ring_.data.subspan(ring_.offset(position_) + Ring::length_bytes);
+    corrupt_ = length > rest.size();
+    if (corrupt_) return 0;
+    record_ = rest.first(length);
+    position_ += Ring::footprint(length);
+  }
+  const std::size_t count = std::min(into.size(), record_.size());
+  std::memcpy(into.data(), record_.data(), count);
+  record_ = record_.subspan(count);
+  // A writer waits only on a full ring, so telling it at every eighth is always enough.
+  if (record_.empty() && position_ - published_ >= ring_.data.size() / 8) {
+    published_ = position_;
+    ring_.control->consumed.store(position_);
+    made_room_ = true;
+  }
+  return count;
+}
+
+}  // namespace manyworld::detail

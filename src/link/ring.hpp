@@ -1,0 +1,90 @@
+// A byte stream from one process to another through a ring in shared memory, with no lock.
+//
+// The ring holds records, each on a cache line of its own: a 64-bit length and then the bytes. The
+// writer clears the next record's length and then publishes this one's, so if it dies at any point
+// the reader sees only whole records. Neither side trusts what the other wrote.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <utility>
+
+#include "link/wire.hpp"
+
+namespace manyworld::detail {
+
+/// Shared. All zero is the initial state.
+struct RingControl {
+  /// How far the reader has read, now and then. Positions only grow.
+  alignas(128) std::atomic<std::uint64_t> consumed;
+  /// Set by a side that wants the doorbell rung, and cleared by the side that rings.
+  alignas(128) std::atomic<std::uint32_t> reader_waits;
+  alignas(128) std::atomic<std::uint32_t> writer_waits;
+};
+
+/// One process's view of a ring. `data.size()` is a power of two, and at least 1 KiB.
+struct Ring {
+  RingControl* control = nullptr;
+  Bytes data;
+
+  static constexpr std::size_t line = 64;
+  static constexpr std::size_t length_bytes = 8;
+
+  [[nodiscard]] std::size_t offset(std::uint64_t position) const noexcept {
+    return position & (data.size() - 1);
+  }
+  [[nodiscard]] std::atomic_ref<std::uint64_t> length_at(std::uint64_t position) const noexcept {
+    return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(data.data() + offset(position)));
+  }
+  static constexpr std::size_t footprint(std::size_t length) noexcept {
+    return (length_bytes + length + line - 1) & ~(line - 1);
+  }
+  /// Whether the other side waits. If so, the caller must ring its doorbell.
+  static bool take(std::atomic<std::uint32_t>& waits) noexcept {
+    return waits.load() != 0 && waits.exchange(0) != 0;
+  }
+};
+
+class RingWriter {
+ public:
+  explicit RingWriter(Ring ring) : ring_(ring) {}
+
+  /// Publishes one record with the bytes of `parts` from `skip` on, of which there are `size`.
+  /// Returns how many it took, which is 0 if the ring is full.
+  std::size_t write(std::span<const ConstBytes> parts, std::size_t skip, std::size_t size) noexcept;
+  [[nodiscard]] bool writable() noexcept { return room(1) != 0; }
+  [[nodiscard]] RingControl& control() const noexcept { return *ring_.control; }
+
+ private:
+  std::size_t room(std::size_t wanted) noexcept;
+
+  Ring ring_;
+  std::uint64_t position_ = 0;
+  std::uint64_t known_consumed_ = 0;
+};
+
+class RingReader {
+ public:
+  explicit RingReader(Ring ring) : ring_(ring) {}
+
+  /// Reads from one record at most.
+  std::size_t read(Bytes into) noexcept;
+  /// True, once, after `read` has told the writer of more room.
+  bool take_made_room() noexcept { return made_room_ && std::exchange(made_room_, false); }
+  [[nodiscard]] bool readable() const noexcept {
+    return !record_.empty() || ring_.length_at(position_).load() != 0;
+  }
+  [[nodiscard]] bool corrupt() const noexcept { return corrupt_; }
+  [[nodiscard]] RingControl& control() const noexcept { return *ring_.control; }
+
+ private:
+  Ring ring_;
+  /// Where the next record starts.
+  std::uint64_t position_ = 0;
+  std::uint64_t published_ = 0;
+  ConstBytes record_;
+  bool made_room_ = false;
+  bool corrupt_ = false;
+};
+
+}  // namespace manyworld::detail

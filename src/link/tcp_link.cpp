@@ -1,0 +1,133 @@
+// The link over a TCP socket.
+#include "link/tcp_link.hpp"
+
+#include <sys/socket.h>
+#include <sys/uio.h>
+
+#include <array>
+#include <cerrno>
+
+#include "core/text.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+class TcpLink final : public Link {
+ public:
+  // NOLINTNEXTLINE(modernize-make-unique): it would touch every page of an idle link's buffer.
+  explicit TcpLink(Fd socket) : socket_(std::move(socket)), buffer_(new Buffer) {}
+
+  [[nodiscard]] Route route() const override { return Route::tcp; }
+
+  void start(ControlLoop& loop, Job on_ready) override {
+    loop_ = &loop;
+    on_ready_ = on_ready;
+    watch_.emplace(loop, socket_.get(), std::move(on_ready));
+  }
+
+  std::size_t read(Bytes into) override {
+    if (buffered_.empty()) {
+      if (ended_ || drained_) return 0;
+      if (into.size() >= direct_bytes) return receive(into.first(std::min(into.size(), max_step)));
+      buffered_ = Bytes(*buffer_).first(receive(*buffer_));
+    }
+    const std::size_t count = std::min(into.size(), buffered_.size());
+    std::memcpy(into.data(), buffered_.data(), count);
+    buffered_ = buffered_.subspan(count);
+    return count;
+  }
+
+  std::size_t write(std::span<const ConstBytes> parts) override {
+    if (write_failed_) return 0;
+    std::size_t total = 0;
+    for (const ConstBytes part : parts) total += part.size();
+    const ssize_t sent = total <= flat_bytes ? send_flat(parts) : send_gathered(parts);
+    if (sent >= 0) return static_cast<std::size_t>(sent);
+    // Only the writing stops. What the peer sent before it went is still to be read.
+    write_failed_ = errno != EAGAIN && errno != EINTR && errno != ENOBUFS && errno != ENOMEM;
+    return 0;
+  }
+
+  std::optional<std::string> end_reason() override {
+    drained_ = false;
+    return buffered_.empty() ? ended_ : std::nullopt;
+  }
+
+  void arm(bool readable, bool writable) override {
+    if (readable && (!buffered_.empty() || ended_)) {
+      if (!std::exchange(posted_, true)) loop_->post(on_ready_);
+      readable = false;
+    }
+    watch_->arm(readable, writable && !write_failed_);
+  }
+
+  void park() override { watch_->park(); }
+  void acknowledge() override { posted_ = false; }
+  void shut_down_writing() override { shutdown(socket_.get(), SHUT_WR); }
+
+ private:
+  using Buffer = std::array<std::byte, std::size_t{16} << 10U>;
+  /// Reads of this size go straight to their destination.
+  static constexpr std::size_t direct_bytes = 4096;
+  /// Below this, copying the parts together is cheaper than sendmsg's vector.
+  static constexpr std::size_t flat_bytes = 1024;
+
+  std::size_t receive(Bytes into) {
+    const ssize_t got = recv(socket_.get(), into.data(), into.size(), 0);
+    if (got > 0) {
+      drained_ = static_cast<std::size_t>(got) < into.size();
+      return static_cast<std::size_t>(got);
+    }
+    if (got == 0) {
+      ended_ = "connection closed";
+    } else if (errno != EAGAIN && errno != EINTR) {
+      ended_ = errno_text(errno);
+    }
+    return 0;
+  }
+
+  ssize_t send_flat(std::span<const ConstBytes> parts) {
+    std::array<std::byte, flat_bytes> flat;
+    std::size_t size = 0;
+    for (const ConstBytes part : parts) {
+      std::memcpy(flat.data() + size, part.data(), part.size());
+      size += part.size();
+    }
+    return send(socket_.get(), flat.data(), size, MSG_NOSIGNAL);
+  }
+
+  ssize_t send_gathered(std::span<const ConstBytes> parts) {
+    std::array<iovec, 64> vector;
+    msghdr message{};
+    message.msg_iov = vector.data();
+    std::size_t room = max_step;
+    for (const ConstBytes part : parts) {
+      if (room == 0 || message.msg_iovlen == vector.size()) break;
+      const std::size_t size = std::min(part.size(), room);
+      vector[message.msg_iovlen++] = {const_cast<std::byte*>(part.data()), size};
+      room -= size;
+    }
+    return sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
+  }
+
+  Fd socket_;
+  std::optional<Watch> watch_;
+  ControlLoop* loop_ = nullptr;
+  Job on_ready_;
+  bool posted_ = false;
+
+  std::unique_ptr<Buffer> buffer_;
+  Bytes buffered_;
+  /// The last recv came back short, so another in this round would be a wasted system call.
+  bool drained_ = false;
+  std::optional<std::string> ended_;
+  bool write_failed_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Link> make_tcp_link(Fd socket) {
+  return std::make_unique<TcpLink>(std::move(socket));
+}
+
+}  // namespace manyworld::detail

@@ -1,0 +1,108 @@
+// Writes and reads the fields of frames and handshake notes, which are little-endian.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+namespace manyworld::detail {
+
+static_assert(std::endian::native == std::endian::little, "the wire format is little-endian");
+
+using Bytes = std::span<std::byte>;
+using ConstBytes = std::span<const std::byte>;
+
+template <class T>
+concept WireScalar = std::is_integral_v<T> || std::is_enum_v<T>;
+
+class ByteWriter {
+ public:
+  /// Appends scalars as they are, and text after its 32-bit length.
+  template <class... Fields>
+  void put(const Fields&... fields) {
+    (put_one(fields), ...);
+  }
+
+  void put_raw(const void* data, std::size_t size) {
+    if (size_ + size > storage_.size())
+      storage_.resize(std::max(2 * storage_.size(), size_ + size));
+    if (size != 0) std::memcpy(storage_.data() + size_, data, size);
+    size_ += size;
+  }
+
+  void overwrite(std::size_t offset, std::uint32_t value) noexcept {
+    std::memcpy(storage_.data() + offset, &value, sizeof value);
+  }
+
+  [[nodiscard]] ConstBytes bytes() const noexcept { return {storage_.data(), size_}; }
+  [[nodiscard]] std::size_t size() const noexcept { return size_; }
+
+  /// Keeps the storage for reuse, unless one unusual frame made it large.
+  void clear() noexcept {
+    size_ = 0;
+    if (storage_.size() > (std::size_t{64} << 10U)) storage_ = std::vector<std::byte>();
+  }
+
+ private:
+  template <WireScalar T>
+  void put_one(T value) {
+    put_raw(&value, sizeof value);
+  }
+  void put_one(std::string_view text) {
+    put_one(static_cast<std::uint32_t>(text.size()));
+    put_raw(text.data(), text.size());
+  }
+
+  std::vector<std::byte> storage_;
+  std::size_t size_ = 0;
+};
+
+/// Reading past the end yields zeros and makes `ok` false, so a decoder checks once.
+class ByteReader {
+ public:
+  explicit ByteReader(ConstBytes bytes) noexcept : rest_(bytes) {}
+
+  template <WireScalar T>
+  T get() noexcept {
+    if constexpr (std::is_same_v<T, bool>) {
+      return get<std::uint8_t>() != 0;
+    } else {
+      T value{};
+      if (const ConstBytes field = take(sizeof value); !field.empty()) {
+        std::memcpy(&value, field.data(), sizeof value);
+      }
+      return value;
+    }
+  }
+
+  std::string_view text() noexcept {
+    const ConstBytes field = take(get<std::uint32_t>());
+    return {reinterpret_cast<const char*>(field.data()), field.size()};
+  }
+
+  [[nodiscard]] std::size_t remaining() const noexcept { return rest_.size(); }
+  [[nodiscard]] bool ok() const noexcept { return ok_; }
+
+ private:
+  ConstBytes take(std::size_t size) noexcept {
+    if (size > rest_.size()) {
+      ok_ = false;
+      rest_ = {};
+      return {};
+    }
+    const ConstBytes field = rest_.first(size);
+    rest_ = rest_.subspan(size);
+    return field;
+  }
+
+  ConstBytes rest_;
+  bool ok_ = true;
+};
+
+}  // namespace manyworld::detail

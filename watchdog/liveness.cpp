@@ -1,0 +1,41 @@
+// Pure core: decides from the time alone whether a session's peer is frozen or its transfer
+// stalled.
+#include "watchdog/liveness.hpp"
+
+namespace manyworld::detail {
+
+Liveness::Liveness(const Limits& limits, TimePoint now)
+    : limits_(limits), heard_(now), transferred_(now) {
+  schedule_heartbeat(now);
+}
+
+void Liveness::excuse(Duration pause, TimePoint now) noexcept {
+  heard(std::min(now, later(heard_, pause)));
+  transferred(std::min(now, later(transferred_, pause)));
+}
+
+Liveness::Health Liveness::health(TimePoint now, bool transferring) const noexcept {
+  if (now >= expiry(heard_, limits_.timeout)) return Health::silent;
+  if (transferring && now >= expiry(transferred_, limits_.transfer_timeout)) return Health::stalled;
+  return Health::alive;
+}
+
+bool Liveness::take_heartbeat(TimePoint now) noexcept {
+  if (now < heartbeat_) return false;
+  schedule_heartbeat(now);
+  return true;
+}
+
+TimePoint Liveness::next_check(bool transferring) const noexcept {
+  return std::min({heartbeat_, expiry(heard_, limits_.timeout),
+                   transferring ? expiry(transferred_, limits_.transfer_timeout) : never});
+}
+
+// On a grid, so that the heartbeats of many worlds share one wake-up.
+void Liveness::schedule_heartbeat(TimePoint now) noexcept {
+  const Duration interval = std::max<Duration>(std::min(limits_.timeout, limits_.peer_timeout) / 4,
+                                               std::chrono::milliseconds(1));
+  heartbeat_ = later(now - now.time_since_epoch() % interval, interval);
+}
+
+}  // namespace manyworld::detail

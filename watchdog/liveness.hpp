@@ -1,0 +1,54 @@
+// Pure core: decides from the time alone whether a session's peer is frozen or its transfer
+// stalled.
+#pragma once
+
+#include <algorithm>
+
+#include "core/time.hpp"
+
+namespace manyworld::detail {
+
+class Liveness {
+ public:
+  struct Limits {
+    /// The silence after which we give the peer up.
+    Duration timeout{};
+    /// The same on the peer's side, which our heartbeats must also satisfy.
+    Duration peer_timeout{};
+    Duration transfer_timeout{};
+    /// How far behind the real time the times given to `heard` and `transferred` can be.
+    Duration clock_lag{};
+  };
+
+  enum class Health { alive, silent, stalled };
+
+  Liveness() = default;
+  Liveness(const Limits& limits, TimePoint now);
+
+  /// Any byte counts.
+  void heard(TimePoint now) noexcept { heard_ = std::max(heard_, now); }
+  /// An incoming transfer has started or moved.
+  void transferred(TimePoint now) noexcept { transferred_ = std::max(transferred_, now); }
+  /// This process itself did not run for `pause`, so that time is not held against the peer.
+  void excuse(Duration pause, TimePoint now) noexcept;
+
+  [[nodiscard]] Health health(TimePoint now, bool transferring) const noexcept;
+  [[nodiscard]] Duration silence(TimePoint now) const noexcept { return now - heard_; }
+  /// True four times per timeout.
+  bool take_heartbeat(TimePoint now) noexcept;
+  /// When `health` or `take_heartbeat` could next have news.
+  [[nodiscard]] TimePoint next_check(bool transferring) const noexcept;
+
+ private:
+  [[nodiscard]] TimePoint expiry(TimePoint since, Duration limit) const noexcept {
+    return later(later(since, limit), limits_.clock_lag);
+  }
+  void schedule_heartbeat(TimePoint now) noexcept;
+
+  Limits limits_;
+  TimePoint heard_;
+  TimePoint transferred_;
+  TimePoint heartbeat_;
+};
+
+}  // namespace manyworld::detail

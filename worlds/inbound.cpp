@@ -1,0 +1,278 @@
+// The receiving half of a session: frames come in, receives are matched, messages go out.
+#include "worlds/inbound.hpp"
+
+#include <algorithm>
+
+#include "worlds/session.hpp"
+
+namespace manyworld::detail {
+
+using Stage = Parcel::Stage;
+
+Inbound::~Inbound() {
+  while (Arrival* arrival = matcher_.queued().first()) {
+    matcher_.drop(*arrival);
+    spare_.push_back(*arrival);
+  }
+  while (Arrival* arrival = spare_.pop_front()) delete static_cast<Parcel*>(arrival);
+}
+
+Parcel& Inbound::new_parcel() {
+  return spare_.empty() ? *new Parcel : static_cast<Parcel&>(*spare_.pop_front());
+}
+
+void Inbound::recycle(Parcel& parcel) noexcept {
+  constexpr std::size_t max_spares = 64;
+  constexpr std::size_t max_spare_cost = std::size_t{128} << 10U;
+  if (spare_.size() >= max_spares || parcel.cost > max_spare_cost || session_.ended()) {
+    delete &parcel;
+    return;
+  }
+  parcel.reset();
+  spare_.insert_before(spare_.first(), parcel);
+}
+
+void Inbound::post(RecvOp& op) {
+  if (Arrival* arrival = matcher_.first_queued_for(op.tag)) {
+    auto& parcel = static_cast<Parcel&>(*arrival);
+    if (try_match(parcel, op)) advance(parcel);
+    return;
+  }
+  if (session_.ended()) return session_.fail_with_loss(op);
+  const std::size_t limit = session_.context().settings.options.max_pending_receives;
+  if (pending() < limit) return matcher_.wait(op);
+  session_.fail(op, session_.error(Errc::queue_full, limit, " receives from rank ", session_.rank(),
+                                   " are pending; wait for some, or raise max_pending_receives"));
+}
+
+void Inbound::cancel(RecvOp& op, Errc why) {
+  if (op.matched) return;
+  matcher_.stop_waiting(op);
+  session_.fail(op,
+                session_.unmatched_error(why, cat("receive from rank ", session_.rank()), op.tag));
+}
+
+TimePoint Inbound::expire(TimePoint now) {
+  TimePoint next = never;
+  matcher_.waiting().for_each([&](Receive& receive) {
+    auto& op = static_cast<RecvOp&>(receive);
+    if (op.deadline <= now) return cancel(op, Errc::timeout);
+    next = std::min(next, op.deadline);
+  });
+  return next;
+}
+
+bool Inbound::try_match(Parcel& parcel, RecvOp& op) {
+  if (op.into && !parcel.fits(op.value.tensors)) {
+    session_.fail(op, session_.error(Errc::mismatch, "the message from rank ", session_.rank(),
+                                     " with tag ", parcel.tag,
+                                     " does not fit: ", parcel.describe_mismatch(op.value.tensors),
+                                     "; it stays queued"));
+    return false;
+  }
+  unqueue(parcel);
+  matcher_.match(parcel, op);
+  return true;
+}
+
+void Inbound::match_waiting(Parcel& parcel) {
+  while (Receive* receive = matcher_.first_waiting_for(parcel.tag)) {
+    matcher_.stop_waiting(*receive);
+    if (try_match(parcel, static_cast<RecvOp&>(*receive))) return;
+  }
+}
+
+void Inbound::unqueue(Parcel& parcel) {
+  if (std::exchange(parcel.prefetched, false)) prefetched_ -= parcel.description.payload_bytes;
+  if (parcel.stage != Stage::offered) return;
+  if (const auto found = std::ranges::find(offers_, &parcel); found != offers_.end()) {
+    offers_.erase(found);
+  }
+}
+
+void Inbound::deliver(Parcel& first) {
+  for (Parcel* parcel = &first;
+       parcel != nullptr && parcel->stage == Stage::ready && matcher_.in_turn(*parcel);) {
+    Parcel& current = *std::exchange(parcel, static_cast<Parcel*>(Matcher::successor(*parcel)));
+    RecvOp& op = *current.op();
+    matcher_.finish(current);
+    current.fill(op.value, op.provenance);
+    recycle(current);
+    if (op.returns_message) {
+      put_back(std::exchange(op.value, {}), op.provenance);
+    } else {
+      op.value.from = session_.peer();
+    }
+    session_.succeed(op);
+  }
+}
+
+void Inbound::put_back(Message&& message, const Provenance& provenance) {
+  if (refusing_) return;
+  Parcel& parcel = new_parcel();
+  parcel.refill(std::move(message), provenance);
+  matcher_.put_back(parcel);
+  match_waiting(parcel);
+  advance(parcel);
+}
+
+bool Inbound::has_message_for_inbox() {
+  auto* oldest = static_cast<Parcel*>(matcher_.queued().first());
+  return oldest != nullptr && oldest->stage == Stage::landed && matcher_.in_turn(*oldest) &&
+         !convert(*oldest, session_.context().settings.allocator);
+}
+
+void Inbound::take_for_inbox(Message& message, Provenance& provenance) {
+  auto& parcel = static_cast<Parcel&>(*matcher_.queued().first());
+  unqueue(parcel);
+  matcher_.drop(parcel);
+  parcel.fill(message, provenance);
+  message.from = session_.peer();
+  recycle(parcel);
+}
+
+std::size_t Inbound::discard(Tag tag) {
+  std::size_t count = 0;
+  matcher_.queued().for_each([&](Arrival& arrival) {
+    if (arrival.tag != tag) return;
+    throw_away(static_cast<Parcel&>(arrival), FrameType::done);
+    ++count;
+  });
+  return count;
+}
+
+void Inbound::throw_away(Parcel& parcel, FrameType answer) {
+  unqueue(parcel);
+  matcher_.drop(parcel);
+  if (parcel.stage == Stage::moving) {
+    parcel.discarded = true;
+    doomed_.push_back(parcel);
+    return;
+  }
+  if (!parcel.whole) session_.writer().queue(answer, parcel.offer);
+  recycle(parcel);
+}
+
+void Inbound::refuse_all(const Error& error) {
+  refusing_ = true;
+  while (Receive* receive = matcher_.waiting().first()) {
+    matcher_.stop_waiting(*receive);
+    session_.fail(static_cast<RecvOp&>(*receive), error);
+  }
+  matcher_.queued().for_each(
+      [&](Arrival& arrival) { throw_away(static_cast<Parcel&>(arrival), FrameType::declined); });
+}
+
+void Inbound::settle(const Backlog& leftovers) {
+  const Settings& settings = session_.context().settings;
+  while (!offers_.empty() && session_.inbox_active()) {
+    Parcel& parcel = *offers_.front();
+    const std::size_t held = prefetched_ + leftovers.prefetched;
+    const std::size_t bytes = parcel.description.payload_bytes;
+    if (held != 0 && held + bytes > settings.options.prefetch_limit) break;
+    offers_.pop_front();
+    parcel.prefetched = true;
+    prefetched_ += bytes;
+    fetch(parcel);
+  }
+
+  matcher_.plan(leftovers.cost, flow_);
+  for (const FlowAction& action : flow_) {
+    FrameWriter& writer = session_.writer();
+    if (action.kind == FlowAction::Kind::credit) {
+      writer.queue(FrameType::credit, static_cast<std::uint32_t>(action.value));
+    } else if (action.kind == FlowAction::Kind::want) {
+      writer.queue(FrameType::want, action.value, !action.tag, action.tag.value_or(0));
+    } else {
+      writer.queue(FrameType::unwant, action.value);
+    }
+  }
+  flow_.clear();
+}
+
+bool Inbound::on_frame(const FrameHeader& header, ByteReader& body) {
+  if (header.type == FrameType::message || header.type == FrameType::offer) {
+    return on_header(header, body);
+  }
+  const auto id = body.get<std::uint64_t>();
+  if (header.type == FrameType::wanted) {
+    next_uses_want_ = id;
+  } else if (header.type == FrameType::withdraw) {
+    on_withdraw(id);
+  } else {
+    if (moving_.empty() || session_.route() != session_.link_route()) return false;
+    filling_ = moving_.front();
+    const std::size_t missing = filling_->description.payload_bytes - filling_->cursor.passed();
+    if (filling_->offer != id || header.payload_bytes > missing) return false;
+    payload_left_ = header.payload_bytes;
+  }
+  return true;
+}
+
+bool Inbound::on_header(const FrameHeader& header, ByteReader& body) {
+  const bool offered = header.type == FrameType::offer;
+  Parcel& parcel = new_parcel();
+  bool valid = true;
+  if (offered) {
+    parcel.offer = body.get<std::uint64_t>();
+    valid = parcel.offer != 0 && body.get<Route>() == session_.route();
+  }
+  parcel.cost = message_overhead + body.remaining() + header.payload_bytes;
+  valid = valid && decode_description(body, parcel.description);
+  const std::size_t bytes = parcel.description.payload_bytes;
+  parcel.tag = parcel.description.tag;
+  valid = valid && (offered ? bytes != 0 : bytes == header.payload_bytes);
+  if (!valid || !matcher_.arrive(parcel, std::exchange(next_uses_want_, 0))) {
+    recycle(parcel);
+    return false;
+  }
+
+  if (offered) {
+    match_waiting(parcel);
+    if (refusing_) {
+      throw_away(parcel, FrameType::declined);
+    } else if (parcel.op() != nullptr) {
+      fetch(parcel);
+    } else {
+      offers_.push_back(&parcel);
+    }
+    return true;
+  }
+
+  parcel.stage = Stage::moving;
+  match_waiting(parcel);
+  parcel.land(*session_.context().pool);
+  if (refusing_) throw_away(parcel, FrameType::declined);
+  filling_ = &parcel;
+  payload_left_ = bytes;
+  if (bytes == 0) on_whole(parcel, session_.link_route());
+  return true;
+}
+
+void Inbound::on_withdraw(std::uint64_t offer) {
+  const auto found = std::ranges::find(offers_, offer, &Parcel::offer);
+  if (found != offers_.end()) throw_away(**found, FrameType::withdrawn);
+}
+
+void Inbound::end() {
+  while (Receive* receive = matcher_.waiting().first()) {
+    matcher_.stop_waiting(*receive);
+    session_.fail_with_loss(static_cast<RecvOp&>(*receive));
+  }
+  offers_.clear();
+  moving_.clear();
+  payload_left_ = 0;
+  matcher_.cut(doomed_);
+  doomed_.for_each([&](Arrival& arrival) { unqueue(static_cast<Parcel&>(arrival)); });
+  while (Arrival* arrival = spare_.pop_front()) delete static_cast<Parcel*>(arrival);
+}
+
+void Inbound::release() {
+  while (Arrival* arrival = doomed_.pop_front()) {
+    auto& parcel = static_cast<Parcel&>(*arrival);
+    if (RecvOp* op = parcel.op()) session_.fail_with_loss(*op);
+    recycle(parcel);
+  }
+}
+
+}  // namespace manyworld::detail

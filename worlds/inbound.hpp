@@ -1,0 +1,115 @@
+// The receiving half of a session: turns frames into messages, and ends receives. Under the
+// session's lock. inbound.cpp has the matching and the frames; landing.cpp brings a payload to its
+// memory.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "link/frame.hpp"
+#include "worlds/parcel.hpp"
+
+namespace manyworld::detail {
+
+/// The memory that unread messages hold.
+struct Backlog {
+  /// Against the window.
+  std::size_t cost = 0;
+  /// Against the limit on fetching ahead.
+  std::size_t prefetched = 0;
+};
+
+class Inbound {
+ public:
+  Inbound(Session& session, std::size_t window) : session_(session), matcher_(window) {}
+  Inbound(const Inbound&) = delete;
+  Inbound& operator=(const Inbound&) = delete;
+  ~Inbound();
+
+  void post(RecvOp& op);
+  /// `why` is `cancelled` or `timeout`. It does nothing once the receive is matched.
+  void cancel(RecvOp& op, Errc why);
+  /// Cancels what is overdue, and returns the next deadline.
+  TimePoint expire(TimePoint now);
+  std::size_t discard(Tag tag);
+  void put_back(Message&& message, const Provenance& provenance);
+
+  /// Whether the oldest unmatched message is whole and may go to the inbox.
+  bool has_message_for_inbox();
+  void take_for_inbox(Message& message, Provenance& provenance);
+  /// Fetches ahead and queues credit. `leftovers` belong to this rank's earlier sessions.
+  void settle(const Backlog& leftovers);
+
+  /// False if the frame breaks the protocol.
+  bool on_frame(const FrameHeader& header, ByteReader& body);
+  /// Where the link's next bytes go; empty if a frame comes next.
+  Bytes payload_space() noexcept {
+    return payload_left_ == 0 ? Bytes()
+                              : filling_->cursor.peek(filling_->destination(), payload_left_);
+  }
+  void on_payload(std::size_t bytes);
+  void on_transfer_finished();
+
+  /// This member is leaving: fails waiting receives with `error`, and turns all messages away.
+  void refuse_all(const Error& error);
+  /// The session has ended: fails the receives whose buffers nothing is writing.
+  void end();
+  /// Nothing writes to any buffer now: fails the rest.
+  void release();
+
+  [[nodiscard]] bool has_queued(const std::optional<Tag>& filter) const {
+    return matcher_.first_queued_for(filter) != nullptr;
+  }
+  [[nodiscard]] std::size_t queued() const noexcept { return matcher_.queued().size(); }
+  [[nodiscard]] std::size_t pending() const noexcept {
+    return matcher_.waiting().size() + matcher_.matched().size();
+  }
+  [[nodiscard]] Backlog backlog() const noexcept { return {matcher_.queued_cost(), prefetched_}; }
+  [[nodiscard]] bool transferring() const noexcept { return !moving_.empty(); }
+  [[nodiscard]] bool has_unanswered_offer() const noexcept { return !offers_.empty(); }
+
+ private:
+  bool on_header(const FrameHeader& header, ByteReader& body);
+  void on_withdraw(std::uint64_t offer);
+  /// False if `op` does not fit, in which case it has failed.
+  bool try_match(Parcel& parcel, RecvOp& op);
+  void match_waiting(Parcel& parcel);
+  /// The parcel is about to leave the queue.
+  void unqueue(Parcel& parcel);
+  void throw_away(Parcel& parcel, FrameType answer);
+  void deliver(Parcel& parcel);
+
+  /// Takes the next step that the parcel's stage and receive allow.
+  void advance(Parcel& parcel);
+  void fetch(Parcel& parcel);
+  void accept(Parcel& parcel);
+  void on_whole(Parcel& parcel, Route route);
+  /// False if the payload is already where it is wanted.
+  bool convert(Parcel& parcel, const std::shared_ptr<const Allocator>& allocator);
+  void run_on_worker_for(Parcel& parcel, const std::shared_ptr<const Allocator>& allocator);
+  void on_worker_done(std::uint64_t sequence, const Allocator* allocator,
+                      Result<std::vector<Tensor>>& made);
+  void on_no_memory(Parcel& parcel, const Error& cause);
+
+  Parcel& new_parcel();
+  void recycle(Parcel& parcel) noexcept;
+
+  Session& session_;
+  Matcher matcher_;
+  std::vector<FlowAction> flow_;
+  std::uint64_t next_uses_want_ = 0;
+  /// Queued offers that have had no answer, oldest first.
+  std::deque<Parcel*> offers_;
+  /// Accepted offers, in the order in which their payloads come.
+  std::deque<Parcel*> moving_;
+  Parcel* filling_ = nullptr;
+  std::size_t payload_left_ = 0;
+  std::size_t prefetched_ = 0;
+  bool refusing_ = false;
+  /// Parcels that will never be delivered, but whose memory the link or a channel may still write.
+  List<Arrival> doomed_;
+  List<Arrival> spare_;
+};
+
+}  // namespace manyworld::detail

@@ -1,0 +1,254 @@
+// The manager: the register of worlds and acceptors, and the doorkeeper of their listeners.
+#include "worlds/manager.hpp"
+
+#include "worlds/inbox.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Runs `function`, and has any Exception that it throws name the world.
+template <class F>
+auto naming(const std::string& world, F&& function) {
+  try {
+    return std::forward<F>(function)();
+  } catch (const Exception& exception) {
+    Error error = exception.error();
+    error.world = world;
+    throw Exception(std::move(error));
+  }
+}
+
+}  // namespace
+
+void AcceptorImpl::close() {
+  const auto manager = manager_.lock();
+  if (manager && !manager->inherited()) manager->stop_accepting(*this);
+}
+
+std::shared_ptr<ManagerImpl> ManagerImpl::start(ManagerOptions options) {
+  watch_for_forks();
+  auto manager = std::make_shared<ManagerImpl>();
+  Services& services = manager->services_;
+  services.activity = std::make_shared<Activity>();
+  services.log =
+      std::make_shared<Log>(std::move(options.log), options.log_level, services.activity);
+  services.loop = std::make_shared<ControlLoop>([log = services.log](const std::string& what) {
+    log->write(LogLevel::error, "the control thread caught an exception: ", what);
+  });
+  services.resolver = std::make_shared<Resolver>(services.loop);
+  services.ports = std::make_shared<Ports>(services.loop, manager, services.log);
+  services.evictions = std::make_shared<Evictions>();
+  if (options.on_event) services.on_event = share_user_value(std::move(options.on_event));
+  services.forget_world = [weak = std::weak_ptr(manager)](const std::string& name) {
+    const auto self = weak.lock();
+    if (!self) return;
+    const Lock lock(self->mutex_);
+    const auto entry = self->worlds_.extract(name);
+    const auto count = self->accepted_counts_.find(entry.mapped().acceptor.get());
+    if (count != self->accepted_counts_.end() && --count->second == 0) {
+      self->accepted_counts_.erase(count);
+    }
+  };
+  manager->inbox_ = manager->make_inbox();
+  return manager;
+}
+
+void ManagerImpl::require_open() const {
+  if (closed_) throw_error(Errc::closed, "the manager is closed");
+}
+
+void ManagerImpl::require_free(const std::string& name) const {
+  require_open();
+  if (!worlds_.contains(name)) return;
+  throw_error(Errc::name_in_use,
+              "this manager is already in a world of that name; wait for its leave() first");
+}
+
+WorldImpl::Plan ManagerImpl::make_plan(const WorldOptions& options) {
+  Settings settings = check_options(options);
+  {
+    const Lock lock(mutex_);
+    require_open();
+    const auto is_it = [&](const auto& inbox) { return inbox.lock() == settings.inbox; };
+    if (!settings.inbox) settings.inbox = inbox_;
+    if (std::ranges::none_of(inboxes_, is_it)) {
+      throw_error(Errc::invalid_argument, "the inbox belongs to another manager");
+    }
+  }
+  Communicator communicator(options.backend, options.inline_limit);
+
+  std::shared_ptr<Doors> doors;
+  const bool host = options.rank == 0;
+  const std::optional<Address>& chosen = settings.listen_address;
+  if (options.rank == options.size - 1) {
+    // Nobody dials the highest rank.
+  } else if (chosen) {
+    doors = services_.ports->open_at(chosen->host,
+                                     chosen->port.value_or(host ? *settings.address.port : 0));
+  } else if (host) {
+    doors = services_.ports->open_for_host(settings.address);
+  }
+  if (host && doors && settings.address.port == 0) settings.address.port = doors->first().port();
+  return {std::move(settings), std::move(communicator), std::move(doors), random_id()};
+}
+
+std::shared_ptr<WorldImpl> ManagerImpl::join(const WorldOptions& options) {
+  return naming(options.name, [&] {
+    if (inherited()) throw Exception(forked_error());
+    {
+      const Lock lock(mutex_);
+      require_free(options.name);
+    }
+    WorldImpl::Plan plan = make_plan(options);
+    Lock lock(mutex_);
+    require_free(options.name);
+    auto world = WorldImpl::make(std::move(plan), services_);
+    worlds_[options.name] = {world, nullptr};
+    lock.unlocked([&] { world->start(); });
+    return world;
+  });
+}
+
+std::shared_ptr<AcceptorImpl> ManagerImpl::accept(const AcceptOptions& options) {
+  return naming(options.pattern, [&] {
+    if (inherited()) throw Exception(forked_error());
+    if (options.pattern.empty()) throw_error(Errc::invalid_argument, "the pattern is empty");
+    if (options.size < 2) {
+      throw_error(Errc::invalid_argument, "an accepted world has size 2 or more, not ",
+                  options.size);
+    }
+    if (options.max_worlds == 0)
+      throw_error(Errc::invalid_argument, "max_worlds must be at least 1");
+    WorldOptions model = options.world;
+    model.name = options.pattern;
+    model.rank = 0;
+    model.size = options.size;
+    model.address = options.address;
+    WorldImpl::Plan plan = make_plan(model);
+    auto handle = std::make_shared<AcceptorImpl>(weak_from_this(), plan.settings.address.text());
+    const Lock lock(mutex_);
+    require_open();
+    invitations_.push_back(std::make_unique<Invitation>(
+        Invitation{handle, options.pattern, options.max_worlds, std::move(plan)}));
+    return handle;
+  });
+}
+
+void ManagerImpl::stop_accepting(const AcceptorImpl& handle) {
+  const Lock lock(mutex_);
+  std::erase_if(invitations_, [&](const auto& each) { return each->handle.get() == &handle; });
+}
+
+const ManagerImpl::Invitation* ManagerImpl::invitation_for(const Hello& hello,
+                                                           const Endpoint& local) const {
+  if (hello.world.empty() || hello.world.size() > 255) return nullptr;
+  const auto found = std::ranges::find_if(invitations_, [&](const auto& each) {
+    return each->plan.doors->lead_to(local) && matches_pattern(each->pattern, hello.world);
+  });
+  return found != invitations_.end() ? found->get() : nullptr;
+}
+
+Verdict ManagerImpl::review(const Hello& hello, const Endpoint& local) {
+  if (services_.evictions->contains(hello.incarnation)) {
+    return Refusal{RefusalCode::evicted, "this member has been evicted"};
+  }
+  if (const auto world = find(hello.world)) return world->review(hello, local);
+
+  const Lock lock(mutex_);
+  const Invitation* invitation = invitation_for(hello, local);
+  if (invitation == nullptr) {
+    return Refusal{RefusalCode::unknown_world,
+                   cat("unknown world: it does not host ", quoted(hello.world), " yet")};
+  }
+  if (auto refusal = check_hello(invitation->plan.settings, hello)) return std::move(*refusal);
+  const auto count = accepted_counts_.find(invitation->handle.get());
+  if (count != accepted_counts_.end() && count->second >= invitation->max_worlds) {
+    return Refusal{RefusalCode::not_yet,
+                   cat("it has accepted max_worlds (", invitation->max_worlds, ") already")};
+  }
+  return terms_for(invitation->plan.settings, 0);
+}
+
+void ManagerImpl::admit(const Hello& hello, const Terms& terms, Connection connection) {
+  std::shared_ptr<WorldImpl> world;
+  {
+    const Lock lock(mutex_);
+    if (const auto found = worlds_.find(hello.world); found != worlds_.end()) {
+      world = found->second.world;
+    } else if (const Invitation* invitation = invitation_for(hello, connection.local)) {
+      const WorldImpl::Plan& model = invitation->plan;
+      WorldImpl::Plan plan{model.settings, model.communicator.fresh(), model.doors,
+                           terms.incarnation, true};
+      plan.settings.options.name = hello.world;
+      world = WorldImpl::make(std::move(plan), services_);
+      worlds_[hello.world] = {world, invitation->handle};
+      ++accepted_counts_[invitation->handle.get()];
+    }
+  }
+  if (world) world->admit(hello, terms, std::move(connection));
+}
+
+void ManagerImpl::rebuffed(const Hello& hello, const Refusal& refusal) {
+  if (const auto world = find(hello.world)) world->rebuffed(hello, refusal);
+}
+
+std::shared_ptr<WorldImpl> ManagerImpl::find(std::string_view name) {
+  if (inherited()) return nullptr;
+  const Lock lock(mutex_);
+  const auto found = worlds_.find(name);
+  return found != worlds_.end() ? found->second.world : nullptr;
+}
+
+std::shared_ptr<InboxImpl> ManagerImpl::make_inbox() {
+  if (inherited()) throw Exception(forked_error());
+  const Lock lock(mutex_);
+  require_open();
+  auto inbox = InboxImpl::make(
+      *services_.loop,
+      std::make_shared<SerialQueue>(services_.activity, [log = services_.log](const auto& what) {
+        log->write(LogLevel::error, "a callback of recv_any threw: ", what);
+      }));
+  std::erase_if(inboxes_, [](const auto& other) { return other.expired(); });
+  inboxes_.push_back(inbox);
+  return inbox;
+}
+
+std::vector<std::shared_ptr<WorldImpl>> ManagerImpl::worlds() {
+  const Lock lock(mutex_);
+  std::vector<std::shared_ptr<WorldImpl>> all;
+  all.reserve(worlds_.size());
+  for (const auto& [name, entry] : worlds_) all.push_back(entry.world);
+  return all;
+}
+
+ManagerStatus ManagerImpl::status() {
+  if (inherited()) return {};
+  ManagerStatus status{{}, services_.ports->addresses()};
+  for (const auto& world : worlds()) status.worlds.push_back(world->status());
+  return status;
+}
+
+void ManagerImpl::close(Duration timeout) {
+  const TimePoint deadline = deadline_after(timeout);
+  std::vector<std::weak_ptr<InboxImpl>> inboxes;
+  {
+    const Lock lock(mutex_);
+    closed_ = true;
+    invitations_.clear();
+    inboxes = inboxes_;
+  }
+  std::vector<Work<void>> leaves;
+  for (const auto& world : worlds()) leaves.push_back(world->leave(deadline));
+  for (const auto& weak : inboxes) {
+    if (const auto inbox = weak.lock()) inbox->close();
+  }
+  // Each world ends its own leave shortly after the deadline, whatever its peers do.
+  for (Work<void>& leave : leaves) static_cast<void>(leave.wait());
+  services_.loop->stop();
+  services_.activity->wait_idle(std::max(deadline, Clock::now() + 100ms));
+  retire_idle_workers();
+}
+
+}  // namespace manyworld::detail

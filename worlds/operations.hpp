@@ -1,0 +1,121 @@
+// The sends and receives of a session, and how the API's arguments become one.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/operation.hpp"
+#include "link/wire.hpp"
+#include "manyworld/message.hpp"
+#include "worlds/matcher.hpp"
+
+namespace manyworld::detail {
+
+struct Context;
+
+/// A place in the packed bytes of some contiguous tensors.
+class PayloadCursor {
+ public:
+  /// The next run of at most `limit` bytes; empty at the end.
+  Bytes peek(std::span<const Tensor> tensors, std::size_t limit) noexcept {
+    while (index_ < tensors.size() && offset_ == tensors[index_].nbytes()) {
+      ++index_;
+      offset_ = 0;
+    }
+    if (index_ == tensors.size()) return {};
+    const Tensor& tensor = tensors[index_];
+    return {static_cast<std::byte*>(tensor.data()) + offset_,
+            std::min(limit, tensor.nbytes() - offset_)};
+  }
+  void advance(std::size_t bytes) noexcept {
+    offset_ += bytes;
+    passed_ += bytes;
+  }
+  [[nodiscard]] std::size_t passed() const noexcept { return passed_; }
+
+ private:
+  std::size_t index_ = 0;
+  std::size_t offset_ = 0;
+  std::size_t passed_ = 0;
+};
+
+/// What a session keeps about each of its operations, under its lock.
+struct Pending {
+  /// Set when the operation is posted, and fixed from then on.
+  std::shared_ptr<Session> session;
+  TimePoint deadline = never;
+  /// Somebody sleeps on it or has a callback.
+  bool attended = false;
+  /// Nobody will take its result.
+  bool abandoned = false;
+  /// Its error tells the program of the session's end.
+  bool reports_loss = false;
+};
+
+class SendOp final : public OperationOf<void>, public Send, public Pending {
+ public:
+  enum class Stage { queued, writing, offered, accepted };
+
+  /// Checks the arguments and packs strided tensors. If that fails, `refusal` is set.
+  SendOp(const Context& context, int rank, std::span<const Tensor> given,
+         const SendOptions& options);
+
+  std::unique_ptr<Error> refusal;
+  /// Contiguous.
+  std::span<const Tensor> tensors;
+  std::string metadata;
+  std::size_t payload_bytes = 0;
+
+  Stage stage = Stage::queued;
+  std::uint64_t offer = 0;
+  PayloadCursor cursor;
+  /// Why it has asked the receiver to withdraw its offer.
+  std::optional<Errc> withdrawing;
+  /// An accepted offer ends once the receiver has all of it and the route has let go of it.
+  bool acknowledged = false;
+  bool moved = false;
+
+ private:
+  Poll poll() override;
+  void attend() override;
+  void request_cancel() override;
+  void abandon(bool detached) override;
+  [[nodiscard]] SerialQueue* callback_queue() const override;
+
+  Tensor only_;
+  std::vector<Tensor> several_;
+};
+
+/// Where a delivered message stood in its session's queue, in case it has to go back.
+struct Provenance {
+  std::uint64_t sequence = 0;
+  std::size_t cost = 0;
+  const Allocator* made_by = nullptr;
+};
+
+class RecvOp final : public OperationOf<Message>, public Receive, public Pending {
+ public:
+  /// With `buffers` it is a `recv_into`. If the arguments are wrong, `refusal` is set.
+  RecvOp(const Context& context, int rank, std::optional<std::span<const Tensor>> buffers,
+         const RecvOptions& options);
+
+  std::unique_ptr<Error> refusal;
+  /// The buffers are in `value.tensors`.
+  bool into = false;
+  std::shared_ptr<const Allocator> allocator;
+  /// It was dropped, not detached, so its message must not be lost.
+  bool returns_message = false;
+  Provenance provenance;
+
+ private:
+  Poll poll() override;
+  void attend() override;
+  void request_cancel() override;
+  void abandon(bool detached) override;
+  [[nodiscard]] SerialQueue* callback_queue() const override;
+};
+
+}  // namespace manyworld::detail

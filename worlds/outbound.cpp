@@ -1,0 +1,215 @@
+// The sending half of a session: turns sends into frames, and ends them.
+#include "worlds/outbound.hpp"
+
+#include <algorithm>
+
+#include "link/description.hpp"
+#include "worlds/session.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+using Stage = SendOp::Stage;
+
+/// Other messages and heartbeats can go between chunks.
+constexpr std::size_t chunk_bytes = Link::max_step - 64;
+
+void add_payload(FrameWriter& writer, SendOp& op, std::size_t bytes) {
+  while (bytes != 0) {
+    const Bytes part = op.cursor.peek(op.tensors, bytes);
+    writer.add_payload(part);
+    op.cursor.advance(part.size());
+    bytes -= part.size();
+  }
+}
+
+}  // namespace
+
+void Outbound::post(SendOp& op) {
+  const std::size_t limit = session_.context().settings.options.max_pending_sends;
+  if (unfinished() < limit) return queue_.push(op);
+  session_.fail(op, session_.error(Errc::queue_full, limit, " sends to rank ", session_.rank(),
+                                   " are unfinished; wait for some, or raise max_pending_sends"));
+}
+
+void Outbound::cancel(SendOp& op, Errc why) {
+  op.deadline = never;
+  if (op.stage == Stage::queued) {
+    queue_.remove(op);
+    give_up(op, why);
+  } else if (op.stage == Stage::offered && !op.withdrawing) {
+    op.withdrawing = why;
+    session_.writer().queue(FrameType::withdraw, op.offer);
+  }
+}
+
+TimePoint Outbound::expire(TimePoint now) {
+  TimePoint next = never;
+  std::vector<Ref<SendOp>> overdue;
+  const auto look_at = [&](SendOp& op) {
+    if (op.deadline <= now) overdue.emplace_back(op);
+    if (op.deadline > now) next = std::min(next, op.deadline);
+  };
+  queue_.queued().for_each([&](Send& send) { look_at(static_cast<SendOp&>(send)); });
+  for (const auto& [offer, op] : offers_) look_at(*op);
+  // A detached one ends the session as it fails, and with it the others.
+  for (const Ref<SendOp>& op : overdue) {
+    if (!op->ended()) cancel(*op, Errc::timeout);
+  }
+  return next;
+}
+
+void Outbound::give_up(SendOp& op, Errc why) {
+  const bool leaves_gap = op.abandoned && why == Errc::timeout;
+  const Error error = session_.unmatched_error(why, cat("send to rank ", session_.rank()), op.tag);
+  session_.fail(op, error);
+  if (leaves_gap) session_.end_for_gap(error);
+}
+
+bool Outbound::load(FrameWriter& writer) {
+  chunk_next_ = !chunk_next_;
+  if (chunk_next_ && load_chunk(writer)) return true;
+  return load_header(writer) || load_chunk(writer);
+}
+
+bool Outbound::load_header(FrameWriter& writer) {
+  const SendQueue::Turn turn = queue_.next();
+  if (turn.send == nullptr) return false;
+  auto& op = static_cast<SendOp&>(*turn.send);
+  if (turn.want != 0) writer.queue(FrameType::wanted, turn.want);
+
+  const bool inlined = session_.context().communicator.inlines(op.payload_bytes);
+  ByteWriter& body = inlined ? writer.begin(FrameType::message, op.payload_bytes)
+                             : writer.begin(FrameType::offer, 0);
+  if (inlined) {
+    op.stage = Stage::writing;
+    writing_ = &op;
+  } else {
+    op.stage = Stage::offered;
+    op.offer = ++last_offer_;
+    offers_.emplace(op.offer, &op);
+    body.put(op.offer, session_.route());
+    session_.prepare_channel();
+  }
+  encode_description(body, op.tag, op.metadata, op.tensors);
+  writer.end();
+  writer.load();
+  if (inlined) add_payload(writer, op, op.payload_bytes);
+  return true;
+}
+
+bool Outbound::load_chunk(FrameWriter& writer) {
+  if (moving_.empty()) return false;
+  SendOp& op = *moving_.front();
+  const std::size_t bytes = std::min(chunk_bytes, op.payload_bytes - op.cursor.passed());
+  writer.begin(FrameType::data, bytes).put(op.offer);
+  writer.end();
+  writer.load();
+  add_payload(writer, op, bytes);
+  if (op.cursor.passed() == op.payload_bytes) {
+    finishing_ = &op;
+    moving_.pop_front();
+  }
+  return true;
+}
+
+void Outbound::on_written() {
+  if (SendOp* op = std::exchange(writing_, nullptr)) succeed(*op, session_.link_route());
+  if (SendOp* op = std::exchange(finishing_, nullptr)) on_transfer_finished(op->offer);
+}
+
+void Outbound::on_transfer_finished(std::uint64_t offer) {
+  SendOp& op = *offers_.at(offer);
+  op.moved = true;
+  end_if_complete(op);
+}
+
+void Outbound::end_if_complete(SendOp& op) {
+  if (!op.moved || !op.acknowledged) return;
+  offers_.erase(op.offer);
+  succeed(op, session_.route());
+}
+
+void Outbound::succeed(SendOp& op, std::optional<Route> route) {
+  Tally& tally = session_.tally();
+  ++tally.messages_sent;
+  if (route) tally.on(*route).sent += op.payload_bytes;
+  session_.succeed(op);
+}
+
+bool Outbound::on_frame(FrameType type, ByteReader& body) {
+  if (type == FrameType::credit) {
+    queue_.grant(body.get<std::uint32_t>());
+    return true;
+  }
+  const auto id = body.get<std::uint64_t>();
+  if (type == FrameType::want) {
+    const bool any = body.get<bool>();
+    const Tag tag = body.get<Tag>();
+    queue_.want(id, any ? any_tag : tag);
+    return true;
+  }
+  if (type == FrameType::unwant) {
+    queue_.unwant(id);
+    return true;
+  }
+  const auto found = offers_.find(id);
+  return found != offers_.end() && on_answer(type, *found->second);
+}
+
+bool Outbound::on_answer(FrameType type, SendOp& op) {
+  if (op.stage == Stage::accepted) {
+    if (type != FrameType::done) return false;
+    op.acknowledged = true;
+    end_if_complete(op);
+    return true;
+  }
+  if (type == FrameType::accept) {
+    op.stage = Stage::accepted;
+    if (!session_.start_transfer(Direction::outgoing, op.offer, op.tensors)) moving_.push_back(&op);
+    return true;
+  }
+  if (type == FrameType::withdrawn && !op.withdrawing) return false;
+  offers_.erase(op.offer);
+  if (type == FrameType::withdrawn) {
+    give_up(op, *op.withdrawing);
+  } else if (type == FrameType::declined) {
+    session_.fail(op, session_.error(Errc::peer_left, "rank ", session_.rank(),
+                                     " left without receiving the message"));
+  } else {
+    succeed(op, std::nullopt);
+  }
+  return true;
+}
+
+void Outbound::end() {
+  moving_.clear();
+  finishing_ = nullptr;
+  while (Send* send = queue_.queued().first()) {
+    queue_.remove(*send);
+    session_.fail_with_loss(static_cast<SendOp&>(*send));
+  }
+  std::erase_if(offers_, [&](const auto& entry) {
+    const bool untouched = entry.second->stage == Stage::offered;
+    if (untouched) session_.fail_with_loss(*entry.second);
+    return untouched;
+  });
+}
+
+void Outbound::release() {
+  if (SendOp* op = std::exchange(writing_, nullptr)) session_.fail_with_loss(*op);
+  for (const auto& [offer, op] : std::exchange(offers_, {})) {
+    if (op->acknowledged) {
+      succeed(*op, session_.route());
+    } else {
+      session_.fail_with_loss(*op);
+    }
+  }
+}
+
+bool Outbound::has_unanswered_offer() const {
+  return std::any_of(offers_.begin(), offers_.end(),
+                     [](const auto& entry) { return entry.second->stage == Stage::offered; });
+}
+
+}  // namespace manyworld::detail

@@ -1,0 +1,63 @@
+// The sending half of a session: turns sends into frames, and ends them. Under the session's lock.
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+
+#include "link/frame.hpp"
+#include "worlds/operations.hpp"
+
+namespace manyworld::detail {
+
+class Outbound {
+ public:
+  explicit Outbound(Session& session) : session_(session) {}
+
+  void post(SendOp& op);
+  /// `why` is `cancelled` or `timeout`.
+  void cancel(SendOp& op, Errc why);
+  /// Cancels what is overdue, and returns the next deadline.
+  TimePoint expire(TimePoint now);
+
+  /// Loads `writer` with its queued frames and the next message or chunk. False if there is none.
+  bool load(FrameWriter& writer);
+  /// The batch of the last `load` has been written.
+  void on_written();
+  /// False if the frame breaks the protocol.
+  bool on_frame(FrameType type, ByteReader& body);
+  void on_transfer_finished(std::uint64_t offer);
+
+  /// The session has ended: fails the sends whose tensors nothing is reading.
+  void end();
+  /// Nothing reads any tensor now: ends the rest.
+  void release();
+
+  [[nodiscard]] std::size_t unfinished() const noexcept {
+    return queue_.queued().size() + offers_.size() + (writing_ != nullptr ? 1 : 0);
+  }
+  [[nodiscard]] bool waits_for_credit() const noexcept {
+    return queue_.blocked() && !queue_.queued().empty();
+  }
+  [[nodiscard]] bool has_unanswered_offer() const;
+
+ private:
+  bool load_header(FrameWriter& writer);
+  bool load_chunk(FrameWriter& writer);
+  bool on_answer(FrameType type, SendOp& op);
+  void succeed(SendOp& op, std::optional<Route> route);
+  void give_up(SendOp& op, Errc why);
+  void end_if_complete(SendOp& op);
+
+  Session& session_;
+  SendQueue queue_;
+  std::unordered_map<std::uint64_t, SendOp*> offers_;
+  std::uint64_t last_offer_ = 0;
+  /// Accepted offers whose payload is still to be put on the link, in the order of their accepts.
+  std::deque<SendOp*> moving_;
+  /// The inline message in the current batch, or the offer whose last chunk is.
+  SendOp* writing_ = nullptr;
+  SendOp* finishing_ = nullptr;
+  bool chunk_next_ = false;
+};
+
+}  // namespace manyworld::detail

@@ -1,0 +1,106 @@
+// Parcel: one incoming message, from its header until it is delivered, and the memory it lands in.
+#include "worlds/parcel.hpp"
+
+#include <algorithm>
+
+#include "core/layout.hpp"
+#include "core/text.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+bool has_spec(const Tensor& tensor, const TensorSpec& spec) noexcept {
+  return tensor.dtype() == spec.dtype && std::ranges::equal(tensor.shape(), spec.shape);
+}
+
+}  // namespace
+
+bool Parcel::fits(std::span<const Tensor> buffers) const noexcept {
+  return std::ranges::equal(buffers, description.specs, has_spec);
+}
+
+std::string Parcel::describe_mismatch(std::span<const Tensor> buffers) const {
+  const std::vector<TensorSpec>& specs = description.specs;
+  if (buffers.size() != specs.size()) {
+    return cat("it has ", specs.size(), " tensors",
+               specs.empty() ? "" : ", the first " + to_string(specs[0]), ", but ", buffers.size(),
+               " buffers were given",
+               buffers.empty() ? "" : ", the first " + to_string(buffers[0].spec()));
+  }
+  const auto [buffer, spec] = std::ranges::mismatch(buffers, specs, has_spec);
+  return cat("its tensor ", buffer - buffers.begin(), " is ", to_string(*spec),
+             ", but the buffer is ", to_string(buffer->spec()));
+}
+
+void Parcel::land(BufferPool& pool) {
+  in_place = op() != nullptr && op()->into &&
+             std::ranges::all_of(op()->value.tensors, &Tensor::is_contiguous);
+  if (in_place) return;
+  tensors.clear();
+  tensors.reserve(description.specs.size());
+  for (const TensorSpec& spec : description.specs) {
+    tensors.push_back(allocate_tensor(spec.shape, spec.dtype, &pool));
+  }
+}
+
+void Parcel::fill(Message& message, Provenance& provenance) {
+  if (!in_place) message.tensors = std::move(tensors);
+  if (!description.metadata.empty()) message.metadata = std::move(description.metadata);
+  message.tag = tag;
+  provenance = {sequence, cost, made_by};
+}
+
+void Parcel::refill(Message&& message, const Provenance& provenance) {
+  sequence = provenance.sequence;
+  cost = provenance.cost;
+  made_by = provenance.made_by;
+  tag = description.tag = message.tag;
+  description.metadata = std::move(message.metadata);
+  description.specs.clear();
+  description.payload_bytes = 0;
+  tensors = std::move(message.tensors);
+  for (const Tensor& tensor : tensors) {
+    description.specs.push_back(tensor.spec());
+    description.payload_bytes += tensor.nbytes();
+  }
+  stage = Stage::landed;
+  whole = true;
+}
+
+void Parcel::reset() noexcept {
+  static_cast<Arrival&>(*this) = {};
+  stage = Stage::offered;
+  offer = 0;
+  tensors.clear();
+  made_by = nullptr;
+  in_place = prefetched = discarded = false;
+  cursor = {};
+}
+
+std::vector<Tensor> run_allocator(const Allocator& allocator, std::span<const TensorSpec> specs) {
+  std::vector<Tensor> tensors;
+  for (const TensorSpec& spec : specs) {
+    try {
+      tensors.push_back(allocator(spec));
+    } catch (...) {
+      if (!std::current_exception()) throw;
+      throw_error(Errc::resource_exhausted, "the allocator failed for ", to_string(spec), ": ",
+                  printable(current_exception_text()));
+    }
+    const Tensor& made = tensors.back();
+    if (!made.defined() || made.spec() != spec || !made.is_contiguous()) {
+      throw_error(Errc::resource_exhausted, "the allocator was asked for a contiguous ",
+                  to_string(spec), " and returned ",
+                  made.defined()
+                      ? (made.is_contiguous() ? "" : "a strided ") + to_string(made.spec())
+                      : "an undefined tensor");
+    }
+  }
+  return tensors;
+}
+
+void copy_tensors(std::span<const Tensor> to, std::span<const Tensor> from) noexcept {
+  for (std::size_t i = 0; i < to.size(); ++i) copy_elements(to[i], from[i]);
+}
+
+}  // namespace manyworld::detail

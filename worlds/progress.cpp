@@ -1,0 +1,302 @@
+// A session's I/O: bounded steps that any thread may take, and the choice of which thread does.
+//
+// Normally the link wakes the control thread. Once a waiting thread has been seen to do the I/O
+// itself, the session is parked: the link wakes nobody, and the control thread looks in every
+// millisecond, until the polling or the traffic stops or somebody goes to sleep.
+#include "worlds/inbox.hpp"
+#include "worlds/session.hpp"
+#include "worlds/slot.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+constexpr Duration park_interval = std::chrono::milliseconds(1);
+/// Copies above this size run outside the lock.
+constexpr std::size_t bulk_bytes = std::size_t{16} << 10U;
+/// What each small step counts for against Link::max_step.
+constexpr std::size_t step_cost = 512;
+
+}  // namespace
+
+Poll Session::poll(const Operation& awaited) {
+  Lock lock(mutex_);
+  if (!live()) return Poll::pointless;
+  const std::uint64_t before = traffic_;
+  polled_ = true;
+  read(lock, &awaited);
+  if (traffic_ != before) try_to_park();
+  slot_->settle(lock);
+  if (channel_transfers_ != 0) return Poll::pointless;
+  return traffic_ != before ? Poll::progressed : Poll::idle;
+}
+
+void Session::on_ready() {
+  Lock lock(mutex_);
+  if (!live()) return;
+  const std::uint64_t before = traffic_;
+  link_->acknowledge();
+  read(lock, nullptr);
+  // The inbox's waiter polls only parked sessions, so it cannot park this one itself.
+  if (!parked_ && traffic_ != before && inbox_polled()) {
+    slot_->serve_inbox();
+    try_to_park();
+  }
+  slot_->settle(lock);
+}
+
+void Session::on_timer() {
+  Lock lock(mutex_);
+  read(lock, nullptr);
+  if (const TimePoint now = Clock::now(); now >= next_deadline_ && !ended()) {
+    const TimePoint next_receive = inbound_.expire(now);
+    next_deadline_ = std::min(next_receive, outbound_.expire(now));
+  }
+  if (parked_) {
+    const bool by_inbox = inbox_polled();
+    const bool polled = std::exchange(polled_, false) || by_inbox;
+    if (std::exchange(traffic_seen_, traffic_) == traffic_ || !polled) leave_park();
+  }
+  if (!ended())
+    timer_->arm(std::min(next_deadline_, parked_ ? Clock::now() + park_interval : never));
+  slot_->settle(lock);
+}
+
+bool Session::inbox_polled() noexcept {
+  const std::uint64_t polls = context_.settings.inbox->polls();
+  return std::exchange(inbox_polls_seen_, polls) != polls;
+}
+
+void Session::try_to_park() {
+  if (parked_ || attended_ops_ != 0 || !live()) return;
+  if (!context_.settings.inbox->park(shared_from_this())) return;
+  parked_ = true;
+  traffic_seen_ = traffic_;
+  link_->park();
+  timer_->arm(Clock::now() + park_interval);
+}
+
+void Session::leave_park() {
+  if (std::exchange(parked_, false)) context_.settings.inbox->unpark(*this);
+}
+
+void Session::unpark() {
+  with_lock([&] { leave_park(); });
+}
+
+void Session::attend(const Operation& op, Pending& pending) {
+  with_lock([&] {
+    if (op.ended()) return;
+    if (!std::exchange(pending.attended, true)) ++attended_ops_;
+    leave_park();
+  });
+}
+
+void Session::read(Lock& lock, const Operation* awaited) {
+  if (reading_ || !live()) return;
+  reading_ = true;
+  std::size_t spent = 0;
+  try {
+    while (live() && spent < Link::max_step) {
+      const std::size_t moved = read_step(lock);
+      if (moved == 0) break;
+      spent += std::max(moved, step_cost);
+      if (awaited == nullptr) continue;
+      slot_->serve_inbox();
+      if (awaited->ended()) break;
+    }
+  } catch (const std::exception& failure) {
+    end(error(Errc::resource_exhausted, "cannot take a message from rank ", rank_, ": ",
+              failure.what()));
+  }
+  reading_ = false;
+  if (spent != 0) liveness_.heard(coarse_now());
+  if (live()) {
+    if (const std::optional<std::string> reason = link_->end_reason()) lose(*reason);
+  }
+  if (ended()) release_if_idle();
+}
+
+/// Returns the payload bytes that it read, 1 for anything else, and 0 if the link is dry.
+std::size_t Session::read_step(Lock& lock) {
+  if (const Bytes space = inbound_.payload_space(); !space.empty()) {
+    const auto copy = [&] { return link_->read(space); };
+    const std::size_t bytes = space.size() > bulk_bytes ? lock.unlocked(copy) : copy();
+    if (bytes == 0 || !live()) return 0;
+    ++traffic_;
+    inbound_.on_payload(bytes);
+    return bytes;
+  }
+  const FrameReader::Step step = reader_.read_from(*link_);
+  if (step == FrameReader::Step::dry) return 0;
+  if (step == FrameReader::Step::partial) return bulk_bytes;
+  ByteReader body(step == FrameReader::Step::complete ? reader_.body() : ConstBytes());
+  if (step == FrameReader::Step::malformed || !on_frame(reader_.header(), body) || !body.ok()) {
+    lose(cat("it broke the protocol in a frame of type ",
+             static_cast<std::uint32_t>(reader_.header().type)));
+  }
+  return 1;
+}
+
+bool Session::on_frame(const FrameHeader& header, ByteReader& body) {
+  const bool carries_payload = header.type == FrameType::message || header.type == FrameType::data;
+  if (header.payload_bytes != 0 && !carries_payload) return false;
+  if (header.type != FrameType::heartbeat) ++traffic_;
+  switch (header.type) {
+    case FrameType::message:
+    case FrameType::offer:
+    case FrameType::data:
+    case FrameType::withdraw:
+    case FrameType::wanted:
+      return inbound_.on_frame(header, body);
+    case FrameType::accept:
+    case FrameType::done:
+    case FrameType::withdrawn:
+    case FrameType::declined:
+    case FrameType::credit:
+    case FrameType::want:
+    case FrameType::unwant:
+      return outbound_.on_frame(header.type, body);
+    case FrameType::heartbeat:
+      return true;
+    case FrameType::channel:
+      if (body.get<Route>() != route() || route() == link_route()) return false;
+      prepare_channel();
+      channel_->on_note(body.text());
+      return true;
+    case FrameType::roster: {
+      std::optional<Roster> roster = decode_roster(body, context_.settings.options.size);
+      if (rank_ != 0 || !roster) return false;
+      context_.tell_owner(
+          [news = std::move(*roster)](SessionOwner& owner) { owner.on_roster(news); });
+      return true;
+    }
+    case FrameType::evicted: {
+      const std::string reason = printable(body.text());
+      end(error(Errc::evicted, "this member was evicted by rank ", rank_,
+                reason.empty() ? "" : ": ", reason));
+      return true;
+    }
+    case FrameType::goodbye:
+      end(farewell_ == Farewell::said ? *closed_
+                                      : error(Errc::peer_left, "rank ", rank_, " left the world"));
+      return true;
+  }
+  return false;
+}
+
+void Session::flush(Lock& lock, const Backlog& leftovers) {
+  if (!live()) return;
+  inbound_.settle(leftovers);
+  write(lock);
+  if (live() && !parked_) link_->arm(!reading_, more_to_write_ && !writing_);
+}
+
+bool Session::load_batch() {
+  if (farewell_ == Farewell::said) return false;
+  if (farewell_ < Farewell::queued && outbound_.load(writer_)) {
+    ++traffic_;
+    return true;
+  }
+  if (farewell_ == Farewell::due && outbound_.unfinished() == 0 && inbound_.pending() == 0 &&
+      !inbound_.transferring()) {
+    writer_.queue(FrameType::goodbye);
+    farewell_ = Farewell::queued;
+  }
+  if (writer_.queued_bytes() != 0) {
+    writer_.load();
+    return true;
+  }
+  if (farewell_ == Farewell::queued) {
+    farewell_ = Farewell::said;
+    link_->shut_down_writing();
+  }
+  return false;
+}
+
+void Session::write(Lock& lock) {
+  if (writing_ || !live()) return;
+  writing_ = true;
+  std::size_t spent = 0;
+  while ((more_to_write_ = writer_.batch_bytes() != 0 || load_batch())) {
+    if (spent >= Link::max_step) break;
+    const auto copy = [&] { return writer_.write_to(*link_); };
+    const bool bulk = writer_.batch_bytes() > bulk_bytes;
+    const std::size_t bytes = bulk ? lock.unlocked(copy) : copy();
+    if (bytes == 0 || !live()) break;
+    traffic_ += bulk ? 1 : 0;
+    spent += std::max(bytes, step_cost);
+    if (writer_.batch_bytes() == 0) outbound_.on_written();
+  }
+  writing_ = false;
+  if (ended()) release_if_idle();
+}
+
+/// Passes a channel's news to its session, which it keeps alive while the channel may use its
+/// memory.
+class Session::Host final : public ChannelHost {
+ public:
+  explicit Host(std::shared_ptr<Session> session) : session_(std::move(session)) {}
+
+  void send_note(std::string_view note) override {
+    while_live([&](Session& s) { s.writer_.queue(FrameType::channel, s.route(), note); });
+  }
+
+  void progressed(Direction direction) override {
+    if (direction == Direction::incoming) while_live([](Session& s) { s.note_transfer(); });
+  }
+
+  void finished(Direction direction, std::uint64_t id) override {
+    while_live([&](Session& s) {
+      --s.channel_transfers_;
+      if (direction == Direction::incoming) return s.inbound_.on_transfer_finished();
+      s.outbound_.on_transfer_finished(id);
+    });
+  }
+
+  void failed(std::string_view reason) override {
+    Lock lock(session_->mutex_);
+    // The link may know a better reason, such as a goodbye.
+    session_->read(lock, nullptr);
+    session_->lose(printable(reason));
+    session_->settle_slot(lock);
+  }
+
+  void released() override {
+    session_->with_lock([&] { session_->let_go(); });
+  }
+
+ private:
+  template <class F>
+  void while_live(F change) {
+    session_->with_lock([&] {
+      if (session_->live()) change(*session_);
+    });
+  }
+
+  std::shared_ptr<Session> session_;
+};
+
+void Session::prepare_channel() {
+  if (channel_ || route() == link_route()) return;
+  ChannelSetup setup;
+  setup.host = std::make_shared<Host>(shared_from_this());
+  setup.lower_rank = context_.settings.options.rank < rank_;
+  setup.local_host = identity_.local_host;
+  setup.timeout = context_.settings.timeout;
+  channel_ = context_.communicator.open(std::move(setup));
+}
+
+bool Session::start_transfer(Direction direction, std::uint64_t offer,
+                             std::span<const Tensor> tensors) {
+  if (route() == link_route()) return false;
+  prepare_channel();
+  Transfer transfer{offer, {}};
+  for (const Tensor& tensor : tensors) {
+    if (tensor.nbytes() != 0) transfer.pieces.push_back(tensor.bytes());
+  }
+  ++channel_transfers_;
+  channel_->start(direction, std::move(transfer));
+  return true;
+}
+
+}  // namespace manyworld::detail

@@ -1,0 +1,32 @@
+// Roster: what the host tells a member about who holds which rank.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "link/wire.hpp"
+#include "manyworld/status.hpp"
+
+namespace manyworld::detail {
+
+/// It lists some holders. A rank's absence from it means nothing.
+struct Roster {
+  struct Entry {
+    int rank = 0;
+    std::uint64_t incarnation = 0;
+    /// Where higher ranks dial it.
+    std::string address{};
+  };
+
+  std::vector<Entry> entries{};
+  /// Set if the host now has a holder for every rank.
+  std::optional<Epoch> epoch{};
+};
+
+void encode_roster(ByteWriter& out, const Roster& roster);
+/// Empty if the bytes are malformed or name a rank outside 1 to `size` - 1.
+std::optional<Roster> decode_roster(ByteReader& in, int size);
+
+}  // namespace manyworld::detail

@@ -1,0 +1,62 @@
+// Pure core: which of a session's sends may go next, given the receiver's credit and wants.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "core/list.hpp"
+#include "manyworld/fwd.hpp"
+
+namespace manyworld::detail {
+
+/// What a message costs of the receiver's window, apart from its description and inline payload.
+inline constexpr std::size_t message_overhead = 256;
+
+constexpr bool takes(const std::optional<Tag>& filter, Tag tag) noexcept {
+  return !filter || *filter == tag;
+}
+
+struct Send : ListNode<Send> {
+  Tag tag = 0;
+  std::size_t cost = 0;
+};
+
+/// A send may go while any credit is left, so a message larger than the window still moves. With no
+/// credit, a want lets one message of its tag go ahead of other tags.
+class SendQueue {
+ public:
+  struct Turn {
+    Send* send = nullptr;
+    /// The want that it uses, or 0.
+    std::uint64_t want = 0;
+  };
+
+  void push(Send& send);
+  void remove(Send& send) noexcept { queued_.remove(send); }
+  /// Takes the next send out and charges its cost.
+  Turn next();
+
+  void grant(std::uint32_t bytes) noexcept { credit_ += bytes; }
+  void want(std::uint64_t id, std::optional<Tag> tag) { wants_.push_back({id, tag, false}); }
+  void unwant(std::uint64_t id);
+
+  [[nodiscard]] const List<Send>& queued() const noexcept { return queued_; }
+  [[nodiscard]] bool blocked() const noexcept { return credit_ <= 0; }
+
+ private:
+  struct Want {
+    std::uint64_t id;
+    std::optional<Tag> tag;
+    /// No queued send has its tag.
+    bool dry;
+  };
+
+  Turn next_wanted();
+
+  List<Send> queued_;
+  std::int64_t credit_ = 0;
+  std::vector<Want> wants_;
+};
+
+}  // namespace manyworld::detail

@@ -1,0 +1,318 @@
+// A session's life and its operations.
+#include "worlds/session.hpp"
+
+#include "core/access.hpp"
+#include "worlds/inbox.hpp"
+#include "worlds/slot.hpp"
+
+namespace manyworld::detail {
+
+using namespace std::chrono_literals;
+
+std::shared_ptr<Session> Session::make(std::shared_ptr<Slot> slot, std::uint64_t ordinal) {
+  auto session = std::make_shared<Session>(std::move(slot), ordinal);
+  session->timer_.emplace(*session->context_.loop,
+                          weakly(session->weak_from_this(), &Session::on_timer));
+  return session;
+}
+
+Session::Session(std::shared_ptr<Slot> slot, std::uint64_t ordinal)
+    : slot_(std::move(slot)),
+      mutex_(slot_->mutex()),
+      context_(*slot_->context()),
+      rank_(slot_->rank()),
+      ordinal_(ordinal),
+      inbound_(*this, context_.settings.options.window),
+      outbound_(*this) {}
+
+void Session::attach(Connection connection) {
+  const Route link = connection.link->route();
+  const std::string channel_reason = context_.communicator.reason();
+  identity_ = {connection.incarnation,
+               connection.pid,
+               connection.remote.text(),
+               connection.local.host(),
+               link,
+               context_.communicator.route_over(link),
+               connection.link_reason + (channel_reason.empty() ? "" : "; " + channel_reason)};
+  const Settings& settings = context_.settings;
+  liveness_ =
+      Liveness({settings.timeout, connection.timeout, settings.transfer_timeout, coarse_lag()},
+               Clock::now());
+  link_ = std::move(connection.link);
+  ++slot_->context()->resources;
+  link_->start(*context_.loop, weakly(weak_from_this(), &Session::on_ready));
+  state_ = State::live;
+}
+
+Peer Session::peer() {
+  return identity_.incarnation == 0 ? Peer() : Access::handle<Peer>(shared_from_this());
+}
+
+Error Session::loss() {
+  Error error = *loss_;
+  error.peer = peer();
+  return error;
+}
+
+Tally& Session::tally() noexcept { return slot_->tally(); }
+
+bool Session::inbox_active() const noexcept { return context_.settings.inbox->active(); }
+
+void Session::settle_slot(Lock& lock) { slot_->settle(lock); }
+
+Work<void> Session::send(std::unique_ptr<SendOp> op) {
+  Lock lock(mutex_);
+  return post(std::move(op), lock);
+}
+
+Work<Message> Session::receive(std::unique_ptr<RecvOp> op) {
+  Lock lock(mutex_);
+  return post(std::move(op), lock);
+}
+
+/// Takes the session's reference to `op`. False if it has failed already.
+template <class Op>
+bool Session::admit(Op& op) {
+  op.session = shared_from_this();
+  op.add_reference();
+  if (op.refusal) {
+    op.refusal->peer = peer();
+    fail(op, std::move(*op.refusal));
+  } else if (closed_) {
+    fail(op, error(closed_->code, closed_->cause));
+  }
+  return !op.ended();
+}
+
+Work<void> Session::post(std::unique_ptr<SendOp> owned, Lock& lock) {
+  SendOp& op = *owned;
+  Work<void> work(owned.release());
+  if (!admit(op)) return work;
+  if (ended()) {
+    fail_with_loss(op);
+  } else {
+    outbound_.post(op);
+    if (outbound_.waits_for_credit()) read(lock, nullptr);
+  }
+  slot_->settle(lock);
+  if (!op.ended()) wake_for_deadline(op.deadline);
+  return work;
+}
+
+Work<Message> Session::post(std::unique_ptr<RecvOp> owned, Lock& lock) {
+  RecvOp& op = *owned;
+  Work<Message> work(owned.release());
+  if (!admit(op)) return work;
+  inbound_.post(op);
+  slot_->settle(lock);
+  if (!op.ended()) wake_for_deadline(op.deadline);
+  return work;
+}
+
+void Session::wake_for_deadline(TimePoint deadline) {
+  if (deadline >= next_deadline_ || ended()) return;
+  next_deadline_ = deadline;
+  timer_->arm(deadline);
+}
+
+Error Session::unmatched_error(Errc why, const std::string& what, std::optional<Tag> tag) {
+  const std::string with_tag = tag ? cat(" with tag ", *tag) : "";
+  if (why == Errc::cancelled) return error(why, "the ", what, with_tag, " was cancelled");
+  return error(why, "the ", what, with_tag, " timed out",
+               live() ? "" : ": that rank has not connected yet, and status() says why");
+}
+
+std::size_t Session::discard(Tag tag) {
+  std::size_t count = 0;
+  with_lock([&] { count = inbound_.discard(tag); });
+  return count;
+}
+
+void Session::cancel(SendOp& op) {
+  with_lock([&] {
+    if (!op.ended() && !ended()) outbound_.cancel(op, Errc::cancelled);
+  });
+}
+
+void Session::cancel(RecvOp& op) {
+  with_lock([&] {
+    if (!op.ended()) inbound_.cancel(op, Errc::cancelled);
+  });
+}
+
+void Session::unreport(Pending& pending) noexcept {
+  pending.abandoned = true;
+  if (std::exchange(pending.reports_loss, false)) --notice.reports;
+}
+
+void Session::abandon(SendOp& op) {
+  with_lock([&] {
+    const bool only_report = op.reports_loss && notice.reports == 1;
+    unreport(op);
+    const Error* failure = op.ended() ? op.failure() : nullptr;
+    if (failure == nullptr) return;
+    if (only_report && slot_->first_unseen_refusal(*this)) {
+      context_.write_log(LogLevel::warning, "a detached send to rank ", rank_,
+                         " failed because that rank was lost; sends by rank fail until the program "
+                         "takes that error from some operation");
+    }
+    const Errc code = failure->code;
+    const bool known = code == Errc::cancelled || code == Errc::closed || code == Errc::peer_left;
+    if (!known) end_for_gap(*failure);
+  });
+}
+
+void Session::abandon(RecvOp& op, bool detached) {
+  with_lock([&] {
+    unreport(op);
+    if (detached) return;
+    if (!op.ended()) {
+      op.returns_message = !op.into;
+      inbound_.cancel(op, Errc::cancelled);
+    } else if (op.failure() == nullptr && !op.into) {
+      inbound_.put_back(std::move(op.value), op.provenance);
+      slot_->revive(shared_from_this());
+    }
+  });
+}
+
+void Session::return_message(Message&& message, const Provenance& provenance) {
+  with_lock([&] {
+    inbound_.put_back(std::move(message), provenance);
+    slot_->revive(shared_from_this());
+  });
+}
+
+void Session::return_loss() {
+  with_lock([&] {
+    --notice.reports;
+    notice.inbox_told = false;
+    slot_->revive(shared_from_this());
+  });
+}
+
+void Session::send_roster(const Roster& roster) {
+  with_lock([&] {
+    if (!live()) return;
+    encode_roster(writer_.begin(FrameType::roster, 0), roster);
+    writer_.end();
+  });
+}
+
+void Session::evict(std::string_view reason) {
+  constexpr std::size_t max_reason_bytes = 1024;
+  reason = reason.substr(0, max_reason_bytes);
+  Lock lock(mutex_);
+  // Also if the session has ended: a member that is frozen now must not come back when it wakes.
+  context_.tell_owner([incarnation = identity_.incarnation](SessionOwner& owner) {
+    owner.on_eviction(incarnation);
+  });
+  if (live()) {
+    // If this does not get through, the member learns it when the two next shake hands.
+    writer_.queue(FrameType::evicted, reason);
+    write(lock);
+    lose(reason.empty() ? "evicted" : "evicted: " + printable(reason));
+    slot_->settle(lock);
+  }
+}
+
+void Session::begin_leaving(const Error& closed) {
+  closed_ = closed;
+  farewell_ = Farewell::leaving;
+  inbound_.refuse_all(error(closed.code, closed.cause));
+}
+
+void Session::say_goodbye(bool cut_short) {
+  if (!live()) return end(*closed_);
+  farewell_ = std::max(farewell_, Farewell::due);
+  if (cut_short && farewell_ == Farewell::due) {
+    writer_.queue(FrameType::goodbye);
+    farewell_ = Farewell::queued;
+  }
+}
+
+void Session::lose(std::string_view cause) {
+  if (farewell_ == Farewell::said) return end(*closed_);
+  const std::string where =
+      live() ? cat(" (last heard at ", identity_.address, ", pid ", identity_.pid, ")") : "";
+  end(context_.error(Errc::peer_lost, rank_, "rank ", rank_, " lost: ", cause, where));
+}
+
+void Session::end_for_gap(const Error& failure) {
+  lose(cat("the session was ended so that no gap goes unseen, since a detached send failed: ",
+           failure.cause));
+}
+
+void Session::end(Error error) {
+  if (ended()) return;
+  const auto self = shared_from_this();
+  error.rank = rank_;
+  error.peer = {};
+  loss_ = std::move(error);
+  state_ = State::ended;
+  timer_.reset();
+  if (std::exchange(parked_, false)) context_.settings.inbox->unpark(*this);
+  if (channel_ && !channel_->abort()) hold();
+  Context::retire(slot_->context(), std::move(channel_));
+  inbound_.end();
+  outbound_.end();
+  slot_->on_session_ended(self);
+  release_if_idle();
+}
+
+void Session::let_go() {
+  --holds_;
+  release_if_idle();
+}
+
+void Session::release_if_idle() {
+  if (!ended() || holds_ != 0 || reading_ || writing_) return;
+  const auto self = shared_from_this();
+  inbound_.release();
+  outbound_.release();
+  if (!link_) return;
+  link_.reset();
+  reader_ = {};
+  writer_ = {};
+  --slot_->context()->resources;
+  context_.tell_owner([](SessionOwner& owner) { owner.review_closing(); });
+}
+
+std::optional<TimePoint> Session::inspect(TimePoint now, Duration late) {
+  Lock lock(mutex_);
+  if (!live()) return {};
+  liveness_.excuse(late, now);
+  const auto health = [&] { return liveness_.health(now, inbound_.transferring()); };
+  if (health() != Liveness::Health::alive) {
+    // Read before accusing. If another thread is in the middle of a read, it has the evidence.
+    if (reading_) liveness_.excuse(Duration::max(), now);
+    read(lock, nullptr);
+  }
+  if (health() == Liveness::Health::silent) {
+    lose(cat("silent for ", liveness_.silence(now)));
+  } else if (health() == Liveness::Health::stalled) {
+    lose(cat("a transfer made no progress for ", context_.settings.transfer_timeout));
+  } else if (liveness_.take_heartbeat(now) && live()) {
+    if (writer_.queued_bytes() == 0) writer_.queue(FrameType::heartbeat);
+    warn_of_crossed_offers(now);
+    context_.pool->age(now);
+  }
+  slot_->settle(lock);
+  if (!live()) return {};
+  return liveness_.next_check(inbound_.transferring());
+}
+
+void Session::warn_of_crossed_offers(TimePoint now) {
+  if (warned_of_crossing_) return;
+  const bool crossed = inbound_.has_unanswered_offer() && outbound_.has_unanswered_offer();
+  crossed_since_ = crossed ? std::min(crossed_since_, now) : never;
+  if (!crossed || now - crossed_since_ < 2s) return;
+  warned_of_crossing_ = true;
+  context_.write_log(
+      LogLevel::warning, "large sends to and from rank ", rank_,
+      " have waited for a receive in both directions for seconds; if both sides wait "
+      "for their send before they receive, post the receive first");
+}
+
+}  // namespace manyworld::detail

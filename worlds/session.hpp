@@ -1,0 +1,242 @@
+// Session: one life of the connection between two members, and the unit of failure.
+//
+// It is guarded by its slot's mutex. session.cpp has its life and its operations; progress.cpp has
+// the I/O, which any thread may do.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <optional>
+
+#include "core/user_code.hpp"
+#include "link/exchange.hpp"
+#include "watchdog/liveness.hpp"
+#include "watchdog/watchdog.hpp"
+#include "worlds/context.hpp"
+#include "worlds/inbound.hpp"
+#include "worlds/outbound.hpp"
+
+namespace manyworld::detail {
+
+class Slot;
+
+/// Counters, in a form that is cheap to update.
+struct Tally {
+  RouteBytes& on(Route route) noexcept { return bytes[static_cast<std::size_t>(route)]; }
+
+  std::uint64_t messages_sent = 0;
+  std::uint64_t messages_received = 0;
+  std::uint64_t sessions = 0;
+  std::uint64_t losses = 0;
+  std::array<RouteBytes, 8> bytes{};
+};
+
+/// Who is at the other end. It is fixed before any Peer exists.
+struct Identity {
+  std::uint64_t incarnation = 0;
+  int pid = 0;
+  std::string address;
+  std::string local_host;
+  Route link = Route::tcp;
+  Route route = Route::tcp;
+  std::string route_reason;
+};
+
+/// How far the news of a session's end has got.
+struct Notice {
+  /// Errors that the program has taken, or still can.
+  int reports = 0;
+  bool inbox_told = false;
+  /// A later loss stands for this one too.
+  bool merged = false;
+
+  [[nodiscard]] bool reported() const noexcept { return reports > 0 || merged; }
+  [[nodiscard]] bool owed_to_inbox() const noexcept { return !inbox_told && !merged; }
+};
+
+class Session final : public std::enable_shared_from_this<Session>, public Watched {
+ public:
+  /// A new session waits, and queues operations, until it is attached.
+  static std::shared_ptr<Session> make(std::shared_ptr<Slot> slot, std::uint64_t ordinal);
+  Session(std::shared_ptr<Slot> slot, std::uint64_t ordinal);
+
+  // These need no lock.
+
+  [[nodiscard]] const Context& context() const noexcept { return context_; }
+  [[nodiscard]] int rank() const noexcept { return rank_; }
+  [[nodiscard]] std::uint64_t ordinal() const noexcept { return ordinal_; }
+  [[nodiscard]] const Identity& identity() const noexcept { return identity_; }
+  [[nodiscard]] bool live() const noexcept { return state_ == State::live; }
+  [[nodiscard]] bool ended() const noexcept { return state_ == State::ended; }
+  /// Why it ended, once it has.
+  [[nodiscard]] Error loss();
+
+  // These take the lock.
+
+  Work<void> send(std::unique_ptr<SendOp> op);
+  Work<Message> receive(std::unique_ptr<RecvOp> op);
+  std::size_t discard(Tag tag);
+  void evict(std::string_view reason);
+  void send_roster(const Roster& roster);
+
+  /// For the operations' Works.
+  Poll poll(const Operation& awaited);
+  void attend(const Operation& op, Pending& pending);
+  void cancel(SendOp& op);
+  void cancel(RecvOp& op);
+  void abandon(SendOp& op);
+  void abandon(RecvOp& op, bool detached);
+  /// For a `recv_any` whose result was never taken.
+  void return_message(Message&& message, const Provenance& provenance);
+  void return_loss();
+  /// Hands the link back to the control thread.
+  void unpark();
+
+  std::optional<TimePoint> inspect(TimePoint now, Duration late) override;
+
+  /// Runs `change`, and then does whatever I/O and delivery it made possible.
+  template <class F>
+  void with_lock(F&& change) {
+    Lock lock(mutex_);
+    std::forward<F>(change)();
+    settle_slot(lock);
+  }
+
+  // The rest need the lock held.
+
+  void attach(Connection connection);
+  Work<void> post(std::unique_ptr<SendOp> owned, Lock& lock);
+  Work<Message> post(std::unique_ptr<RecvOp> owned, Lock& lock);
+  /// Queues credit, writes what can be written, and has the control thread watch for the rest.
+  void flush(Lock& lock, const Backlog& leftovers);
+
+  /// Takes no new operation and no more messages.
+  void begin_leaving(const Error& closed);
+  /// Says goodbye once all is finished, or at once if `cut_short`.
+  void say_goodbye(bool cut_short);
+  /// Ends it once, for whatever cause. Later calls do nothing.
+  void end(Error error);
+  /// `end`, with `peer_lost`.
+  void lose(std::string_view cause);
+  void end_for_gap(const Error& failure);
+
+  /// An ended session's link and buffers stay as they are while anything holds it.
+  void hold() noexcept { ++holds_; }
+  void let_go();
+  void release_if_idle();
+
+  template <class Op>
+  void succeed(Op& op) {
+    forget(op);
+    op.succeed();
+    op.drop_reference();
+  }
+  template <class Op>
+  void fail(Op& op, Error error) {
+    forget(op);
+    op.fail(std::move(error));
+    op.drop_reference();
+  }
+  template <class Op>
+  void fail_with_loss(Op& op) {
+    op.reports_loss = !op.abandoned;
+    notice.reports += op.reports_loss ? 1 : 0;
+    fail(op, loss());
+  }
+
+  template <class... Parts>
+  [[nodiscard]] Error error(Errc code, const Parts&... parts) {
+    Error made = context_.error(code, rank_, parts...);
+    made.peer = peer();
+    return made;
+  }
+  /// For an operation that was cancelled or timed out before its match.
+  [[nodiscard]] Error unmatched_error(Errc why, const std::string& what, std::optional<Tag> tag);
+
+  /// Empty if the session was never attached.
+  [[nodiscard]] Peer peer();
+  [[nodiscard]] Route link_route() const noexcept { return identity_.link; }
+  /// The route of offered payloads.
+  [[nodiscard]] Route route() const noexcept { return identity_.route; }
+  [[nodiscard]] bool inbox_active() const noexcept;
+  FrameWriter& writer() noexcept { return writer_; }
+  Tally& tally() noexcept;
+  Inbound& inbound() noexcept { return inbound_; }
+  Outbound& outbound() noexcept { return outbound_; }
+
+  /// Starts connecting the channel, if offered payloads take one.
+  void prepare_channel();
+  /// False if the payload is to go over the link.
+  bool start_transfer(Direction direction, std::uint64_t offer, std::span<const Tensor> tensors);
+  void note_transfer() noexcept { liveness_.transferred(coarse_now()); }
+
+  Notice notice;
+
+ private:
+  enum class State { waiting, live, ended };
+  enum class Farewell { none, leaving, due, queued, said };
+  class Host;
+
+  template <class Op>
+  bool admit(Op& op);
+  void forget(Pending& pending) noexcept { attended_ops_ -= pending.attended ? 1 : 0; }
+  void unreport(Pending& pending) noexcept;
+  void settle_slot(Lock& lock);
+  void wake_for_deadline(TimePoint deadline);
+  void warn_of_crossed_offers(TimePoint now);
+
+  void on_ready();
+  void on_timer();
+  /// Reads a bounded amount, and stops early once `awaited` has ended.
+  void read(Lock& lock, const Operation* awaited);
+  std::size_t read_step(Lock& lock);
+  bool on_frame(const FrameHeader& header, ByteReader& body);
+  bool load_batch();
+  void write(Lock& lock);
+  void try_to_park();
+  void leave_park();
+  bool inbox_polled() noexcept;
+
+  const std::shared_ptr<Slot> slot_;
+  std::mutex& mutex_;
+  const Context& context_;
+  const int rank_;
+  const std::uint64_t ordinal_;
+  std::atomic<State> state_{State::waiting};
+  Identity identity_;
+  /// Without its Peer, which would keep the session alive.
+  std::optional<Error> loss_;
+
+  std::unique_ptr<Link> link_;
+  std::shared_ptr<Channel> channel_;
+  std::size_t channel_transfers_ = 0;
+  FrameReader reader_;
+  FrameWriter writer_;
+  Inbound inbound_;
+  Outbound outbound_;
+  Liveness liveness_;
+  std::optional<Timer> timer_;
+  TimePoint next_deadline_ = never;
+
+  bool reading_ = false;
+  bool writing_ = false;
+  bool more_to_write_ = false;
+  int holds_ = 0;
+  /// Grows whenever bytes other than heartbeats move.
+  std::uint64_t traffic_ = 0;
+
+  /// While it is parked, waiting threads do the I/O and the control thread only looks in.
+  bool parked_ = false;
+  bool polled_ = false;
+  std::uint64_t traffic_seen_ = 0;
+  std::uint64_t inbox_polls_seen_ = 0;
+  int attended_ops_ = 0;
+
+  Farewell farewell_ = Farewell::none;
+  std::optional<Error> closed_;
+  TimePoint crossed_since_ = never;
+  bool warned_of_crossing_ = false;
+};
+
+}  // namespace manyworld::detail

@@ -1,0 +1,275 @@
+// Slot: one other rank of a world, across all its sessions.
+#include "worlds/slot.hpp"
+
+#include <algorithm>
+
+#include "worlds/inbox.hpp"
+
+namespace manyworld::detail {
+
+std::shared_ptr<Slot> Slot::make(std::shared_ptr<Context> context, int rank) {
+  auto slot = std::make_shared<Slot>(std::move(context), rank);
+  slot->current_ = Session::make(slot, ++slot->sessions_made_);
+  return slot;
+}
+
+std::shared_ptr<Session> Slot::target(const Receive* receive) {
+  if (closing_) return nullptr;
+  for (const std::shared_ptr<Session>& session : ended_) {
+    if (!reachable(*session)) continue;
+    if (receive != nullptr && session->inbound().has_queued(receive->tag)) {
+      reached_ = session->ordinal();
+      return session;
+    }
+    if (!session->notice.reported()) return session;
+  }
+  if (!current_) return last_;
+  reached_ = current_->ordinal();
+  return current_;
+}
+
+template <class T>
+Work<T> Slot::refuse() {
+  Error error = *closing_;
+  if (error.rank < 0) error.rank = rank_;
+  return failed_work<T>(std::move(error), context_->callbacks);
+}
+
+Work<void> Slot::send(std::unique_ptr<SendOp> op) {
+  Lock lock(mutex_);
+  const auto session = op->refusal && current_ ? current_ : target(nullptr);
+  return session ? session->post(std::move(op), lock) : refuse<void>();
+}
+
+Work<Message> Slot::receive(std::unique_ptr<RecvOp> op) {
+  if (op->refusal) return failed_work<Message>(std::move(*op->refusal), context_->callbacks);
+  Lock lock(mutex_);
+  const auto session = target(op.get());
+  return session ? session->post(std::move(op), lock) : refuse<Message>();
+}
+
+std::size_t Slot::discard(Tag tag) {
+  Lock lock(mutex_);
+  std::size_t count = current_ ? current_->inbound().discard(tag) : 0;
+  for (const std::shared_ptr<Session>& session : ended_) {
+    if (reachable(*session)) count += session->inbound().discard(tag);
+  }
+  settle(lock);
+  return count;
+}
+
+std::shared_ptr<Session> Slot::live_session() {
+  const Lock lock(mutex_);
+  return current_ && current_->live() ? current_ : nullptr;
+}
+
+Result<std::shared_ptr<Session>> Slot::latest_session() {
+  const Lock lock(mutex_);
+  if (closing_) return *closing_;
+  if (current_ && current_->live()) return current_;
+  if (last_ && last_->identity().incarnation != 0) return last_;
+  return context_->error(Errc::invalid_argument, rank_, "rank ", rank_, " has not joined");
+}
+
+PeerStatus Slot::status() {
+  const Lock lock(mutex_);
+  PeerStatus status{.rank = rank_, .connected = current_ && current_->live()};
+  if (!status.connected) status.reason = last_loss_;
+  status.incarnation = identity_.incarnation;
+  status.pid = identity_.pid;
+  status.address = identity_.address;
+  status.link = identity_.link;
+  status.route = identity_.route;
+  status.route_reason = identity_.route_reason;
+
+  const auto count = [&](Session& session) {
+    status.pending_sends += session.outbound().unfinished();
+    status.pending_receives += session.inbound().pending();
+    if (!reachable(session)) return;
+    const Backlog backlog = session.inbound().backlog();
+    status.queued_messages += session.inbound().queued();
+    status.queued_bytes += backlog.cost + backlog.prefetched;
+  };
+  for (const std::shared_ptr<Session>& session : ended_) count(*session);
+  if (current_) count(*current_);
+
+  status.counters = {tally_.messages_sent, tally_.messages_received, tally_.sessions,
+                     tally_.losses};
+  for (std::size_t route = 0; route < tally_.bytes.size(); ++route) {
+    const RouteBytes& bytes = tally_.bytes[route];
+    if (bytes.sent + bytes.received != 0) status.counters.bytes[static_cast<Route>(route)] = bytes;
+  }
+  return status;
+}
+
+std::shared_ptr<Session> Slot::attach(Connection connection) {
+  Lock lock(mutex_);
+  if (goodbye_due_) return nullptr;
+  if (const auto old = current_; old && old->live()) old->lose("it has connected anew");
+  if (!current_) {
+    current_ = Session::make(shared_from_this(), ++sessions_made_);
+    if (closing_) current_->begin_leaving(*closing_);
+  }
+  auto session = current_;
+  session->attach(std::move(connection));
+  identity_ = session->identity();
+  ++tally_.sessions;
+  settle(lock);
+  return session;
+}
+
+void Slot::on_session_ended(const std::shared_ptr<Session>& session) {
+  const Error loss = session->loss();
+  if (loss.peer && loss.code != Errc::peer_left && loss.code != Errc::closed) ++tally_.losses;
+  last_loss_ = loss.cause;
+  current_.reset();
+  last_ = session;
+  // The world closes for this, and that is what the inbox reports.
+  session->notice.inbox_told = loss.code == Errc::evicted;
+  if (!closing_) ended_.push_back(session);
+  merge_losses();
+  context_->tell_owner([session](SessionOwner& owner) { owner.on_session_ended(session); });
+}
+
+void Slot::merge_losses() {
+  for (std::size_t i = 1; i < ended_.size(); ++i) {
+    if (!has_leftovers(*ended_[i])) ended_[i - 1]->notice.merged = true;
+  }
+}
+
+void Slot::revive(const std::shared_ptr<Session>& session) {
+  if (!session->ended() || closing_) return;
+  const auto place = std::ranges::lower_bound(ended_, session->ordinal(), {}, &Session::ordinal);
+  if (place == ended_.end() || *place != session) ended_.insert(place, session);
+}
+
+bool Slot::first_unseen_refusal(const Session& session) {
+  return current_ && std::exchange(warned_about_, session.ordinal()) != session.ordinal();
+}
+
+bool Slot::has_leftovers(Session& session) const {
+  return reachable(session) && session.inbound().queued() != 0;
+}
+
+bool Slot::has_news(Session& session) const {
+  if (has_leftovers(session) || session.inbound().pending() != 0) return true;
+  if (session.notice.owed_to_inbox() && session.inbox_active()) return true;
+  return reachable(session) && !session.notice.reported();
+}
+
+void Slot::settle(Lock& lock) {
+  serve_inbox();
+  Backlog leftovers;
+  if (!ended_.empty()) {
+    // A report can be taken back by dropping it, so a loss is kept until the rank has been reached.
+    std::erase_if(ended_, [&](const std::shared_ptr<Session>& session) {
+      return !has_news(*session) && (!reachable(*session) || session->notice.merged);
+    });
+    bool news = false;
+    for (const std::shared_ptr<Session>& session : ended_) {
+      news = news || has_news(*session);
+      if (!reachable(*session)) continue;
+      leftovers.cost += session->inbound().backlog().cost;
+      leftovers.prefetched += session->inbound().backlog().prefetched;
+    }
+    if (context_->accepted && !current_ && !news && !closing_) {
+      context_->tell_owner([](SessionOwner& owner) { owner.review_closing(); });
+    }
+  }
+  if (!current_) return;
+  if (closing_ && !current_->live()) {
+    context_->tell_owner([](SessionOwner& owner) { owner.review_closing(); });
+  }
+  const std::shared_ptr<Session> session = current_;
+  session->flush(lock, leftovers);
+  if (session->ended()) serve_inbox();
+}
+
+void Slot::take_turn() {
+  Lock lock(mutex_);
+  enlisted_ = false;
+  offer_to_inbox(1);
+  settle(lock);
+}
+
+void Slot::offer_to_inbox(std::size_t limit) {
+  if (closing_) return;
+  InboxImpl& inbox = *context_->settings.inbox;
+  // An inbox that has never been asked visits every slot on its list when it first is.
+  if (!inbox.active() && (enlisted_ = inbox.enlist_while_inactive(shared_from_this()))) return;
+
+  while (!enlisted_) {
+    const auto old = std::ranges::find_if(ended_, [&](const std::shared_ptr<Session>& session) {
+      return has_leftovers(*session) || session->notice.owed_to_inbox();
+    });
+    const std::shared_ptr<Session>& source = old != ended_.end() ? *old : current_;
+    if (!source) return;
+    const bool loss = source->ended() && !has_leftovers(*source);
+    if (!loss && !source->inbound().has_message_for_inbox()) return;
+
+    enlisted_ = !inbox.deliver(*this, limit != 0, [&](InboxOp& op) {
+      op.session = source;
+      if (!loss) {
+        source->inbound().take_for_inbox(op.value, op.provenance);
+        return op.succeed();
+      }
+      source->notice.inbox_told = true;
+      ++source->notice.reports;
+      op.fail(source->loss());
+    });
+    if (limit != 0) --limit;
+  }
+}
+
+void Slot::begin_leaving(const Error& error) {
+  Lock lock(mutex_);
+  closing_ = error;
+  ended_.clear();
+  context_->settings.inbox->delist(*this);
+  if (const auto session = current_) session->begin_leaving(error);
+  settle(lock);
+}
+
+void Slot::say_goodbye() {
+  Lock lock(mutex_);
+  goodbye_due_ = true;
+  if (const auto session = current_) session->say_goodbye(false);
+  settle(lock);
+}
+
+bool Slot::abort(bool with_goodbye) {
+  Lock lock(mutex_);
+  goodbye_due_ = true;
+  const auto session = current_;
+  if (!session) return false;
+  const bool cut_off = session->live() || session->outbound().unfinished() != 0;
+  if (with_goodbye) {
+    session->say_goodbye(true);
+    settle(lock);
+  }
+  session->end(*closing_);
+  return cut_off;
+}
+
+void Slot::close() {
+  const Lock lock(mutex_);
+  last_.reset();
+}
+
+bool Slot::owes_first_session() {
+  const Lock lock(mutex_);
+  return current_ && !current_->live() && current_->outbound().unfinished() != 0;
+}
+
+bool Slot::has_session() {
+  const Lock lock(mutex_);
+  return current_ != nullptr;
+}
+
+bool Slot::spent() {
+  const Lock lock(mutex_);
+  return !(current_ && current_->live()) &&
+         std::ranges::none_of(ended_, [&](const auto& session) { return has_news(*session); });
+}
+
+}  // namespace manyworld::detail

@@ -1,0 +1,104 @@
+// Slot: one other rank of a world, across all its sessions.
+//
+// It decides which session an operation by rank goes to, so that no loss goes unseen and nothing
+// meant for one run of that rank is confused with the next. Its mutex guards all those sessions.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+
+#include "worlds/session.hpp"
+
+namespace manyworld::detail {
+
+class Slot : public std::enable_shared_from_this<Slot> {
+ public:
+  static std::shared_ptr<Slot> make(std::shared_ptr<Context> context, int rank);
+  Slot(std::shared_ptr<Context> context, int rank) : context_(std::move(context)), rank_(rank) {}
+
+  [[nodiscard]] std::mutex& mutex() noexcept { return mutex_; }
+  [[nodiscard]] const std::shared_ptr<Context>& context() const noexcept { return context_; }
+  [[nodiscard]] int rank() const noexcept { return rank_; }
+
+  // These take the lock.
+
+  Work<void> send(std::unique_ptr<SendOp> op);
+  Work<Message> receive(std::unique_ptr<RecvOp> op);
+  std::size_t discard(Tag tag);
+  /// Null unless there is a live session.
+  [[nodiscard]] std::shared_ptr<Session> live_session();
+  /// The live session, or else the last one that was.
+  Result<std::shared_ptr<Session>> latest_session();
+  /// Its `reason` is how the last session ended, if there is none now.
+  [[nodiscard]] PeerStatus status();
+
+  /// Starts a session, in place of any that is live. Null if this member has said its goodbyes.
+  std::shared_ptr<Session> attach(Connection connection);
+  /// The inbox has taken the slot off its ready list: hands it one message or loss.
+  void take_turn();
+
+  /// The steps of closing. New operations fail with `error` from the first on.
+  void begin_leaving(const Error& error);
+  void say_goodbye();
+  /// Returns whether that cut off a session.
+  bool abort(bool with_goodbye);
+  void close();
+
+  /// Sends are waiting for the first session.
+  [[nodiscard]] bool owes_first_session();
+  [[nodiscard]] bool has_session();
+  /// The rank is away, and all that it left has been taken.
+  [[nodiscard]] bool spent();
+
+  // These need the lock held.
+
+  /// Does whatever a change has made possible. It may release the lock for a while.
+  void settle(Lock& lock);
+  /// Hands messages and losses to pending `recv_any` calls, or joins the inbox's ready list.
+  void serve_inbox() {
+    if (!enlisted_) offer_to_inbox(SIZE_MAX);
+  }
+  void on_session_ended(const std::shared_ptr<Session>& session);
+  /// A message or loss has been returned to `session`.
+  void revive(const std::shared_ptr<Session>& session);
+  /// True the first time that it is asked about an ended session whose rank is back.
+  bool first_unseen_refusal(const Session& session);
+  Tally& tally() noexcept { return tally_; }
+
+ private:
+  /// Null if the slot is closing. `receive` is null for a send.
+  std::shared_ptr<Session> target(const Receive* receive);
+  template <class T>
+  Work<T> refuse();
+  /// Whether the session's leftovers can still be received by rank or by the inbox.
+  [[nodiscard]] bool reachable(const Session& session) const noexcept {
+    return session.ordinal() >= reached_;
+  }
+  [[nodiscard]] bool has_leftovers(Session& session) const;
+  [[nodiscard]] bool has_news(Session& session) const;
+  void offer_to_inbox(std::size_t limit);
+  void merge_losses();
+
+  const std::shared_ptr<Context> context_;
+  const int rank_;
+  std::mutex mutex_;
+
+  /// Waiting or live; null while the rank is away.
+  std::shared_ptr<Session> current_;
+  /// The session that ended last, and those that still have something to tell, oldest first.
+  std::shared_ptr<Session> last_;
+  std::deque<std::shared_ptr<Session>> ended_;
+  std::uint64_t sessions_made_ = 0;
+  /// The newest session that an operation by rank has reached.
+  std::uint64_t reached_ = 0;
+  std::uint64_t warned_about_ = 0;
+  bool enlisted_ = false;
+  std::optional<Error> closing_;
+  bool goodbye_due_ = false;
+  Identity identity_;
+  std::string last_loss_;
+  Tally tally_;
+};
+
+}  // namespace manyworld::detail

@@ -1,0 +1,122 @@
+// One membership of a world: its readiness, events, status and closing.
+//
+// Its mutex is taken before any slot's. Sends and receives go straight to the slots.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "worlds/connector.hpp"
+
+namespace manyworld::detail {
+
+class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
+                        public SessionOwner,
+                        public Connector::Observer {
+ public:
+  struct Plan {
+    Settings settings;
+    Communicator communicator;
+    std::shared_ptr<Doors> doors;
+    std::uint64_t incarnation = 0;
+    /// It closes by itself once its members are gone.
+    bool accepted = false;
+  };
+
+  /// It takes no lock and does not block.
+  static std::shared_ptr<WorldImpl> make(Plan plan, const Services& services);
+  /// Starts dialling.
+  void start();
+
+  [[nodiscard]] const Context& context() const noexcept { return *context_; }
+  [[nodiscard]] const std::string& address() const noexcept { return address_; }
+  /// Null for this member's own rank and for one out of range.
+  [[nodiscard]] Slot* slot(int rank) const noexcept {
+    const auto index = static_cast<std::size_t>(rank);
+    return index < slots_.size() ? slots_[index].get() : nullptr;
+  }
+
+  Work<void> wait_ready(const WaitOptions& options);
+  Work<void> leave(TimePoint deadline);
+  WorldStatus status();
+
+  /// For the manager's listeners, on the control thread.
+  Verdict review(const Hello& hello, const Endpoint& local);
+  void admit(const Hello& hello, const Terms& terms, Connection connection);
+  void rebuffed(const Hello& hello, const Refusal& refusal);
+
+ private:
+  class ReadyOp;
+
+  void on_session_ended(const std::shared_ptr<Session>& session) override;
+  void on_roster(const Roster& roster) override;
+  void on_eviction(std::uint64_t incarnation) override;
+  void review_closing() override;
+
+  void on_joined(const std::shared_ptr<Session>& session) override;
+  void on_parted(const Error& loss) override;
+  void on_formed() override;
+  void on_doomed(Error error) override;
+
+  // These need the mutex held.
+  void emit(EventKind kind, Peer peer, std::optional<Error> error);
+  [[nodiscard]] WorldStatus snapshot() const;
+  [[nodiscard]] bool ready_for_a_waiter() const;
+  void end_ready_waits(const std::optional<Error>& error);
+  void begin_closing(Error error);
+  void finish_closing();
+
+  void on_timer();
+  template <class F>
+  void for_each_slot(F&& function) const {
+    for (const std::shared_ptr<Slot>& each : slots_) {
+      if (each) function(*each);
+    }
+  }
+
+  std::shared_ptr<Context> context_;
+  std::string address_;
+  std::uint64_t incarnation_ = 0;
+  std::vector<std::shared_ptr<Slot>> slots_;
+  std::shared_ptr<std::atomic<int>> queued_events_ = std::make_shared<std::atomic<int>>(0);
+
+  std::mutex mutex_;
+  /// These three are given up when the world has closed.
+  Services services_;
+  std::shared_ptr<Connector> connector_;
+  std::optional<Timer> timer_;
+
+  std::vector<Ref<ReadyOp>> ready_waits_;
+  bool a_wait_succeeded_ = false;
+
+  enum class Phase {
+    open,
+    flushing,  ///< Sends that were made before their first session may still get one.
+    parting,   ///< Sessions finish, say goodbye and are released.
+    overdue,   ///< The sessions have been cut off, and their release gets a last moment.
+    closed,
+  };
+  Phase phase_ = Phase::open;
+  std::optional<Error> closing_;
+  TimePoint leave_deadline_ = never;
+  bool cut_short_ = false;
+  std::vector<Ref<PlainOperation<void>>> leaves_;
+};
+
+class WorldImpl::ReadyOp final : public PlainOperation<void> {
+ public:
+  ReadyOp(WorldImpl& world, std::optional<Duration> limit);
+
+  const std::optional<Duration> timeout;
+  const TimePoint deadline;
+
+ private:
+  void request_cancel() override;
+  void abandon(bool /*detached*/) override { cancel(); }
+
+  std::weak_ptr<WorldImpl> world_;
+};
+
+}  // namespace manyworld::detail
