@@ -92,6 +92,14 @@ struct Device {
   friend constexpr bool operator==(Device, Device) = default;
 };
 
+constexpr Device cuda(int index = 0) noexcept { return {DeviceType::cuda, index}; }
+
+/// A `cudaStream_t` or `CUstream`, such as `Stream{stream}`. The default is CUDA's legacy default
+/// stream. It is used only during the call that it is given to.
+struct Stream {
+  void* handle = nullptr;
+};
+
 /// Such as "cpu" or "cuda:1".
 MANYWORLD_API std::string to_string(Device device);
 

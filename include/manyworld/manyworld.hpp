@@ -5,6 +5,7 @@
 #include "manyworld/dtype.hpp"
 #include "manyworld/error.hpp"
 #include "manyworld/event.hpp"
+#include "manyworld/gpu.hpp"
 #include "manyworld/inbox.hpp"
 #include "manyworld/log.hpp"
 #include "manyworld/manager.hpp"

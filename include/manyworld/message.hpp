@@ -26,6 +26,9 @@ struct SendOptions {
   std::string metadata{};
   /// Acts as `cancel()` after this long, with `Errc::timeout`. Unset means no limit.
   std::optional<Duration> timeout{};
+  /// GPU tensors are read once the work that is now in this stream has finished. The call itself
+  /// does not wait for that.
+  Stream stream{};
 };
 
 struct RecvOptions {
@@ -35,6 +38,9 @@ struct RecvOptions {
   std::optional<Duration> timeout{};
   /// Used by `recv` in place of the world's allocator.
   Allocator allocator{};
+  /// The GPU buffers of `recv_into` are written once the work that is now in this stream has
+  /// finished. The tensors of a finished receive can be used on any stream.
+  Stream stream{};
 };
 
 /// For operations whose only option is their timeout.

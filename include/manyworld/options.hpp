@@ -59,6 +59,13 @@ struct WorldOptions {
   /// A started transfer that makes no progress for this long ends its session. Unset means five
   /// times `timeout`.
   std::optional<Duration> transfer_timeout{};
+
+  /// This member's GPU. `recv` and `recv_any` put tensors that were sent from a GPU here, and leave
+  /// those that were sent from a CPU on the CPU. CUDA IPC and NCCL need a GPU on both sides. Unset
+  /// means the CPU, or with the backend `nccl` the calling thread's current CUDA device.
+  std::optional<Device> device{};
+  /// Connects each session's channels as soon as it starts, and not at their first message.
+  bool connect_early = false;
 };
 
 struct AcceptOptions {

@@ -51,6 +51,11 @@ struct PeerStatus {
   std::size_t queued_messages = 0;
   std::size_t queued_bytes = 0;
   Counters counters{};
+  /// What carries GPU tensors; unset if they are staged through host memory and take `route`.
+  std::optional<Route> gpu_route{};
+  std::string gpu_route_reason{};
+  /// Whether the channels among `route` and `gpu_route` have been connected, if there are any.
+  bool channels_connected = false;
 };
 
 /// One complete roster of a world. Compare epochs only for equality.

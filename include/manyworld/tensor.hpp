@@ -59,8 +59,8 @@ class MANYWORLD_API Tensor {
   /// An undefined tensor, which cannot be sent.
   Tensor() = default;
 
-  /// Contiguous CPU memory, aligned to 64 bytes and not initialised.
-  static Tensor empty(const Shape& shape, DType dtype = float32);
+  /// Contiguous memory, aligned to 64 bytes and not initialised.
+  static Tensor empty(const Shape& shape, DType dtype = float32, Device device = {});
   static Tensor zeros(const Shape& shape, DType dtype = float32);
 
   /// A one-dimensional copy of `values`.
@@ -132,10 +132,12 @@ class MANYWORLD_API Tensor {
   /// reaches outside this tensor.
   [[nodiscard]] Tensor view(const Shape& shape, const Strides& strides = {},
                             std::int64_t offset = 0) const;
-  /// A contiguous copy.
-  [[nodiscard]] Tensor clone() const;
-  /// Copies the values of `source`, which has the same shape and dtype and other memory.
-  void copy_from(const Tensor& source) const;
+  /// Copies the values of `source`, which has the same shape and dtype and other memory. If either
+  /// is on a GPU, this waits for `stream` first, and returns when the copy has finished.
+  void copy_from(const Tensor& source, Stream stream = {}) const;
+  /// A contiguous copy on `device`, made as by `copy_from`.
+  [[nodiscard]] Tensor to(Device device, Stream stream = {}) const;
+  [[nodiscard]] Tensor clone() const { return to(device()); }
 
  private:
   friend struct detail::Access;
@@ -163,7 +165,8 @@ class TensorList {
   std::span<const Tensor> tensors_;
 };
 
-/// Makes the contiguous tensor that an incoming one is received into. It runs on a worker thread,
+/// Makes the contiguous tensor that an incoming one is received into, on the spec's device and with
+/// no GPU work pending on it. It runs on a worker thread,
 /// possibly on several at once, and may block. If it throws, the receive fails with
 /// `resource_exhausted`.
 using Allocator = std::function<Tensor(const TensorSpec&)>;
