@@ -17,6 +17,16 @@ class Callback {
   virtual void run() = 0;
 };
 
+template <class F>
+class CallbackOf final : public Callback {
+ public:
+  explicit CallbackOf(F function) : function_(std::move(function)) {}
+  void run() override { function_(); }
+
+ private:
+  F function_;
+};
+
 /// The side of an operation that Work sees.
 template <class T>
 class Source {
@@ -27,6 +37,8 @@ class Source {
   virtual bool claim() noexcept = 0;
   /// Moves the claimed result out of an operation that has ended.
   virtual Result<T> take() = 0;
+  /// Reserves the place of the one callback. True only once.
+  virtual bool claim_callback() noexcept = 0;
   /// Keeps the operation alive until `callback` has run.
   virtual void on_done(std::unique_ptr<Callback> callback) = 0;
   virtual void release(bool detached) noexcept = 0;
@@ -86,15 +98,18 @@ class [[nodiscard]] Work {
   /// effect, or kept for `cancel`. Throws Exception if the result was already taken.
   template <class F>
   void on_done(F&& callback) {
-    struct Adaptor final : detail::Callback {
-      Adaptor(detail::Source<T>* from, F&& to) : source(from), function(std::forward<F>(to)) {}
-      void run() override { function(source->take()); }
-      detail::Source<T>* source;
-      std::decay_t<F> function;
+    auto pass = [source = source_, function = std::forward<F>(callback)]() mutable {
+      function(source->take());
     };
-    auto adaptor = std::make_unique<Adaptor>(source_, std::forward<F>(callback));
-    if (source_ == nullptr || !source_->claim()) throw Exception(detail::result_taken_error());
-    source_->on_done(std::move(adaptor));
+    set_callback(std::move(pass), true);
+  }
+
+  /// Runs `callback()` as `on_done` would, but leaves the result here for `wait`, and dropping the
+  /// Work acts as usual. An event loop can thus take the result on its own thread, or not at all.
+  /// An operation has room for one callback, from this or from `on_done`.
+  template <class F>
+  void on_ready(F&& callback) {
+    set_callback(std::forward<F>(callback), false);
   }
 
   /// Lets the operation run and throws its result away. A detached send that fails ends its
@@ -105,6 +120,16 @@ class [[nodiscard]] Work {
   [[nodiscard]] bool valid() const noexcept { return source_ != nullptr; }
 
  private:
+  template <class F>
+  void set_callback(F&& function, bool takes_result) {
+    auto callback =
+        std::make_unique<detail::CallbackOf<std::decay_t<F>>>(std::forward<F>(function));
+    if (source_ == nullptr || !source_->claim_callback() || (takes_result && !source_->claim())) {
+      throw Exception(detail::result_taken_error());
+    }
+    source_->on_done(std::move(callback));
+  }
+
   void release(bool detached) noexcept {
     if (source_ != nullptr) std::exchange(source_, nullptr)->release(detached);
   }

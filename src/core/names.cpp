@@ -83,7 +83,7 @@ Exception::Exception(Error error) : std::runtime_error(error.message()), error_(
 
 Error detail::result_taken_error() {
   return {.code = Errc::invalid_argument,
-          .cause = "this Work is empty, or its result has already been taken"};
+          .cause = "this Work is empty, or its result or its callback has already been taken"};
 }
 
 }  // namespace manyworld

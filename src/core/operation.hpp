@@ -117,6 +117,7 @@ class OperationOf : public Operation, public Source<T> {
     if (!ended() && !inherited()) request_cancel();
   }
   bool claim() noexcept final { return !claimed_.exchange(true, std::memory_order_relaxed); }
+  bool claim_callback() noexcept final { return !has_callback_.exchange(true); }
   Result<T> take() final {
     if (!ended()) return forked_error();
     if (error_) return *error_;
@@ -138,6 +139,7 @@ class OperationOf : public Operation, public Source<T> {
 
  private:
   std::atomic<bool> claimed_{false};
+  std::atomic<bool> has_callback_{false};
   std::unique_ptr<Error> error_;
 };
 
