@@ -62,6 +62,12 @@ std::string format_bytes(std::size_t bytes) {
   return std::to_string(bytes) + " B";
 }
 
+/// Without the library's "rank 1 lost: ", since the lines number senders by their worlds.
+std::string reason_in(const mw::Error& error) {
+  constexpr std::string_view prefix = "rank 1 lost: ";
+  return error.cause.substr(error.cause.starts_with(prefix) ? prefix.size() : 0);
+}
+
 mw::ManagerOptions leader_options() {
   // The leader tells of each loss itself, so the library's warning would only repeat it.
   if (::secure_getenv("MANYWORLD_LOG") != nullptr) return {};
@@ -216,7 +222,7 @@ class Leader {
     const std::optional<mw::Duration> noticed =
         before == Phase::struck ? ledger.tally().outages.back().time_to_notice : std::nullopt;
     tell((noticed ? "Noticed after " + format_duration(*noticed) : "Unexpected") + ": " +
-         error.message());
+         reason_in(error));
   }
 
   void show_progress() {
@@ -224,10 +230,10 @@ class Leader {
     std::ostringstream line;
     for (Sender& one : std::span(senders_).first(std::min(senders_.size(), max_columns))) {
       const std::uint64_t messages = one.ledger.tally().messages;
-      line << "    " << one.world.name() << std::setw(7)
-           << "+" + std::to_string(messages - std::exchange(one.messages_shown, messages));
+      const std::uint64_t fresh = messages - std::exchange(one.messages_shown, messages);
+      line << "    " << one.world.name() << ':' << std::setw(6) << fresh;
     }
-    tell(line.str() + (senders_.size() > max_columns ? " messages ..." : " messages"));
+    tell(line.str() + (senders_.size() > max_columns ? " ... messages/s" : " messages/s"));
     next_progress_ += 1s * (1 + (Clock::now() - next_progress_) / 1s);
   }
 

@@ -26,7 +26,7 @@ constexpr auto grace = mw::default_leave_timeout + 5s;
 void prepare_process() {
   // A closed standard stream's number would go to one of the library's sockets.
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    if (::fcntl(stream, F_GETFD) < 0) ::open("/dev/null", O_RDWR);
+    if (::fcntl(stream, F_GETFD) < 0) ::open("/dev/null", O_RDWR | O_CLOEXEC);
   }
   // A script's background job inherits SIGINT as ignored, and the first process of a container
   // gets only the signals that it handles.
