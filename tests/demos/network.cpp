@@ -1,0 +1,71 @@
+// Builds namespaces, veth pairs and a bridge with iproute2.
+#include "network.hpp"
+
+#include <unistd.h>
+
+#include <stdexcept>
+
+namespace manyworld::test {
+namespace {
+
+std::string namespace_name(const std::string& role) {
+  return "manyworld-test-" + std::to_string(::getpid()) + "-" + role;
+}
+
+std::string host_namespace(int host) { return namespace_name("host" + std::to_string(host)); }
+std::string switch_namespace() { return namespace_name("switch"); }
+std::string switch_port(int host) { return "port" + std::to_string(host); }
+
+/// Throws std::runtime_error with the command's own words if it fails.
+void ip(const Words& arguments) {
+  tools::Child child(
+      {.argv = Words{"ip"} + arguments, .capture = tools::Capture::output_and_errors});
+  if (child.wait_for(patience).value_or(tools::ExitStatus{}).success()) return;
+  std::string command = "ip";
+  for (const std::string& argument : arguments) command += " " + argument;
+  throw std::runtime_error("`" + command + "` failed: " + child.read_line(0s).value_or(""));
+}
+
+}  // namespace
+
+Network::~Network() {
+  for (const std::string& name : namespaces_) EXPECT_NO_THROW(ip({"netns", "delete", name}));
+}
+
+std::optional<std::string> Network::create(int hosts) {
+  const auto add_namespace = [this](const std::string& name) {
+    ip({"netns", "add", name});
+    namespaces_.push_back(name);
+  };
+  try {
+    const std::string hub = switch_namespace();
+    add_namespace(hub);
+    ip({"-n", hub, "link", "add", "name", "bridge0", "up", "type", "bridge"});
+    for (int host = 0; host < hosts; ++host) {
+      const std::string name = host_namespace(host);
+      add_namespace(name);
+      ip({"-n", hub, "link", "add", "name", switch_port(host), "up", "master", "bridge0", "type",
+          "veth", "peer", "name", "eth0", "netns", name});
+      ip({"-n", name, "address", "add", address(host) + "/24", "dev", "eth0"});
+      ip({"-n", name, "link", "set", "eth0", "up"});
+      ip({"-n", name, "link", "set", "lo", "up"});
+    }
+  } catch (const std::runtime_error& error) {
+    return error.what();
+  }
+  return std::nullopt;
+}
+
+std::string Network::address(int host) { return "192.0.2." + std::to_string(host + 1); }
+
+Words Network::on(int host) { return {"ip", "netns", "exec", host_namespace(host)}; }
+
+void Network::cut(int host) {
+  ip({"-n", switch_namespace(), "link", "set", switch_port(host), "nomaster"});
+}
+
+void Network::heal(int host) {
+  ip({"-n", switch_namespace(), "link", "set", switch_port(host), "master", "bridge0"});
+}
+
+}  // namespace manyworld::test
