@@ -18,7 +18,6 @@ if(TARGET manyworld_gloo)
   target_sources(manyworld_bench PRIVATE systems/gloo.cpp)
   target_compile_definitions(manyworld_bench PRIVATE MANYWORLD_BENCH_GLOO)
   target_link_libraries(manyworld_bench PRIVATE manyworld_gloo_library)
-  add_dependencies(manyworld_bench manyworld_gloo)
 endif()
 
 if(MANYWORLD_BUILD_TESTS)

@@ -17,7 +17,6 @@ install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/manyworld
 set(package_has_gloo FALSE)
 if(TARGET manyworld_gloo)
   set(package_has_gloo TRUE)
-  set_property(TARGET manyworld_gloo APPEND PROPERTY INSTALL_RPATH "$ORIGIN/..")
   install(TARGETS manyworld_gloo
           LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/manyworld COMPONENT manyworld_runtime)
 endif()

@@ -17,7 +17,5 @@ foreach(way find_package add_subdirectory)
                    -DWORK_DIR=${CMAKE_CURRENT_BINARY_DIR}/${way} -DCONFIG=$<CONFIG>
                    -DGENERATOR=${CMAKE_GENERATOR} -DCOMPILER=${CMAKE_CXX_COMPILER}
                    -P ${CMAKE_CURRENT_SOURCE_DIR}/check.cmake)
-  set_tests_properties(Embedding.${way} PROPERTIES TIMEOUT 900 LABELS embedding)
+  set_tests_properties(Embedding.${way} PROPERTIES TIMEOUT 300 LABELS embedding)
 endforeach()
-# It compiles the whole library again, so let it start first and run beside the other tests.
-set_tests_properties(Embedding.add_subdirectory PROPERTIES COST 1000)

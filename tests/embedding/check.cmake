@@ -13,23 +13,23 @@ if(gloo IN_LIST backends)
   set(with_gloo ON)
 endif()
 
+file(REMOVE_RECURSE ${WORK_DIR})
 if(WAY STREQUAL find_package)
   # The package is moved after installing, and its private dependencies cannot be found.
-  file(REMOVE_RECURSE ${WORK_DIR})
   run(${CMAKE_COMMAND} --install ${BINARY_DIR} --config ${CONFIG} --prefix ${WORK_DIR}/installed)
   file(RENAME ${WORK_DIR}/installed "${WORK_DIR}/moved prefix")
   set(options "-DCMAKE_PREFIX_PATH=${WORK_DIR}/moved prefix" -DCMAKE_DISABLE_FIND_PACKAGE_spdlog=ON
               -DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON)
 else()
-  # Objects are kept between runs. Libraries are not, so that one that is no longer built is missed.
-  file(REMOVE_RECURSE ${build}/manyworld/lib)
+  set(ENV{CMAKE_CXX_COMPILER_LAUNCHER}
+      "sh;${CMAKE_CURRENT_LIST_DIR}/reuse_objects.sh;${BINARY_DIR};${build}/manyworld")
   set(options -DMANYWORLD_SOURCE_DIR=${SOURCE_DIR})
 endif()
 
 run(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR}/consumer -B ${build} -G ${GENERATOR}
     --no-warn-unused-cli -DCMAKE_CXX_COMPILER=${COMPILER} -DMANYWORLD_WITH_GLOO=${with_gloo}
     -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON -DCMAKE_DISABLE_FIND_PACKAGE_CLI11=ON ${options})
-run(${CMAKE_COMMAND} --build ${build} --target consumer --parallel 2)
+run(${CMAKE_COMMAND} --build ${build} --target consumer --parallel 1)
 
 foreach(backend IN LISTS backends)
   execute_process(COMMAND ${build}/consumer ${backend} OUTPUT_VARIABLE output
