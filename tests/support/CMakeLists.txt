@@ -1,0 +1,20 @@
+# What the conformance and chaos suites share. It uses the public API alone.
+
+add_library(manyworld_test_support STATIC
+  fixture.cpp member.cpp payloads.cpp proxy.cpp routes.cpp sockets.cpp usage.cpp wait.cpp)
+target_include_directories(manyworld_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
+target_link_libraries(manyworld_test_support
+  PUBLIC manyworld::manyworld GTest::gtest Threads::Threads)
+if(MANYWORLD_SANITIZE)
+  target_compile_definitions(manyworld_test_support PUBLIC MANYWORLD_TEST_SANITIZED)
+endif()
+if(TARGET manyworld_gloo_library)
+  target_compile_definitions(manyworld_test_support PUBLIC MANYWORLD_TEST_GLOO)
+endif()
+
+# Test bodies gain nothing from the optimiser, which triples the time that they take to compile.
+target_compile_options(manyworld_test_support INTERFACE -O0)
+
+# An object library, so that its getaddrinfo is linked whether or not a test refers to it.
+add_library(manyworld_test_names OBJECT names.cpp)
+target_link_libraries(manyworld_test_names PUBLIC manyworld_test_support ${CMAKE_DL_LIBS})

@@ -1,0 +1,31 @@
+// The routes that the parameterised suites run on.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "manyworld/options.hpp"
+
+namespace manyworld::test {
+
+inline const std::size_t default_inline_limit = WorldOptions{}.inline_limit;
+
+/// The options that select a route, and where the bytes must then go.
+struct RouteCase {
+  std::string name;
+  Backend backend = Backend::automatic;
+  std::size_t inline_limit = 0;
+  /// What must carry headers, and payloads up to `inline_limit`.
+  Route link = Route::shm;
+  /// What must carry larger payloads.
+  Route payload = Route::shm;
+};
+
+/// Every link and channel in this build, each set up to carry all payloads. The first is `auto`.
+std::vector<RouteCase> every_route();
+
+/// Each route twice: with every payload offered, and with small ones sent with their header.
+std::vector<RouteCase> every_route_offered_and_inline();
+
+}  // namespace manyworld::test
