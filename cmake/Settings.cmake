@@ -15,6 +15,9 @@ if(MANYWORLD_SANITIZE)
   add_compile_options(-fsanitize=${MANYWORLD_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${MANYWORLD_SANITIZE})
+  if(MANYWORLD_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    add_compile_options(-Wno-tsan)  # Asio has fences, beside the locks that TSan does see.
+  endif()
 endif()
 
 find_package(Threads REQUIRED)

@@ -250,8 +250,15 @@ bool Inbound::on_header(const FrameHeader& header, ByteReader& body) {
 }
 
 void Inbound::on_withdraw(std::uint64_t offer) {
-  const auto found = std::ranges::find(offers_, offer, &Parcel::offer);
-  if (found != offers_.end()) throw_away(**found, FrameType::withdrawn);
+  const auto unanswered = [&](const Arrival& arrival) {
+    const auto& parcel = static_cast<const Parcel&>(arrival);
+    return parcel.offer == offer && parcel.stage <= Stage::allocating;
+  };
+  if (Arrival* queued = matcher_.queued().find(unanswered)) {
+    throw_away(static_cast<Parcel&>(*queued), FrameType::withdrawn);
+  } else if (Arrival* matched = matcher_.matched().find(unanswered)) {
+    static_cast<Parcel*>(matched)->withdraw_asked = true;
+  }
 }
 
 void Inbound::end() {

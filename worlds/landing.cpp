@@ -149,6 +149,7 @@ void Inbound::on_no_memory(Parcel& parcel, const Error& cause) {
     matcher_.finish(parcel);
     session_.fail(*op, error);
     matcher_.put_back(parcel);
+    if (!parcel.whole && parcel.withdraw_asked) return throw_away(parcel, FrameType::withdrawn);
     if (!parcel.whole) {
       offers_.insert(std::ranges::upper_bound(offers_, parcel.sequence, {}, &Parcel::sequence),
                      &parcel);

@@ -61,23 +61,26 @@ void Matcher::match(Arrival& arrival, Receive& receive) noexcept {
   drop(arrival);
   arrival.receive = &receive;
   receive.matched = true;
-  matched_.push_back(arrival);
+  // In header order, which a message that was put back has to find.
+  Arrival* after = nullptr;
+  for (Arrival* other = matched_.last(); other != nullptr && other->sequence > arrival.sequence;
+       other = other->previous) {
+    after = other;
+  }
+  matched_.insert_before(after, arrival);
 }
 
 bool Matcher::in_turn(const Arrival& arrival) const noexcept {
-  // A message that was put back can be matched after its successors, so compare sequences.
-  for (const Arrival* other = matched_.first(); other != nullptr && other != &arrival;
-       other = other->next) {
-    if (other->tag == arrival.tag && other->sequence < arrival.sequence) return false;
+  for (const Arrival* other = matched_.first();
+       other != nullptr && other->sequence < arrival.sequence; other = other->next) {
+    if (other->tag == arrival.tag) return false;
   }
   return true;
 }
 
 Arrival* Matcher::successor(const Arrival& matched) noexcept {
   Arrival* other = matched.next;
-  while (other != nullptr && (other->tag != matched.tag || other->sequence < matched.sequence)) {
-    other = other->next;
-  }
+  while (other != nullptr && other->tag != matched.tag) other = other->next;
   return other;
 }
 

@@ -37,6 +37,10 @@ void Outbound::cancel(SendOp& op, Errc why) {
   if (op.stage == Stage::queued) {
     queue_.remove(op);
     give_up(op, why);
+  } else if (op.stage == Stage::offered && op.abandoned && why == Errc::timeout) {
+    // A withdrawal would let later messages close the gap before the session ends.
+    offers_.erase(op.offer);
+    give_up(op, why);
   } else if (op.stage == Stage::offered && !op.withdrawing) {
     op.withdrawing = why;
     session_.writer().queue(FrameType::withdraw, op.offer);

@@ -73,7 +73,7 @@ void Parcel::reset() noexcept {
   offer = 0;
   tensors.clear();
   made_by = nullptr;
-  in_place = prefetched = discarded = false;
+  in_place = prefetched = discarded = withdraw_asked = false;
   cursor = {};
 }
 

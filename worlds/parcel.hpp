@@ -53,6 +53,8 @@ struct Parcel : Arrival {
   bool prefetched = false;
   /// Nobody wants it, but its payload is still on the way.
   bool discarded = false;
+  /// The sender asked too late, which counts after all if the match comes undone.
+  bool withdraw_asked = false;
   PayloadCursor cursor;
 };
 

@@ -217,15 +217,19 @@ void Session::write(Lock& lock) {
   if (writing_ || !live()) return;
   writing_ = true;
   std::size_t spent = 0;
-  while ((more_to_write_ = writer_.batch_bytes() != 0 || load_batch())) {
-    if (spent >= Link::max_step) break;
-    const auto copy = [&] { return writer_.write_to(*link_); };
-    const bool bulk = writer_.batch_bytes() > bulk_bytes;
-    const std::size_t bytes = bulk ? lock.unlocked(copy) : copy();
-    if (bytes == 0 || !live()) break;
-    traffic_ += bulk ? 1 : 0;
-    spent += std::max(bytes, step_cost);
-    if (writer_.batch_bytes() == 0) outbound_.on_written();
+  try {
+    while ((more_to_write_ = writer_.batch_bytes() != 0 || load_batch())) {
+      if (spent >= Link::max_step) break;
+      const auto copy = [&] { return writer_.write_to(*link_); };
+      const bool bulk = writer_.batch_bytes() > bulk_bytes;
+      const std::size_t bytes = bulk ? lock.unlocked(copy) : copy();
+      if (bytes == 0 || !live()) break;
+      traffic_ += bulk ? 1 : 0;
+      spent += std::max(bytes, step_cost);
+      if (writer_.batch_bytes() == 0) outbound_.on_written();
+    }
+  } catch (const std::exception& failure) {
+    end(error(Errc::resource_exhausted, "cannot write to rank ", rank_, ": ", failure.what()));
   }
   writing_ = false;
   if (ended()) release_if_idle();

@@ -25,6 +25,8 @@ class MANYWORLD_API World {
  public:
   World() = default;
 
+  // Default options use parentheses, since GCC 12 destroys braced ones twice inside a co_await.
+
   /// Ends when there is a session with every other rank. Until one call has succeeded it is enough
   /// that the world has ever formed. A timeout names the missing ranks and the last dial error.
   Work<void> wait_ready(const WaitOptions& options = {}) const;
@@ -32,16 +34,17 @@ class MANYWORLD_API World {
   /// Sends zero or more tensors as one message. Per peer and tag, messages arrive in order, whole
   /// and at most once. Success means that the tensors may be changed again, not that the peer has
   /// read them. A send may wait for its receive.
-  Work<void> send(const TensorList& tensors, int dst, const SendOptions& options = {}) const;
+  Work<void> send(const TensorList& tensors, int dst,
+                  const SendOptions& options = SendOptions()) const;
 
   /// Receives the oldest message with the tag into new tensors.
-  Work<Message> recv(int src, const RecvOptions& options = {}) const;
+  Work<Message> recv(int src, const RecvOptions& options = RecvOptions()) const;
 
   /// Receives into `buffers`, which may be strided but may not overlap. If their number, dtypes or
   /// shapes differ from the message's, it fails with `mismatch`, they are untouched and the message
   /// stays queued. After a loss in mid-transfer their contents are unspecified.
   Work<Message> recv_into(const TensorList& buffers, int src,
-                          const RecvOptions& options = {}) const;
+                          const RecvOptions& options = RecvOptions()) const;
 
   /// Throws away the messages with `tag` that have come from `src` and that no receive has matched.
   /// Their sends succeed. Returns how many there were.

@@ -20,6 +20,7 @@ class List {
   [[nodiscard]] std::size_t size() const noexcept { return size_; }
   /// Null if the list is empty.
   [[nodiscard]] T* first() const noexcept { return first_; }
+  [[nodiscard]] T* last() const noexcept { return last_; }
 
   /// A null `position` is the end.
   void insert_before(T* position, T& item) noexcept {

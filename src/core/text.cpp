@@ -22,7 +22,10 @@ std::size_t printable_length(std::string_view text) {
     if ((byte(i) & 0xc0U) != 0x80) return 0;
   }
   const bool c1_control = byte(0) == 0xc2 && byte(1) < 0xa0;
-  return c1_control ? 0 : length;
+  const bool overlong = (byte(0) == 0xe0 && byte(1) < 0xa0) || (byte(0) == 0xf0 && byte(1) < 0x90);
+  const bool no_character =
+      (byte(0) == 0xed && byte(1) >= 0xa0) || (byte(0) == 0xf4 && byte(1) >= 0x90);
+  return c1_control || overlong || no_character ? 0 : length;
 }
 
 }  // namespace
