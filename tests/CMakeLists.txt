@@ -35,7 +35,7 @@ function(manyworld_add_test)
     PROPERTIES TIMEOUT ${arg_TIMEOUT} ${arg_PROPERTIES})
 endfunction()
 
-foreach(suite support unit scripts conformance chaos demos adaptors embedding)
+foreach(suite support unit scripts conformance chaos gpu demos adaptors embedding)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${suite}/CMakeLists.txt)
     add_subdirectory(${suite})
   endif()

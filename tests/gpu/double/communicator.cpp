@@ -1,0 +1,204 @@
+// Implements Communicator.
+#include "communicator.hpp"
+
+#include <chrono>
+#include <cstdlib>
+#include <utility>
+
+namespace gpu_double {
+namespace {
+
+/// The GPU memory that a rank was measured to take.
+constexpr std::size_t communicator_bytes = std::size_t{18} << 20U;
+
+constexpr unsigned sends = 1;
+constexpr unsigned receives = 2;
+
+unsigned mirrored(unsigned directions) {
+  return ((directions & sends) != 0 ? receives : 0) | ((directions & receives) != 0 ? sends : 0);
+}
+
+std::size_t host_hash() {
+  const char* text = std::getenv("NCCL_HOSTID");
+  return std::hash<std::string>{}(text != nullptr ? text : "");
+}
+
+struct LastError {
+  std::mutex mutex;
+  std::string text;
+};
+
+}  // namespace
+
+int nccl_version() {
+  const auto version = static_cast<int>(setting(Setting::nccl_version));
+  return version != 0 ? version : NCCL_VERSION_CODE;
+}
+
+ncclResult_t fail(ncclResult_t code, const std::string& text) {
+  const std::lock_guard lock(immortal<LastError>().mutex);
+  immortal<LastError>().text = text;
+  return code;
+}
+
+std::string last_error() {
+  const std::lock_guard lock(immortal<LastError>().mutex);
+  return immortal<LastError>().text;
+}
+
+Communicator::Communicator(Context& context, int size, int rank, bool blocking, int max_ctas)
+    : context_(context),
+      fabric_(std::make_shared<Fabric>(size, rank)),
+      blocking_(blocking),
+      max_ctas_(max_ctas) {
+  count(Gauge::communicators, 1);
+}
+
+ncclResult_t Communicator::start(Lock& lock, std::function<ncclResult_t()> job) {
+  state_ = ncclInProgress;
+  in_progress_ = true;
+  std::thread([self = shared_from_this(), job = std::move(job)] {
+    delay(Setting::latency_us);
+    const ncclResult_t result = job();
+    const Lock job_lock = lock_driver();
+    self->state_ = result;
+    notify();
+  }).detach();
+  if (!blocking_) return ncclInProgress;
+  wait(lock, [this] { return state_ != ncclInProgress; });
+  return poll();
+}
+
+ncclResult_t Communicator::poll() {
+  if (state_ != ncclInProgress) {
+    in_progress_ = false;
+    for (const auto& stream : unsettled_streams_) --stream->nccl_calls_in_progress;
+    unsettled_streams_.clear();
+  }
+  return state_;
+}
+
+ncclResult_t Communicator::init(Lock& lock, const ncclUniqueId& id) {
+  return start(lock, [this, id] { return meet(id); });
+}
+
+ncclResult_t Communicator::meet(const ncclUniqueId& id) {
+  if (!fabric_->attach(id)) return fail(ncclSystemError, "the root could not be reached");
+  if (size() > 1) spend(Setting::init_budget, 1, &fabric_->aborted());
+  if (fabric_->aborted()) return ncclInternalError;
+  {
+    // Not even an abort ends this wait, which is inside the driver.
+    Lock lock = lock_driver();
+    wait_for(lock, context_.nccl_kernels);
+    if (context_.free_bytes() < communicator_bytes) {
+      return fail(ncclUnhandledCudaError, "Cuda failure 2 'out of memory'");
+    }
+    used_bytes_ = communicator_bytes;
+    context_.used_bytes += used_bytes_;
+  }
+  Seat& mine = fabric_->seat(rank());
+  if (mine.present) violation("two ranks of one communicator have the same number");
+  mine.version = nccl_version();
+  mine.max_ctas = max_ctas_;
+  mine.physical_device = context_.physical;
+  mine.host = host_hash();
+  mine.present = true;
+  for (int peer = 0; peer < size(); ++peer) fabric_->ring(peer);
+  for (int peer = 0; peer < size(); ++peer) {
+    const Seat& theirs = fabric_->seat(peer);
+    if (!fabric_->await([&] { return theirs.present.load(); })) return ncclInternalError;
+    if (theirs.version != mine.version) {
+      return fail(ncclInvalidUsage, "Mismatched NCCL version detected");
+    }
+    if (peer != rank() && theirs.host == mine.host &&
+        theirs.physical_device == mine.physical_device) {
+      return fail(ncclInvalidUsage, "Duplicate GPU detected");
+    }
+    if (theirs.max_ctas != mine.max_ctas) violation("the ranks differ in maxCTAs");
+  }
+  return ncclSuccess;
+}
+
+ncclResult_t Communicator::launch(Lock& lock, Batch batch) {
+  unsettled_streams_ = batch.streams;
+  for (const auto& stream : unsettled_streams_) ++stream->nccl_calls_in_progress;
+  return start(lock, [this, batch = std::move(batch)] {
+    if (!self_transfers_match(rank(), batch.transfers)) {
+      return fail(ncclInvalidUsage, "a send to self and its receive do not match");
+    }
+    const ncclResult_t result = connect(batch);
+    if (result == ncclSuccess) enqueue(batch);
+    return result;
+  });
+}
+
+// The first transfer in a direction connects it. The two sides swap one message for all directions
+// that are new in their groups, so these have to mirror each other.
+ncclResult_t Communicator::connect(const Batch& batch) {
+  std::map<int, unsigned> wishes;
+  for (const Transfer& transfer : batch.transfers) {
+    const unsigned direction = transfer.sending ? sends : receives;
+    if (transfer.peer != rank() && (connections_[transfer.peer].directions & direction) == 0) {
+      wishes[transfer.peer] |= direction;
+    }
+  }
+  if (wishes.empty()) return ncclSuccess;
+  spend(Setting::connect_budget, 1, &fabric_->aborted());
+  if (fabric_->aborted()) return ncclInternalError;
+  for (const auto& [peer, wish] : wishes) {
+    fabric_->pipe(rank(), peer).wishes[connections_[peer].rounds] = wish;
+    fabric_->ring(peer);
+  }
+  for (const auto& [peer, wish] : wishes) {
+    Connections& connections = connections_[peer];
+    const auto& theirs = fabric_->pipe(peer, rank()).wishes[connections.rounds++];
+    // Wishes that do not fit hang, which is the kindest of what NCCL does with them.
+    const unsigned fitting = mirrored(wish);
+    if (!fabric_->await([&] { return theirs == fitting; })) return ncclInternalError;
+    connections.directions |= wish;
+  }
+  return ncclSuccess;
+}
+
+void Communicator::enqueue(const Batch& batch) {
+  Lock lock = lock_driver();
+  wait(lock, [this] { return context_.blocked_aborts == 0; });
+  // The kernels of one communicator run in one order, whatever their streams.
+  Marks after{last_kernel_};
+  for (const auto& stream : batch.streams) after.push_back(stream->tail());
+  count(Gauge::nccl_kernels, 1);
+  last_kernel_ = batch.streams.front()->enqueue(
+      [fabric = fabric_, transfers = batch.transfers] {
+        run_kernel(*fabric, transfers);
+        count(Gauge::nccl_kernels, -1);
+      },
+      std::move(after));
+  for (std::size_t i = 1; i < batch.streams.size(); ++i) {
+    batch.streams[i]->enqueue({}, {last_kernel_});
+  }
+  std::erase_if(context_.nccl_kernels, [](const Mark& mark) { return mark.reached(); });
+  context_.nccl_kernels.push_back(last_kernel_);
+}
+
+void Communicator::abort(Lock& lock) {
+  fabric_->abort();
+  notify();
+  wait(lock, [this] { return state_ != ncclInProgress; });
+  poll();
+  destroy(lock);
+  lock.unlock();
+  std::this_thread::sleep_for(std::chrono::milliseconds(setting(Setting::abort_ms)));
+  lock.lock();
+}
+
+// Freeing the communicator's memory waits for all work on the device, as any cuMemFree does.
+void Communicator::destroy(Lock& lock) {
+  ++context_.blocked_aborts;
+  wait_for(lock, context_.all_work());
+  --context_.blocked_aborts;
+  notify();
+  context_.used_bytes -= std::exchange(used_bytes_, 0);
+  count(Gauge::communicators, -1);
+}
+
+}  // namespace gpu_double

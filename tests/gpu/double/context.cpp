@@ -1,0 +1,93 @@
+// Implements contexts and streams.
+#include "context.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+#include <utility>
+
+namespace gpu_double {
+namespace {
+
+/// A stream's thread ends when idle, so that tests which count threads see none of the double's.
+constexpr std::chrono::milliseconds linger{10};
+
+}  // namespace
+
+bool Mark::reached() const { return !stream || stream->finished() >= ticket; }
+
+void wait_for(Lock& lock, const Marks& marks) {
+  wait(lock, [marks] { return std::ranges::all_of(marks, &Mark::reached); });
+}
+
+std::shared_ptr<Stream> Context::make_stream(bool blocking) {
+  std::erase_if(streams, [](const auto& stream) { return stream.expired(); });
+  auto stream = std::make_shared<Stream>(*this, blocking);
+  streams.push_back(stream);
+  return stream;
+}
+
+Marks Context::all_work() const {
+  Marks marks;
+  for (const auto& weak : streams) {
+    if (const auto stream = weak.lock()) marks.push_back(stream->tail());
+  }
+  return marks;
+}
+
+std::size_t Context::free_bytes() const {
+  const auto total = static_cast<std::size_t>(setting(Setting::memory_mib)) << 20U;
+  return total - std::min(total, used_bytes);
+}
+
+Marks Stream::implicit_order() const {
+  if (!blocking_) return {};
+  const bool legacy = this == context_.legacy_stream.get();
+  Marks marks = legacy ? context_.all_work() : Marks{context_.legacy_stream->tail()};
+  std::erase_if(marks, [&](const Mark& mark) {
+    return mark.reached() || mark.stream.get() == this || !mark.stream->blocking_;
+  });
+  return marks;
+}
+
+Mark Stream::enqueue(std::function<void()> work, Marks after) {
+  for (Mark& mark : implicit_order()) after.push_back(std::move(mark));
+  items_.push_back({std::move(work), std::move(after)});
+  ++queued_;
+  if (!std::exchange(has_thread_, true)) {
+    std::thread([self = shared_from_this()] { self->run(); }).detach();
+  }
+  has_items_.notify_one();
+  return tail();
+}
+
+Mark Stream::record() { return implicit_order().empty() ? tail() : enqueue({}); }
+
+void Stream::require_settled(const char* call) const {
+  if (nccl_calls_in_progress > 0) {
+    violation(std::string(call) + " on a stream whose NCCL call was not polled to ncclSuccess");
+  }
+}
+
+void Stream::run() {
+  Lock lock = lock_driver();
+  while (has_items_.wait_for(lock, linger, [this] { return !items_.empty(); })) {
+    lock.unlock();
+    delay(Setting::latency_us);
+    lock.lock();
+    while (!items_.empty()) {
+      Item item = std::move(items_.front());
+      items_.pop_front();
+      wait_for(lock, item.after);
+      lock.unlock();
+      if (item.work) item.work();
+      item.work = nullptr;
+      lock.lock();
+      ++finished_;
+      notify();
+    }
+  }
+  has_thread_ = false;
+}
+
+}  // namespace gpu_double

@@ -1,0 +1,193 @@
+// The driver's entry points for streams, events, host functions and the application's kernels.
+#include <map>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <utility>
+
+#include "context.hpp"
+
+namespace gpu_double {
+namespace {
+
+struct Event {
+  Context* context = nullptr;
+  /// An event that was never recorded counts as reached.
+  Mark mark{};
+};
+
+/// A module has one kernel, which does nothing. Its handle is also the kernel's.
+struct Module {
+  std::string image;
+  bool launched = false;
+};
+
+struct Handles {
+  std::map<CUstream, std::shared_ptr<Stream>> streams;
+  std::map<std::pair<std::thread::id, Context*>, std::shared_ptr<Stream>> per_thread_streams;
+  std::map<CUevent, Event> events;
+  std::map<CUmodule, Module> modules;
+};
+
+Handles& handles() { return immortal<Handles>(); }
+
+template <class Map>
+auto& find_in(Map& map, typename Map::key_type handle, const char* kind) {
+  const auto found = map.find(handle);
+  if (found == map.end()) violation(std::string("use of a destroyed or unknown ") + kind);
+  return found->second;
+}
+
+Event& find_event(CUevent handle) { return find_in(handles().events, handle, "event"); }
+
+}  // namespace
+
+std::shared_ptr<Stream> find_stream(CUstream handle) {
+  if (handle != nullptr && handle != CU_STREAM_LEGACY && handle != CU_STREAM_PER_THREAD) {
+    return find_in(handles().streams, handle, "stream");
+  }
+  Context* context = current_context();
+  if (context == nullptr) violation("use of a default stream with no current context");
+  if (handle != CU_STREAM_PER_THREAD) return context->legacy_stream;
+  auto& stream = handles().per_thread_streams[{std::this_thread::get_id(), context}];
+  if (!stream) stream = context->make_stream(true);
+  return stream;
+}
+
+}  // namespace gpu_double
+
+using namespace gpu_double;
+
+CUresult cuStreamCreate(CUstream* stream, unsigned int flags) {
+  if (const CUresult error = check_context()) return error;
+  if (flags > CU_STREAM_NON_BLOCKING) return CUDA_ERROR_INVALID_VALUE;
+  const Lock lock = lock_driver();
+  *stream = new_handle<CUstream>();
+  handles().streams[*stream] = current_context()->make_stream(flags == CU_STREAM_DEFAULT);
+  count(Gauge::streams, 1);
+  return CUDA_SUCCESS;
+}
+
+// Queued work still runs.
+CUresult cuStreamDestroy(CUstream stream) {
+  if (const CUresult error = check_context()) return error;
+  const Lock lock = lock_driver();
+  find_stream(stream)->require_settled("cuStreamDestroy");
+  if (handles().streams.erase(stream) == 0) return CUDA_ERROR_INVALID_HANDLE;
+  count(Gauge::streams, -1);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  if (const CUresult error = check_context()) return error;
+  const Lock lock = lock_driver();
+  *context = reinterpret_cast<CUcontext>(&find_stream(stream)->context());
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamQuery(CUstream stream) {
+  if (const CUresult error = check_context()) return error;
+  const Lock lock = lock_driver();
+  return find_stream(stream)->record().reached() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+  if (const CUresult error = check_context()) return error;
+  Lock lock = lock_driver();
+  wait_for(lock, {find_stream(stream)->record()});
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned int /*flags*/) {
+  if (const CUresult error = check_context()) return error;
+  const Lock lock = lock_driver();
+  const auto stream = find_stream(handle);
+  stream->require_settled("cuStreamWaitEvent");
+  stream->enqueue({}, {find_event(event).mark});
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned int /*flags*/) {
+  if (const CUresult error = check_context()) return error;
+  const Lock lock = lock_driver();
+  *event = new_handle<CUevent>();
+  handles().events[*event] = {current_context()};
+  count(Gauge::events, 1);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event_handle, CUstream stream_handle) {
+  if (const CUresult error = check_context()) return error;
+  const Lock lock = lock_driver();
+  Event& event = find_event(event_handle);
+  const auto stream = find_stream(stream_handle);
+  if (&stream->context() != event.context) return CUDA_ERROR_INVALID_HANDLE;
+  stream->require_settled("cuEventRecord");
+  event.mark = stream->record();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent event) {
+  if (!initialised()) return CUDA_ERROR_NOT_INITIALIZED;
+  const Lock lock = lock_driver();
+  return find_event(event).mark.reached() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+  if (const CUresult error = check_context()) return error;
+  Lock lock = lock_driver();
+  wait_for(lock, {find_event(event).mark});
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent event) {
+  if (const CUresult error = check_context()) return error;
+  const Lock lock = lock_driver();
+  find_event(event);
+  handles().events.erase(event);
+  count(Gauge::events, -1);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void* argument) {
+  if (const CUresult error = check_context()) return error;
+  const Lock lock = lock_driver();
+  const auto stream = find_stream(handle);
+  stream->require_settled("cuLaunchHostFunc");
+  stream->enqueue([=] { function(argument); });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  if (const CUresult error = check_context()) return error;
+  const Lock lock = lock_driver();
+  *module = new_handle<CUmodule>();
+  handles().modules[*module] = {static_cast<const char*>(image)};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  if (const CUresult error = check_context()) return error;
+  const Lock lock = lock_driver();
+  const std::string& image = find_in(handles().modules, module, "module").image;
+  if (image.find(std::string(".entry ") + name + "()") == std::string::npos) {
+    return CUDA_ERROR_NOT_FOUND;  // Only PTX kernels without parameters are modelled.
+  }
+  *function = reinterpret_cast<CUfunction>(module);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned int /*grid_x*/, unsigned int /*grid_y*/,
+                        unsigned int /*grid_z*/, unsigned int /*block_x*/, unsigned int /*block_y*/,
+                        unsigned int /*block_z*/, unsigned int /*shared_bytes*/, CUstream handle,
+                        void** /*parameters*/, void** /*extra*/) {
+  if (const CUresult error = check_context()) return error;
+  Lock lock = lock_driver();
+  Module& module = find_in(handles().modules, reinterpret_cast<CUmodule>(function), "kernel");
+  // The first launch loads the kernel, which cannot happen while an NCCL kernel is on the device.
+  if (!std::exchange(module.launched, true)) wait_for(lock, current_context()->nccl_kernels);
+  const auto stream = find_stream(handle);
+  stream->require_settled("cuLaunchKernel");
+  stream->enqueue({});
+  return CUDA_SUCCESS;
+}

@@ -1,0 +1,232 @@
+// NCCL's entry points: they check how they are used, and gather calls into groups.
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "communicator.hpp"
+
+namespace gpu_double {
+namespace {
+
+using Communicators = std::map<ncclComm_t, std::shared_ptr<Communicator>>;
+
+struct Group {
+  int depth = 0;
+  ncclResult_t error = ncclSuccess;
+  std::map<ncclComm_t, Batch> batches;
+};
+thread_local Group group;
+
+std::shared_ptr<Communicator> find_communicator(ncclComm_t handle, const std::string& call) {
+  const auto found = immortal<Communicators>().find(handle);
+  if (found == immortal<Communicators>().end()) {
+    violation(call + " on a communicator that was aborted or destroyed");
+  }
+  if (found->second->owner() != std::this_thread::get_id()) {
+    violation(call + " from another thread than the communicator's owner");
+  }
+  return found->second;
+}
+
+std::shared_ptr<Communicator> find_idle(ncclComm_t handle, const std::string& call) {
+  std::shared_ptr<Communicator> communicator = find_communicator(handle, call);
+  if (communicator->in_progress()) {
+    violation(call + " before the previous call was polled to ncclSuccess");
+  }
+  return communicator;
+}
+
+/// With no current context, NCCL would quietly make one on device 0.
+Context& require_context(const std::string& call) {
+  if (check_context() != CUDA_SUCCESS) violation(call + " with no current CUDA context");
+  if (group.depth > 0) violation(call + " inside a group is not modelled");
+  return *current_context();
+}
+
+/// Zero if the type is not known.
+std::size_t size_of(ncclDataType_t type) {
+  switch (type) {
+    case ncclInt8:
+    case ncclUint8:
+      return 1;
+    case ncclFloat16:
+    case ncclBfloat16:
+      return 2;
+    case ncclInt32:
+    case ncclUint32:
+    case ncclFloat32:
+      return 4;
+    case ncclInt64:
+    case ncclUint64:
+    case ncclFloat64:
+      return 8;
+    default:
+      return 0;
+  }
+}
+
+/// NCCL checks no pointer, so a bad one would be an illegal access that ruins the context.
+Region reachable_region(const void* buffer, std::size_t size, const Context& context, Use use) {
+  if (size == 0) return {};
+  const auto region = find_region(reinterpret_cast<CUdeviceptr>(buffer), size, context, use);
+  const Block* block = region ? region->block() : nullptr;
+  if (!region || !block || (block->kind == Block::Kind::device && block->context != &context)) {
+    violation("an NCCL buffer that the communicator's device cannot reach");
+  }
+  return *region;
+}
+
+ncclResult_t add_transfer(bool sending, const void* buffer, std::size_t count, ncclDataType_t type,
+                          int peer, ncclComm_t handle, cudaStream_t stream_handle) {
+  if (handle == nullptr) return fail(ncclInvalidArgument, "the communicator is null");
+  const Lock lock = lock_driver();
+  const auto communicator = find_idle(handle, sending ? "ncclSend" : "ncclRecv");
+  if (const ncclResult_t error = communicator->poll()) return error;
+  if (size_of(type) == 0) return fail(ncclInvalidArgument, "invalid type");
+  if (peer < 0 || peer >= communicator->size()) return fail(ncclInvalidArgument, "invalid peer");
+  const std::shared_ptr<Stream> stream = find_stream(stream_handle);
+  if (&stream->context() != &communicator->context()) {
+    return fail(ncclUnhandledCudaError, "Cuda failure 'invalid resource handle'");
+  }
+  const std::size_t size = count * size_of(type);
+  Batch& batch = group.batches[handle];
+  batch.transfers.push_back(
+      {sending, peer,
+       reachable_region(buffer, size, stream->context(), sending ? Use::read : Use::write), size});
+  if (std::ranges::count(batch.streams, stream) == 0) batch.streams.push_back(stream);
+  return ncclSuccess;
+}
+
+/// Ends the group that a single call opens for itself.
+ncclResult_t end_call(ncclResult_t result) {
+  if (result != ncclSuccess) group.error = result;
+  const ncclResult_t ended = ncclGroupEnd();
+  return result != ncclSuccess ? result : ended;
+}
+
+}  // namespace
+}  // namespace gpu_double
+
+using namespace gpu_double;
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = nccl_version();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  return start_root(*id) ? ncclSuccess : fail(ncclSystemError, "the root could not listen");
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* given) {
+  Context& context = require_context("ncclCommInitRankConfig");
+  *handle = nullptr;
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  const unsigned int magic = config.magic;
+  if (given != nullptr) std::memcpy(&config, given, std::min(given->size, sizeof(config)));
+  if (config.magic != magic) return fail(ncclInvalidArgument, "the config is not initialised");
+  if (config.maxCTAs != NCCL_CONFIG_UNDEF_INT && config.maxCTAs <= 0) {
+    return fail(ncclInvalidArgument, "invalid maxCTAs");
+  }
+  if (rank < 0 || rank >= size) return fail(ncclInvalidArgument, "invalid rank");
+  if (const char* text = std::getenv("NCCL_COMM_BLOCKING")) config.blocking = std::atoi(text);
+
+  Lock lock = lock_driver();
+  const auto communicator =
+      std::make_shared<Communicator>(context, size, rank, config.blocking != 0, config.maxCTAs);
+  *handle = new_handle<ncclComm_t>();
+  immortal<Communicators>()[*handle] = communicator;
+  return communicator->init(lock, id);
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t* handle, int size, ncclUniqueId id, int rank) {
+  return ncclCommInitRankConfig(handle, size, id, rank, nullptr);
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
+  if (handle == nullptr) return fail(ncclInvalidArgument, "the communicator is null");
+  const Lock lock = lock_driver();
+  *state = find_communicator(handle, "ncclCommGetAsyncError")->poll();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t handle) {
+  if (handle == nullptr) return ncclSuccess;
+  require_context("ncclCommAbort");
+  Lock lock = lock_driver();
+  const auto communicator = find_communicator(handle, "ncclCommAbort");
+  immortal<Communicators>().erase(handle);
+  communicator->abort(lock);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t handle) {
+  if (handle == nullptr) return ncclSuccess;
+  require_context("ncclCommDestroy");
+  Lock lock = lock_driver();
+  const auto communicator = find_idle(handle, "ncclCommDestroy");
+  if (const ncclResult_t error = communicator->poll()) return error;  // Only an abort frees it now.
+  immortal<Communicators>().erase(handle);
+  communicator->destroy(lock);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupStart() {
+  ++group.depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  if (group.depth == 0) return fail(ncclInvalidUsage, "ncclGroupEnd outside a group");
+  if (--group.depth > 0) return ncclSuccess;
+  Group ended = std::exchange(group, {});
+  if (ended.error != ncclSuccess) return ended.error;
+  Lock lock = lock_driver();
+  ncclResult_t result = ncclSuccess;
+  for (auto& [handle, batch] : ended.batches) {
+    const ncclResult_t launched = find_idle(handle, "ncclGroupEnd")->launch(lock, std::move(batch));
+    if (result == ncclSuccess) result = launched;
+  }
+  return result;
+}
+
+ncclResult_t ncclSend(const void* buffer, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t handle, cudaStream_t stream) {
+  ncclGroupStart();
+  return end_call(add_transfer(true, buffer, count, type, peer, handle, stream));
+}
+
+ncclResult_t ncclRecv(void* buffer, size_t count, ncclDataType_t type, int peer, ncclComm_t handle,
+                      cudaStream_t stream) {
+  ncclGroupStart();
+  return end_call(add_transfer(false, buffer, count, type, peer, handle, stream));
+}
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  switch (result) {
+    case ncclSuccess:
+      return "no error";
+    case ncclUnhandledCudaError:
+      return "unhandled cuda error";
+    case ncclSystemError:
+      return "unhandled system error";
+    case ncclInternalError:
+      return "internal error";
+    case ncclInvalidArgument:
+      return "invalid argument";
+    case ncclInvalidUsage:
+      return "invalid usage";
+    case ncclInProgress:
+      return "NCCL operation in progress";
+    default:
+      return "unknown result code";
+  }
+}
+
+const char* ncclGetLastError(ncclComm_t /*handle*/) {
+  thread_local std::string text;
+  text = last_error();
+  return text.c_str();
+}
