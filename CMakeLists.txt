@@ -6,6 +6,7 @@ option(MANYWORLD_BUILD_EXAMPLES "Build the demos" ${PROJECT_IS_TOP_LEVEL})
 option(MANYWORLD_BUILD_BENCHMARKS "Build manyworld_bench" ${PROJECT_IS_TOP_LEVEL})
 option(MANYWORLD_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(MANYWORLD_WITH_GLOO "Build the Gloo module if Gloo is found" ON)
+option(MANYWORLD_WITH_CUDA "Build GPU support if the CUDA toolkit and nccl.h are found" ON)
 option(MANYWORLD_WERROR "Treat warnings as errors" OFF)
 set(MANYWORLD_SANITIZE "" CACHE STRING "The value of -fsanitize=, such as address,undefined or thread")
 

@@ -40,20 +40,36 @@ target_link_libraries(manyworld_core PRIVATE spdlog::spdlog Threads::Threads)
 
 manyworld_add_layer(link src/link USES core SOURCES
   address.cpp description.cpp dialer.cpp exchange.cpp frame.cpp handshake.cpp listener.cpp
-  resolver.cpp ring.cpp shm_link.cpp shm_setup.cpp tcp_link.cpp)
+  rendezvous.cpp resolver.cpp ring.cpp shm_link.cpp shm_setup.cpp tcp_link.cpp)
 
-manyworld_add_layer(channel src/channel USES core SOURCES communicator.cpp module.cpp)
+if(MANYWORLD_HAS_CUDA)
+  set(gpu_sources cuda/cuda_gpu.cpp cuda/driver.cpp)
+  set(gpu_channels cuda_ipc/cuda_ipc_channel.cpp cuda_ipc/staging.cpp nccl/nccl_channel.cpp
+                   nccl/nccl_library.cpp)
+else()
+  set(gpu_sources absent.cpp)
+  set(gpu_channels gpu_absent.cpp)
+endif()
+
+manyworld_add_layer(gpu src/gpu USES core SOURCES memory.cpp tensor_copy.cpp ${gpu_sources})
+
+manyworld_add_layer(channel src/channel USES core link gpu SOURCES
+  communicator.cpp gpu_profile.cpp module.cpp ${gpu_channels})
+if(MANYWORLD_HAS_CUDA)
+  target_link_libraries(manyworld_gpu PRIVATE manyworld_cuda_headers)
+  target_link_libraries(manyworld_channel PRIVATE manyworld_cuda_headers)
+endif()
 target_link_libraries(manyworld_channel PRIVATE ${CMAKE_DL_LIBS})
 
 manyworld_add_layer(watchdog watchdog USES core SOURCES liveness.cpp watchdog.cpp)
 
-manyworld_add_layer(worlds worlds USES core link channel watchdog SOURCES
-  api.cpp connector.cpp context.cpp directory.cpp inbound.cpp inbox.cpp landing.cpp manager.cpp
-  matcher.cpp member.cpp operations.cpp outbound.cpp parcel.cpp ports.cpp progress.cpp roster.cpp
-  send_queue.cpp session.cpp slot.cpp world.cpp)
+manyworld_add_layer(worlds worlds USES core link gpu channel watchdog SOURCES
+  api.cpp channels.cpp connector.cpp context.cpp departure.cpp directory.cpp inbound.cpp inbox.cpp
+  landing.cpp manager.cpp matcher.cpp member.cpp operations.cpp outbound.cpp parcel.cpp placement.cpp
+  ports.cpp progress.cpp roster.cpp send_queue.cpp session.cpp slot.cpp world.cpp)
 
 set(MANYWORLD_LAYERS
-    manyworld_core manyworld_link manyworld_channel manyworld_watchdog manyworld_worlds)
+    manyworld_core manyworld_link manyworld_gpu manyworld_channel manyworld_watchdog manyworld_worlds)
 
 add_library(manyworld SHARED)
 add_library(manyworld::manyworld ALIAS manyworld)
@@ -74,6 +90,7 @@ if(TARGET manyworld_gloo_library)
     ${PROJECT_SOURCE_DIR}/src/channel/gloo/gloo_channel.cpp
     ${PROJECT_SOURCE_DIR}/src/channel/gloo/module.cpp)
   manyworld_expose_headers(manyworld_gloo PRIVATE channel src/channel)
+  manyworld_expose_headers(manyworld_gloo PRIVATE link src/link)
   manyworld_hide_symbols(manyworld_gloo)
   target_link_libraries(manyworld_gloo PRIVATE manyworld_gloo_library Threads::Threads)
   set_target_properties(manyworld_gloo PROPERTIES

@@ -1,4 +1,4 @@
-# Compiler settings, output folders and the optional Gloo, for every target in this project.
+# Compiler settings, output folders and the optional Gloo and CUDA, for every target in this project.
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -33,5 +33,23 @@ if(MANYWORLD_WITH_GLOO)
       INTERFACE_INCLUDE_DIRECTORIES ${MANYWORLD_GLOO_INCLUDE_DIR})
   else()
     message(STATUS "Gloo was not found (libgloo-dev): building without the gloo backend")
+  endif()
+endif()
+
+# Only the headers are needed: the CUDA driver and NCCL are loaded when a GPU is first used.
+set(MANYWORLD_HAS_CUDA OFF)
+if(MANYWORLD_WITH_CUDA)
+  set(toolkits ${CUDAToolkit_ROOT} ENV CUDAToolkit_ROOT ENV CUDA_HOME ENV CUDA_PATH)
+  find_path(MANYWORLD_CUDA_INCLUDE_DIR cuda_runtime.h HINTS ${toolkits} PATHS /usr/local/cuda
+            PATH_SUFFIXES include)
+  find_path(MANYWORLD_NCCL_INCLUDE_DIR nccl.h HINTS ENV NCCL_HOME ${MANYWORLD_CUDA_INCLUDE_DIR}
+            PATH_SUFFIXES include)
+  if(MANYWORLD_CUDA_INCLUDE_DIR AND MANYWORLD_NCCL_INCLUDE_DIR)
+    set(MANYWORLD_HAS_CUDA ON)
+    add_library(manyworld_cuda_headers INTERFACE IMPORTED)
+    target_include_directories(manyworld_cuda_headers INTERFACE
+      ${MANYWORLD_CUDA_INCLUDE_DIR} ${MANYWORLD_NCCL_INCLUDE_DIR})
+  else()
+    message(STATUS "The CUDA toolkit or nccl.h was not found: building without GPU support")
   endif()
 endif()

@@ -16,7 +16,7 @@ void Liveness::excuse(Duration pause, TimePoint now) noexcept {
 
 Liveness::Health Liveness::health(TimePoint now, bool transferring) const noexcept {
   if (now >= expiry(heard_, limits_.timeout)) return Health::silent;
-  if (transferring && now >= expiry(transferred_, limits_.transfer_timeout)) return Health::stalled;
+  if (transferring && now >= stall_time()) return Health::stalled;
   return Health::alive;
 }
 
@@ -27,8 +27,8 @@ bool Liveness::take_heartbeat(TimePoint now) noexcept {
 }
 
 TimePoint Liveness::next_check(bool transferring) const noexcept {
-  return std::min({heartbeat_, expiry(heard_, limits_.timeout),
-                   transferring ? expiry(transferred_, limits_.transfer_timeout) : never});
+  return std::min(
+      {heartbeat_, expiry(heard_, limits_.timeout), transferring ? stall_time() : never});
 }
 
 // On a grid, so that the heartbeats of many worlds share one wake-up. The check that comes

@@ -29,6 +29,13 @@ class Liveness {
   void heard(TimePoint now) noexcept { heard_ = std::max(heard_, now); }
   /// An incoming transfer has started or moved.
   void transferred(TimePoint now) noexcept { transferred_ = std::max(transferred_, now); }
+  /// A GPU channel is being set up, which can take many seconds the first time. Until it is, or for
+  /// half a minute, transfers cannot stall.
+  void connecting(TimePoint now) noexcept { patient_until_ = now + std::chrono::seconds(30); }
+  void connected(TimePoint now) noexcept {
+    patient_until_ = {};
+    transferred(now);
+  }
   /// This process itself did not run for `pause`, so that time is not held against the peer.
   void excuse(Duration pause, TimePoint now) noexcept;
 
@@ -43,12 +50,16 @@ class Liveness {
   [[nodiscard]] TimePoint expiry(TimePoint since, Duration limit) const noexcept {
     return later(later(since, limit), limits_.clock_lag);
   }
+  [[nodiscard]] TimePoint stall_time() const noexcept {
+    return std::max(expiry(transferred_, limits_.transfer_timeout), patient_until_);
+  }
   void schedule_heartbeat(TimePoint now) noexcept;
 
   Limits limits_;
   TimePoint heard_;
   TimePoint transferred_;
   TimePoint heartbeat_;
+  TimePoint patient_until_{};
 };
 
 }  // namespace manyworld::detail

@@ -5,15 +5,18 @@ namespace manyworld::detail {
 
 using namespace std::chrono_literals;
 
-Terms terms_for(const Settings& settings, std::uint64_t incarnation) {
+Terms terms_for(const Settings& settings, const Communicator& communicator,
+                std::uint64_t incarnation) {
   const WorldOptions& options = settings.options;
   std::string veto;
   if (!options.shared_memory) veto = cat("rank ", options.rank, " has shared_memory off");
   if (options.backend == Backend::tcp) veto = "the backend is tcp";
-  return {incarnation, settings.timeout, std::move(veto), options.socket_directory};
+  return {incarnation, settings.timeout, std::move(veto), options.socket_directory,
+          communicator.profile()};
 }
 
-std::optional<Refusal> check_hello(const Settings& settings, const Hello& hello) {
+std::optional<Refusal> check_hello(const Settings& settings, const Communicator& communicator,
+                                   const Hello& hello) {
   const WorldOptions& own = settings.options;
   if (hello.to_rank != own.rank) {
     return Refusal{RefusalCode::unknown_world,
@@ -32,6 +35,9 @@ std::optional<Refusal> check_hello(const Settings& settings, const Hello& hello)
   }
   if (hello.rank <= own.rank || hello.rank >= own.size || hello.incarnation == 0) {
     return Refusal{RefusalCode::incompatible, cat("rank ", hello.rank, " is out of range")};
+  }
+  if (std::string objection = communicator.objection_to(hello.profile); !objection.empty()) {
+    return Refusal{RefusalCode::incompatible, std::move(objection)};
   }
   return {};
 }
@@ -103,7 +109,7 @@ void Connector::dial(const Member::Action& action) {
     return member_.on_dial_failed(rank, {RefusalCode::not_yet, error.what()}, Clock::now(),
                                   actions_);
   }
-  plan.terms = terms_for(settings_, parts_.incarnation);
+  plan.terms = terms_for(settings_, parts_.context->communicator, parts_.incarnation);
   plan.hello = [weak, rank, incarnation = action.incarnation](const Endpoint& local) {
     Hello hello;
     enter(weak, [&](Connector& self) { hello = self.make_hello(rank, incarnation, local); });
@@ -162,7 +168,8 @@ Verdict Connector::review(const Hello& hello, const Endpoint& local) {
   if (hello.to_incarnation != 0 && hello.to_incarnation != parts_.incarnation) {
     return Refusal{RefusalCode::not_yet, "another process has that address now"};
   }
-  if (auto refusal = check_hello(settings_, hello)) return refuse(hello, std::move(*refusal));
+  if (auto refusal = check_hello(settings_, parts_.context->communicator, hello))
+    return refuse(hello, std::move(*refusal));
 
   reap(hello.rank);
   tick();
@@ -175,7 +182,7 @@ Verdict Connector::review(const Hello& hello, const Endpoint& local) {
   if (!directory_ && !member_.expects(hello.rank, hello.incarnation)) {
     return Refusal{RefusalCode::not_yet, "it has not heard of this member from the host"};
   }
-  return terms_for(settings_, parts_.incarnation);
+  return terms_for(settings_, parts_.context->communicator, parts_.incarnation);
 }
 
 Verdict Connector::refuse(const Hello& hello, Refusal refusal) {

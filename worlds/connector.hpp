@@ -19,9 +19,11 @@
 namespace manyworld::detail {
 
 /// This side's terms for a world with these settings.
-Terms terms_for(const Settings& settings, std::uint64_t incarnation);
+Terms terms_for(const Settings& settings, const Communicator& communicator,
+                std::uint64_t incarnation);
 /// Why `hello` can never, or not now, be for rank `rank` of a world with these settings.
-std::optional<Refusal> check_hello(const Settings& settings, const Hello& hello);
+std::optional<Refusal> check_hello(const Settings& settings, const Communicator& communicator,
+                                   const Hello& hello);
 
 class Connector : public std::enable_shared_from_this<Connector> {
  public:

@@ -100,7 +100,7 @@ Context::Context(Settings checked, Communicator routes, std::shared_ptr<ControlL
                                                 log->write(LogLevel::error, "world ", quoted(name),
                                                            ": a callback threw: ", what);
                                               })),
-      pool(std::make_shared<BufferPool>(settings.options.pool_limit)) {}
+      memory(settings.options.pool_limit, communicator.gpu()) {}
 
 void Context::retire(const std::shared_ptr<Context>& context, std::shared_ptr<void> resource) {
   if (!resource) return;

@@ -6,10 +6,11 @@
 #include <string>
 
 #include "channel/communicator.hpp"
-#include "core/buffer_pool.hpp"
+
 #include "core/control_loop.hpp"
 #include "core/log.hpp"
 #include "core/process.hpp"
+#include "gpu/memory.hpp"
 #include "link/address.hpp"
 #include "manyworld/options.hpp"
 #include "worlds/roster.hpp"
@@ -76,7 +77,7 @@ struct Context {
   const std::shared_ptr<ControlLoop> loop;
   const std::shared_ptr<Log> log;
   const std::shared_ptr<SerialQueue> callbacks;
-  const std::shared_ptr<BufferPool> pool;
+  const Memory memory;
   const Birth birth;
   /// These two are set before any session exists.
   std::weak_ptr<SessionOwner> owner;

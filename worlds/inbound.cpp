@@ -200,10 +200,10 @@ bool Inbound::on_frame(const FrameHeader& header, ByteReader& body) {
   } else if (header.type == FrameType::withdraw) {
     on_withdraw(id);
   } else {
-    if (moving_.empty() || session_.route() != session_.link_route()) return false;
-    filling_ = moving_.front();
+    filling_ = find_moving(id);
+    if (filling_ == nullptr || filling_->route != session_.routes().link) return false;
     const std::size_t missing = filling_->description.payload_bytes - filling_->cursor.passed();
-    if (filling_->offer != id || header.payload_bytes > missing) return false;
+    if (header.payload_bytes > missing) return false;
     payload_left_ = header.payload_bytes;
   }
   return true;
@@ -212,10 +212,13 @@ bool Inbound::on_frame(const FrameHeader& header, ByteReader& body) {
 bool Inbound::on_header(const FrameHeader& header, ByteReader& body) {
   const bool offered = header.type == FrameType::offer;
   Parcel& parcel = new_parcel();
+  const Routes& routes = session_.routes();
   bool valid = true;
+  parcel.route = routes.link;
   if (offered) {
     parcel.offer = body.get<std::uint64_t>();
-    valid = parcel.offer != 0 && body.get<Route>() == session_.route();
+    parcel.route = body.get<Route>();
+    valid = parcel.offer != 0 && (parcel.route == routes.host || parcel.route == routes.gpu.route);
   }
   parcel.cost = message_overhead + body.remaining() + header.payload_bytes;
   valid = valid && decode_description(body, parcel.description);
@@ -225,6 +228,9 @@ bool Inbound::on_header(const FrameHeader& header, ByteReader& body) {
   if (!valid || !matcher_.arrive(parcel, std::exchange(next_uses_want_, 0))) {
     recycle(parcel);
     return false;
+  }
+  for (TensorSpec& spec : parcel.description.specs) {
+    if (spec.device.type != DeviceType::cpu) spec.device = session_.context().communicator.device();
   }
 
   if (offered) {
@@ -241,11 +247,11 @@ bool Inbound::on_header(const FrameHeader& header, ByteReader& body) {
 
   parcel.stage = Stage::moving;
   match_waiting(parcel);
-  parcel.land(*session_.context().pool);
+  parcel.land_on_host(session_.context().memory);
   if (refusing_) throw_away(parcel, FrameType::declined);
   filling_ = &parcel;
   payload_left_ = bytes;
-  if (bytes == 0) on_whole(parcel, session_.link_route());
+  if (bytes == 0) on_whole(parcel);
   return true;
 }
 

@@ -12,6 +12,8 @@
 
 namespace manyworld::detail {
 
+struct Placement;
+
 /// The memory that unread messages hold.
 struct Backlog {
   /// Against the window.
@@ -49,7 +51,7 @@ class Inbound {
                               : filling_->cursor.peek(filling_->destination(), payload_left_);
   }
   void on_payload(std::size_t bytes);
-  void on_transfer_finished();
+  void on_transfer_finished(std::uint64_t offer);
 
   /// This member is leaving: fails waiting receives with `error`, and turns all messages away.
   void refuse_all(const Error& error);
@@ -84,12 +86,14 @@ class Inbound {
   void advance(Parcel& parcel);
   void fetch(Parcel& parcel);
   void accept(Parcel& parcel);
-  void on_whole(Parcel& parcel, Route route);
+  void on_whole(Parcel& parcel);
+  [[nodiscard]] Device side_of(const Parcel& parcel) const;
+  [[nodiscard]] Parcel* find_moving(std::uint64_t offer) const;
+  [[nodiscard]] Parcel* find(std::uint64_t sequence) const;
   /// False if the payload is already where it is wanted.
   bool convert(Parcel& parcel, const std::shared_ptr<const Allocator>& allocator);
   void run_on_worker_for(Parcel& parcel, const std::shared_ptr<const Allocator>& allocator);
-  void on_worker_done(std::uint64_t sequence, const Allocator* allocator,
-                      Result<std::vector<Tensor>>& made);
+  void on_placed(Parcel& parcel, const Placement& placement, Result<std::vector<Tensor>>& made);
   void on_no_memory(Parcel& parcel, const Error& cause);
 
   Parcel& new_parcel();
@@ -101,7 +105,7 @@ class Inbound {
   std::uint64_t next_uses_want_ = 0;
   /// Queued offers that have had no answer, oldest first.
   std::deque<Parcel*> offers_;
-  /// Accepted offers, in the order in which their payloads come.
+  /// Accepted offers whose payload is not whole yet, oldest first.
   std::deque<Parcel*> moving_;
   Parcel* filling_ = nullptr;
   std::size_t payload_left_ = 0;
@@ -110,6 +114,8 @@ class Inbound {
   /// Parcels that will never be delivered, but whose memory the link or a channel may still write.
   List<Arrival> doomed_;
   List<Arrival> spare_;
+  /// Made at first use. Being serial, it needs one worker however many messages wait for it.
+  std::shared_ptr<SerialQueue> placements_;
 };
 
 }  // namespace manyworld::detail

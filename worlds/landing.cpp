@@ -1,9 +1,13 @@
 // The receiving half of a session: how a payload gets to the memory where it is wanted.
 //
-// It lands directly in the buffers of a `recv_into`, or in what the allocator made for an offer.
-// Otherwise it lands in the pool, and is copied on if need be. The program's allocator and large
-// copies run on workers.
+// It arrives on one side: in host memory, or on the world's GPU. There it lands directly in the
+// buffers of a `recv_into`, or in what the allocator made for an offer. Otherwise it lands in a
+// pool, and is copied on if need be. The program's allocator, CUDA and large copies run on a
+// worker.
+#include <algorithm>
+
 #include "worlds/inbound.hpp"
+#include "worlds/placement.hpp"
 #include "worlds/session.hpp"
 
 namespace manyworld::detail {
@@ -21,16 +25,25 @@ void Inbound::advance(Parcel& parcel) {
   }
 }
 
+Device Inbound::side_of(const Parcel& parcel) const {
+  const bool on_gpu = parcel.route == session_.routes().gpu.route;
+  return on_gpu ? session_.context().communicator.device() : Device{};
+}
+
 void Inbound::fetch(Parcel& parcel) {
   const Context& context = session_.context();
-  const auto& allocator =
-      parcel.op() != nullptr ? parcel.op()->allocator : context.settings.allocator;
-  if (allocator) {
+  const RecvOp* op = parcel.op();
+  const Device side = side_of(parcel);
+  const bool stays = parcel.wanted_on(side);
+  const auto& allocator = op != nullptr ? op->allocator : context.settings.allocator;
+  parcel.in_place = parcel.can_land_in_place(side);
+  const bool plain = side.type == DeviceType::cpu && stays && !allocator;
+  if (parcel.in_place ? op->buffers_free != nullptr : !plain) {
     parcel.stage = Stage::allocating;
-    return run_on_worker_for(parcel, allocator);
+    return run_on_worker_for(parcel, stays ? allocator : nullptr);
   }
   try {
-    parcel.land(*context.pool);
+    if (!parcel.in_place) parcel.land_on_host(context.memory);
   } catch (const Exception& error) {
     return on_no_memory(parcel, error.error());
   }
@@ -42,7 +55,18 @@ void Inbound::accept(Parcel& parcel) {
   if (moving_.empty()) session_.note_transfer();
   moving_.push_back(&parcel);
   session_.writer().queue(FrameType::accept, parcel.offer);
-  session_.start_transfer(Direction::incoming, parcel.offer, parcel.destination());
+  session_.channels().start(parcel.route, Direction::incoming, parcel.offer, parcel.destination());
+}
+
+Parcel* Inbound::find_moving(std::uint64_t offer) const {
+  const auto found = std::ranges::find(moving_, offer, &Parcel::offer);
+  return found != moving_.end() ? *found : nullptr;
+}
+
+Parcel* Inbound::find(std::uint64_t sequence) const {
+  const auto is_it = [&](const Arrival& arrival) { return arrival.sequence == sequence; };
+  Arrival* found = matcher_.matched().find(is_it);
+  return static_cast<Parcel*>(found != nullptr ? found : matcher_.queued().find(is_it));
 }
 
 void Inbound::on_payload(std::size_t bytes) {
@@ -50,22 +74,20 @@ void Inbound::on_payload(std::size_t bytes) {
   parcel.cursor.advance(bytes);
   payload_left_ -= bytes;
   if (parcel.offer != 0) session_.note_transfer();
-  if (parcel.cursor.passed() == parcel.description.payload_bytes) {
-    on_whole(parcel, session_.link_route());
-  }
+  if (parcel.cursor.passed() == parcel.description.payload_bytes) on_whole(parcel);
 }
 
-void Inbound::on_transfer_finished() {
+void Inbound::on_transfer_finished(std::uint64_t offer) {
   session_.note_transfer();
-  on_whole(*moving_.front(), session_.route());
+  on_whole(*find_moving(offer));
 }
 
-void Inbound::on_whole(Parcel& parcel, Route route) {
+void Inbound::on_whole(Parcel& parcel) {
   Tally& tally = session_.tally();
   ++tally.messages_received;
-  tally.on(route).received += parcel.description.payload_bytes;
+  tally.on(parcel.route).received += parcel.description.payload_bytes;
   if (parcel.offer != 0) {
-    moving_.pop_front();
+    moving_.erase(std::ranges::find(moving_, &parcel));
     session_.writer().queue(FrameType::done, parcel.offer);
   }
   if (parcel.discarded) {
@@ -82,12 +104,15 @@ bool Inbound::convert(Parcel& parcel, const std::shared_ptr<const Allocator>& al
   const RecvOp* op = parcel.op();
   if (op != nullptr && op->into) {
     if (parcel.in_place) return false;
-    if (parcel.description.payload_bytes <= max_copy_under_lock) {
-      copy_tensors(op->value.tensors, parcel.tensors);
+    if (parcel.description.payload_bytes <= max_copy_under_lock && parcel.wanted_on({}) &&
+        std::ranges::all_of(parcel.tensors, on_cpu)) {
+      for (std::size_t i = 0; i < parcel.tensors.size(); ++i) {
+        copy_elements(op->value.tensors[i], parcel.tensors[i]);
+      }
       parcel.in_place = true;
       return false;
     }
-  } else if (!allocator || allocator.get() == parcel.made_by) {
+  } else if (allocator ? allocator.get() == parcel.made_by : parcel.on_own_devices()) {
     return false;
   }
   parcel.stage = Stage::converting;
@@ -95,53 +120,62 @@ bool Inbound::convert(Parcel& parcel, const std::shared_ptr<const Allocator>& al
   return true;
 }
 
-// The job has its own copy of all it needs, since the parcel may be gone when it returns.
 void Inbound::run_on_worker_for(Parcel& parcel, const std::shared_ptr<const Allocator>& allocator) {
-  // Only a copy into the program's buffers keeps a failed receive from ending.
-  if (!allocator) session_.hold();
-  run_on_worker([session = session_.shared_from_this(), sequence = parcel.sequence, allocator,
-                 specs = parcel.description.specs, from = parcel.tensors,
-                 buffers = allocator ? std::vector<Tensor>() : parcel.op()->value.tensors,
-                 this]() mutable {
-    Result<std::vector<Tensor>> made = std::move(buffers);
+  Placement placement{session_.context().memory, parcel.description.specs, parcel.tensors,
+                      allocator};
+  if (const RecvOp* op = parcel.op(); op != nullptr && op->into) {
+    placement.buffers = op->value.tensors;
+    if (parcel.whole || parcel.in_place) placement.buffers_free = op->buffers_free;
+  }
+  if (!placements_) placements_ = std::make_shared<SerialQueue>();
+  placements_->post([this, session = session_.shared_from_this(), placement = std::move(placement),
+                     sequence = parcel.sequence, whole = parcel.whole, in_place = parcel.in_place,
+                     side = side_of(parcel)] {
+    Result<std::vector<Tensor>> made = std::vector<Tensor>();
+    bool holding = false;
     try {
-      if (allocator) made = run_allocator(*allocator, specs);
-      if (!from.empty()) copy_tensors(*made, from);
+      if (placement.buffers_free) placement.buffers_free->wait();
+      // The parcel may be gone by now. Only a copy into the program's buffers keeps a receive that
+      // fails from ending.
+      bool wanted = false;
+      session->with_lock([&] {
+        wanted = find(sequence) != nullptr;
+        holding = wanted && whole && placement.buffers;
+        if (holding) session->hold();
+      });
+      if (!wanted) return;
+      if (!in_place) made = whole ? placement.finish() : placement.make_landing(side);
     } catch (const Exception& error) {
       made = error.error();
+    } catch (const std::exception& error) {
+      made = Error{.code = Errc::resource_exhausted, .cause = error.what()};
     }
-    from.clear();
     session->with_lock([&] {
-      on_worker_done(sequence, allocator.get(), made);
-      if (!allocator) session->let_go();
+      if (Parcel* found = find(sequence)) on_placed(*found, placement, made);
+      if (holding) session->let_go();
     });
   });
 }
 
-void Inbound::on_worker_done(std::uint64_t sequence, const Allocator* allocator,
-                             Result<std::vector<Tensor>>& made) {
-  const auto is_it = [&](const Arrival& arrival) { return arrival.sequence == sequence; };
-  Arrival* found = matcher_.matched().find(is_it);
-  if (found == nullptr) found = matcher_.queued().find(is_it);
-  if (found == nullptr) return;
-  auto& parcel = static_cast<Parcel&>(*found);
+void Inbound::on_placed(Parcel& parcel, const Placement& placement,
+                        Result<std::vector<Tensor>>& made) {
   if (!made) return on_no_memory(parcel, made.error());
-
-  if (allocator == nullptr) {
+  if (parcel.whole && placement.buffers) {
     parcel.in_place = true;
   } else {
     parcel.tensors = std::move(*made);
-    parcel.made_by = allocator;
+    parcel.made_by = placement.allocator.get();
   }
-  if (parcel.stage == Stage::allocating) return accept(parcel);
+  if (!parcel.whole) return accept(parcel);
   parcel.stage = Stage::landed;
   advance(parcel);
 }
 
 void Inbound::on_no_memory(Parcel& parcel, const Error& cause) {
-  const Error error = session_.error(Errc::resource_exhausted, "no memory for a message from rank ",
+  const Error error = session_.error(cause.code, "no memory for a message from rank ",
                                      session_.rank(), ": ", cause.cause);
   parcel.stage = parcel.whole ? Stage::landed : Stage::offered;
+  parcel.in_place = false;
   if (!parcel.whole) parcel.tensors.clear();
   RecvOp* op = parcel.op();
   // Normally the receive fails and the message waits for the next one.

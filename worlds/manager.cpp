@@ -77,7 +77,7 @@ WorldImpl::Plan ManagerImpl::make_plan(const WorldOptions& options) {
       throw_error(Errc::invalid_argument, "the inbox belongs to another manager");
     }
   }
-  Communicator communicator(options.backend, options.inline_limit);
+  Communicator communicator(options);
 
   std::shared_ptr<Doors> doors;
   const bool host = options.rank == 0;
@@ -162,13 +162,14 @@ Verdict ManagerImpl::review(const Hello& hello, const Endpoint& local) {
     return Refusal{RefusalCode::unknown_world,
                    cat("unknown world: it does not host ", quoted(hello.world), " yet")};
   }
-  if (auto refusal = check_hello(invitation->plan.settings, hello)) return std::move(*refusal);
+  if (auto refusal = check_hello(invitation->plan.settings, invitation->plan.communicator, hello))
+    return std::move(*refusal);
   const auto count = accepted_counts_.find(invitation->handle.get());
   if (count != accepted_counts_.end() && count->second >= invitation->max_worlds) {
     return Refusal{RefusalCode::not_yet,
                    cat("it has accepted max_worlds (", invitation->max_worlds, ") already")};
   }
-  return terms_for(invitation->plan.settings, 0);
+  return terms_for(invitation->plan.settings, invitation->plan.communicator, 0);
 }
 
 void ManagerImpl::admit(const Hello& hello, const Terms& terms, Connection connection) {

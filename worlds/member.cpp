@@ -96,12 +96,15 @@ void Member::on_dial_failed(int rank, const Refusal& refusal, TimePoint now, Act
   const auto close = [&](Errc code, const std::string& cause) {
     actions.push_back({Kind::close, rank, 0, cause, code});
   };
-  const bool incompatible =
-      refusal.code == RefusalCode::wire_version || refusal.code == RefusalCode::incompatible;
+  // Another wire version may be a stranger on a member's old port. Any other objection comes from
+  // the incarnation that was dialled.
+  const bool incompatible = refusal.code == RefusalCode::incompatible ||
+                            (rank == 0 && refusal.code == RefusalCode::wire_version);
   if (refusal.code == RefusalCode::evicted) {
     close(Errc::evicted, cat("this member was evicted by rank ", rank));
-  } else if (rank == 0 && incompatible) {
-    close(Errc::incompatible, cat("refused by the host at ", target.address, ": ", refusal.text));
+  } else if (incompatible) {
+    close(Errc::incompatible,
+          cat("refused by rank ", rank, " at ", printable(target.address), ": ", refusal.text));
   } else if (rank == 0 && refusal.code == RefusalCode::rank_taken && held_rank_) {
     close(Errc::replaced,
           cat("this member was replaced while it was out of touch: ", refusal.text));

@@ -8,24 +8,31 @@
 namespace manyworld::detail {
 namespace {
 
-/// Throws Exception.
-void check_tensors(std::span<const Tensor> tensors) {
+/// Returns the GPU that some of them have elements on, or null. Throws Exception.
+const Gpu* check_tensors(std::span<const Tensor> tensors) {
   if (tensors.size() > max_tensors) {
     throw_error(Errc::invalid_argument, "a message has at most ", max_tensors, " tensors, not ",
                 tensors.size());
   }
+  const Gpu* gpu = nullptr;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
-    if (!tensors[i].defined()) throw_error(Errc::invalid_argument, "tensor ", i, " is undefined");
-    if (tensors[i].device().type != DeviceType::cpu) {
-      throw_error(Errc::unavailable, "tensor ", i, " is on ", to_string(tensors[i].device()),
-                  ", and only CPU tensors can travel");
+    const Tensor& tensor = tensors[i];
+    if (!tensor.defined()) throw_error(Errc::invalid_argument, "tensor ", i, " is undefined");
+    if (on_cpu(tensor) || tensor.nbytes() == 0) continue;
+    if (gpu == nullptr) gpu = &open_gpu(tensor.device());
+    if (gpu->device() != tensor.device()) {
+      throw_error(Errc::invalid_argument, "tensor ", i, " is on ", to_string(tensor.device()),
+                  " and an earlier one on ", to_string(gpu->device()),
+                  ", but a stream has one GPU");
     }
+    gpu->check_pointer(tensor.data());
   }
+  return gpu;
 }
 
-Tensor packed(const Tensor& tensor, BufferPool& pool) {
-  if (tensor.is_contiguous()) return tensor;
-  Tensor copy = allocate_tensor(tensor.shape(), tensor.dtype(), &pool);
+Tensor packed(const Tensor& tensor, const Memory& memory) {
+  if (tensor.is_contiguous() || !on_cpu(tensor)) return tensor;
+  Tensor copy = memory.on_host(tensor.shape(), tensor.dtype());
   copy_elements(copy, tensor);
   return copy;
 }
@@ -43,17 +50,20 @@ SendOp::SendOp(const Context& context, int rank, std::span<const Tensor> given,
   tag = options.tag;
   deadline = deadline_after(options.timeout);
   try {
-    check_tensors(given);
+    if (const Gpu* gpu = check_tensors(given)) {
+      written = gpu->mark(options.stream);
+      held = true;
+    }
     if (options.metadata.size() > max_metadata_bytes) {
       throw_error(Errc::invalid_argument, "metadata has at most ", max_metadata_bytes,
                   " bytes, not ", options.metadata.size());
     }
     if (given.size() == 1) {
-      only_ = packed(given[0], *context.pool);
+      only_ = packed(given[0], context.memory);
       tensors = {&only_, 1};
     } else {
       several_.reserve(given.size());
-      for (const Tensor& tensor : given) several_.push_back(packed(tensor, *context.pool));
+      for (const Tensor& tensor : given) several_.push_back(packed(tensor, context.memory));
       tensors = several_;
     }
   } catch (const Exception& error) {
@@ -62,8 +72,18 @@ SendOp::SendOp(const Context& context, int rank, std::span<const Tensor> given,
   }
   if (!options.metadata.empty()) metadata = options.metadata;
   for (const Tensor& tensor : tensors) payload_bytes += tensor.nbytes();
-  cost = message_overhead + description_bytes(metadata, tensors) +
-         (context.communicator.inlines(payload_bytes) ? payload_bytes : 0);
+  payload = tensors;
+  price(context.communicator.inlines(payload_bytes));
+}
+
+void SendOp::price(bool with_header) {
+  inlined = with_header;
+  cost = message_overhead + description_bytes(metadata, tensors) + (inlined ? payload_bytes : 0);
+}
+
+void SendOp::replace_payload(std::vector<Tensor> copies) {
+  copies_ = std::move(copies);
+  payload = copies_;
 }
 
 Poll SendOp::poll() { return session->poll(*this); }
@@ -85,7 +105,7 @@ RecvOp::RecvOp(const Context& context, int rank, std::optional<std::span<const T
     return;
   }
   try {
-    check_tensors(*buffers);
+    if (const Gpu* gpu = check_tensors(*buffers)) buffers_free = gpu->mark(options.stream);
     if (overlaps(*buffers)) {
       throw_error(Errc::invalid_argument, "some elements of the buffers overlap in memory");
     }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/operation.hpp"
+#include "gpu/gpu.hpp"
 #include "link/wire.hpp"
 #include "manyworld/message.hpp"
 #include "worlds/matcher.hpp"
@@ -57,22 +58,33 @@ struct Pending {
 
 class SendOp final : public OperationOf<void>, public Send, public Pending {
  public:
-  enum class Stage { queued, writing, offered, accepted };
+  enum class Stage { queued, copying, writing, offered, accepted };
 
-  /// Checks the arguments and packs strided tensors. If that fails, `refusal` is set.
+  /// Checks the arguments and packs strided CPU tensors. If that fails, `refusal` is set.
   SendOp(const Context& context, int rank, std::span<const Tensor> given,
          const SendOptions& options);
 
+  /// Settles whether it travels with its header, and so what it costs.
+  void price(bool with_header);
+  void replace_payload(std::vector<Tensor> copies);
+
   std::unique_ptr<Error> refusal;
-  /// Contiguous.
+  /// What the message is described by.
   std::span<const Tensor> tensors;
+  /// What moves: `tensors`, or copies of them. Once it is not held they are contiguous and on one
+  /// side.
+  std::span<const Tensor> payload;
+  /// When the GPU has finished writing `tensors`; null if it had at the start.
+  std::shared_ptr<const GpuEvent> written;
+  bool on_gpu = false;
+  bool inlined = false;
   std::string metadata;
   std::size_t payload_bytes = 0;
 
   Stage stage = Stage::queued;
   std::uint64_t offer = 0;
   PayloadCursor cursor;
-  /// Why it has asked the receiver to withdraw its offer.
+  /// Why it is to be given up as soon as that can be done.
   std::optional<Errc> withdrawing;
   /// An accepted offer ends once the receiver has all of it and the route has let go of it.
   bool acknowledged = false;
@@ -87,6 +99,7 @@ class SendOp final : public OperationOf<void>, public Send, public Pending {
 
   Tensor only_;
   std::vector<Tensor> several_;
+  std::vector<Tensor> copies_;
 };
 
 /// Where a delivered message stood in its session's queue, in case it has to go back.
@@ -105,6 +118,8 @@ class RecvOp final : public OperationOf<Message>, public Receive, public Pending
   std::unique_ptr<Error> refusal;
   /// The buffers are in `value.tensors`.
   bool into = false;
+  /// When the GPU has finished with them; null if it had at the start.
+  std::shared_ptr<const GpuEvent> buffers_free;
   std::shared_ptr<const Allocator> allocator;
   /// It was dropped, not detached, so its message must not be lost.
   bool returns_message = false;

@@ -16,7 +16,7 @@ constexpr std::size_t chunk_bytes = Link::max_step - 64;
 
 void add_payload(FrameWriter& writer, SendOp& op, std::size_t bytes) {
   while (bytes != 0) {
-    const Bytes part = op.cursor.peek(op.tensors, bytes);
+    const Bytes part = op.cursor.peek(op.payload, bytes);
     writer.add_payload(part);
     op.cursor.advance(part.size());
     bytes -= part.size();
@@ -27,7 +27,10 @@ void add_payload(FrameWriter& writer, SendOp& op, std::size_t bytes) {
 
 void Outbound::post(SendOp& op) {
   const std::size_t limit = session_.context().settings.options.max_pending_sends;
-  if (unfinished() < limit) return queue_.push(op);
+  if (unfinished() < limit) {
+    if (op.held) newly_held_.emplace_back(op);
+    return queue_.push(op);
+  }
   session_.fail(op, session_.error(Errc::queue_full, limit, " sends to rank ", session_.rank(),
                                    " are unfinished; wait for some, or raise max_pending_sends"));
 }
@@ -37,6 +40,8 @@ void Outbound::cancel(SendOp& op, Errc why) {
   if (op.stage == Stage::queued) {
     queue_.remove(op);
     give_up(op, why);
+  } else if (op.stage == Stage::copying) {
+    op.withdrawing = op.withdrawing.value_or(why);
   } else if (op.stage == Stage::offered && op.abandoned && why == Errc::timeout) {
     // A withdrawal would let later messages close the gap before the session ends.
     offers_.erase(op.offer);
@@ -64,10 +69,17 @@ TimePoint Outbound::expire(TimePoint now) {
 }
 
 void Outbound::give_up(SendOp& op, Errc why) {
-  const bool leaves_gap = op.abandoned && why == Errc::timeout;
-  const Error error = session_.unmatched_error(why, cat("send to rank ", session_.rank()), op.tag);
+  fail_alone(op, session_.unmatched_error(why, cat("send to rank ", session_.rank()), op.tag));
+}
+
+void Outbound::fail_alone(SendOp& op, const Error& error) {
+  const bool leaves_gap = op.abandoned && error.code != Errc::cancelled;
   session_.fail(op, error);
   if (leaves_gap) session_.end_for_gap(error);
+}
+
+Route Outbound::route_of(const SendOp& op) const {
+  return op.on_gpu ? *session_.routes().gpu.route : session_.routes().host;
 }
 
 bool Outbound::load(FrameWriter& writer) {
@@ -82,7 +94,7 @@ bool Outbound::load_header(FrameWriter& writer) {
   auto& op = static_cast<SendOp&>(*turn.send);
   if (turn.want != 0) writer.queue(FrameType::wanted, turn.want);
 
-  const bool inlined = session_.context().communicator.inlines(op.payload_bytes);
+  const bool inlined = op.inlined;
   ByteWriter& body = inlined ? writer.begin(FrameType::message, op.payload_bytes)
                              : writer.begin(FrameType::offer, 0);
   if (inlined) {
@@ -92,8 +104,8 @@ bool Outbound::load_header(FrameWriter& writer) {
     op.stage = Stage::offered;
     op.offer = ++last_offer_;
     offers_.emplace(op.offer, &op);
-    body.put(op.offer, session_.route());
-    session_.prepare_channel();
+    body.put(op.offer, route_of(op));
+    session_.channels().prepare(route_of(op));
   }
   encode_description(body, op.tag, op.metadata, op.tensors);
   writer.end();
@@ -118,7 +130,7 @@ bool Outbound::load_chunk(FrameWriter& writer) {
 }
 
 void Outbound::on_written() {
-  if (SendOp* op = std::exchange(writing_, nullptr)) succeed(*op, session_.link_route());
+  if (SendOp* op = std::exchange(writing_, nullptr)) succeed(*op, session_.routes().link);
   if (SendOp* op = std::exchange(finishing_, nullptr)) on_transfer_finished(op->offer);
 }
 
@@ -131,7 +143,7 @@ void Outbound::on_transfer_finished(std::uint64_t offer) {
 void Outbound::end_if_complete(SendOp& op) {
   if (!op.moved || !op.acknowledged) return;
   offers_.erase(op.offer);
-  succeed(op, session_.route());
+  succeed(op, route_of(op));
 }
 
 void Outbound::succeed(SendOp& op, std::optional<Route> route) {
@@ -170,7 +182,8 @@ bool Outbound::on_answer(FrameType type, SendOp& op) {
   }
   if (type == FrameType::accept) {
     op.stage = Stage::accepted;
-    if (!session_.start_transfer(Direction::outgoing, op.offer, op.tensors)) moving_.push_back(&op);
+    if (!session_.channels().start(route_of(op), Direction::outgoing, op.offer, op.payload))
+      moving_.push_back(&op);
     return true;
   }
   if (type == FrameType::withdrawn && !op.withdrawing) return false;
@@ -191,8 +204,10 @@ void Outbound::end() {
   finishing_ = nullptr;
   while (Send* send = queue_.queued().first()) {
     queue_.remove(*send);
-    session_.fail_with_loss(static_cast<SendOp&>(*send));
+    if (send != copying_) session_.fail_with_loss(static_cast<SendOp&>(*send));
   }
+  newly_held_.clear();
+  held_.clear();
   std::erase_if(offers_, [&](const auto& entry) {
     const bool untouched = entry.second->stage == Stage::offered;
     if (untouched) session_.fail_with_loss(*entry.second);
@@ -201,10 +216,11 @@ void Outbound::end() {
 }
 
 void Outbound::release() {
+  if (SendOp* op = std::exchange(copying_, nullptr)) session_.fail_with_loss(*op);
   if (SendOp* op = std::exchange(writing_, nullptr)) session_.fail_with_loss(*op);
   for (const auto& [offer, op] : std::exchange(offers_, {})) {
     if (op->acknowledged) {
-      succeed(*op, session_.route());
+      succeed(*op, route_of(*op));
     } else {
       session_.fail_with_loss(*op);
     }

@@ -1,8 +1,10 @@
 // The sending half of a session: turns sends into frames, and ends them. Under the session's lock.
+// outbound.cpp has the frames; departure.cpp gets GPU tensors ready to go.
 #pragma once
 
 #include <deque>
 #include <unordered_map>
+#include <vector>
 
 #include "link/frame.hpp"
 #include "worlds/operations.hpp"
@@ -19,6 +21,10 @@ class Outbound {
   /// Cancels what is overdue, and returns the next deadline.
   TimePoint expire(TimePoint now);
 
+  /// Lets held sends go, or has a worker prepare them, now that the routes are known.
+  void settle() {
+    if (!newly_held_.empty()) look_at_held_sends();
+  }
   /// Loads `writer` with its queued frames and the next message or chunk. False if there is none.
   bool load(FrameWriter& writer);
   /// The batch of the last `load` has been written.
@@ -46,7 +52,17 @@ class Outbound {
   bool on_answer(FrameType type, SendOp& op);
   void succeed(SendOp& op, std::optional<Route> route);
   void give_up(SendOp& op, Errc why);
+  /// Fails a send that never left, while the session goes on if the program will know.
+  void fail_alone(SendOp& op, const Error& error);
   void end_if_complete(SendOp& op);
+  [[nodiscard]] Route route_of(const SendOp& op) const;
+
+  void look_at_held_sends();
+  void let_depart(SendOp& op, Device side);
+  /// On a worker, without the lock.
+  void prepare_held_sends();
+  /// False if its stream has not reached it yet.
+  bool try_to_prepare(SendOp& op);
 
   Session& session_;
   SendQueue queue_;
@@ -58,6 +74,12 @@ class Outbound {
   SendOp* writing_ = nullptr;
   SendOp* finishing_ = nullptr;
   bool chunk_next_ = false;
+
+  std::vector<Ref<SendOp>> newly_held_;
+  /// Those that the worker has to prepare, and the one whose tensors it is reading.
+  std::vector<Ref<SendOp>> held_;
+  SendOp* copying_ = nullptr;
+  bool preparing_ = false;
 };
 
 }  // namespace manyworld::detail

@@ -32,15 +32,32 @@ std::string Parcel::describe_mismatch(std::span<const Tensor> buffers) const {
              ", but the buffer is ", to_string(buffer->spec()));
 }
 
-void Parcel::land(BufferPool& pool) {
-  in_place = op() != nullptr && op()->into &&
-             std::ranges::all_of(op()->value.tensors, &Tensor::is_contiguous);
+bool Parcel::can_land_in_place(Device side) const noexcept {
+  return op() != nullptr && op()->into &&
+         std::ranges::all_of(op()->value.tensors, &Tensor::is_contiguous) && wanted_on(side);
+}
+
+bool Parcel::wanted_on(Device side) const noexcept {
+  if (op() != nullptr && op()->into) {
+    return std::ranges::all_of(op()->value.tensors, [&](const Tensor& buffer) {
+      return same_place(buffer.device(), side);
+    });
+  }
+  return std::ranges::all_of(description.specs,
+                             [&](const TensorSpec& spec) { return spec.device == side; });
+}
+
+bool Parcel::on_own_devices() const noexcept {
+  return std::ranges::equal(tensors, description.specs, {}, &Tensor::device, &TensorSpec::device);
+}
+
+void Parcel::land_on_host(const Memory& memory) {
+  in_place = can_land_in_place({});
   if (in_place) return;
   tensors.clear();
   tensors.reserve(description.specs.size());
-  for (const TensorSpec& spec : description.specs) {
-    tensors.push_back(allocate_tensor(spec.shape, spec.dtype, &pool));
-  }
+  for (const TensorSpec& spec : description.specs)
+    tensors.push_back(memory.on_host(spec.shape, spec.dtype));
 }
 
 void Parcel::fill(Message& message, Provenance& provenance) {
@@ -75,32 +92,6 @@ void Parcel::reset() noexcept {
   made_by = nullptr;
   in_place = prefetched = discarded = withdraw_asked = false;
   cursor = {};
-}
-
-std::vector<Tensor> run_allocator(const Allocator& allocator, std::span<const TensorSpec> specs) {
-  std::vector<Tensor> tensors;
-  for (const TensorSpec& spec : specs) {
-    try {
-      tensors.push_back(allocator(spec));
-    } catch (...) {
-      if (!std::current_exception()) throw;
-      throw_error(Errc::resource_exhausted, "the allocator failed for ", to_string(spec), ": ",
-                  printable(current_exception_text()));
-    }
-    const Tensor& made = tensors.back();
-    if (!made.defined() || made.spec() != spec || !made.is_contiguous()) {
-      throw_error(Errc::resource_exhausted, "the allocator was asked for a contiguous ",
-                  to_string(spec), " and returned ",
-                  made.defined()
-                      ? (made.is_contiguous() ? "" : "a strided ") + to_string(made.spec())
-                      : "an undefined tensor");
-    }
-  }
-  return tensors;
-}
-
-void copy_tensors(std::span<const Tensor> to, std::span<const Tensor> from) noexcept {
-  for (std::size_t i = 0; i < to.size(); ++i) copy_elements(to[i], from[i]);
 }
 
 }  // namespace manyworld::detail

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/buffer_pool.hpp"
+#include "gpu/memory.hpp"
 #include "link/description.hpp"
 #include "worlds/operations.hpp"
 
@@ -14,7 +14,7 @@ namespace manyworld::detail {
 struct Parcel : Arrival {
   enum class Stage {
     offered,
-    allocating,  ///< A worker runs the allocator, after which the offer is accepted.
+    allocating,  ///< A worker gets its memory ready, after which the offer is accepted.
     moving,
     landed,
     converting,  ///< A worker copies it to where it is wanted.
@@ -31,8 +31,14 @@ struct Parcel : Arrival {
   [[nodiscard]] bool fits(std::span<const Tensor> buffers) const noexcept;
   /// Both sides of a mismatch.
   [[nodiscard]] std::string describe_mismatch(std::span<const Tensor> buffers) const;
-  /// Chooses the receive's own buffers if it can, and otherwise allocates. Throws Exception.
-  void land(BufferPool& pool);
+  /// Whether a payload that arrives on `side` can go straight into its `recv_into`'s buffers.
+  [[nodiscard]] bool can_land_in_place(Device side) const noexcept;
+  /// Whether all its tensors are wanted on `side`.
+  [[nodiscard]] bool wanted_on(Device side) const noexcept;
+  /// Whether `tensors` are on the devices where `recv` delivers them.
+  [[nodiscard]] bool on_own_devices() const noexcept;
+  /// For a payload that arrives in host memory: in place if it can. Throws Exception.
+  void land_on_host(const Memory& memory);
   /// Moves the contents out.
   void fill(Message& message, Provenance& provenance);
   /// The inverse of `fill`.
@@ -44,6 +50,7 @@ struct Parcel : Arrival {
   Stage stage = Stage::offered;
   /// 0 if the payload came with the header.
   std::uint64_t offer = 0;
+  Route route = Route::tcp;
   std::vector<Tensor> tensors;
   /// Which of the program's allocators made `tensors`, if one did. It is only compared.
   const Allocator* made_by = nullptr;
@@ -57,10 +64,5 @@ struct Parcel : Arrival {
   bool withdraw_asked = false;
   PayloadCursor cursor;
 };
-
-/// Runs the program's allocator, and checks what it returns. Throws Exception.
-std::vector<Tensor> run_allocator(const Allocator& allocator, std::span<const TensorSpec> specs);
-
-void copy_tensors(std::span<const Tensor> to, std::span<const Tensor> from) noexcept;
 
 }  // namespace manyworld::detail

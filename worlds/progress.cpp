@@ -26,7 +26,7 @@ Poll Session::poll(const Operation& awaited) {
   read(lock, &awaited);
   if (traffic_ != before) try_to_park();
   slot_->settle(lock);
-  if (channel_transfers_ != 0) return Poll::pointless;
+  if (channels_.busy()) return Poll::pointless;
   return traffic_ != before ? Poll::progressed : Poll::idle;
 }
 
@@ -159,10 +159,7 @@ bool Session::on_frame(const FrameHeader& header, ByteReader& body) {
     case FrameType::heartbeat:
       return true;
     case FrameType::channel:
-      if (body.get<Route>() != route() || route() == link_route()) return false;
-      prepare_channel();
-      channel_->on_note(body.text());
-      return true;
+      return channels_.on_frame(body);
     case FrameType::roster: {
       std::optional<Roster> roster = decode_roster(body, context_.settings.options.size);
       if (rank_ != 0 || !roster) return false;
@@ -187,6 +184,7 @@ bool Session::on_frame(const FrameHeader& header, ByteReader& body) {
 void Session::flush(Lock& lock, const Backlog& leftovers) {
   if (!live()) return;
   inbound_.settle(leftovers);
+  outbound_.settle();
   write(lock);
   if (live() && !parked_) link_->arm(!reading_, more_to_write_ && !writing_);
 }
@@ -233,74 +231,6 @@ void Session::write(Lock& lock) {
   }
   writing_ = false;
   if (ended()) release_if_idle();
-}
-
-/// Passes a channel's news to its session, which it keeps alive while the channel may use its
-/// memory.
-class Session::Host final : public ChannelHost {
- public:
-  explicit Host(std::shared_ptr<Session> session) : session_(std::move(session)) {}
-
-  void send_note(std::string_view note) override {
-    while_live([&](Session& s) { s.writer_.queue(FrameType::channel, s.route(), note); });
-  }
-
-  void progressed(Direction direction) override {
-    if (direction == Direction::incoming) while_live([](Session& s) { s.note_transfer(); });
-  }
-
-  void finished(Direction direction, std::uint64_t id) override {
-    while_live([&](Session& s) {
-      --s.channel_transfers_;
-      if (direction == Direction::incoming) return s.inbound_.on_transfer_finished();
-      s.outbound_.on_transfer_finished(id);
-    });
-  }
-
-  void failed(std::string_view reason) override {
-    Lock lock(session_->mutex_);
-    // The link may know a better reason, such as a goodbye.
-    session_->read(lock, nullptr);
-    session_->lose(printable(reason));
-    session_->settle_slot(lock);
-  }
-
-  void released() override {
-    session_->with_lock([&] { session_->let_go(); });
-  }
-
- private:
-  template <class F>
-  void while_live(F change) {
-    session_->with_lock([&] {
-      if (session_->live()) change(*session_);
-    });
-  }
-
-  std::shared_ptr<Session> session_;
-};
-
-void Session::prepare_channel() {
-  if (channel_ || route() == link_route()) return;
-  ChannelSetup setup;
-  setup.host = std::make_shared<Host>(shared_from_this());
-  setup.lower_rank = context_.settings.options.rank < rank_;
-  setup.local_host = identity_.local_host;
-  setup.timeout = context_.settings.timeout;
-  channel_ = context_.communicator.open(std::move(setup));
-}
-
-bool Session::start_transfer(Direction direction, std::uint64_t offer,
-                             std::span<const Tensor> tensors) {
-  if (route() == link_route()) return false;
-  prepare_channel();
-  Transfer transfer{offer, {}};
-  for (const Tensor& tensor : tensors) {
-    if (tensor.nbytes() != 0) transfer.pieces.push_back(tensor.bytes());
-  }
-  ++channel_transfers_;
-  channel_->start(direction, std::move(transfer));
-  return true;
 }
 
 }  // namespace manyworld::detail

@@ -20,6 +20,8 @@ constexpr bool takes(const std::optional<Tag>& filter, Tag tag) noexcept {
 struct Send : ListNode<Send> {
   Tag tag = 0;
   std::size_t cost = 0;
+  /// It is not ready to go, and later sends of its tag wait behind it.
+  bool held = false;
 };
 
 /// A send may go while any credit is left, so a message larger than the window still moves. With no
@@ -33,7 +35,8 @@ class SendQueue {
   };
 
   void push(Send& send);
-  void remove(Send& send) noexcept { queued_.remove(send); }
+  void remove(Send& send) noexcept;
+  void unhold(Send& send) noexcept;
   /// Takes the next send out and charges its cost.
   Turn next();
 
@@ -48,13 +51,18 @@ class SendQueue {
   struct Want {
     std::uint64_t id;
     std::optional<Tag> tag;
-    /// No queued send has its tag.
+    /// No send of its tag is ready.
     bool dry;
   };
 
   Turn next_wanted();
+  [[nodiscard]] Send* first_ready(const std::optional<Tag>& filter) const;
+  void reconsider(Tag tag) noexcept;
 
   List<Send> queued_;
+  std::size_t held_ = 0;
+  /// Every queued send is held or behind one that is.
+  bool stuck_ = false;
   std::int64_t credit_ = 0;
   std::vector<Want> wants_;
 };

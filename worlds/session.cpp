@@ -26,15 +26,14 @@ Session::Session(std::shared_ptr<Slot> slot, std::uint64_t ordinal)
       outbound_(*this) {}
 
 void Session::attach(Connection connection) {
-  const Route link = connection.link->route();
-  const std::string channel_reason = context_.communicator.reason();
-  identity_ = {connection.incarnation,
-               connection.pid,
-               connection.remote.text(),
-               connection.local.host(),
-               link,
-               context_.communicator.route_over(link),
-               connection.link_reason + (channel_reason.empty() ? "" : "; " + channel_reason)};
+  const Routes chosen = context_.communicator.choose(connection.link->route(), connection.profile);
+  identity_ = {
+      connection.incarnation,
+      connection.pid,
+      connection.remote.text(),
+      connection.local.host(),
+      chosen,
+      connection.link_reason + (chosen.host_reason.empty() ? "" : "; " + chosen.host_reason)};
   const Settings& settings = context_.settings;
   liveness_ =
       Liveness({settings.timeout, connection.timeout, settings.transfer_timeout, coarse_lag()},
@@ -43,6 +42,7 @@ void Session::attach(Connection connection) {
   ++slot_->context()->resources;
   link_->start(*context_.loop, weakly(weak_from_this(), &Session::on_ready));
   state_ = State::live;
+  if (settings.options.connect_early) channels_.prepare_all();
 }
 
 Peer Session::peer() {
@@ -253,12 +253,24 @@ void Session::end(Error error) {
   state_ = State::ended;
   timer_.reset();
   if (std::exchange(parked_, false)) context_.settings.inbox->unpark(*this);
-  if (channel_ && !channel_->abort()) hold();
-  Context::retire(slot_->context(), std::move(channel_));
+  channels_.abort();
   inbound_.end();
   outbound_.end();
   slot_->on_session_ended(self);
   release_if_idle();
+}
+
+void Session::on_channel_failed(Errc code, const std::string& cause) {
+  Lock lock(mutex_);
+  // The link may know a better reason, such as a goodbye.
+  read(lock, nullptr);
+  if (code == Errc::resource_exhausted) end(error(code, "rank ", rank_, " is cut off: ", cause));
+  lose(cause);
+  slot_->settle(lock);
+}
+
+void Session::retire(std::shared_ptr<void> resource) {
+  Context::retire(slot_->context(), std::move(resource));
 }
 
 void Session::let_go() {
@@ -296,7 +308,7 @@ std::optional<TimePoint> Session::inspect(TimePoint now, Duration late) {
   } else if (liveness_.take_heartbeat(now) && live()) {
     if (writer_.queued_bytes() == 0) writer_.queue(FrameType::heartbeat);
     warn_of_crossed_offers(now);
-    context_.pool->age(now);
+    context_.memory.age(now);
   }
   slot_->settle(lock);
   if (!live()) return {};

@@ -13,6 +13,7 @@
 #include "link/exchange.hpp"
 #include "watchdog/liveness.hpp"
 #include "watchdog/watchdog.hpp"
+#include "worlds/channels.hpp"
 #include "worlds/context.hpp"
 #include "worlds/inbound.hpp"
 #include "worlds/outbound.hpp"
@@ -38,8 +39,8 @@ struct Identity {
   int pid = 0;
   std::string address;
   std::string local_host;
-  Route link = Route::tcp;
-  Route route = Route::tcp;
+  Routes routes;
+  /// Why the link and the host route are what they are.
   std::string route_reason;
 };
 
@@ -67,6 +68,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   [[nodiscard]] int rank() const noexcept { return rank_; }
   [[nodiscard]] std::uint64_t ordinal() const noexcept { return ordinal_; }
   [[nodiscard]] const Identity& identity() const noexcept { return identity_; }
+  [[nodiscard]] const Routes& routes() const noexcept { return identity_.routes; }
   [[nodiscard]] bool live() const noexcept { return state_ == State::live; }
   [[nodiscard]] bool ended() const noexcept { return state_ == State::ended; }
   /// Why it ended, once it has.
@@ -90,6 +92,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   /// For a `recv_any` whose result was never taken.
   void return_message(Message&& message, const Provenance& provenance);
   void return_loss();
+  void on_channel_failed(Errc code, const std::string& cause);
   /// Hands the link back to the control thread.
   void unpark();
 
@@ -124,6 +127,8 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   /// An ended session's link and buffers stay as they are while anything holds it.
   void hold() noexcept { ++holds_; }
   void let_go();
+  /// Drops `resource` on a worker, before the world counts as left.
+  void retire(std::shared_ptr<void> resource);
   void release_if_idle();
 
   template <class Op>
@@ -156,19 +161,14 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
 
   /// Empty if the session was never attached.
   [[nodiscard]] Peer peer();
-  [[nodiscard]] Route link_route() const noexcept { return identity_.link; }
-  /// The route of offered payloads.
-  [[nodiscard]] Route route() const noexcept { return identity_.route; }
   [[nodiscard]] bool inbox_active() const noexcept;
   FrameWriter& writer() noexcept { return writer_; }
   Tally& tally() noexcept;
   Inbound& inbound() noexcept { return inbound_; }
   Outbound& outbound() noexcept { return outbound_; }
 
-  /// Starts connecting the channel, if offered payloads take one.
-  void prepare_channel();
-  /// False if the payload is to go over the link.
-  bool start_transfer(Direction direction, std::uint64_t offer, std::span<const Tensor> tensors);
+  Channels& channels() noexcept { return channels_; }
+  Liveness& liveness() noexcept { return liveness_; }
   void note_transfer() noexcept { liveness_.transferred(coarse_now()); }
 
   Notice notice;
@@ -176,7 +176,6 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
  private:
   enum class State { waiting, live, ended };
   enum class Farewell { none, leaving, due, queued, said };
-  class Host;
 
   template <class Op>
   bool admit(Op& op);
@@ -209,8 +208,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   std::optional<Error> loss_;
 
   std::unique_ptr<Link> link_;
-  std::shared_ptr<Channel> channel_;
-  std::size_t channel_transfers_ = 0;
+  Channels channels_{*this};
   FrameReader reader_;
   FrameWriter writer_;
   Inbound inbound_;

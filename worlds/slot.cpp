@@ -78,8 +78,11 @@ PeerStatus Slot::status() {
   status.incarnation = identity_.incarnation;
   status.pid = identity_.pid;
   status.address = identity_.address;
-  status.link = identity_.link;
-  status.route = identity_.route;
+  status.link = identity_.routes.link;
+  status.route = identity_.routes.host;
+  status.gpu_route = identity_.routes.gpu.route;
+  status.gpu_route_reason = identity_.routes.gpu.reason;
+  status.channels_connected = status.connected && current_->channels().connected();
   status.route_reason = identity_.route_reason;
 
   const auto count = [&](Session& session) {

@@ -82,7 +82,8 @@ void WorldImpl::admit(const Hello& hello, const Terms& terms, Connection connect
 
 void WorldImpl::rebuffed(const Hello& hello, const Refusal& refusal) {
   const Lock lock(mutex_);
-  if (connector_ && !check_hello(context_->settings, hello)) connector_->rebuffed(hello, refusal);
+  if (connector_ && !check_hello(context_->settings, context_->communicator, hello))
+    connector_->rebuffed(hello, refusal);
 }
 
 void WorldImpl::on_session_ended(const std::shared_ptr<Session>& session) {
@@ -115,8 +116,8 @@ void WorldImpl::on_eviction(std::uint64_t incarnation) {
 void WorldImpl::on_joined(const std::shared_ptr<Session>& session) {
   const Identity& who = session->identity();
   context_->write_log(LogLevel::info, "rank ", session->rank(), " joined from ", who.address,
-                      ", pid ", who.pid, ", over ", to_string(who.route), " (", who.route_reason,
-                      ")");
+                      ", pid ", who.pid, ", over ", to_string(who.routes.host), " (",
+                      who.route_reason, ")");
   emit(EventKind::peer_joined, Access::handle<Peer>(session), {});
   if (closing_) context_->tell_owner([](SessionOwner& owner) { owner.review_closing(); });
 }
@@ -287,7 +288,7 @@ void WorldImpl::begin_closing(Error error) {
   phase_ = Phase::flushing;
   end_ready_waits(closing_);
   for_each_slot([&](Slot& each) { each.begin_leaving(*closing_); });
-  Context::retire(context_, context_->pool->close());
+  Context::retire(context_, context_->memory.close());
 }
 
 void WorldImpl::review_closing() {

@@ -1,17 +1,19 @@
 // Channel: another way than the link to move one session's payload bytes.
 //
-// A module sees only this header, and links nothing of the library.
+// A module uses only headers, and links nothing of the library.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <span>
 #include <string>
-#include <string_view>
+
 #include <vector>
 
+#include "link/wire.hpp"
 #include "manyworld/fwd.hpp"
 
 namespace manyworld::detail {
@@ -32,13 +34,15 @@ class ChannelHost {
   virtual ~ChannelHost() = default;
 
   /// Sends bytes over the link to the other side's `Channel::on_note`.
-  virtual void send_note(std::string_view note) = 0;
+  virtual void send_note(ConstBytes note) = 0;
+  /// Once, when transfers no longer have to wait for the channel to be set up.
+  virtual void connected() = 0;
   /// A part of some transfer has moved.
   virtual void progressed(Direction direction) = 0;
   /// All of the transfer has moved, and the channel has let go of its memory.
   virtual void finished(Direction direction, std::uint64_t id) = 0;
   /// Ends the session.
-  virtual void failed(std::string_view reason) = 0;
+  virtual void failed(const std::exception& error) = 0;
   /// Once, after an `abort` that returned false: the channel has let go of all memory.
   virtual void released() = 0;
 };
@@ -50,7 +54,8 @@ class Channel {
   virtual ~Channel() = default;
 
   virtual void start(Direction direction, Transfer transfer) = 0;
-  virtual void on_note(std::string_view note) = 0;
+  /// False if the note breaks the protocol.
+  virtual bool on_note(ByteReader& note) = 0;
   /// Gives up all transfers for good. True if it has let go of their memory already.
   virtual bool abort() = 0;
 };
@@ -61,6 +66,7 @@ struct ChannelSetup {
   bool lower_rank = false;
   /// This end's IP address on the connection to the peer.
   std::string local_host;
+  std::string socket_directory;
   /// The limit on connecting.
   Duration timeout{};
   /// Runs a job that may block, with SIGPIPE blocked.
@@ -79,7 +85,7 @@ class ChannelFactory {
 /// What a module exports, as `manyworld_channel_module`.
 struct ChannelModule {
   /// Changes with this header.
-  static constexpr int current_version = 1;
+  static constexpr int current_version = 2;
 
   int version = current_version;
   std::unique_ptr<ChannelFactory> (*make_factory)() = nullptr;

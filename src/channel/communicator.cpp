@@ -2,39 +2,84 @@
 #include "channel/communicator.hpp"
 
 #include <array>
+#include <cstdlib>
 
+#include "channel/gpu_channels.hpp"
 #include "channel/module.hpp"
 #include "core/text.hpp"
 #include "core/workers.hpp"
+#include "manyworld/gpu.hpp"
 
-namespace manyworld::detail {
+namespace manyworld {
+namespace detail {
 namespace {
 
-/// The backends that have a channel. A route's name is its module's.
-constexpr std::array channel_routes{
+/// The backends that have a channel for host memory. A route's name is its module's.
+constexpr std::array host_channels{
     std::pair{Backend::gloo, Route::gloo},
+};
+
+constexpr std::array gpu_channels{
+    std::pair{Route::nccl, &make_nccl_channel},
+    std::pair{Route::cuda_ipc, &make_cuda_ipc_channel},
 };
 
 }  // namespace
 
-Communicator::Communicator(Backend backend, std::size_t inline_limit)
-    : inline_limit_(inline_limit) {
-  for (const auto& [owner, route] : channel_routes) {
-    if (owner != backend) continue;
-    channel_ = route;
+Communicator::Communicator(const WorldOptions& options)
+    : backend_(options.backend), inline_limit_(options.inline_limit) {
+  for (const auto& [owner, route] : host_channels) {
+    if (owner != backend_) continue;
+    host_channel_ = route;
     module_ = &load_channel_module(to_string(route));
     factory_ = module_->make_factory();
   }
+  if (options.device && options.device->type != DeviceType::cpu) device_ = *options.device;
+  if (!options.device && backend_ == Backend::nccl) device_ = current_gpu();
+  if (device_.type != DeviceType::cpu) {
+    open_device();
+  } else if (backend_ == Backend::nccl) {
+    throw_error(Errc::invalid_argument, "the backend nccl needs a GPU as the world's device");
+  }
 }
 
-std::string Communicator::reason() const {
-  if (!channel_) return {};
-  return cat(to_string(*channel_), " carries payloads above ", inline_limit_,
-             " bytes, as the backend asks");
+void Communicator::open_device() {
+  gpu_ = &open_gpu(device_);
+  if (backend_ != Backend::automatic && backend_ != Backend::nccl) return;
+  const char* host = std::getenv("NCCL_HOSTID");
+  GpuProfile profile{.uuid = gpu_->uuid(),
+                     .ipc_reach = gpu_->ipc_reach(),
+                     .nccl_host = host != nullptr ? host : ""};
+  try {
+    profile.nccl_version = load_nccl();
+  } catch (const Exception& error) {
+    if (backend_ == Backend::nccl) throw;
+    profile.nccl_problem = error.what();
+  }
+  // As the peer will read it, so that both compare the same values.
+  encoded_profile_ = profile.encode();
+  profile_ = GpuProfile::decode(encoded_profile_);
 }
 
-std::shared_ptr<Channel> Communicator::open(ChannelSetup setup) const {
+std::string Communicator::objection_to(std::string_view peer_profile) const {
+  return backend_ == Backend::nccl ? nccl_obstacle(profile_, GpuProfile::decode(peer_profile)) : "";
+}
+
+Routes Communicator::choose(Route link, std::string_view peer_profile) const {
+  Routes routes{link, host_channel_.value_or(link)};
+  if (host_channel_) {
+    routes.host_reason = cat(to_string(*host_channel_), " carries payloads above ", inline_limit_,
+                             " bytes, as the backend asks");
+  }
+  routes.gpu = choose_gpu_route(backend_, link, profile_, GpuProfile::decode(peer_profile));
+  return routes;
+}
+
+std::shared_ptr<Channel> Communicator::open(Route route, ChannelSetup setup) const {
   setup.run_on_worker = run_on_worker;
+  for (const auto& [owner, make] : gpu_channels) {
+    if (owner == route) return make(std::move(setup), *gpu_);
+  }
   return factory_->open(std::move(setup));
 }
 
@@ -44,4 +89,22 @@ Communicator Communicator::fresh() const {
   return copy;
 }
 
-}  // namespace manyworld::detail
+}  // namespace detail
+
+Result<void> warm_up(Device device) {
+  if (device.type == DeviceType::cpu) return {};
+  try {
+    const Tensor probe = Tensor::zeros({1}).to(device);
+    try {
+      detail::load_nccl();
+    } catch (const Exception&) {
+      return {};  // A world that needs NCCL says what is wrong with it.
+    }
+    detail::warm_up_nccl(detail::open_gpu(device));
+    return {};
+  } catch (const Exception& error) {
+    return error.error();
+  }
+}
+
+}  // namespace manyworld

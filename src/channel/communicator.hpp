@@ -6,35 +6,60 @@
 #include <string>
 
 #include "channel/channel.hpp"
-#include "manyworld/backend.hpp"
+#include "channel/gpu_profile.hpp"
+#include "gpu/gpu.hpp"
+#include "manyworld/options.hpp"
 
 namespace manyworld::detail {
 
+/// The routes of one session.
+struct Routes {
+  /// For headers and small host payloads.
+  Route link = Route::tcp;
+  /// For offered host payloads.
+  Route host = Route::tcp;
+  /// Why `host` is not `link`; empty if it is.
+  std::string host_reason{};
+  GpuChoice gpu{};
+};
+
 class Communicator {
  public:
-  /// Loads the backend's module, so it may block. Throws Exception.
-  Communicator(Backend backend, std::size_t inline_limit);
+  /// Loads what the backend and the device need, so it may block. Throws Exception.
+  explicit Communicator(const WorldOptions& options);
 
-  /// Whether a payload travels with its header, rather than being offered.
+  /// Whether a host payload travels with its header, rather than being offered.
   [[nodiscard]] bool inlines(std::size_t payload_bytes) const noexcept {
     return payload_bytes <= inline_limit_;
   }
-  /// The route of offered payloads in a session whose link is `link`.
-  [[nodiscard]] Route route_over(Route link) const noexcept { return channel_.value_or(link); }
-  /// Why offered payloads do not take the link; empty if they do.
-  [[nodiscard]] std::string reason() const;
+  /// Null for a world without one.
+  [[nodiscard]] Gpu* gpu() const noexcept { return gpu_; }
+  [[nodiscard]] Device device() const noexcept { return device_; }
 
-  /// The channel of `route_over`, for a session whose link that is not.
-  [[nodiscard]] std::shared_ptr<Channel> open(ChannelSetup setup) const;
+  /// What the peer needs to know to choose the same routes.
+  [[nodiscard]] const std::string& profile() const noexcept { return encoded_profile_; }
+  /// Why the backend can never serve a peer with that profile; empty if it can.
+  [[nodiscard]] std::string objection_to(std::string_view peer_profile) const;
+  [[nodiscard]] Routes choose(Route link, std::string_view peer_profile) const;
+
+  /// The channel of a route that `choose` gave, other than the link. It does not block.
+  [[nodiscard]] std::shared_ptr<Channel> open(Route route, ChannelSetup setup) const;
 
   /// The same choices for another world, with which it shares nothing. It does not block.
   [[nodiscard]] Communicator fresh() const;
 
  private:
+  void open_device();
+
+  Backend backend_;
   std::size_t inline_limit_;
-  std::optional<Route> channel_;
+  std::optional<Route> host_channel_;
   const ChannelModule* module_ = nullptr;
   std::shared_ptr<ChannelFactory> factory_;
+  Device device_;
+  Gpu* gpu_ = nullptr;
+  GpuProfile profile_;
+  std::string encoded_profile_;
 };
 
 }  // namespace manyworld::detail

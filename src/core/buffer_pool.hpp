@@ -2,25 +2,32 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <vector>
 
 #include "core/process.hpp"
 #include "core/time.hpp"
+#include "core/workers.hpp"
 
 namespace manyworld::detail {
 
 class BufferPool : public std::enable_shared_from_this<BufferPool> {
  public:
-  /// Smaller buffers are left to malloc.
+  /// Smaller buffers in host memory are left to malloc.
   static constexpr std::size_t smallest = std::size_t{128} << 10U;
+  using Source = std::function<std::shared_ptr<void>(std::size_t bytes)>;
 
-  explicit BufferPool(std::size_t limit_bytes) : limit_bytes_(limit_bytes) {}
+  /// If there is a `fence`, a buffer is reused only once a call to it, on a worker, has begun after
+  /// the buffer came back and has returned.
+  explicit BufferPool(std::size_t limit_bytes, Job fence = nullptr)
+      : fence_(std::move(fence)), limit_bytes_(limit_bytes) {}
 
-  /// Page-aligned memory that comes back here when it is dropped. Throws Exception.
-  std::shared_ptr<void> take(std::size_t bytes);
-  /// The same, outside any pool.
+  /// Memory that comes back here when it is dropped. A pool always gets the same kind of `source`.
+  /// Throws Exception.
+  std::shared_ptr<void> take(std::size_t bytes, const Source& source = map);
+  /// Page-aligned host memory, outside any pool.
   static std::shared_ptr<void> map(std::size_t bytes);
 
   /// Frees what has lain unused for a few seconds.
@@ -33,14 +40,22 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
     std::shared_ptr<void> memory;
     std::size_t bytes;
     TimePoint since;
+    /// It may be reused once this many fences have ended.
+    std::uint64_t fences_needed;
   };
 
   void give_back(std::shared_ptr<void> memory, std::size_t bytes);
 
+  void fence_if_worthwhile();
+  std::vector<Spare> take_spares();
+
+  const Job fence_;
   Birth birth_;
   std::mutex mutex_;
   std::size_t limit_bytes_;
   std::size_t held_bytes_ = 0;
+  std::uint64_t fences_begun_ = 0;
+  std::uint64_t fences_ended_ = 0;
   std::vector<Spare> spares_;  // Oldest first.
 };
 

@@ -2,7 +2,7 @@
 #include "core/layout.hpp"
 
 #include <algorithm>
-#include <array>
+
 #include <cstdlib>
 #include <cstring>
 #include <vector>
@@ -11,60 +11,6 @@ namespace manyworld::detail {
 namespace {
 
 constexpr std::int64_t max_magnitude = std::int64_t{1} << 60U;
-
-/// Visits two layouts of one shape as runs that are contiguous in both, with offsets in bytes.
-class Runs {
- public:
-  Runs(const Tensor& first, const Tensor& second) noexcept
-      : bytes_(static_cast<std::int64_t>(element_bytes(first.dtype()))) {
-    const std::int64_t element = bytes_;
-    for (std::size_t d = first.shape().size(); d-- > 0;) {
-      if (first.shape()[d] == 1) continue;
-      const Axis axis{first.shape()[d], first.strides()[d] * element,
-                      second.strides()[d] * element};
-      if (count_ == 0 && axis.first == bytes_ && axis.second == bytes_) {
-        bytes_ *= axis.size;
-      } else {
-        axes_[count_++] = axis;
-      }
-    }
-  }
-
-  [[nodiscard]] std::size_t bytes() const noexcept { return static_cast<std::size_t>(bytes_); }
-
-  template <class F>
-  void visit(F&& function) const {
-    const Axis inner = count_ == 0 ? Axis{1, 0, 0} : axes_[0];
-    std::array<std::int64_t, max_dimensions> index{};
-    std::int64_t first = 0;
-    std::int64_t second = 0;
-    for (;;) {
-      for (std::int64_t i = 0; i < inner.size; ++i) {
-        function(first + i * inner.first, second + i * inner.second);
-      }
-      std::size_t d = 1;
-      for (; d < count_ && ++index[d] == axes_[d].size; ++d) {
-        first -= (index[d] - 1) * axes_[d].first;
-        second -= (index[d] - 1) * axes_[d].second;
-        index[d] = 0;
-      }
-      if (d >= count_) return;
-      first += axes_[d].first;
-      second += axes_[d].second;
-    }
-  }
-
- private:
-  struct Axis {
-    std::int64_t size;
-    std::int64_t first;
-    std::int64_t second;
-  };
-
-  std::int64_t bytes_;
-  std::array<Axis, max_dimensions> axes_{};  // Innermost first.
-  std::size_t count_ = 0;
-};
 
 struct Interval {
   std::intptr_t begin;
@@ -110,6 +56,20 @@ void copy_runs(const Runs& runs, std::byte* to, const std::byte* from) {
 }
 
 }  // namespace
+
+Runs::Runs(const Tensor& first, const Tensor& second) noexcept
+    : bytes_(static_cast<std::int64_t>(element_bytes(first.dtype()))) {
+  const std::int64_t element = bytes_;
+  for (std::size_t d = first.shape().size(); d-- > 0;) {
+    if (first.shape()[d] == 1) continue;
+    const Axis axis{first.shape()[d], first.strides()[d] * element, second.strides()[d] * element};
+    if (count_ == 0 && axis.first == bytes_ && axis.second == bytes_) {
+      bytes_ *= axis.size;
+    } else {
+      axes_[count_++] = axis;
+    }
+  }
+}
 
 std::optional<Extent> extent_of(Dims shape, DType dtype) noexcept {
   // Zeros are left out of the product, so that strides cannot overflow either.

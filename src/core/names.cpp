@@ -11,7 +11,7 @@ namespace {
 using detail::cat;
 using namespace std::string_view_literals;
 
-constexpr std::array backend_names{"auto"sv, "tcp"sv, "gloo"sv};
+constexpr std::array backend_names{"auto"sv, "tcp"sv, "gloo"sv, "nccl"sv};
 
 template <class Enum, std::size_t N>
 std::string_view name_in(const std::array<std::string_view, N>& names, Enum value,
@@ -35,7 +35,7 @@ std::string_view to_string(Errc code) noexcept {
 std::string_view to_string(Backend backend) noexcept { return name_in(backend_names, backend); }
 
 std::string_view to_string(Route route) noexcept {
-  return name_in(std::array{"shm"sv, "tcp"sv, "gloo"sv}, route);
+  return name_in(std::array{"shm"sv, "tcp"sv, "gloo"sv, "nccl"sv, "cuda_ipc"sv}, route);
 }
 
 std::string_view to_string(EventKind kind) noexcept {

@@ -88,8 +88,17 @@ Tensor allocate_tensor(Dims shape, DType dtype, BufferPool* pool) {
   if (extent.nbytes < BufferPool::smallest) {
     return wrap(make_body(shape, {}, dtype, extent, extent.nbytes));
   }
-  auto memory = pool != nullptr ? pool->take(extent.nbytes) : BufferPool::map(extent.nbytes);
+  return tensor_in(shape, dtype, {}, [&](std::size_t bytes) {
+    return pool != nullptr ? pool->take(bytes, BufferPool::map) : BufferPool::map(bytes);
+  });
+}
+
+Tensor tensor_in(Dims shape, DType dtype, Device device,
+                 const std::function<std::shared_ptr<void>(std::size_t)>& allocate) {
+  const Extent extent = checked_extent(shape, dtype);
+  std::shared_ptr<void> memory = extent.nbytes != 0 ? allocate(extent.nbytes) : nullptr;
   TensorBody* body = make_body(shape, {}, dtype, extent, 0);
+  body->device = device;
   body->data = memory.get();
   body->owner = std::move(memory);
   return wrap(body);
@@ -99,12 +108,8 @@ Tensor allocate_tensor(Dims shape, DType dtype, BufferPool* pool) {
 
 using detail::throw_error;
 
-Tensor Tensor::empty(const Shape& shape, DType dtype) {
-  return detail::allocate_tensor(shape, dtype, nullptr);
-}
-
 Tensor Tensor::zeros(const Shape& shape, DType dtype) {
-  Tensor tensor = empty(shape, dtype);
+  Tensor tensor = detail::allocate_tensor(shape, dtype, nullptr);
   if (tensor.nbytes() != 0) std::memset(tensor.data(), 0, tensor.nbytes());
   return tensor;
 }
@@ -181,23 +186,6 @@ Tensor Tensor::view(const Shape& shape, const Strides& strides, std::int64_t off
   }
   return adopt(static_cast<std::byte*>(data()) + offset * element, keep, shape, dtype(), strides,
                device());
-}
-
-Tensor Tensor::clone() const {
-  detail::require_cpu(*this);
-  Tensor copy = detail::allocate_tensor(shape(), dtype(), nullptr);
-  detail::copy_elements(copy, *this);
-  return copy;
-}
-
-void Tensor::copy_from(const Tensor& source) const {
-  detail::require_cpu(*this);
-  detail::require_cpu(source);
-  if (dtype() != source.dtype() || !std::ranges::equal(shape(), source.shape())) {
-    throw_error(Errc::invalid_argument, "cannot copy ", to_string(source.spec()), " into ",
-                to_string(spec()));
-  }
-  detail::copy_elements(*this, source);
 }
 
 }  // namespace manyworld

@@ -91,6 +91,10 @@ Errc errno_code(int number, Errc fallback) {
   return exhausted ? Errc::resource_exhausted : fallback;
 }
 
+void require_system(bool succeeded, std::string_view what) {
+  if (!succeeded) throw_error(Errc::unavailable, what, ": ", errno_text(errno));
+}
+
 bool matches_pattern(std::string_view pattern, std::string_view text) {
   std::size_t p = 0;
   std::size_t t = 0;

@@ -49,4 +49,7 @@ template <class... Parts>
   throw Exception(Error{.code = code, .cause = cat(parts...)});
 }
 
+/// Throws `unavailable`, with `what` and errno's text, unless a system call has `succeeded`.
+void require_system(bool succeeded, std::string_view what);
+
 }  // namespace manyworld::detail

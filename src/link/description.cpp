@@ -7,7 +7,7 @@ namespace manyworld::detail {
 namespace {
 
 constexpr std::size_t fixed_bytes = 16;
-constexpr std::size_t fixed_bytes_per_tensor = 5;
+constexpr std::size_t fixed_bytes_per_tensor = 6;
 
 }  // namespace
 
@@ -23,7 +23,8 @@ void encode_description(ByteWriter& out, Tag tag, std::string_view metadata,
   out.put(tag, metadata, static_cast<std::uint32_t>(tensors.size()));
   for (const Tensor& tensor : tensors) {
     const DType dtype = tensor.dtype();
-    out.put(dtype.code, dtype.bits, dtype.lanes, static_cast<std::uint8_t>(tensor.shape().size()));
+    out.put(dtype.code, dtype.bits, dtype.lanes, !on_cpu(tensor),
+            static_cast<std::uint8_t>(tensor.shape().size()));
     for (const std::int64_t size : tensor.shape()) out.put(size);
   }
 }
@@ -42,6 +43,7 @@ bool decode_description(ByteReader& in, Description& description) {
   description.payload_bytes = 0;
   for (TensorSpec& spec : description.specs) {
     spec.dtype = {in.get<DTypeCode>(), in.get<std::uint8_t>(), in.get<std::uint16_t>()};
+    spec.device = in.get<bool>() ? cuda() : Device{};
     const std::size_t dimensions = in.get<std::uint8_t>();
     if (dimensions > max_dimensions || dimensions > in.remaining() / 8) return false;
     spec.shape.resize(dimensions);

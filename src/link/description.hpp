@@ -15,6 +15,7 @@ inline constexpr std::size_t max_metadata_bytes = std::size_t{16} << 20U;
 struct Description {
   Tag tag = 0;
   std::string metadata;
+  /// The wire says only whether a tensor was sent from a GPU, which reads as cuda:0.
   std::vector<TensorSpec> specs;
   std::size_t payload_bytes = 0;
 };

@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "core/text.hpp"
+#include "link/shm_setup.hpp"
 
 namespace manyworld::detail {
 namespace {
@@ -67,6 +68,7 @@ class Dial final : public Exchange {
     hello.timeout = plan_.terms.timeout;
     hello.incarnation = plan_.terms.incarnation;
     hello.pid = getpid();
+    hello.profile = plan_.terms.profile;
     allow(plan_.terms.timeout);
     send(hello);
   }
@@ -84,6 +86,7 @@ class Dial final : public Exchange {
     connection.incarnation = welcome_->incarnation;
     connection.pid = welcome_->pid;
     connection.timeout = welcome_->timeout;
+    connection.profile = welcome_->profile;
     plan_.on_connected(std::move(connection));
   }
 
@@ -108,7 +111,7 @@ class Dial final : public Exchange {
     ShmChoice shm = welcome.shm;
     if (!plan_.terms.shm_veto.empty()) shm = {false, plan_.terms.shm_veto};
     try {
-      if (shm.shared) shm_link_ = follow_invitation(welcome.ticket, plan_.terms.socket_directory);
+      if (shm.shared) shm_link_ = offer_shared_memory(welcome.ticket, plan_.terms.socket_directory);
     } catch (const Exception& error) {
       shm = {false, error.error().cause};
     }

@@ -9,6 +9,7 @@
 #include "core/control_loop.hpp"
 #include "link/address.hpp"
 #include "link/handshake.hpp"
+#include "link/link.hpp"
 
 namespace manyworld::detail {
 
@@ -22,6 +23,7 @@ struct Connection {
   std::uint64_t incarnation = 0;
   int pid = 0;
   Duration timeout{};
+  std::string profile;
 };
 
 /// A member's own side of every handshake.
@@ -32,6 +34,7 @@ struct Terms {
   /// Why this side will not share memory; empty if it will.
   std::string shm_veto;
   std::string socket_directory;
+  std::string profile;
 };
 
 /// The base of the two sides of a handshake. Its owner ends it by dropping it.

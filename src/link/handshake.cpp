@@ -20,7 +20,7 @@ void put(ByteWriter& out, const ShmChoice& shm) { out.put(shm.shared, clipped(sh
 void put(ByteWriter& out, const Hello& hello) {
   out.put(hello.oldest_version, hello.newest_version, hello.features, hello.world, hello.size,
           hello.backend, hello.timeout.count(), hello.rank, hello.incarnation, hello.pid,
-          hello.to_rank, hello.to_incarnation, hello.address);
+          hello.to_rank, hello.to_incarnation, hello.address, hello.profile);
 }
 
 void put(ByteWriter& out, const Refusal& refusal) { out.put(refusal.code, clipped(refusal.text)); }
@@ -28,7 +28,7 @@ void put(ByteWriter& out, const Refusal& refusal) { out.put(refusal.code, clippe
 void put(ByteWriter& out, const Welcome& welcome) {
   out.put(welcome.version, welcome.incarnation, welcome.pid, welcome.timeout.count());
   put(out, welcome.shm);
-  out.put(welcome.ticket.name, welcome.ticket.secret, welcome.ticket.in_directory);
+  out.put(welcome.ticket.name, welcome.ticket.secret, welcome.ticket.in_directory, welcome.profile);
 }
 
 void put(ByteWriter& out, const Confirm& confirm) { put(out, confirm.shm); }
@@ -50,6 +50,7 @@ Hello get_hello(ByteReader& in) {
   hello.to_rank = in.get<std::int32_t>();
   hello.to_incarnation = in.get<std::uint64_t>();
   hello.address = in.text();
+  hello.profile = in.text();
   return hello;
 }
 
@@ -66,7 +67,8 @@ std::optional<Note> get_note(std::uint8_t kind, ByteReader& in) {
                      in.get<std::int32_t>(),
                      Duration(in.get<std::int64_t>()),
                      get_shm(in),
-                     {in.get<std::uint64_t>(), in.get<std::uint64_t>(), in.get<bool>()}};
+                     {in.get<std::uint64_t>(), in.get<std::uint64_t>(), in.get<bool>()},
+                     std::string(in.text())};
     case 3:
       return Confirm{get_shm(in)};
     case 4:

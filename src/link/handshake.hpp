@@ -9,7 +9,7 @@
 #include <string>
 #include <variant>
 
-#include "link/shm_setup.hpp"
+#include "link/rendezvous.hpp"
 #include "link/wire.hpp"
 #include "manyworld/backend.hpp"
 
@@ -37,6 +37,8 @@ struct Hello {
   std::uint64_t to_incarnation = 0;
   /// Where higher ranks can dial the dialer.
   std::string address{};
+  /// What the dialer's communicator says about itself.
+  std::string profile{};
 
   [[nodiscard]] bool version_fits() const noexcept {
     return oldest_version <= newest_wire_version && newest_version >= oldest_wire_version;
@@ -55,7 +57,8 @@ struct Welcome {
   std::int32_t pid = 0;
   Duration timeout{};
   ShmChoice shm{};
-  ShmTicket ticket{};
+  Ticket ticket{};
+  std::string profile{};
 };
 
 struct Confirm {

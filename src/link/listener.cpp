@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "core/text.hpp"
+#include "link/shm_setup.hpp"
 
 namespace manyworld::detail {
 namespace {
@@ -87,10 +88,12 @@ class Listener::Answer final : public Exchange {
                  incarnation_,
                  getpid(),
                  terms.timeout,
-                 {false, terms.shm_veto}};
+                 {false, terms.shm_veto},
+                 {},
+                 terms.profile};
     if (terms.shm_veto.empty() && (hello_->features & feature_shared_memory) != 0) {
       try {
-        note.ticket = invitation_.emplace(terms.socket_directory).ticket();
+        note.ticket = rendezvous_.emplace(terms.socket_directory).ticket();
         note.shm.shared = true;
       } catch (const Exception& error) {
         note.shm.reason = error.error().cause;
@@ -103,17 +106,18 @@ class Listener::Answer final : public Exchange {
   void admit(Doorkeeper& doorkeeper, const Terms& terms, ShmChoice shm) {
     std::unique_ptr<Link> shm_link;
     try {
-      if (shm.shared && !invitation_) return;
-      if (shm.shared) shm_link = invitation_->collect();
+      if (shm.shared && !rendezvous_) return;
+      if (shm.shared) shm_link = take_shared_memory(*rendezvous_);
     } catch (const Exception& error) {
       shm = {false, error.error().cause};
     }
-    invitation_.reset();
+    rendezvous_.reset();
     if (!send(Admit{shm})) return;
     Connection connection = conclude(std::move(shm_link), shm);
     connection.incarnation = hello_->incarnation;
     connection.pid = hello_->pid;
     connection.timeout = hello_->timeout;
+    connection.profile = hello_->profile;
     doorkeeper.admit(*hello_, terms, std::move(connection));
   }
 
@@ -124,7 +128,7 @@ class Listener::Answer final : public Exchange {
   std::optional<Hello> hello_;
   /// Ours, as the welcome gave it.
   std::uint64_t incarnation_ = 0;
-  std::optional<ShmInvitation> invitation_;
+  std::optional<Rendezvous> rendezvous_;
 };
 
 std::shared_ptr<Listener> Listener::open(const Endpoint& endpoint,

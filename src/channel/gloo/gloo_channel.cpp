@@ -10,10 +10,12 @@
 
 #include <algorithm>
 #include <array>
-#include <condition_variable>
+
 #include <deque>
 #include <optional>
 #include <utility>
+
+#include "channel/threaded_channel.hpp"
 
 namespace manyworld::detail {
 namespace {
@@ -26,46 +28,31 @@ constexpr std::chrono::milliseconds no_deadline = 24h * 365;
 constexpr std::size_t chunk_bytes = std::size_t{4} << 20U;
 constexpr std::size_t chunks_in_flight = 4;
 
-/// The state that the channel's handle and its workers share.
-class Pairing : public std::enable_shared_from_this<Pairing> {
+class GlooChannel final : public ThreadedChannel {
  public:
-  Pairing(ChannelSetup setup, std::shared_ptr<GlooDevices> devices)
-      : setup_(std::move(setup)), devices_(std::move(devices)) {}
-
-  void connect() {
-    const std::lock_guard lock(mutex_);
-    spawn([](Pairing& self) { self.shake_hands(); });
+  GlooChannel(ChannelSetup channel_setup, std::shared_ptr<GlooDevices> devices)
+      : ThreadedChannel(std::move(channel_setup)), devices_(std::move(devices)) {
+    const std::lock_guard lock(mutex);
+    spawn([this] { connect(); });
   }
+  GlooChannel(const GlooChannel&) = delete;
+  GlooChannel& operator=(const GlooChannel&) = delete;
+  /// A worker that is connecting has to time out first.
+  ~GlooChannel() override { join_workers(); }
 
-  void start(Direction direction, Transfer transfer) {
-    const std::lock_guard lock(mutex_);
+  void start(Direction direction, Transfer transfer) override {
+    const std::lock_guard lock(mutex);
     lane(direction).transfers.push_back(std::move(transfer));
     staff(direction);
   }
 
-  void on_note(std::string_view note) {
-    const std::lock_guard lock(mutex_);
-    peer_address_.emplace(note.begin(), note.end());
-    changed_.notify_all();
-  }
-
-  bool abort() {
-    const std::lock_guard lock(mutex_);
-    aborted_ = true;
-    changed_.notify_all();
-    if (Buffer* buffer = lane(Direction::outgoing).awaited) buffer->abortWaitSend();
-    if (Buffer* buffer = lane(Direction::incoming).awaited) buffer->abortWaitRecv();
-    owes_release_ = lanes_[0].staffed || lanes_[1].staffed;
-    return !owes_release_;
-  }
-
-  /// Waits for the workers, of which one that is connecting has to time out, and closes the pair.
-  void tear_down() {
-    abort();
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return workers_ == 0; });
-    const auto context = std::move(context_);
-    lock.unlock();
+  bool on_note(ByteReader& note) override {
+    const std::lock_guard lock(mutex);
+    const std::string_view address = note.text();
+    if (peer_address_) return false;
+    peer_address_.emplace(address.begin(), address.end());
+    changed.notify_all();
+    return true;
   }
 
  private:
@@ -78,74 +65,52 @@ class Pairing : public std::enable_shared_from_this<Pairing> {
   };
 
   Lane& lane(Direction direction) { return lanes_[direction == Direction::outgoing ? 0 : 1]; }
-  [[nodiscard]] int peer() const { return setup_.lower_rank ? 1 : 0; }
+  [[nodiscard]] int peer() const { return setup.lower_rank ? 1 : 0; }
 
-  template <class F>
-  void spawn(F job) {
-    ++workers_;
-    setup_.run_on_worker([self = shared_from_this(), job] {
-      job(*self);
-      const std::lock_guard lock(self->mutex_);
-      if (--self->workers_ == 0) self->changed_.notify_all();
-    });
+  void interrupt() override {
+    if (Buffer* buffer = lane(Direction::outgoing).awaited) buffer->abortWaitSend();
+    if (Buffer* buffer = lane(Direction::incoming).awaited) buffer->abortWaitRecv();
   }
 
-  template <class F>
-  bool reporting_failure(F step) {
-    try {
-      return step();
-    } catch (const std::exception& error) {
-      setup_.host->failed(std::string("Gloo failed: ") + error.what());
-      return false;
-    }
-  }
-
-  void shake_hands() {
-    reporting_failure([&] {
-      const auto context = devices_->at(setup_.local_host)->createContext(1 - peer(), 2);
-      context->setTimeout(std::chrono::ceil<std::chrono::milliseconds>(
-          std::min<Duration>(setup_.timeout, no_deadline)));
-      gloo::transport::Pair& pair = *context->createPair(peer());
-      const std::vector<char> address = pair.address().bytes();
-      setup_.host->send_note({address.data(), address.size()});
-
-      std::unique_lock lock(mutex_);
-      changed_.wait(lock, [&] { return aborted_ || peer_address_; });
-      if (aborted_) return false;
-      const std::vector<char> peer_address = *peer_address_;
-      lock.unlock();
-      pair.connect(peer_address);
-      lock.lock();
-      context_ = context;
-      staff(Direction::outgoing);
-      staff(Direction::incoming);
-      return true;
+  void connect() {
+    Guard lock(mutex);
+    unlocked(lock, [&] {
+      context_ = devices_->at(setup.local_host)->createContext(1 - peer(), 2);
+      context_->setTimeout(std::chrono::ceil<std::chrono::milliseconds>(
+          std::min<Duration>(setup.timeout, no_deadline)));
+      const std::vector<char> address = context_->createPair(peer())->address().bytes();
+      tell(std::string_view(address.data(), address.size()));
     });
+    changed.wait(lock, [&] { return aborted || peer_address_; });
+    if (aborted) return;
+    connected_ = unlocked(lock, [&] {
+      context_->getPair(peer())->connect(*peer_address_);
+      setup.host->connected();
+    });
+    staff(Direction::outgoing);
+    staff(Direction::incoming);
   }
 
   void staff(Direction direction) {
     Lane& own = lane(direction);
-    if (own.staffed || own.transfers.empty() || !context_ || aborted_) return;
+    if (own.staffed || own.transfers.empty() || !connected_ || aborted) return;
     own.staffed = true;
-    spawn([direction](Pairing& self) { self.serve(direction); });
+    start_using_memory();
+    spawn([this, direction] { serve(direction); });
   }
 
   void serve(Direction direction) {
     Lane& own = lane(direction);
-    std::unique_lock lock(mutex_);
-    while (!aborted_ && !own.transfers.empty()) {
+    Guard lock(mutex);
+    while (!aborted && !own.transfers.empty()) {
       const Transfer transfer = std::move(own.transfers.front());
       own.transfers.pop_front();
-      lock.unlock();
-      const bool moved = reporting_failure([&] { return move(direction, transfer); });
-      if (moved) setup_.host->finished(direction, transfer.id);
-      lock.lock();
-      aborted_ = aborted_ || !moved;
+      unlocked(lock, [&] {
+        if (move(direction, transfer)) setup.host->finished(direction, transfer.id);
+      });
     }
     own.staffed = false;
-    if (lanes_[0].staffed || lanes_[1].staffed || !std::exchange(owes_release_, false)) return;
-    lock.unlock();
-    setup_.host->released();
+    stop_using_memory(lock);
   }
 
   /// False if it was aborted. Either way its buffers are destroyed when it returns.
@@ -154,7 +119,7 @@ class Pairing : public std::enable_shared_from_this<Pairing> {
     const auto finish_oldest = [&] {
       if (!await(direction, *posted.front())) return false;
       posted.pop_front();
-      if (!posted.empty()) setup_.host->progressed(direction);
+      if (!posted.empty()) setup.host->progressed(direction);
       return true;
     };
     for (std::span<std::byte> piece : transfer.pieces) {
@@ -178,9 +143,9 @@ class Pairing : public std::enable_shared_from_this<Pairing> {
 
   bool await(Direction direction, Buffer& buffer) {
     const auto show = [&](Buffer* awaited) {
-      const std::lock_guard lock(mutex_);
-      lane(direction).awaited = aborted_ ? nullptr : awaited;
-      return !aborted_;
+      const std::lock_guard lock(mutex);
+      lane(direction).awaited = aborted ? nullptr : awaited;
+      return !aborted;
     };
     if (!show(&buffer)) return false;
     try {
@@ -194,44 +159,18 @@ class Pairing : public std::enable_shared_from_this<Pairing> {
     }
   }
 
-  const ChannelSetup setup_;
   const std::shared_ptr<GlooDevices> devices_;
-
-  std::mutex mutex_;
-  std::condition_variable changed_;
   std::optional<std::vector<char>> peer_address_;
   std::shared_ptr<gloo::transport::Context> context_;
+  bool connected_ = false;
   std::array<Lane, 2> lanes_;
-  int workers_ = 0;
-  bool aborted_ = false;
-  bool owes_release_ = false;
-};
-
-class GlooChannel final : public Channel {
- public:
-  explicit GlooChannel(std::shared_ptr<Pairing> pairing) : pairing_(std::move(pairing)) {
-    pairing_->connect();
-  }
-  GlooChannel(const GlooChannel&) = delete;
-  GlooChannel& operator=(const GlooChannel&) = delete;
-  ~GlooChannel() override { pairing_->tear_down(); }
-
-  void start(Direction direction, Transfer transfer) override {
-    pairing_->start(direction, std::move(transfer));
-  }
-  void on_note(std::string_view note) override { pairing_->on_note(note); }
-  bool abort() override { return pairing_->abort(); }
-
- private:
-  std::shared_ptr<Pairing> pairing_;
 };
 
 }  // namespace
 
 std::shared_ptr<Channel> make_gloo_channel(ChannelSetup setup,
                                            std::shared_ptr<GlooDevices> devices) {
-  return std::make_shared<GlooChannel>(
-      std::make_shared<Pairing>(std::move(setup), std::move(devices)));
+  return std::make_shared<GlooChannel>(std::move(setup), std::move(devices));
 }
 
 }  // namespace manyworld::detail

@@ -1,0 +1,87 @@
+// Pure: what a member says about its GPU in the handshake, and the route that two such profiles
+// give.
+#include "channel/gpu_profile.hpp"
+
+#include <algorithm>
+
+#include "core/text.hpp"
+#include "link/wire.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+constexpr std::size_t max_reach = 64;
+constexpr std::size_t max_text_bytes = 512;
+
+std::string version_text(int code) {
+  return cat(code / 10000, ".", code / 100 % 100, ".", code % 100);
+}
+
+bool reaches(const GpuProfile& from, const GpuProfile& to) {
+  return std::ranges::count(from.ipc_reach, to.uuid) != 0;
+}
+
+}  // namespace
+
+std::string GpuProfile::encode() const {
+  if (uuid.empty()) return {};
+  ByteWriter out;
+  const std::size_t count = std::min(ipc_reach.size(), max_reach);
+  out.put(uuid, static_cast<std::uint8_t>(count));
+  for (std::size_t i = 0; i < count; ++i) out.put(ipc_reach[i]);
+  out.put(std::int32_t{nccl_version}, nccl_problem.substr(0, max_text_bytes),
+          nccl_host.substr(0, max_text_bytes));
+  return {reinterpret_cast<const char*>(out.bytes().data()), out.size()};
+}
+
+GpuProfile GpuProfile::decode(std::string_view bytes) {
+  ByteReader in(std::as_bytes(std::span(bytes)));
+  GpuProfile profile{std::string(in.text())};
+  profile.ipc_reach.resize(in.get<std::uint8_t>());
+  for (std::string& uuid : profile.ipc_reach) uuid = in.text();
+  profile.nccl_version = in.get<std::int32_t>();
+  profile.nccl_problem = printable(in.text());
+  profile.nccl_host = in.text();
+  return in.ok() ? profile : GpuProfile{};
+}
+
+std::string nccl_obstacle(const GpuProfile& own, const GpuProfile& peer) {
+  if (own.uuid.empty() || peer.uuid.empty()) return "a member has no GPU";
+  if (own.nccl_version == 0) return own.nccl_problem;
+  if (peer.nccl_version == 0) return "for the peer, " + peer.nccl_problem;
+  if (own.nccl_version != peer.nccl_version) {
+    return cat("the NCCL versions differ: ", version_text(own.nccl_version), " and ",
+               version_text(peer.nccl_version), "; install the same on all members");
+  }
+  if (own.uuid == peer.uuid && own.nccl_host == peer.nccl_host) {
+    return "both ranks are on the same GPU, which NCCL refuses; give each its own device, or let "
+           "the backend auto use CUDA IPC";
+  }
+  return {};
+}
+
+GpuChoice choose_gpu_route(Backend backend, Route link, const GpuProfile& own,
+                           const GpuProfile& peer) {
+  const auto staged = [](const auto&... why) {
+    return GpuChoice{{}, cat("staged through host memory: ", why...)};
+  };
+  if (backend == Backend::tcp || backend == Backend::gloo) {
+    return staged("the backend is ", to_string(backend));
+  }
+  if (own.uuid.empty()) return staged("this member's device is not a GPU");
+  if (peer.uuid.empty()) return staged("the peer's device is not a GPU");
+
+  std::string no_ipc = "the backend is nccl";
+  if (backend == Backend::automatic) {
+    if (link == Route::shm && reaches(own, peer) && reaches(peer, own)) {
+      return {Route::cuda_ipc, "CUDA IPC: same machine"};
+    }
+    no_ipc = link == Route::shm ? "the GPUs cannot map each other's memory"
+                                : "the members share no memory";
+  }
+  const std::string no_nccl = nccl_obstacle(own, peer);
+  if (no_nccl.empty()) return {Route::nccl, "NCCL: " + no_ipc};
+  return staged(no_ipc, ", and ", no_nccl);
+}
+
+}  // namespace manyworld::detail

@@ -1,0 +1,41 @@
+// Pure: what a member says about its GPU in the handshake, and the route that two such profiles
+// give.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "manyworld/backend.hpp"
+
+namespace manyworld::detail {
+
+struct GpuProfile {
+  /// Empty if the member has no GPU.
+  std::string uuid{};
+  /// The GPUs whose exported memory it can map.
+  std::vector<std::string> ipc_reach{};
+  /// 0 if it cannot use NCCL, for the reason in `nccl_problem`.
+  int nccl_version = 0;
+  std::string nccl_problem{};
+  /// NCCL_HOSTID. NCCL takes members with different values to be on different machines.
+  std::string nccl_host{};
+
+  [[nodiscard]] std::string encode() const;
+  /// Bytes that make no sense give a member without a GPU.
+  static GpuProfile decode(std::string_view bytes);
+};
+
+struct GpuChoice {
+  /// Unset if GPU tensors are to be staged through host memory.
+  std::optional<Route> route{};
+  std::string reason{};
+};
+
+/// Why NCCL cannot connect the two; empty if it can.
+std::string nccl_obstacle(const GpuProfile& own, const GpuProfile& peer);
+/// Both sides of a session come to the same route.
+GpuChoice choose_gpu_route(Backend backend, Route link, const GpuProfile& own,
+                           const GpuProfile& peer);
+
+}  // namespace manyworld::detail

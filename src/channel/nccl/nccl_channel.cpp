@@ -1,0 +1,373 @@
+// The channel over one NCCL communicator of two ranks.
+//
+// NCCL runs a pair's transfers in one order, and a kernel that waits for its peer holds up the
+// whole GPU. So transfers move in rounds that the two agree on over the link just before launching:
+// the lower rank proposes one, and the higher one says go. An aborted sender can make its receiver
+// succeed with stale bytes, so a round's receives count only once the sender has confirmed it.
+//
+// The owner thread makes every NCCL call, the abort included, and no CUDA call that another world's
+// abort could hold up. The monitor thread makes those, and sees the kernels leave during the abort.
+#include <array>
+#include <atomic>
+#include <deque>
+#include <optional>
+#include <thread>
+
+#include "channel/gpu_channels.hpp"
+#include "channel/nccl/nccl_library.hpp"
+#include "channel/threaded_channel.hpp"
+#include "core/time.hpp"
+#include "link/wire.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Each round that ends tells the watchdog that the transfer is alive.
+constexpr std::size_t max_round_bytes = std::size_t{64} << 20U;
+constexpr std::size_t max_round_segments = 32;
+constexpr std::size_t max_rounds_in_flight = 4;
+constexpr std::size_t scratch_bytes = 256;
+
+/// Streams share a few hardware queues, where one world's waiting kernel can block another's.
+constexpr int max_busy_channels = 8;
+std::atomic<int>& busy_channels(const Gpu& gpu) {
+  using Counts = std::array<std::atomic<int>, 64>;
+  return per_process<Counts>()[static_cast<std::size_t>(gpu.device().index) % 64];
+}
+
+enum class NoteKind : std::uint8_t { ready, id, propose, go, confirm };
+
+/// Both sides cut transfers alike. Those of the opening round have the id 0.
+struct Segment {
+  Bytes memory;
+  std::uint64_t transfer = 0;
+  bool last = false;
+};
+
+/// How many segments a round takes from each direction.
+struct Plan {
+  std::size_t sends = 0;
+  std::size_t receives = 0;
+};
+
+struct Round {
+  enum class Stage { launching, launched, recorded, left_stream, checked };
+
+  std::vector<Segment> sends;
+  std::vector<Segment> receives;
+  /// It runs on scratch memory, and pays for NCCL's lazy connections.
+  bool opening = false;
+  Stage stage = Stage::launching;
+};
+
+std::vector<Bytes> memory_of(const std::vector<Segment>& segments) {
+  std::vector<Bytes> memory;
+  memory.reserve(segments.size());
+  for (const Segment& segment : segments) memory.push_back(segment.memory);
+  return memory;
+}
+
+std::size_t round_share(const std::deque<Segment>& lane) {
+  std::size_t count = 0;
+  for (std::size_t bytes = 0; count < std::min(lane.size(), max_round_segments); ++count) {
+    bytes += lane[count].memory.size();
+    if (bytes > max_round_bytes) break;
+  }
+  return count;
+}
+
+class NcclChannel final : public ThreadedChannel {
+ public:
+  NcclChannel(ChannelSetup channel_setup, const Gpu& gpu)
+      : ThreadedChannel(std::move(channel_setup)), gpu_(gpu) {
+    const std::lock_guard lock(mutex);
+    spawn([this] { own(); });
+  }
+  NcclChannel(const NcclChannel&) = delete;
+  NcclChannel& operator=(const NcclChannel&) = delete;
+  ~NcclChannel() override { join_workers(); }
+
+  void start(Direction direction, Transfer transfer) override {
+    const std::lock_guard lock(mutex);
+    std::deque<Segment>& lane = direction == Direction::outgoing ? sends_ : receives_;
+    for (Bytes piece : transfer.pieces) {
+      while (!piece.empty()) {
+        lane.push_back({piece.first(std::min(piece.size(), max_round_bytes)), transfer.id});
+        piece = piece.subspan(lane.back().memory.size());
+      }
+    }
+    lane.back().last = true;
+    changed.notify_all();
+  }
+
+  bool on_note(ByteReader& note) override {
+    const std::lock_guard lock(mutex);
+    changed.notify_all();
+    switch (note.get<NoteKind>()) {
+      case NoteKind::ready:
+        return !std::exchange(peer_ready_, true);
+      case NoteKind::id: {
+        const std::string_view id = note.text();
+        if (id_ || id.size() != sizeof(ncclUniqueId)) return false;
+        std::memcpy(&id_.emplace(), id.data(), id.size());
+        return true;
+      }
+      case NoteKind::propose:
+        if (setup.lower_rank || plan_) return false;
+        plan_ = Plan{note.get<std::uint32_t>(), note.get<std::uint32_t>()};
+        return true;
+      case NoteKind::go:
+        return setup.lower_rank && plan_ && !std::exchange(go_, true);
+      case NoteKind::confirm:
+        return ++confirmed_ <= max_rounds_in_flight + 1;
+    }
+    return false;
+  }
+
+ private:
+  using Stage = Round::Stage;
+
+  // The owner thread.
+
+  void own() {
+    Guard lock(mutex);
+    std::optional<CurrentGpu> current;
+    const bool prepared = unlocked(lock, [&] {
+      scratch_ = gpu_.allocate(2 * scratch_bytes);
+      stream_.emplace(gpu_);
+      current.emplace(gpu_);
+      comm_.emplace();
+      tell(NoteKind::ready);
+    });
+    if (prepared && connect(lock)) {
+      while (!aborted) {
+        if (!finish_round(lock) && !start_round(lock)) idle(lock);
+      }
+    }
+    unlocked(lock, [&] { comm_.reset(); });
+    // A launch that never settled may or may not have put a kernel in the stream. Now it has, or
+    // not.
+    if (!rounds_.empty() && rounds_.back().stage == Stage::launching) watch(rounds_.back());
+  }
+
+  bool connect(Guard& lock) {
+    changed.wait(lock,
+                 [&] { return aborted || (setup.lower_rank ? peer_ready_ : id_.has_value()); });
+    if (aborted) return false;
+    ncclUniqueId id = id_.value_or(ncclUniqueId{});
+    const bool started = unlocked(lock, [&] {
+      if (setup.lower_rank) {
+        id = NcclComm::make_id();
+        tell(NoteKind::id, std::string_view(id.internal, sizeof id.internal));
+      }
+      comm_->start(id, setup.lower_rank ? 0 : 1, 2, false);
+    });
+    if (!started || !settle(lock, 0ms)) return false;
+    const Bytes scratch(static_cast<std::byte*>(scratch_.get()), 2 * scratch_bytes);
+    sends_.push_front({scratch.first(scratch_bytes)});
+    receives_.push_front({scratch.last(scratch_bytes)});
+    return true;
+  }
+
+  /// Polls until the last call has finished. After an abort it goes on for `grace` at most.
+  bool settle(Guard& lock, Duration grace) {
+    const TimePoint start = Clock::now();
+    TimePoint give_up = never;
+    for (bool settled = false; unlocked(lock, [&] { settled = comm_->settled(); });) {
+      if (settled) return true;
+      const TimePoint now = Clock::now();
+      if (aborted) give_up = std::min(give_up, now + grace);
+      if (now >= give_up) break;
+      if (now - start < 500us) {
+        unlocked(lock, std::this_thread::yield);
+      } else {
+        changed.wait_for(lock, 200us);
+      }
+    }
+    return false;
+  }
+
+  void idle(Guard& lock) {
+    const bool held_by_cap = plan_ || (setup.lower_rank && (!sends_.empty() || !receives_.empty()));
+    if (rounds_.empty() && !held_by_cap) return changed.wait(lock);
+    if (changed.wait_for(lock, 1ms) == std::cv_status::timeout && !rounds_.empty() && !aborted) {
+      unlocked(lock, [&] { comm_->settled(); });
+    }
+  }
+
+  bool start_round(Guard& lock) {
+    if (std::exchange(go_, false)) {
+      launch(lock, *std::exchange(plan_, {}));
+      return true;
+    }
+    // Only launched kernels count against the cap. They end by themselves, so it cannot deadlock.
+    const bool room = rounds_.size() < (connected_ ? max_rounds_in_flight : 1) &&
+                      (in_stream_ != 0 || busy_channels(gpu_) < max_busy_channels);
+    if (!room) return false;
+    if (setup.lower_rank) {
+      const Plan plan = connected_ ? Plan{round_share(sends_), round_share(receives_)} : Plan{1, 1};
+      if (plan_ || plan.sends + plan.receives == 0) return false;
+      plan_ = plan;
+      unlocked(lock, [&] {
+        tell(NoteKind::propose, static_cast<std::uint32_t>(plan.receives),
+             static_cast<std::uint32_t>(plan.sends));
+      });
+      return true;
+    }
+    if (!plan_ || plan_->sends > sends_.size() || plan_->receives > receives_.size()) return false;
+    const Plan plan = *std::exchange(plan_, {});
+    unlocked(lock, [&] { tell(NoteKind::go); });
+    launch(lock, plan);
+    return true;
+  }
+
+  void launch(Guard& lock, Plan plan) {
+    if (aborted) return;
+    const auto take = [](std::deque<Segment>& lane, std::size_t count) {
+      const auto end = lane.begin() + static_cast<std::ptrdiff_t>(count);
+      std::vector<Segment> taken(lane.begin(), end);
+      lane.erase(lane.begin(), end);
+      return taken;
+    };
+    Round& round = rounds_.emplace_back(
+        Round{take(sends_, plan.sends), take(receives_, plan.receives), !connected_});
+    if (!round.opening) start_using_memory();
+    if (in_stream_++ == 0) ++busy_channels(gpu_);
+    const bool called = unlocked(lock, [&] {
+      comm_->exchange(memory_of(round.sends), memory_of(round.receives), setup.lower_rank ? 1 : 0,
+                      stream_->get());
+    });
+    // A launch that settles can be watched, and its memory let go long before the abort returns.
+    if (!called || !settle(lock, round.opening ? 0ms : 5ms)) return;
+    watch(round);
+    changed.wait(lock, [&] { return aborted || round.stage >= Stage::recorded; });
+  }
+
+  bool finish_round(Guard& lock) {
+    // The peer's receives wait for our confirmation, so it does not wait for the peer's.
+    const auto fired = std::ranges::find(rounds_, Stage::left_stream, &Round::stage);
+    if (fired != rounds_.end()) {
+      Round& round = *fired;
+      round.stage = Stage::checked;
+      unlocked(lock, [&] {
+        comm_->settled();
+        if (!round.sends.empty()) tell(NoteKind::confirm);
+        report(Direction::outgoing, round.sends);
+      });
+      return true;
+    }
+    if (rounds_.empty() || rounds_.front().stage != Stage::checked) return false;
+    if (!rounds_.front().receives.empty()) {
+      if (confirmed_ == 0) return false;
+      --confirmed_;
+    }
+    const Round round = std::move(rounds_.front());
+    rounds_.pop_front();
+    connected_ = true;
+    unlocked(lock, [&] {
+      if (round.opening) setup.host->connected();
+      report(Direction::incoming, round.receives);
+    });
+    return true;
+  }
+
+  void report(Direction direction, const std::vector<Segment>& segments) const {
+    for (const Segment& segment : segments) {
+      if (segment.last) setup.host->finished(direction, segment.transfer);
+    }
+    if (!segments.empty() && !segments.back().last) setup.host->progressed(direction);
+  }
+
+  void watch(Round& round) {
+    round.stage = Stage::launched;
+    watched_.push_back({&round, nullptr});
+    changed.notify_all();
+    if (!std::exchange(monitoring_, true)) spawn([this] { monitor(); });
+  }
+
+  // The monitor thread.
+
+  void monitor() {
+    Guard lock(mutex);
+    TimePoint busy_at = Clock::now();
+    while (!watched_.empty()) {
+      if (record_launch(lock) || see_off_oldest(lock)) {
+        busy_at = Clock::now();
+      } else if (const Duration quiet = Clock::now() - busy_at; quiet < 100us) {
+        unlocked(lock, std::this_thread::yield);
+      } else {
+        changed.wait_for(lock, std::clamp<Duration>(quiet / 16, 20us, 1ms));
+      }
+    }
+    monitoring_ = false;
+  }
+
+  bool record_launch(Guard& lock) {
+    Watched& newest = watched_.back();
+    if (newest.round->stage != Stage::launched) return false;
+    if (!unlocked(lock,
+                  [&] { newest.event = std::make_unique<CudaEvent>(gpu_, stream_->get()); })) {
+      // With no event, only the stream itself can say when the kernel has left.
+      unlocked(lock, [&] {
+        const CurrentGpu current(gpu_);
+        stream_->run([] {});
+      });
+    }
+    newest.round->stage = Stage::recorded;
+    changed.notify_all();
+    return true;
+  }
+
+  bool see_off_oldest(Guard& lock) {
+    Watched& oldest = watched_.front();
+    // An event that reports an error belongs to a context that runs nothing any more.
+    bool left = true;
+    unlocked(lock, [&] {
+      left = !oldest.event || oldest.event->fired();
+      if (left) oldest.event.reset();
+    });
+    if (!left) return false;
+    const bool opening = oldest.round->opening;
+    oldest.round->stage = Stage::left_stream;
+    watched_.pop_front();
+    if (--in_stream_ == 0) --busy_channels(gpu_);
+    changed.notify_all();
+    if (!opening) stop_using_memory(lock);
+    return true;
+  }
+
+  struct Watched {
+    Round* round;
+    std::unique_ptr<CudaEvent> event;
+  };
+
+  const Gpu& gpu_;
+  std::shared_ptr<void> scratch_;
+  std::optional<OwnStream> stream_;
+  std::optional<NcclComm> comm_;
+
+  bool peer_ready_ = false;
+  std::optional<ncclUniqueId> id_;
+  bool connected_ = false;
+  std::deque<Segment> sends_;
+  std::deque<Segment> receives_;
+  /// The round that has been proposed, from this side's point of view.
+  std::optional<Plan> plan_;
+  bool go_ = false;
+  std::size_t confirmed_ = 0;
+
+  std::deque<Round> rounds_;
+  std::deque<Watched> watched_;
+  std::size_t in_stream_ = 0;
+  bool monitoring_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<Channel> make_nccl_channel(ChannelSetup setup, const Gpu& gpu) {
+  return std::make_shared<NcclChannel>(std::move(setup), gpu);
+}
+
+}  // namespace manyworld::detail

@@ -1,0 +1,130 @@
+// NCCL's functions, and one communicator.
+#include "channel/nccl/nccl_library.hpp"
+
+#include <array>
+#include <cstdlib>
+#include <thread>
+
+#include "channel/gpu_channels.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+constexpr int oldest_version = NCCL_VERSION(2, 18, 0);
+/// The same on every rank, and low, so that many worlds' kernels fit on the GPU beside the
+/// program's.
+constexpr int max_ctas = 4;
+
+void check(ncclResult_t result, std::string_view what) {
+  if (result == ncclSuccess || result == ncclInProgress) return;
+  const Nccl& nccl = Nccl::get();
+  const char* last = nccl.last_error(nullptr);
+  const std::string detail = printable(last != nullptr ? last : "");
+  Errc code = Errc::peer_lost;
+  if (result == ncclUnhandledCudaError || result == ncclInvalidUsage) code = Errc::unavailable;
+  if (result == ncclUnhandledCudaError && detail.find("out of memory") != std::string::npos) {
+    code = Errc::resource_exhausted;
+  }
+  throw_error(code, "NCCL cannot ", what, ": ", nccl.error_string(result),
+              detail.empty() ? "" : ": ", detail);
+}
+
+/// Only the fields of NCCL 2.17, which every later version reads, whichever header built this.
+ncclConfig_t make_config(bool blocking) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.size = offsetof(ncclConfig_t, netName) + sizeof config.netName;
+  config.version = NCCL_VERSION(2, 17, 0);
+  config.blocking = blocking ? 1 : 0;
+  config.maxCTAs = max_ctas;
+  return config;
+}
+
+}  // namespace
+
+const Nccl& Nccl::get() {
+  static const Nccl nccl;
+  return nccl;
+}
+
+int load_nccl() {
+  if (const char* id = std::getenv("NCCL_COMM_ID"); id != nullptr && *id != '\0') {
+    throw_error(Errc::unavailable,
+                "NCCL_COMM_ID is set, which gives every communicator the same address; unset it");
+  }
+  if (const char* value = std::getenv("NCCL_COMM_BLOCKING");
+      value != nullptr && trimmed(value) == "1") {
+    throw_error(Errc::unavailable,
+                "NCCL_COMM_BLOCKING=1 would let a dead peer block NCCL for ever; unset it");
+  }
+  int version = 0;
+  check(Nccl::get().get_version(&version), "tell its version");
+  if (version < oldest_version) {
+    throw_error(Errc::unavailable, "NCCL's version code is ", version, "; 2.18 or later is needed");
+  }
+  return version;
+}
+
+void warm_up_nccl(const Gpu& gpu) {
+  constexpr std::size_t bytes = 256;
+  const std::shared_ptr<void> scratch = gpu.allocate(2 * bytes);
+  const std::span memory(static_cast<std::byte*>(scratch.get()), 2 * bytes);
+  const OwnStream stream(gpu);
+  const CurrentGpu current(gpu);
+  NcclComm comm;
+  const auto settle = [&] {
+    while (!comm.settled()) std::this_thread::yield();
+  };
+  comm.start(NcclComm::make_id(), 0, 1, true);
+  settle();
+  stream.run([&] {
+    comm.exchange(std::array{memory.first(bytes)}, std::array{memory.last(bytes)}, 0, stream.get());
+    settle();
+  });
+  comm.destroy();
+}
+
+NcclComm::~NcclComm() {
+  if (comm_ != nullptr) Nccl::get().abort(comm_);
+}
+
+ncclUniqueId NcclComm::make_id() {
+  ncclUniqueId id{};
+  check(Nccl::get().get_unique_id(&id), "make an id");
+  return id;
+}
+
+void NcclComm::start(const ncclUniqueId& id, int rank, int size, bool blocking) {
+  ncclConfig_t config = make_config(blocking);
+  check(Nccl::get().init_rank(&comm_, size, id, rank, &config), "make a communicator");
+}
+
+void NcclComm::exchange(Buffers sends, Buffers receives, int peer, CUstream stream) {
+  const Nccl& nccl = Nccl::get();
+  check(nccl.group_start(), "start a group");
+  ncclResult_t first_failure = ncclSuccess;
+  const auto note = [&](ncclResult_t result) {
+    if (first_failure == ncclSuccess && result != ncclInProgress) first_failure = result;
+  };
+  for (const auto buffer : sends) {
+    note(nccl.send(buffer.data(), buffer.size(), ncclUint8, peer, comm_, stream));
+  }
+  for (const auto buffer : receives) {
+    note(nccl.recv(buffer.data(), buffer.size(), ncclUint8, peer, comm_, stream));
+  }
+  // The group belongs to the thread, so it is closed even after a failure.
+  note(nccl.group_end());
+  check(first_failure, "launch a transfer");
+}
+
+bool NcclComm::settled() {
+  ncclResult_t state = ncclSuccess;
+  check(Nccl::get().async_error(comm_, &state), "report its state");
+  check(state, "go on");
+  return state == ncclSuccess;
+}
+
+void NcclComm::destroy() {
+  check(Nccl::get().destroy(std::exchange(comm_, nullptr)), "destroy a communicator");
+}
+
+}  // namespace manyworld::detail

@@ -1,0 +1,59 @@
+// NCCL's functions, and one communicator. Whatever can fail throws Exception.
+#pragma once
+
+#include <nccl.h>
+
+#include <span>
+
+#include "gpu/cuda/driver.hpp"
+
+namespace manyworld::detail {
+
+struct Nccl {
+  /// Loads it on first use.
+  static const Nccl& get();
+
+  SharedLibrary library{"libnccl.so.2", "NCCL"};
+  MANYWORLD_IMPORT(get_version, ncclGetVersion);
+  MANYWORLD_IMPORT(get_unique_id, ncclGetUniqueId);
+  MANYWORLD_IMPORT(init_rank, ncclCommInitRankConfig);
+  MANYWORLD_IMPORT(async_error, ncclCommGetAsyncError);
+  MANYWORLD_IMPORT(group_start, ncclGroupStart);
+  MANYWORLD_IMPORT(group_end, ncclGroupEnd);
+  MANYWORLD_IMPORT(send, ncclSend);
+  MANYWORLD_IMPORT(recv, ncclRecv);
+  MANYWORLD_IMPORT(abort, ncclCommAbort);
+  MANYWORLD_IMPORT(destroy, ncclCommDestroy);
+  MANYWORLD_IMPORT(error_string, ncclGetErrorString);
+  MANYWORLD_IMPORT(last_error, ncclGetLastError);
+};
+
+/// One thread makes all its calls, the destructor included, with the GPU current. After `start` and
+/// after `exchange`, nothing else may be called, and the stream may not be used, until `settled`.
+class NcclComm {
+ public:
+  using Buffers = std::span<const std::span<std::byte>>;
+
+  NcclComm() = default;
+  NcclComm(const NcclComm&) = delete;
+  NcclComm& operator=(const NcclComm&) = delete;
+  /// Aborts it. That frees its kernels soon, but can take half a second, and waits for as long as
+  /// any other NCCL kernel on the GPU does.
+  ~NcclComm();
+
+  /// An id that is never used leaks a thread, so make it only once all ranks are ready.
+  static ncclUniqueId make_id();
+
+  void start(const ncclUniqueId& id, int rank, int size, bool blocking);
+  /// As one group, since sends that cross would otherwise wait for each other.
+  void exchange(Buffers sends, Buffers receives, int peer, CUstream stream);
+  /// False while a call is still in progress. Throws if the communicator has failed.
+  bool settled();
+  /// In place of the abort, for one that is settled and idle.
+  void destroy();
+
+ private:
+  ncclComm_t comm_ = nullptr;
+};
+
+}  // namespace manyworld::detail

@@ -1,0 +1,20 @@
+// The GPU layer of a build that had no CUDA toolkit.
+#include "core/text.hpp"
+#include "gpu/gpu.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw_error(Errc::unavailable,
+              "this build of Manyworld has no GPU support; build it where cuda.h and nccl.h are "
+              "installed");
+}
+
+}  // namespace
+
+Gpu& open_gpu(Device /*device*/) { refuse(); }
+int count_gpus() { refuse(); }
+Device current_gpu() { refuse(); }
+
+}  // namespace manyworld::detail

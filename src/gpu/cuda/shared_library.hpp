@@ -1,0 +1,44 @@
+// Opens a vendor's library late, and reuses the copy that the process already has.
+#pragma once
+
+#include <dlfcn.h>
+
+#include <string_view>
+
+#include "core/text.hpp"
+
+/// The symbol behind a function's name, which a vendor's header may map to a later version.
+#define MANYWORLD_SYMBOL_NAME(function) MANYWORLD_SYMBOL_NAME_OF(function)
+#define MANYWORLD_SYMBOL_NAME_OF(symbol) #symbol
+
+/// Declares a member that points at `function` in the SharedLibrary named `library`.
+#define MANYWORLD_IMPORT(member, function) \
+  decltype(&::function) member =           \
+      library.find<decltype(&::function)>(MANYWORLD_SYMBOL_NAME(function))
+
+namespace manyworld::detail {
+
+/// It is never closed, since the library's threads outlive any one user. It throws `unavailable`.
+class SharedLibrary {
+ public:
+  SharedLibrary(const char* soname, std::string_view what)
+      : soname_(soname), handle_(dlopen(soname, RTLD_NOW | RTLD_NOLOAD)) {
+    if (handle_ == nullptr) handle_ = dlopen(soname, RTLD_NOW | RTLD_LOCAL);
+    if (handle_ == nullptr) {
+      throw_error(Errc::unavailable, what, " cannot be loaded: ", printable(dlerror()));
+    }
+  }
+
+  template <class Function>
+  [[nodiscard]] Function find(const char* name) const {
+    void* symbol = dlsym(handle_, name);
+    if (symbol == nullptr) throw_error(Errc::unavailable, soname_, " is too old: it lacks ", name);
+    return reinterpret_cast<Function>(symbol);
+  }
+
+ private:
+  const char* soname_;
+  void* handle_;
+};
+
+}  // namespace manyworld::detail

@@ -1,0 +1,62 @@
+// A GPU, as the rest of the library sees it: no CUDA type appears here.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "manyworld/tensor.hpp"
+
+namespace manyworld::detail {
+
+/// A point in a stream. Its calls throw Exception.
+class GpuEvent {
+ public:
+  virtual ~GpuEvent() = default;
+
+  [[nodiscard]] virtual bool fired() const = 0;
+  virtual void wait() const = 0;
+};
+
+/// Its calls throw Exception, leave the thread's current device as it was, and are never made on
+/// the control thread or under a session's lock.
+class Gpu {
+ public:
+  /// The same in every process on the machine, whatever CUDA_VISIBLE_DEVICES says.
+  using Uuid = std::string;
+
+  virtual ~Gpu() = default;
+
+  [[nodiscard]] virtual Device device() const = 0;
+  [[nodiscard]] virtual Uuid uuid() const = 0;
+  /// The GPUs whose exported memory this one can map, itself included. Empty if it cannot share.
+  [[nodiscard]] virtual std::vector<Uuid> ipc_reach() const = 0;
+
+  /// Throws `invalid_argument` unless `data` is memory of this GPU.
+  virtual void check_pointer(const void* data) const = 0;
+  /// The end of the work that is now in `stream`; null if that has finished. It does not block.
+  [[nodiscard]] virtual std::shared_ptr<const GpuEvent> mark(Stream stream) const = 0;
+
+  // These may block, as may dropping the memory.
+
+  [[nodiscard]] virtual std::shared_ptr<void> allocate(std::size_t bytes) const = 0;
+  [[nodiscard]] virtual std::shared_ptr<void> allocate_pinned(std::size_t bytes) const = 0;
+  /// Copies between tensors of one shape and dtype, of which at least one is on this GPU. It uses a
+  /// stream of its own, and no longer touches either when it returns or throws.
+  virtual void copy(const Tensor& to, const Tensor& from) = 0;
+  /// Waits for the work that is now in any of the process's streams on this GPU.
+  virtual void synchronize() const = 0;
+};
+
+// These load CUDA on first use, and throw Exception.
+
+/// It lives as long as the process.
+Gpu& open_gpu(Device device);
+int count_gpus();
+/// The calling thread's current CUDA device, or else the first.
+Device current_gpu();
+
+/// Copies between tensors of one shape and dtype, wherever they are. It may block.
+void copy_tensor(const Tensor& to, const Tensor& from);
+
+}  // namespace manyworld::detail

@@ -1,0 +1,35 @@
+// A world's pools: host memory, pinned host memory for staging, and memory on its GPU.
+#pragma once
+
+#include <memory>
+
+#include "core/buffer_pool.hpp"
+#include "core/layout.hpp"
+#include "gpu/gpu.hpp"
+
+namespace manyworld::detail {
+
+/// Thread-safe. Its calls throw Exception.
+class Memory {
+ public:
+  /// `gpu` is null for a world without one. Each pool keeps up to `limit_bytes`.
+  Memory(std::size_t limit_bytes, const Gpu* gpu);
+
+  /// It does not block.
+  [[nodiscard]] Tensor on_host(Dims shape, DType dtype) const;
+  /// These two may block.
+  [[nodiscard]] Tensor pinned(Dims shape, DType dtype, const Gpu& gpu) const;
+  [[nodiscard]] Tensor on_gpu(Dims shape, DType dtype) const;
+
+  /// As BufferPool's.
+  void age(TimePoint now) const;
+  [[nodiscard]] std::shared_ptr<void> close() const;
+
+ private:
+  const Gpu* gpu_;
+  std::shared_ptr<BufferPool> host_;
+  std::shared_ptr<BufferPool> pinned_;
+  std::shared_ptr<BufferPool> device_;
+};
+
+}  // namespace manyworld::detail

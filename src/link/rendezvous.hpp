@@ -1,0 +1,49 @@
+// Passes one descriptor between two processes on one machine, which also tells them that they are.
+//
+// The receiver listens on a Unix socket with a random name, and sends a ticket for it some other
+// way.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/process.hpp"
+
+namespace manyworld::detail {
+
+/// The secret tells the ticket's holder from any other local process.
+struct Ticket {
+  std::uint64_t name = 0;
+  std::uint64_t secret = 0;
+  bool in_directory = false;
+};
+
+/// None of the calls here blocks. They throw Exception with the reason.
+class Rendezvous {
+ public:
+  struct Delivery {
+    Fd socket;
+    Fd descriptor;
+  };
+
+  /// An empty `directory` means the network namespace's abstract sockets.
+  explicit Rendezvous(const std::string& directory);
+  Rendezvous(const Rendezvous&) = delete;
+  Rendezvous& operator=(const Rendezvous&) = delete;
+  ~Rendezvous();
+
+  [[nodiscard]] const Ticket& ticket() const noexcept { return ticket_; }
+  /// After the other side has said that `deliver` succeeded.
+  Delivery collect();
+
+  /// The other side's two steps.
+  static Fd visit(const Ticket& ticket, const std::string& directory);
+  static void deliver(const Fd& socket, const Ticket& ticket, const Fd& descriptor);
+
+ private:
+  Ticket ticket_;
+  std::string path_;
+  Fd listener_;
+};
+
+}  // namespace manyworld::detail
