@@ -31,12 +31,13 @@ TimePoint Liveness::next_check(bool transferring) const noexcept {
                    transferring ? expiry(transferred_, limits_.transfer_timeout) : never});
 }
 
-// On a grid, so that the heartbeats of many worlds share one wake-up. The check that comes
-// with a heartbeat is also what first sees a new transfer, so it is no rarer than that timeout.
+// On a grid, so that the heartbeats of many worlds share one wake-up. The check that comes with a
+// heartbeat is also what first sees a new transfer, so a long timeout does not make it rare.
 void Liveness::schedule_heartbeat(TimePoint now) noexcept {
-  const Duration interval = std::max<Duration>(
-      std::min(std::min(limits_.timeout, limits_.peer_timeout) / 4, limits_.transfer_timeout),
-      std::chrono::milliseconds(1));
+  const Duration interval =
+      std::max<Duration>(std::min({limits_.timeout / 4, limits_.peer_timeout / 4,
+                                   limits_.transfer_timeout, Duration(std::chrono::seconds(1))}),
+                         std::chrono::milliseconds(1));
   heartbeat_ = later(now - now.time_since_epoch() % interval, interval);
 }
 

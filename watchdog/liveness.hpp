@@ -34,7 +34,7 @@ class Liveness {
 
   [[nodiscard]] Health health(TimePoint now, bool transferring) const noexcept;
   [[nodiscard]] Duration silence(TimePoint now) const noexcept { return now - heard_; }
-  /// True four times per timeout.
+  /// True four times per timeout, and at least once a second.
   bool take_heartbeat(TimePoint now) noexcept;
   /// When `health` or `take_heartbeat` could next have news.
   [[nodiscard]] TimePoint next_check(bool transferring) const noexcept;

@@ -14,6 +14,7 @@ std::shared_ptr<Watchdog> Watchdog::make(ControlLoop& loop) {
 void Watchdog::watch(std::weak_ptr<Watched> watched) {
   const auto strong = watched.lock();
   if (const auto next = strong ? strong->inspect(Clock::now(), Duration::zero()) : std::nullopt) {
+    std::erase_if(watched_, [](const auto& other) { return other.expired(); });
     watched_.push_back(std::move(watched));
     wake_at(*next);
   }

@@ -52,6 +52,24 @@ void Inbound::cancel(RecvOp& op, Errc why) {
                 session_.unmatched_error(why, cat("receive from rank ", session_.rank()), op.tag));
 }
 
+void Inbound::drop(RecvOp& op) {
+  op.returns_message = !op.into;
+  if (!op.matched || op.into) return cancel(op, Errc::cancelled);
+  // The message goes back now, so that the next receive gets it. If later ones of its tag are
+  // matched already, it goes back when it is whole, since until then they must wait behind it.
+  Arrival* arrival = matcher_.matched().find([&](const Arrival& a) { return a.receive == &op; });
+  if (arrival == nullptr || Matcher::successor(*arrival) != nullptr || refusing_) return;
+  auto& parcel = static_cast<Parcel&>(*arrival);
+  matcher_.finish(parcel);
+  matcher_.put_back(parcel);
+  session_.fail(op, session_.error(Errc::cancelled, "the receive was dropped"));
+  if (parcel.stage == Stage::ready) parcel.stage = Stage::landed;
+  parcel.prefetched = parcel.offer != 0;
+  if (parcel.prefetched) prefetched_ += parcel.description.payload_bytes;
+  match_waiting(parcel);
+  advance(parcel);
+}
+
 TimePoint Inbound::expire(TimePoint now) {
   TimePoint next = never;
   matcher_.waiting().for_each([&](Receive& receive) {

@@ -30,6 +30,8 @@ class Inbound {
   void post(RecvOp& op);
   /// `why` is `cancelled` or `timeout`. It does nothing once the receive is matched.
   void cancel(RecvOp& op, Errc why);
+  /// Its Work is gone: cancels it, and sees to it that its message is not lost.
+  void drop(RecvOp& op);
   /// Cancels what is overdue, and returns the next deadline.
   TimePoint expire(TimePoint now);
   std::size_t discard(Tag tag);

@@ -42,7 +42,7 @@ Work<Message> InboxImpl::recv_any(const WaitOptions& options) {
     fail(op, Errc::queue_full, "too many recv_any calls are pending; wait for some");
   } else if (!active()) {
     active_ = true;
-    for (const auto& slot : std::exchange(ready_, {})) lock.unlocked([&] { slot->take_turn(); });
+    for (const auto& slot : std::exchange(ready_, {})) lock.unlocked([&] { slot->take_turn(0); });
   }
   serve_pending(lock);
   if (!op.ended() && op.deadline < next_deadline_) {
@@ -65,7 +65,7 @@ void InboxImpl::serve_pending(Lock& lock) {
     if (ready_.empty()) return;
     const std::shared_ptr<Slot> slot = std::move(ready_.front());
     ready_.pop_front();
-    lock.unlocked([&] { slot->take_turn(); });
+    lock.unlocked([&] { slot->take_turn(1); });
   }
 }
 

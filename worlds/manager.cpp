@@ -235,6 +235,7 @@ void ManagerImpl::close(Duration timeout) {
   std::vector<std::weak_ptr<InboxImpl>> inboxes;
   {
     const Lock lock(mutex_);
+    if (stopped_) return;
     closed_ = true;
     invitations_.clear();
     inboxes = inboxes_;
@@ -249,6 +250,8 @@ void ManagerImpl::close(Duration timeout) {
   services_.loop->stop();
   services_.activity->wait_idle(std::max(deadline, Clock::now() + 100ms));
   retire_idle_workers();
+  const Lock lock(mutex_);
+  stopped_ = true;
 }
 
 }  // namespace manyworld::detail

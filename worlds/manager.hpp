@@ -74,7 +74,9 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>, publ
   std::shared_ptr<InboxImpl> inbox_;
 
   std::mutex mutex_;
+  /// A `close` has begun, and one has finished.
   bool closed_ = false;
+  bool stopped_ = false;
   std::map<std::string, Entry, std::less<>> worlds_;
   std::vector<std::unique_ptr<Invitation>> invitations_;
   std::map<const AcceptorImpl*, std::size_t> accepted_counts_;

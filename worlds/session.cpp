@@ -168,12 +168,11 @@ void Session::abandon(RecvOp& op, bool detached) {
     unreport(op);
     if (detached) return;
     if (!op.ended()) {
-      op.returns_message = !op.into;
-      inbound_.cancel(op, Errc::cancelled);
+      inbound_.drop(op);
     } else if (op.failure() == nullptr && !op.into) {
       inbound_.put_back(std::move(op.value), op.provenance);
-      slot_->revive(shared_from_this());
     }
+    slot_->revive(shared_from_this());
   });
 }
 

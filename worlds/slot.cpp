@@ -185,10 +185,10 @@ void Slot::settle(Lock& lock) {
   if (session->ended()) serve_inbox();
 }
 
-void Slot::take_turn() {
+void Slot::take_turn(std::size_t limit) {
   Lock lock(mutex_);
   enlisted_ = false;
-  offer_to_inbox(1);
+  offer_to_inbox(limit);
   settle(lock);
 }
 

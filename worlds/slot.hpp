@@ -35,8 +35,8 @@ class Slot : public std::enable_shared_from_this<Slot> {
 
   /// Starts a session, in place of any that is live. Null if this member has said its goodbyes.
   std::shared_ptr<Session> attach(Connection connection);
-  /// The inbox has taken the slot off its ready list: hands it one message or loss.
-  void take_turn();
+  /// The inbox has taken the slot off its ready list: hands it up to `limit` messages or losses.
+  void take_turn(std::size_t limit);
 
   /// The steps of closing. New operations fail with `error` from the first on.
   void begin_leaving(const Error& error);

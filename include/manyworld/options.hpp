@@ -23,8 +23,8 @@ struct WorldOptions {
   /// A world of one needs no address.
   std::string address{};
   Backend backend = Backend::automatic;
-  /// A peer that is silent for this long is lost. Unset means MANYWORLD_TIMEOUT (in seconds), or
-  /// else 2 s. At least 10 ms.
+  /// A peer that is silent for this long is lost. Unset means MANYWORLD_TIMEOUT (seconds, or with
+  /// `ms`), or else 2 s. At least 10 ms.
   std::optional<Duration> timeout{};
   /// Payloads up to this size travel with their header, without waiting for a receive.
   /// At most 16 MiB.

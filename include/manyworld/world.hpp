@@ -54,7 +54,8 @@ class MANYWORLD_API World {
   [[nodiscard]] Peer peer(int rank) const;
 
   /// Throws out a member that is alive but stuck. Here its operations fail with `peer_lost`; there
-  /// the world closes with `evicted`. That run is not readmitted, but a new `join` is.
+  /// the world closes with `evicted`. That run is not readmitted, but a new `join` is, once the
+  /// `closed` event or `leave` has freed the name. If the rank is away, this bars its last run.
   Result<void> evict(int rank, std::string_view reason = {}) const;
 
   /// Fails unmatched receives and new operations with `closed`, finishes pending sends, and says
