@@ -1,0 +1,421 @@
+// The parts of a link: addresses, the ring, frames, and the codecs of descriptions and notes.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <random>
+#include <thread>
+
+#include "link/address.hpp"
+#include "link/description.hpp"
+#include "link/frame.hpp"
+#include "link/handshake.hpp"
+#include "link/ring.hpp"
+#include "worlds/roster.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+using namespace std::chrono_literals;
+using namespace std::string_literals;
+using Buffer = std::vector<std::byte>;
+
+Buffer random_bytes(std::size_t size) {
+  std::mt19937 random(1);
+  Buffer bytes(size);
+  for (std::byte& byte : bytes) byte = static_cast<std::byte>(random());
+  return bytes;
+}
+
+Buffer copy_of(ConstBytes bytes) { return {bytes.begin(), bytes.end()}; }
+
+TEST(Address, TakesNamesAndBothFamiliesWithOrWithoutAPort) {
+  const auto parsed = [](std::string_view text) {
+    const Address address = parse_address(text, "address");
+    EXPECT_EQ(parse_address(address.text(), "address").host, address.host);
+    return address.host + " " + (address.port ? std::to_string(*address.port) : "none");
+  };
+  EXPECT_EQ(parsed("127.0.0.1:29500"), "127.0.0.1 29500");
+  EXPECT_EQ(parsed(" leader-0.my_job:0\n"), "leader-0.my_job 0");
+  EXPECT_EQ(parsed("leader"), "leader none");
+  EXPECT_EQ(parsed("[::1]:65535"), "::1 65535");
+  EXPECT_EQ(parsed("[::1]"), "::1 none");
+  EXPECT_EQ(parsed("::1:80"), "::1:80 none");
+  EXPECT_EQ(parsed("[fe80::1%lo]:1"), "fe80::1%lo 1");
+}
+
+TEST(Address, AMalformedOneIsRefusedByTheOptionsName) {
+  const std::vector<std::string> malformed{
+      "",        ":80",         "host:", "host:65536",  "host:-1",       "host:+1",
+      "host:8o", "tcp://h:80",  "[::1",  "[::1]80",     "[127.0.0.1]:1", "[]:80",
+      "a:b:c",   "300.0.0.1:1", "29500", "two words:1", "a\0b:1"s,       std::string(254, 'a'),
+      "1.2.3",   "::1%no_such", "host/x"};
+  for (const std::string& text : malformed) {
+    try {
+      parse_address(text, "listen_address");
+      ADD_FAILURE() << text << " was taken";
+    } catch (const Exception& error) {
+      EXPECT_EQ(error.code(), Errc::invalid_argument);
+      EXPECT_NE(error.error().cause.find("listen_address"), std::string::npos);
+    }
+  }
+}
+
+Endpoint endpoint(const std::string& host, std::uint16_t port = 80) {
+  return Endpoint::numeric(host, port).value_or(Endpoint());
+}
+
+TEST(Endpoint, HasOneFormPerAddress) {
+  EXPECT_EQ(endpoint("::ffff:127.0.0.1").text(), "127.0.0.1:80");
+  EXPECT_EQ(endpoint("0:0::1").with_port(443).text(), "[::1]:443");
+  EXPECT_FALSE(Endpoint::numeric("localhost", 80));
+}
+
+TEST(Endpoint, AWildcardCoversItsPortInTheFamiliesThatItHears) {
+  EXPECT_TRUE(endpoint("::").covers(endpoint("127.0.0.1")));
+  EXPECT_TRUE(endpoint("0.0.0.0").covers(endpoint("127.0.0.1")));
+  EXPECT_FALSE(endpoint("0.0.0.0").covers(endpoint("::1")));
+  EXPECT_FALSE(endpoint("::").covers(endpoint("::1", 81)));
+  EXPECT_FALSE(endpoint("127.0.0.1").covers(endpoint("127.0.0.2")));
+}
+
+class SmallRing : public testing::Test {
+ protected:
+  static constexpr std::size_t capacity = 1024;
+
+  /// Writes from `bytes[skip]` on, handing the ring the bytes in two parts.
+  std::size_t write(ConstBytes bytes, std::size_t skip, std::size_t size) {
+    const std::array parts{bytes.first(bytes.size() / 2), bytes.subspan(bytes.size() / 2)};
+    return writer.write(parts, skip, std::min(size, bytes.size() - skip));
+  }
+  std::size_t fill(ConstBytes bytes) {
+    std::size_t written = 0;
+    while (writer.writable()) written += write(bytes, written, 100);
+    return written;
+  }
+  Buffer drain() {
+    Buffer bytes(capacity);
+    std::size_t size = 0;
+    while (const std::size_t got = reader.read(Bytes(bytes).subspan(size))) size += got;
+    bytes.resize(size);
+    return bytes;
+  }
+
+  RingControl control{};
+  alignas(Ring::line) std::array<std::byte, capacity> memory{};
+  Ring ring{&control, memory};
+  RingWriter writer{ring};
+  RingReader reader{ring};
+};
+
+TEST_F(SmallRing, CarriesAStreamThroughManyWraps) {
+  const Buffer sent = random_bytes(200 * capacity);
+  Buffer got(sent.size());
+  std::mt19937 random(2);
+  std::size_t written = 0;
+  std::size_t read = 0;
+  while (read < sent.size()) {
+    const std::size_t size = 1 + random() % (random() % 8 == 0 ? 2 * capacity : 130);
+    if (written < sent.size() && random() % 2 == 0) {
+      written += write(sent, written, size);
+    } else {
+      read += reader.read(Bytes(got).subspan(read, std::min(size, got.size() - read)));
+    }
+    ASSERT_EQ(reader.readable(), read < written);
+    ASSERT_TRUE(writer.writable() || read < written);
+    ASSERT_FALSE(reader.corrupt());
+  }
+  EXPECT_TRUE(got == sent);
+}
+
+TEST_F(SmallRing, WhenFullItTakesNothingUntilTheReaderMakesRoom) {
+  const Buffer sent = random_bytes(2 * capacity);
+  const std::size_t written = fill(sent);
+  EXPECT_GT(written, capacity / 2);
+  EXPECT_EQ(write(sent, written, 1), 0U);
+  EXPECT_FALSE(reader.take_made_room());
+  EXPECT_TRUE(drain() == copy_of(ConstBytes(sent).first(written)));
+  EXPECT_TRUE(reader.take_made_room());
+  EXPECT_FALSE(reader.take_made_room());
+  EXPECT_TRUE(writer.writable());
+}
+
+TEST_F(SmallRing, ALengthBeyondTheRingIsCorruptionForGood) {
+  const Buffer sent = random_bytes(8);
+  write(sent, 0, sent.size());
+  ring.length_at(Ring::line).store(capacity - Ring::line - Ring::length_bytes + 1);
+  EXPECT_TRUE(drain() == sent);
+  EXPECT_TRUE(reader.corrupt());
+  ring.length_at(Ring::line).store(1);
+  EXPECT_TRUE(drain().empty());
+}
+
+TEST_F(SmallRing, TheWriterIgnoresAReaderThatClaimsToBeAheadOfIt) {
+  fill(random_bytes(2 * capacity));
+  control.consumed = 100 * capacity;
+  EXPECT_FALSE(writer.writable());
+}
+
+TEST_F(SmallRing, CarriesAStreamBetweenTwoThreads) {
+  const Buffer sent = random_bytes(128 * capacity);
+  // A short sleep lets the other thread run even where a yield would cost a time slice.
+  const auto moved_or_pause = [](std::size_t moved) {
+    if (moved == 0) std::this_thread::sleep_for(1us);
+    return moved;
+  };
+  const std::jthread sender([&] {
+    for (std::size_t at = 0; at < sent.size();) at += moved_or_pause(write(sent, at, 1 + at % 301));
+  });
+  Buffer got(sent.size());
+  for (std::size_t at = 0; at < got.size();) {
+    at += moved_or_pause(reader.read(Bytes(got).subspan(at)));
+  }
+  EXPECT_TRUE(got == sent);
+}
+
+/// Reads back what it was given, `step` bytes at a time.
+class Loop final : public Link {
+ public:
+  explicit Loop(std::size_t step) : step_(step) {}
+
+  std::size_t write(std::span<const ConstBytes> parts) override {
+    std::size_t moved = 0;
+    for (const ConstBytes part : parts) {
+      const ConstBytes taken = part.first(std::min(part.size(), step_ - moved));
+      bytes_.insert(bytes_.end(), taken.begin(), taken.end());
+      moved += taken.size();
+    }
+    return moved;
+  }
+  std::size_t read(Bytes into) override {
+    const std::size_t count = std::min({into.size(), step_, bytes_.size() - read_});
+    std::ranges::copy(ConstBytes(bytes_).subspan(read_, count), into.begin());
+    read_ += count;
+    return count;
+  }
+
+  [[nodiscard]] Route route() const override { return Route::tcp; }
+  void start(ControlLoop& /*loop*/, Job /*on_ready*/) override {}
+  std::optional<std::string> end_reason() override { return {}; }
+  void arm(bool /*readable*/, bool /*writable*/) override {}
+  void park() override {}
+  void acknowledge() override {}
+  void shut_down_writing() override {}
+
+ private:
+  std::size_t step_;
+  Buffer bytes_;
+  std::size_t read_ = 0;
+};
+
+FrameReader::Step read_frame(FrameReader& reader, Link& link) {
+  FrameReader::Step step = FrameReader::Step::partial;
+  while (step == FrameReader::Step::partial) step = reader.read_from(link);
+  return step;
+}
+
+TEST(Frame, SurvivesAnySplitAndAHeartbeatNeverLandsInsideIt) {
+  const Buffer payload = random_bytes(100);
+  const std::string text(70'000, 'x');
+  for (const std::size_t step : {1, 5, 12, 13, 4096, 1'000'000}) {
+    SCOPED_TRACE(step);
+    Loop link(step);
+    FrameWriter writer;
+    writer.begin(FrameType::message, payload.size()).put(text);
+    writer.end();
+    writer.load();
+    writer.add_payload(payload);
+    writer.write_to(link);
+    writer.queue(FrameType::heartbeat);
+    while (writer.batch_bytes() != 0) writer.write_to(link);
+    writer.load();
+    while (writer.batch_bytes() != 0) writer.write_to(link);
+
+    FrameReader reader;
+    ASSERT_EQ(read_frame(reader, link), FrameReader::Step::complete);
+    EXPECT_TRUE(ByteReader(reader.body()).text() == text);
+    Buffer got(reader.header().payload_bytes);
+    for (std::size_t at = 0; at < got.size();) at += link.read(Bytes(got).subspan(at));
+    EXPECT_TRUE(got == payload);
+    ASSERT_EQ(read_frame(reader, link), FrameReader::Step::complete);
+    EXPECT_EQ(reader.header().type, FrameType::heartbeat);
+    EXPECT_EQ(read_frame(reader, link), FrameReader::Step::dry);
+  }
+}
+
+TEST(Frame, LengthsBeyondTheLimitsAreMalformed) {
+  const auto outcome = [](std::uint32_t body_bytes, std::uint32_t payload_bytes) {
+    const FrameHeader header{FrameType::message, body_bytes, payload_bytes};
+    Loop link(sizeof header);
+    link.write(std::array<ConstBytes, 1>{std::as_bytes(std::span(&header, 1))});
+    FrameReader reader;
+    return read_frame(reader, link);
+  };
+  EXPECT_EQ(outcome(max_body_bytes, max_inline_bytes), FrameReader::Step::dry);
+  EXPECT_EQ(outcome(max_body_bytes + 1, 0), FrameReader::Step::malformed);
+  EXPECT_EQ(outcome(0, max_inline_bytes + 1), FrameReader::Step::malformed);
+}
+
+Buffer describe(const std::string& metadata, const std::vector<Tensor>& tensors) {
+  ByteWriter out;
+  encode_description(out, UINT64_MAX, metadata, tensors);
+  EXPECT_EQ(out.size(), description_bytes(metadata, tensors));
+  return copy_of(out.bytes());
+}
+
+bool decodes(ConstBytes bytes, Description& description) {
+  ByteReader in(bytes);
+  return decode_description(in, description);
+}
+
+TEST(Description, RoundTripsAndLeavesNothingOfTheLastOne) {
+  const std::vector tensors{Tensor::empty({2, 3}), Tensor::empty({}, int64), Tensor::empty({0, 9}),
+                            Tensor::empty({3}, {DTypeCode{200}, 4})};
+  Description description;
+  ASSERT_TRUE(decodes(describe("a\0b"s, tensors), description));
+  EXPECT_EQ(description.tag, UINT64_MAX);
+  EXPECT_EQ(description.metadata, "a\0b"s);
+  EXPECT_TRUE(std::ranges::equal(description.specs, tensors, {}, {}, &Tensor::spec));
+  EXPECT_EQ(description.payload_bytes, 24U + 8 + 0 + 2);
+
+  ASSERT_TRUE(decodes(describe("", {}), description));
+  EXPECT_TRUE(description.metadata.empty() && description.specs.empty());
+  EXPECT_EQ(description.payload_bytes, 0U);
+}
+
+TEST(Description, EveryTruncationAndAnyExcessIsRefused) {
+  Buffer bytes = describe("note", {Tensor::empty({2, 3}), Tensor::empty({})});
+  Description description;
+  for (std::size_t size = 0; size < bytes.size(); ++size) {
+    EXPECT_FALSE(decodes(ConstBytes(bytes).first(size), description)) << size;
+  }
+  bytes.emplace_back();
+  EXPECT_FALSE(decodes(bytes, description));
+}
+
+TEST(Description, SizesBeyondTheLimitsAreRefused) {
+  std::uint8_t byte = 0;
+  const Tensor vast = Tensor::borrow(&byte, {std::int64_t{1} << 59U}, uint8, {0});
+  Description description;
+  EXPECT_TRUE(decodes(describe("", {vast}), description));
+  EXPECT_FALSE(decodes(describe("", std::vector(32, vast)), description));
+  EXPECT_FALSE(decodes(describe("", std::vector(max_tensors + 1, Tensor::empty({}))), description));
+
+  // The last field is the last dimension.
+  Buffer negative = describe("", {Tensor::empty({1})});
+  std::ranges::fill(Bytes(negative).last(8), std::byte{0xff});
+  EXPECT_FALSE(decodes(negative, description));
+}
+
+Buffer encoded(const Note& note) {
+  ByteWriter out;
+  encode_note(out, note);
+  return copy_of(out.bytes());
+}
+
+/// Feeds `reader` one byte at a time, and takes off `bytes` what it asked for.
+std::optional<Note> feed(NoteReader& reader, ConstBytes& bytes) {
+  while (!bytes.empty() && !reader.malformed()) {
+    reader.space()[0] = bytes[0];
+    bytes = bytes.subspan(1);
+    if (std::optional<Note> note = reader.advance(1)) return note;
+  }
+  return {};
+}
+
+std::optional<Note> decoded(ConstBytes bytes) {
+  NoteReader reader;
+  return feed(reader, bytes);
+}
+
+/// Changes the length of the body, in the envelope too.
+Buffer with_body_size(Buffer note, std::uint32_t size) {
+  const std::size_t envelope = NoteReader().space().size();
+  std::memcpy(&note[envelope - sizeof size], &size, sizeof size);
+  note.resize(envelope + size);
+  return note;
+}
+
+std::vector<Note> sample_notes() {
+  return {Hello{.features = 1,
+                .world = "left",
+                .size = 4,
+                .backend = Backend::gloo,
+                .timeout = 2s,
+                .rank = 3,
+                .incarnation = 5,
+                .pid = 6,
+                .to_rank = 2,
+                .to_incarnation = 7,
+                .address = "host:8"},
+          Refusal{RefusalCode::rank_taken, "taken"},
+          Welcome{newest_wire_version, 2, 3, 4s, {true, "why"}, {5, 6, true}},
+          Confirm{{false, "why not"}}, Admit{{true, ""}}};
+}
+
+TEST(Note, EachKindRoundTripsThroughOneReader) {
+  NoteReader reader;
+  for (const Note& note : sample_notes()) {
+    const Buffer bytes = encoded(note);
+    ConstBytes rest = bytes;
+    EXPECT_TRUE(encoded(feed(reader, rest).value_or(Note())) == bytes) << note.index();
+    EXPECT_TRUE(rest.empty());
+  }
+}
+
+TEST(Note, AShortBodyIsMalformedButFieldsOfALaterBuildAreIgnored) {
+  for (const Note& note : sample_notes()) {
+    const Buffer bytes = encoded(note);
+    const auto body = static_cast<std::uint32_t>(bytes.size() - NoteReader().space().size());
+    for (std::uint32_t size = 0; size < body; ++size) {
+      EXPECT_FALSE(decoded(with_body_size(bytes, size))) << note.index() << " cut to " << size;
+    }
+    EXPECT_TRUE(encoded(decoded(with_body_size(bytes, body + 9)).value_or(Note())) == bytes);
+    EXPECT_FALSE(decoded(with_body_size(bytes, NoteReader::max_note_bytes + 1)));
+  }
+}
+
+TEST(Note, OnlyTheVersionsAreReadOfAHelloFromAnotherWire) {
+  constexpr std::uint16_t next = newest_wire_version + 1;
+  const Buffer bytes = with_body_size(encoded(Hello{next, next}), 2 * sizeof next);
+  EXPECT_EQ(std::get<Hello>(decoded(bytes).value_or(Note())).oldest_version, next);
+}
+
+TEST(Note, AStrangerIsKnownFromItsFirstByte) {
+  NoteReader reader;
+  reader.space()[0] = std::byte{'G'};
+  EXPECT_FALSE(reader.advance(1));
+  EXPECT_TRUE(reader.malformed());
+}
+
+TEST(Note, AReasonArrivesBoundedAndOnOneLine) {
+  const Buffer bytes = encoded(Refusal{RefusalCode::not_yet, "a\n" + std::string(100'000, 'b')});
+  EXPECT_TRUE(std::get<Refusal>(decoded(bytes).value_or(Note())).text.starts_with(R"(a\x0ab)"));
+}
+
+Buffer encoded(const Roster& roster) {
+  ByteWriter out;
+  encode_roster(out, roster);
+  return copy_of(out.bytes());
+}
+
+std::optional<Roster> roster_of_three(ConstBytes bytes) {
+  ByteReader in(bytes);
+  return decode_roster(in, 3);
+}
+
+TEST(Roster, RoundTripsAndRefusesEveryTruncation) {
+  const Buffer bytes = encoded(Roster{{{1, 11, "host:1"}, {2, 21, ""}}, Epoch{5, 6}});
+  EXPECT_TRUE(encoded(roster_of_three(bytes).value_or(Roster())) == bytes);
+  for (std::size_t size = 0; size < bytes.size(); ++size) {
+    EXPECT_FALSE(roster_of_three(ConstBytes(bytes).first(size))) << size;
+  }
+}
+
+TEST(Roster, ARankOutsideTheWorldOrWithoutAnIncarnationIsRefused) {
+  for (const Roster::Entry& entry : {Roster::Entry{-1, 1}, {0, 1}, {3, 1}, {1, 0}}) {
+    EXPECT_FALSE(roster_of_three(encoded(Roster{{entry}}))) << entry.rank;
+  }
+}
+
+}  // namespace
+}  // namespace manyworld::detail
