@@ -55,19 +55,33 @@ void Inbound::cancel(RecvOp& op, Errc why) {
 void Inbound::drop(RecvOp& op) {
   op.returns_message = !op.into;
   if (!op.matched || op.into) return cancel(op, Errc::cancelled);
-  // The message goes back now, so that the next receive gets it. If later ones of its tag are
-  // matched already, it goes back when it is whole, since until then they must wait behind it.
-  Arrival* arrival = matcher_.matched().find([&](const Arrival& a) { return a.receive == &op; });
-  if (arrival == nullptr || Matcher::successor(*arrival) != nullptr || refusing_) return;
-  auto& parcel = static_cast<Parcel&>(*arrival);
+  // Its message goes back now, so that the next receive gets it. While a later one of its tag has a
+  // receive that is still wanted, it stays matched, since that one must wait behind it.
+  const Arrival* own = matcher_.matched().find([&](const Arrival& a) { return a.receive == &op; });
+  if (own == nullptr || refusing_) return;
+  const Tag tag = own->tag;
+  std::vector<Parcel*> returned;
+  for (Arrival* arrival = matcher_.matched().last(); arrival != nullptr;) {
+    auto& parcel = static_cast<Parcel&>(*std::exchange(arrival, arrival->previous));
+    if (parcel.tag != tag) continue;
+    if (!parcel.op()->returns_message) break;
+    unmatch(parcel, session_.error(Errc::cancelled, "the receive was dropped"));
+    if (parcel.stage == Stage::ready) parcel.stage = Stage::landed;
+    parcel.prefetched = parcel.offer != 0;
+    if (parcel.prefetched) prefetched_ += parcel.description.payload_bytes;
+    returned.insert(returned.begin(), &parcel);
+  }
+  for (Parcel* parcel : returned) {
+    match_waiting(*parcel);
+    advance(*parcel);
+  }
+}
+
+void Inbound::unmatch(Parcel& parcel, const Error& error) {
+  RecvOp& op = *parcel.op();
   matcher_.finish(parcel);
   matcher_.put_back(parcel);
-  session_.fail(op, session_.error(Errc::cancelled, "the receive was dropped"));
-  if (parcel.stage == Stage::ready) parcel.stage = Stage::landed;
-  parcel.prefetched = parcel.offer != 0;
-  if (parcel.prefetched) prefetched_ += parcel.description.payload_bytes;
-  match_waiting(parcel);
-  advance(parcel);
+  session_.fail(op, error);
 }
 
 TimePoint Inbound::expire(TimePoint now) {

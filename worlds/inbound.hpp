@@ -77,6 +77,8 @@ class Inbound {
   /// False if `op` does not fit, in which case it has failed.
   bool try_match(Parcel& parcel, RecvOp& op);
   void match_waiting(Parcel& parcel);
+  /// Fails its receive, and returns it to the queue.
+  void unmatch(Parcel& parcel, const Error& error);
   /// The parcel is about to leave the queue.
   void unqueue(Parcel& parcel);
   void throw_away(Parcel& parcel, FrameType answer);

@@ -143,12 +143,9 @@ void Inbound::on_no_memory(Parcel& parcel, const Error& cause) {
                                      session_.rank(), ": ", cause.cause);
   parcel.stage = parcel.whole ? Stage::landed : Stage::offered;
   if (!parcel.whole) parcel.tensors.clear();
-  RecvOp* op = parcel.op();
   // Normally the receive fails and the message waits for the next one.
-  if (op != nullptr && Matcher::successor(parcel) == nullptr && !refusing_) {
-    matcher_.finish(parcel);
-    session_.fail(*op, error);
-    matcher_.put_back(parcel);
+  if (parcel.op() != nullptr && Matcher::successor(parcel) == nullptr && !refusing_) {
+    unmatch(parcel, error);
     if (!parcel.whole && parcel.withdraw_asked) return throw_away(parcel, FrameType::withdrawn);
     if (!parcel.whole) {
       offers_.insert(std::ranges::upper_bound(offers_, parcel.sequence, {}, &Parcel::sequence),
