@@ -7,6 +7,7 @@
 
 #include "gpu/memory.hpp"
 #include "link/description.hpp"
+#include "manyworld/backend.hpp"
 #include "worlds/operations.hpp"
 
 namespace manyworld::detail {
