@@ -170,12 +170,14 @@ class AsioWaitFor final : public AsioWait {
 /// counts as that executor's work until then. A plain callback, which has no executor, runs on
 /// Asio's system threads; give it one with `asio::bind_executor`.
 ///
+///     Result<Message> message = co_await async_wait(world.recv(0), asio::use_awaitable);
+///
+/// Inside a `co_await` expression, GCC 12.2 destroys the members of a braced temporary twice. That
+/// corrupts the heap for a SendOptions, and for a RecvOptions with an allocator. Give such options
+/// a name first, or start the operation in a statement of its own:
+///
 ///     Work<void> sent = world.send(tensor, 0, {.tag = 1});
 ///     Result<void> result = co_await async_wait(std::move(sent), asio::use_awaitable);
-///
-/// Start the operation in a statement of its own, as here, if the program may be built by GCC 12 or
-/// older. Inside a `co_await` expression GCC 12.2 destroys the members of a braced temporary twice,
-/// which corrupts the heap for a SendOptions, or for a RecvOptions with an allocator.
 ///
 /// Any cancellation through the handler's slot acts as `Work::cancel`, so the handler gets either
 /// `cancelled` or the real result. The result is taken only when the handler is about to run: if

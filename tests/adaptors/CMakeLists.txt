@@ -15,7 +15,7 @@ endif()
 target_sources(adaptor_tests PRIVATE asio_test.cpp)
 target_include_directories(adaptor_tests SYSTEM PRIVATE ${MANYWORLD_ASIO_INCLUDE_DIR})
 
-# Under a sanitizer GCC warns inside Asio: about its fences, and wrongly about use_future.
+# Under a sanitizer GCC warns wrongly inside Asio's use_future.
 if(MANYWORLD_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-  target_compile_options(adaptor_tests PRIVATE -Wno-tsan -Wno-maybe-uninitialized)
+  target_compile_options(adaptor_tests PRIVATE -Wno-maybe-uninitialized)
 endif()

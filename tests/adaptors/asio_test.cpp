@@ -223,8 +223,9 @@ asio::awaitable<void> echo(World world, int rounds) {
 
 asio::awaitable<void> ask(World world, int rounds, std::vector<int>& answers) {
   for (int i = 0; i < rounds; ++i) {
-    Work<void> sent = world.send(Tensor::of({i}), 0);
-    (co_await async_wait(std::move(sent), asio::use_awaitable)).value();
+    // GCC 12.2 corrupts the heap here if the default options of `send` are written with braces.
+    const Tensor question = Tensor::of({i});
+    (co_await async_wait(world.send(question, 0), asio::use_awaitable)).value();
     answers.push_back(number_in(co_await async_wait(world.recv(0), asio::use_awaitable)));
   }
 }
