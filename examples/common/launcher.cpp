@@ -63,13 +63,15 @@ class Ranks {
   Ranks(const Ranks&) = delete;
   Ranks& operator=(const Ranks&) = delete;
   /// All are stopped before any is killed, so that none reports the others' deaths.
-  ~Ranks() { signal_all(SIGSTOP); }
+  ~Ranks() {
+    for (auto& [rank, child] : running_) child.signal(SIGSTOP);
+  }
 
   void add(int rank, Child child) { running_.emplace(rank, std::move(child)); }
   [[nodiscard]] bool empty() const { return running_.empty(); }
 
-  void signal_all(int signal) {
-    for (auto& [rank, child] : running_) child.signal(signal);
+  void thaw() {
+    for (auto& [rank, child] : running_) child.thaw();
   }
 
   std::map<int, ExitStatus> take_ended() {
@@ -142,7 +144,7 @@ int launch_ranks(const Options& options) {
                ". To restart it: " + restart_command(options, rank));
       }
     }
-    if (overdue(0s)) ranks.signal_all(SIGCONT);  // A frozen rank must wake to leave.
+    if (overdue(0s)) ranks.thaw();  // A frozen rank must wake to leave.
     if (overdue(grace) && !ranks.empty()) {
       throw std::runtime_error("some ranks did not leave after --duration, and were killed");
     }

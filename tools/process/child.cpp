@@ -293,7 +293,10 @@ void Child::freeze() {
   }
 }
 
-void Child::thaw() { signal(SIGCONT); }
+void Child::thaw() {
+  // SIGCONT would cancel the stop that a tracer waits for, and so hang LeakSanitizer at exit.
+  if (state_->is_stopped()) signal(SIGCONT);
+}
 
 std::optional<ExitStatus> Child::wait_for(Clock::duration timeout) {
   const Clock::time_point start = Clock::now();

@@ -66,7 +66,7 @@ class Child {
   ExitStatus kill();
   /// Sends SIGSTOP and returns once all of the child's threads have stopped, or it has ended.
   void freeze();
-  /// Sends SIGCONT.
+  /// Sends SIGCONT if the child is stopped, whoever stopped it.
   void thaw();
 
   /// How the child ended, or nothing if it still runs after `timeout`, which may be zero. Output is
