@@ -39,13 +39,6 @@ TEST_P(Chaos, AFrozenMemberIsGivenUpAndRejoinsWhenItWakes) {
   EXPECT_EQ(status_of(healthy_host, 1).counters.sessions, 1U);
 }
 
-using Freezes = WorldTest;
-
-WorldOptions watched(WorldOptions options) {
-  options.timeout = short_timeout;
-  return options;
-}
-
 TEST_P(Chaos, AReplacementWaitsForAFrozenIncumbentWhichWakesToFindItselfReplaced) {
   const WorldOptions shared = watched_options();
   const World host = join(shared, 0);
@@ -76,6 +69,7 @@ TEST_P(Chaos, AMemberEvictedWhileFrozenIsNotReadmitted) {
   stuck.thaw();
   EXPECT_TRUE(is(stuck.await_closed(), Errc::evicted));
   EXPECT_EQ(status_of(host, 1).counters.sessions, 1U);
+  stuck.run("leave");
   stuck.join(shared, 1);
   await_peer(host, 1);
   talk(host, stuck, 1);
@@ -104,10 +98,26 @@ TEST_P(Chaos, MembersTalkOnWhileTheHostIsFrozenAndRejoinWhenItWakes) {
   EXPECT_TRUE(between.connected());
 }
 
+using Freezes = WorldTest;
+
+WorldOptions watched(WorldOptions options) {
+  options.timeout = short_timeout;
+  return options;
+}
+
+TEST_F(Freezes, AMemberEvictedAfterItWasGivenUpIsToldWhenItWakes) {
+  const WorldOptions shared = watched(options());
+  const World host = join(shared, 0);
+  Puppet member = start_puppet(shared, 1, host);
+  member.freeze();
+  failure(host.recv(1)).peer.evict().value();
+  member.thaw();
+  EXPECT_TRUE(is(member.await_closed(), Errc::evicted));
+  EXPECT_EQ(status_of(host, 1).counters.sessions, 1U);
+}
+
 TEST_F(Freezes, AWakingHostDoesNotAdmitThoseWhoGaveUp) {
-  const Port& port = reserve_port();
-  WorldOptions shared = options();
-  shared.address = port.address();
+  const WorldOptions shared = options();
   Puppet host(shared, 0);
   host.freeze();
   for (int i = 0; i < 3; ++i) {

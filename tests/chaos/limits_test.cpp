@@ -83,13 +83,12 @@ TEST_P(Chaos, AWorldThatOutlivesManySessionsKeepsNothingOfThem) {
       finish(member.leave());
       await_end(peer);
     }
-    until([&] { return thread_count() <= idle_threads; });
+    until([&] { return thread_count() <= idle_threads && mapping_count("memfd:") == 0; });
     return Usage();
   };
   const Usage before = usage_after(10);
   const Usage after = usage_after(GetParam().payload == GetParam().link ? 300 : 30);
   EXPECT_LE(after.descriptors, before.descriptors);
-  EXPECT_LE(after.shared_mappings, before.shared_mappings);
   EXPECT_LE(after.heap, before.heap + 32 * kib);
 }
 

@@ -189,7 +189,7 @@ TEST_F(Network, AcrossNetworkNamespacesMemoryIsSharedOnlyThroughASocketDirectory
     const auto join_from_a_container = [&] {
       if (!enter_private_network()) return World();
       proxy.listen_here();
-      const World member = join_through_proxy(shared, 1);
+      World member = join_through_proxy(shared, 1);
       finish(member.wait_ready());
       return member;
     };

@@ -173,10 +173,12 @@ TEST_P(Conformance, EventsTellAWorldsStoryInOrder) {
   const WorldOptions shared = options();
   const auto [host, member] = form_pair(shared);
   Member& process = owner(host);
+  process.await(formed);
   const Peer first = host.peer(1);
   finish(member.leave());
   join(shared, 1);
   const Peer second = await_peer(host, 1, first);
+  process.await(formed, 2);
   host.evict(1).value();
   finish(host.leave());
 
@@ -210,11 +212,10 @@ TEST_P(Conformance, AnEvictedMemberClosesAndOnlyANewJoinIsAdmitted) {
   EXPECT_TRUE(is(owner(stuck).await(closed).error.value(), Errc::evicted));
   EXPECT_TRUE(is(failure(stuck.send(numbered(2), 0)), Errc::evicted));
   EXPECT_TRUE(is(failure(host.wait_ready({.timeout = moment})), Errc::timeout));
-  EXPECT_FALSE(host.evict(1));
 
   const World fresh = owner(stuck).join(shared, 1);
   EXPECT_NE(await_peer(host, 1).incarnation(), peer.incarnation());
-  EXPECT_FALSE(peer.evict()) << "an old Peer must not hit the replacement";
+  peer.evict().value();  // It must not hit the replacement.
   talk(host, fresh);
 }
 

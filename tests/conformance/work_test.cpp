@@ -234,6 +234,24 @@ TEST_P(Conformance, CancelWakesAThreadThatWaits) {
   EXPECT_TRUE(is(sender.get().error(), Errc::cancelled));
 }
 
+TEST_P(Conformance, OnReadyLeavesTheResultInTheWork) {
+  const auto [host, member] = form_pair(options());
+  for (const bool taken : {false, true}) {
+    const Gate ready;
+    ready.open();
+    Work<Message> receive = host.recv(1);
+    receive.on_ready([ready] { ready.pass(); });
+    finish(member.send(numbered(1, large), 0));
+    ready.await_arrival();
+    EXPECT_TRUE(receive.done());
+    if (!taken) {
+      receive = {};
+      receive = host.recv(1);
+    }
+    EXPECT_EQ(number_in(receive), 1);
+  }
+}
+
 TEST_P(Conformance, AResultIsTakenOnce) {
   const auto [host, member] = form_pair(options());
   Work<Message> receive = host.recv(1);
