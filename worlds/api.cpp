@@ -110,7 +110,12 @@ std::uint64_t Peer::incarnation() const noexcept {
 }
 
 Work<void> World::wait_ready(const WaitOptions& options) const {
-  return usable(impl_) ? impl_->wait_ready(options) : failed_work<void>(unusable(impl_));
+  return usable(impl_) ? impl_->wait_for(nullptr, options) : failed_work<void>(unusable(impl_));
+}
+
+Work<void> World::wait_connected(int rank, const WaitOptions& options) const {
+  detail::Slot* slot = slot_of(impl_, rank);
+  return slot != nullptr ? impl_->wait_for(slot, options) : refuse<void>(impl_, rank);
 }
 
 Work<void> World::send(const TensorList& tensors, int dst, const SendOptions& options) const {

@@ -13,6 +13,7 @@ using namespace std::chrono_literals;
 
 constexpr Duration release_grace = 500ms;
 constexpr int max_queued_events = 4096;
+constexpr std::string_view not_joined = "it has not joined yet";
 
 std::string reason_not_ready(const std::vector<PeerStatus>& peers) {
   constexpr std::size_t max_named = 32;
@@ -21,7 +22,7 @@ std::string reason_not_ready(const std::vector<PeerStatus>& peers) {
   for (const PeerStatus& peer : peers) {
     if (peer.connected) continue;
     ranks.push_back(cat(peer.rank));
-    const bool fresh = !peer.reason.empty() && std::ranges::count(details, peer.reason) == 0;
+    const bool fresh = peer.reason != not_joined && std::ranges::count(details, peer.reason) == 0;
     if (fresh && details.size() < 3) details.push_back(peer.reason);
   }
   if (ranks.empty()) return {};
@@ -118,6 +119,7 @@ void WorldImpl::on_joined(const std::shared_ptr<Session>& session) {
                       ", pid ", who.pid, ", over ", to_string(who.route), " (", who.route_reason,
                       ")");
   emit(EventKind::peer_joined, Access::handle<Peer>(session), {});
+  review_waits();
   if (closing_) context_->tell_owner([](SessionOwner& owner) { owner.review_closing(); });
 }
 
@@ -133,7 +135,7 @@ void WorldImpl::on_formed() {
   if (closing_) return;
   context_->write_log(LogLevel::info, "formed");
   emit(EventKind::formed, {}, {});
-  if (ready_for_a_waiter()) end_ready_waits({});
+  review_waits();
 }
 
 void WorldImpl::on_doomed(Error error) {
@@ -168,8 +170,9 @@ void WorldImpl::emit(EventKind kind, Peer peer, std::optional<Error> error) {
       });
 }
 
-WorldImpl::ReadyOp::ReadyOp(WorldImpl& world, std::optional<Duration> limit)
+WorldImpl::ReadyOp::ReadyOp(WorldImpl& world, Slot* only, std::optional<Duration> limit)
     : PlainOperation(world.context_->callbacks),
+      slot(only),
       timeout(limit),
       deadline(deadline_after(limit)),
       world_(world.weak_from_this()) {}
@@ -179,22 +182,17 @@ void WorldImpl::ReadyOp::request_cancel() {
   if (!world) return;
   const Lock lock(world->mutex_);
   if (ended()) return;
-  fail(world->context_->error(Errc::cancelled, -1, "wait_ready was cancelled"));
+  fail(world->context_->error(Errc::cancelled, -1, "the wait was cancelled"));
   std::erase_if(world->ready_waits_, [&](const Ref<ReadyOp>& op) { return op.get() == this; });
 }
 
-Work<void> WorldImpl::wait_ready(const WaitOptions& options) {
-  auto& op = *new ReadyOp(*this, options.timeout);
+Work<void> WorldImpl::wait_for(Slot* only, const WaitOptions& options) {
+  auto& op = *new ReadyOp(*this, only, options.timeout);
   Work<void> work(&op);
   const Lock lock(mutex_);
   ready_waits_.emplace_back(op);
-  if (closing_) {
-    end_ready_waits(closing_);
-  } else if (ready_for_a_waiter()) {
-    end_ready_waits({});
-  } else {
-    timer_->arm(op.deadline);
-  }
+  review_waits();
+  if (!op.ended()) timer_->arm(op.deadline);
   return work;
 }
 
@@ -207,15 +205,18 @@ bool WorldImpl::ready_for_a_waiter() const {
   return whole || !a_wait_succeeded_;
 }
 
-void WorldImpl::end_ready_waits(const std::optional<Error>& error) {
-  for (const Ref<ReadyOp>& op : std::exchange(ready_waits_, {})) {
-    if (error) {
-      op->fail(*error);
-    } else {
-      a_wait_succeeded_ = true;
+void WorldImpl::review_waits() {
+  if (ready_waits_.empty()) return;
+  const bool ready = !closing_ && ready_for_a_waiter();
+  std::erase_if(ready_waits_, [&](const Ref<ReadyOp>& op) {
+    if (closing_) {
+      op->fail(*closing_);
+    } else if (op->slot != nullptr ? op->slot->live_session() != nullptr : ready) {
+      a_wait_succeeded_ = a_wait_succeeded_ || op->slot == nullptr;
       op->succeed();
     }
-  }
+    return op->ended();
+  });
 }
 
 void WorldImpl::on_timer() {
@@ -227,10 +228,12 @@ void WorldImpl::on_timer() {
         timer_->arm(op->deadline);
         return false;
       }
-      const WorldStatus state = snapshot();
-      const auto missing = std::ranges::find(state.peers, false, &PeerStatus::connected);
-      op->fail(context_->error(Errc::timeout, missing != state.peers.end() ? missing->rank : -1,
-                               "not ready after ", *op->timeout, ": ", state.reason));
+      std::vector<PeerStatus> peers = snapshot().peers;
+      std::erase_if(peers, [&](const PeerStatus& peer) {
+        return peer.connected || (op->slot != nullptr && peer.rank != op->slot->rank());
+      });
+      op->fail(context_->error(Errc::timeout, peers.empty() ? -1 : peers.front().rank,
+                               "not ready after ", *op->timeout, ": ", reason_not_ready(peers)));
       return true;
     });
   }
@@ -253,12 +256,11 @@ WorldStatus WorldImpl::snapshot() const {
     if (!peer.connected && !obstacle.empty()) {
       peer.reason += (peer.reason.empty() ? "" : "; ") + obstacle;
     }
+    if (!peer.connected && peer.reason.empty()) peer.reason = not_joined;
   });
   status.reason = closing_ ? closing_->cause : reason_not_ready(status.peers);
   status.ready = status.reason.empty();
-  for (PeerStatus& peer : status.peers) {
-    if (!peer.connected && peer.reason.empty()) peer.reason = "it has not joined yet";
-  }
+
   status.closed = closing_;
   if (!closing_) status.epoch = connector_->epoch();
   return status;
@@ -285,7 +287,7 @@ void WorldImpl::begin_closing(Error error) {
   error.peer = {};
   closing_ = std::move(error);
   phase_ = Phase::flushing;
-  end_ready_waits(closing_);
+  review_waits();
   for_each_slot([&](Slot& each) { each.begin_leaving(*closing_); });
   Context::retire(context_, context_->pool->close());
 }

@@ -38,7 +38,8 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
     return index < slots_.size() ? slots_[index].get() : nullptr;
   }
 
-  Work<void> wait_ready(const WaitOptions& options);
+  /// For one slot to be connected, or if that is null for the world to be ready.
+  Work<void> wait_for(Slot* only, const WaitOptions& options);
   Work<void> leave(TimePoint deadline);
   WorldStatus status();
 
@@ -64,7 +65,8 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
   void emit(EventKind kind, Peer peer, std::optional<Error> error);
   [[nodiscard]] WorldStatus snapshot() const;
   [[nodiscard]] bool ready_for_a_waiter() const;
-  void end_ready_waits(const std::optional<Error>& error);
+  /// Ends the waits that are satisfied, or all of them if the world is closing.
+  void review_waits();
   void begin_closing(Error error);
   void finish_closing();
 
@@ -107,8 +109,9 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
 
 class WorldImpl::ReadyOp final : public PlainOperation<void> {
  public:
-  ReadyOp(WorldImpl& world, std::optional<Duration> limit);
+  ReadyOp(WorldImpl& world, Slot* only, std::optional<Duration> limit);
 
+  Slot* const slot;
   const std::optional<Duration> timeout;
   const TimePoint deadline;
 

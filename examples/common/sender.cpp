@@ -6,8 +6,6 @@
 namespace demo {
 namespace {
 
-using namespace std::chrono_literals;
-
 /// Sends until the session ends, and returns why it did.
 mw::Error send_to(const mw::Peer& leader, const mw::World& world, const mw::Tensor& tensor,
                   mw::Duration interval, Narrator& narrator) {
@@ -31,15 +29,10 @@ mw::Error send_to(const mw::Peer& leader, const mw::World& world, const mw::Tens
 
 void keep_sending(const mw::World& world, const mw::Tensor& tensor, mw::Duration interval,
                   Narrator& narrator) {
-  for (;;) {
-    if (const mw::Peer leader = world.peer(0)) {
-      if (!narrator.failed(send_to(leader, world, tensor, interval, narrator))) return;
-    } else {
-      // The library redials by itself. The timeout is for a leader that is back while some other
-      // rank is still away.
-      const mw::Result<void> ready = world.wait_ready({.timeout = 100ms}).wait();
-      if (!ready && ready.error().code != mw::Errc::timeout) return;
-    }
+  // The library redials by itself. The wait fails only when this process is out of the world.
+  while (world.wait_connected(0).wait()) {
+    const mw::Peer leader = world.peer(0);
+    if (leader && !narrator.failed(send_to(leader, world, tensor, interval, narrator))) return;
   }
 }
 

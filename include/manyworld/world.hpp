@@ -31,6 +31,9 @@ class MANYWORLD_API World {
   /// that the world has ever formed. A timeout names the missing ranks and the last dial error.
   Work<void> wait_ready(const WaitOptions& options = {}) const;
 
+  /// Ends when there is a session with `rank`, whoever else is missing.
+  Work<void> wait_connected(int rank, const WaitOptions& options = {}) const;
+
   /// Sends zero or more tensors as one message. Per peer and tag, messages arrive in order, whole
   /// and at most once. Success means that the tensors may be changed again, not that the peer has
   /// read them. A send may wait for its receive.

@@ -298,5 +298,20 @@ TEST_P(Conformance, ClosingIsSafeWhileOtherThreadsUseTheWorld) {
   EXPECT_TRUE(is(peer_receiving.get(), Errc::peer_left));
 }
 
+TEST_P(Conformance, WaitConnectedNeedsOnlyItsOwnRank) {
+  const WorldOptions three = options(3);
+  const World host = join(three, 0);
+  Work<void> first = host.wait_connected(1);
+  const World member = join(three, 1);
+  finish(std::move(first));
+  EXPECT_TRUE(host.peer(1));
+  EXPECT_TRUE(is(failure(host.wait_connected(2, {.timeout = 1ms})), Errc::timeout, host, 2));
+  EXPECT_TRUE(is(failure(host.wait_connected(0)), Errc::invalid_argument));
+
+  Work<void> second = host.wait_connected(2);
+  finish(host.leave());
+  EXPECT_TRUE(is(failure(std::move(second)), Errc::closed));
+}
+
 }  // namespace
 }  // namespace manyworld::test
