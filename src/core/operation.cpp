@@ -22,6 +22,8 @@ struct SpinHistory {
   Duration budget = longest_spin;
   /// Until then other threads want the core, and a yield would cost a whole time slice.
   TimePoint contended_until{};
+  /// The last yield ran another thread, likely the peer, which spinning here would only delay.
+  bool core_shared = false;
 };
 thread_local SpinHistory history;
 
@@ -37,6 +39,7 @@ void relax() {
 void yield(TimePoint before) {
   sched_yield();
   const TimePoint after = Clock::now();
+  history.core_shared = after - before > 1500ns;
   if (after - before > 1ms) {
     history.contended_until = after + std::min<Duration>(10 * (after - before), 100ms);
   }
@@ -76,11 +79,16 @@ bool Operation::await(Duration timeout) {
 bool Operation::spin(TimePoint start, TimePoint deadline) {
   TimePoint progressed_at = start;
   Duration budget = history.budget;
+  bool yielded = false;
   for (unsigned round = 1;; ++round) {
     const Poll outcome = poll();
-    if (ended()) return true;
+    if (ended()) {
+      // What came without a yield came from another core.
+      history.core_shared = history.core_shared && yielded;
+      return true;
+    }
     if (outcome == Poll::pointless) return false;
-    if (outcome == Poll::idle && round % 8 != 0) {
+    if (outcome == Poll::idle && round % 8 != 0 && !history.core_shared) {
       relax();
       continue;
     }
@@ -89,9 +97,10 @@ bool Operation::spin(TimePoint start, TimePoint deadline) {
     if (outcome == Poll::progressed) {
       progressed_at = now;
       budget = longest_spin;
-    } else if (now - progressed_at > shortest_spin) {
+    } else if (now - progressed_at > shortest_spin || history.core_shared) {
       if (now - progressed_at > budget || now < history.contended_until) return false;
       yield(now);
+      yielded = true;
     }
   }
 }

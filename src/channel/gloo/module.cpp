@@ -1,16 +1,39 @@
 // The entry point of the Gloo module.
 #include <gloo/transport/tcp/device.h>
+#include <pthread.h>
+#include <sched.h>
+
+#include <future>
 
 #include "channel/gloo/gloo_channel.hpp"
 
 namespace manyworld::detail {
+
+namespace {
+
+/// A device's thread spins while another holds the lock of a pair that has input. If it had
+/// preempted that thread, it would spin for a whole time slice. SCHED_BATCH, which it inherits from
+/// its maker, keeps it from preempting, and changes nothing else about its share of the CPU.
+std::shared_ptr<gloo::transport::Device> make_device(const std::string& local_host) {
+  return std::async(std::launch::async,
+                    [&] {
+                      const sched_param none{};
+                      if (sched_getscheduler(0) == SCHED_OTHER)
+                        sched_setscheduler(0, SCHED_BATCH, &none);
+                      pthread_setname_np(pthread_self(), "mw-gloo");
+                      return gloo::transport::tcp::CreateDevice(local_host.c_str());
+                    })
+      .get();
+}
+
+}  // namespace
 
 std::shared_ptr<gloo::transport::Device> GlooDevices::at(const std::string& local_host) {
   const std::lock_guard lock(mutex_);
   std::erase_if(devices_, [](const auto& entry) { return entry.second.expired(); });
   std::weak_ptr<gloo::transport::Device>& known = devices_[local_host];
   std::shared_ptr<gloo::transport::Device> device = known.lock();
-  if (!device) known = device = gloo::transport::tcp::CreateDevice(local_host.c_str());
+  if (!device) known = device = make_device(local_host);
   return device;
 }
 
