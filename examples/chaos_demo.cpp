@@ -14,6 +14,7 @@
 #include "common/launcher.hpp"
 #include "common/narrator.hpp"
 #include "common/output.hpp"
+#include "gpu/memory_gauge.hpp"
 #include "process/interrupts.hpp"
 
 namespace demo {
@@ -31,12 +32,40 @@ bool ends_a_session(const mw::Error& error) {
   return error.code == mw::Errc::peer_lost || error.code == mw::Errc::peer_left;
 }
 
+bool on_gpu(const Options& options) { return options.device.type != mw::DeviceType::cpu; }
+
+/// On a GPU a world's buffers are held to a few tensors, so that they cannot hide a leak.
+constexpr std::size_t pooled_tensors = 16;
+constexpr std::size_t prefetched_tensors = 4;
+
+/// Those buffers, rounded up as the pool does, and room for communicators that are being aborted.
+std::size_t gpu_memory_allowance(const Options& options) {
+  const std::size_t per_world = (pooled_tensors + 2 * prefetched_tensors) * options.bytes;
+  return static_cast<std::size_t>(options.size - 1) * per_world + (std::size_t{64} << 20U);
+}
+
+mw::WorldOptions leader_world_options(const Options& options, int sender) {
+  mw::WorldOptions world = world_options(options, world_name(sender), 0, 2);
+  if (on_gpu(options)) {
+    world.pool_limit = pooled_tensors * options.bytes;
+    world.prefetch_limit = prefetched_tensors * options.bytes;
+  }
+  return world;
+}
+
 /// Streams until the leader sends anything, which asks for the last message.
 mw::Result<void> stream_to(const mw::Peer& leader, int rank, const Options& options) {
   mw::Work<mw::Message> stop = leader.recv();
+  mw::Tensor gpu_buffer;
+  if (on_gpu(options)) {
+    gpu_buffer =
+        mw::Tensor::empty({static_cast<std::int64_t>(options.bytes)}, mw::uint8, options.device);
+  }
   for (mw::tools::Stamp stamp{.stream = static_cast<std::uint64_t>(rank)};; ++stamp.sequence) {
     const mw::tools::Payload payload = make_payload(stamp, options.bytes);
-    mw::Result<void> sent = leader.send(payload.tensor, {.metadata = payload.metadata}).wait();
+    if (gpu_buffer.defined()) gpu_buffer.copy_from(payload.tensor);
+    const mw::Tensor& tensor = gpu_buffer.defined() ? gpu_buffer : payload.tensor;
+    mw::Result<void> sent = leader.send(tensor, {.metadata = payload.metadata}).wait();
     if (!sent || stamp.last) return sent;
     stamp.last = stop.wait_for(options.interval);
   }
@@ -62,6 +91,8 @@ std::string format_bytes(std::size_t bytes) {
   return std::to_string(bytes) + " B";
 }
 
+std::string format_mib(std::size_t bytes) { return std::to_string(bytes >> 20U) + " MiB"; }
+
 /// Without the library's "rank 1 lost: ", since the lines number senders by their worlds.
 std::string reason_in(const mw::Error& error) {
   constexpr std::string_view prefix = "rank 1 lost: ";
@@ -81,18 +112,26 @@ class Leader {
       : options_(options), narrator_(options), manager_(leader_options()) {
     for (int rank = 1; rank < options.size; ++rank) {
       senders_.push_back(
-          {.world = manager_.join(world_options(options, world_name(rank), 0, 2)),
+          {.world = manager_.join(leader_world_options(options, rank)),
            .ledger = Ledger(world_name(rank), static_cast<std::uint64_t>(rank), options.interval)});
     }
     timeout_ = sender(1).world.status().timeout;
     // Time for a watchdog, for a start on a busy machine, and for a payload at 50 MB/s.
     patience_ = 2 * timeout_ + 4s + 20ns * static_cast<std::int64_t>(options.bytes);
+    if (on_gpu(options)) patience_ += 20s;  // A new process loads CUDA and NCCL.
   }
 
   int run() {
     const mw::Duration duration = options_.duration.value_or(0s);
     if (start_senders()) {
-      for (const Fault& fault : mw::tools::kill_then_freeze(1, 2, duration)) inject(fault);
+      const mw::tools::Schedule schedule =
+          options_.faults
+              ? mw::tools::random_faults(*options_.faults, options_.size - 1, options_.seed)
+              : mw::tools::kill_then_freeze(1, 2, duration);
+      for (const Fault& fault : schedule) {
+        // A later random fault might pick the rank that is still down.
+        if (!inject(fault) && options_.faults) break;
+      }
       receive_until(start_ + duration);
     }
     end_streams();
@@ -121,8 +160,12 @@ class Leader {
   bool start_senders() {
     say("A leader receives checksummed tensors of " + format_bytes(options_.bytes) + " from " +
         std::to_string(senders_.size()) + " senders, each in a world of its own.");
-    say("One sender will be killed and another frozen. The watchdog's timeout is " +
-        format_duration(timeout_) + ".");
+    const std::string plan = options_.faults
+                                 ? "Senders will be killed or frozen at random: --faults " +
+                                       std::to_string(*options_.faults) + " --seed " +
+                                       std::to_string(options_.seed)
+                                 : "One sender will be killed and another frozen";
+    say(plan + ". The watchdog's timeout is " + format_duration(timeout_) + ".");
     say("");
     say("PID for rank 0 is " + std::to_string(::getpid()));
     for (int rank = 1; rank < options_.size; ++rank) {
@@ -132,31 +175,46 @@ class Leader {
     }
     start_ = Clock::now();
     next_progress_ = start_ + 1s;
-    const mw::Route route = sender(1).world.status().peers.front().route;
+    const mw::PeerStatus peer = sender(1).world.status().peers.front();
+    const mw::Route route = peer.gpu_route.value_or(peer.route);
+    sample_gpu_memory();
     tell("All worlds are streaming, by " + std::string(to_string(route)));
     return true;
   }
 
-  void inject(const Fault& fault) {
+  /// Returns whether the rank healed.
+  bool inject(const Fault& fault) {
     Sender& victim = sender(fault.rank);
     const std::string name = "rank " + std::to_string(fault.rank);
     const bool kill = fault.kind == FaultKind::kill;
 
-    receive_until(start_ + fault.strike_at);
+    receive_until(std::max(start_ + fault.strike_at, Clock::now() + fault.calm));
     tell(kill ? "Killing " + name + " with SIGKILL" : "Freezing " + name + " with SIGSTOP");
-    victim.ledger.struck(fault.kind, Clock::now());
+    const Clock::time_point struck_at = Clock::now();
+    victim.ledger.struck(fault.kind, struck_at);
+    // An NCCL kernel that waits for a frozen peer can hold up the GPU until the watchdog fires.
+    if (!kill && on_gpu(options_)) {
+      for (Sender& one : senders_) one.ledger.excuse(struck_at, struck_at + timeout_);
+    }
     if (victim.process) victim.process->signal(signal_of(fault.kind));
     await(fault.rank, Phase::down);
 
-    receive_until(start_ + fault.restart_at);
+    receive_until(std::max(start_ + fault.restart_at, Clock::now() + fault.absence));
     tell(kill ? "Restarting " + name : "Killing the frozen " + name + " and restarting it");
     victim.process.reset();
     victim.ledger.restarted(Clock::now());
     start(fault.rank);
     await(fault.rank, Phase::healthy);
-    if (const auto healed = victim.ledger.tally().outages.back().time_to_heal) {
-      tell("Healed after " + format_duration(*healed) + ", the start of the process included");
-    }
+    const std::optional<mw::Duration> healed = victim.ledger.tally().outages.back().time_to_heal;
+    if (!healed) return false;
+    tell("Healed after " + format_duration(*healed) + ", the start of the process included");
+    sample_gpu_memory();
+    return true;
+  }
+
+  /// Only while every sender is up, since those on this GPU count too.
+  void sample_gpu_memory() {
+    if (on_gpu(options_)) gpu_memory_.push_back(mw::tools::gpu_bytes_in_use(options_.device));
   }
 
   void end_streams() {
@@ -176,13 +234,32 @@ class Leader {
     say("");
     for (const std::string& line : format_table(tallies)) say(line);
     say("");
-    const std::vector<std::string> failures = find_failures(tallies, timeout_);
+    std::vector<std::string> failures = find_failures(tallies, timeout_);
+    if (!gpu_memory_.empty()) report_gpu(tallies, failures);
     for (const std::string& failure : failures) say("FAILED: " + failure);
     if (!failures.empty()) return EXIT_FAILURE;
-    say("PASSED: nothing was corrupt or missing, both senders healed, and no healthy world paused "
-        "for " +
-        format_duration(timeout_ / 2) + ".");
+    say(std::string("PASSED: nothing was corrupt or missing, ") +
+        (options_.faults ? "every fault" : "both senders") + " healed, " +
+        (on_gpu(options_) ? "GPU memory stayed flat, " : "") + "and no healthy world paused for " +
+        format_duration(timeout_ / 2) + (on_gpu(options_) ? " beyond a freeze's timeout." : "."));
     return EXIT_SUCCESS;
+  }
+
+  void report_gpu(const std::vector<mw::tools::Tally>& tallies,
+                  std::vector<std::string>& failures) {
+    mw::Duration stall{};
+    for (const auto& tally : tallies) stall = std::max(stall, tally.longest_excused_pause);
+    say("Longest pause of a healthy world after a freeze: " + format_duration(stall) +
+        ". The table leaves out the timeout that follows each freeze.");
+
+    const mw::tools::MemoryFloors floors = mw::tools::memory_floors(gpu_memory_);
+    const std::size_t allowance = gpu_memory_allowance(options_);
+    say("Memory in use on " + to_string(options_.device) + ": " + format_mib(floors.early) +
+        " early in the run and " + format_mib(floors.late) + " late in it.");
+    say("");
+    if (!floors.flat_within(allowance)) {
+      failures.push_back("GPU memory grew by more than " + format_mib(allowance));
+    }
   }
 
   bool await(int rank, Phase phase) {
@@ -197,7 +274,9 @@ class Leader {
 
   void receive_until(Clock::time_point deadline, const std::function<bool()>& done = {}) {
     while (Clock::now() < deadline && !(done && done())) {
-      const mw::Result<mw::Message> message = manager_.recv_any({.timeout = 20ms}).wait();
+      // Waking at the deadline keeps a fault from always following a message.
+      const auto timeout = std::clamp<mw::Duration>(deadline - Clock::now(), 1us, 20ms);
+      const mw::Result<mw::Message> message = manager_.recv_any({.timeout = timeout}).wait();
       const Clock::time_point now = Clock::now();
       interrupts_.check();
       if (message) {
@@ -254,6 +333,8 @@ class Leader {
   mw::Duration timeout_{};
   /// How long a sender may take to be noticed, to heal or to finish.
   mw::Duration patience_{};
+  /// The bytes in use at the start and after each healing.
+  std::vector<std::size_t> gpu_memory_;
   Clock::time_point start_ = Clock::now();
   Clock::time_point next_progress_ = Clock::time_point::max();
 };

@@ -9,6 +9,7 @@
 #include <map>
 #include <new>
 
+#include "common/device.hpp"
 #include "common/output.hpp"
 #include "process/interrupts.hpp"
 
@@ -92,9 +93,11 @@ class Ranks {
 int run_main(Program program, int argc, char** argv, int (*run)(const Options&)) {
   try {
     prepare_process();
-    const std::variant<Options, int> parsed = parse_options(program, argc, argv);
+    std::variant<Options, int> parsed = parse_options(program, argc, argv);
     if (const int* status = std::get_if<int>(&parsed)) return *status;
-    return run(std::get<Options>(parsed));
+    auto& options = std::get<Options>(parsed);
+    options.device = prepare_device(options);
+    return run(options);
   } catch (const mw::tools::Interrupted& interrupted) {
     mw::tools::die_of(interrupted.signal());
   } catch (const mw::Exception& exception) {

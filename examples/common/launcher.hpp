@@ -9,7 +9,8 @@
 
 namespace demo {
 
-/// Parses the command line and calls `run`. Prints what that throws, and returns the exit status.
+/// Parses the command line, prepares the GPU if one is needed, and calls `run`. Prints what that
+/// throws, and returns the exit status.
 int run_main(Program program, int argc, char** argv, int (*run)(const Options&));
 
 /// Starts this program again with the same flags and `extra_flags`, and prints its process id.

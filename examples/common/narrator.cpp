@@ -6,6 +6,7 @@
 #include <set>
 #include <vector>
 
+#include "common/device.hpp"
 #include "common/output.hpp"
 
 namespace demo {
@@ -17,7 +18,7 @@ using Clock = std::chrono::steady_clock;
 /// One element stands for all if they are the same, so that `--bytes` does not change the line.
 std::string describe(const mw::Message& message) {
   if (message.tensors.empty()) return "(none)";
-  const mw::Tensor& tensor = message.tensors.front();
+  const mw::Tensor tensor = on_device(message.tensors.front(), mw::Device{});
   if (tensor.dtype() != mw::float32 || tensor.numel() <= 1) return to_string(tensor);
   const std::span<const std::byte> bytes = tensor.bytes();
   const std::span<const std::byte> shifted = bytes.subspan(sizeof(float));

@@ -8,7 +8,9 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdint>
+#include <limits>
 #include <map>
+#include <random>
 #include <string_view>
 
 #include "common/output.hpp"
@@ -28,8 +30,9 @@ struct Flags {
   std::string addr = "127.0.0.1";
   std::string port = std::to_string(mw::default_port);
   bool multihost = false;
+  bool one_machine = false;
   bool chaos = false;
-  std::optional<std::string> rank, interval, bytes, duration, timeout, chaos_sender;
+  std::optional<std::string> rank, interval, bytes, duration, timeout, faults, seed, chaos_sender;
   std::vector<std::string> worlds;
 };
 
@@ -97,6 +100,11 @@ std::string to_address(const std::string& host, int port) {
   return (bare_ipv6 ? "[" + host + "]" : host) + ":" + std::to_string(port);
 }
 
+bool is_loopback(const std::string& address) {
+  return address.starts_with("127.") || address.starts_with("localhost:") ||
+         address.starts_with("[::1]:");
+}
+
 std::vector<WorldInfo> to_worlds(const std::vector<std::string>& texts) {
   std::vector<WorldInfo> worlds;
   for (const std::string& text : texts) {
@@ -126,13 +134,17 @@ void declare_flags(CLI::App& app, Program program, Flags& flags) {
             name, [&text](const std::string& value) { text = value; }, help)
         ->type_name(type);
   };
-  option("--backend", flags.backend, "NAME", "auto, tcp or gloo")->default_str(flags.backend);
+  option("--backend", flags.backend, "NAME", "auto, tcp, gloo, or nccl for tensors on GPUs")
+      ->default_str(flags.backend);
   option("--worldsize", flags.size, "N", "Processes, the leader included")->default_str(flags.size);
   option("--addr", flags.addr, "HOST", "The leader's host name or IP")->default_str(flags.addr);
   option("--port", flags.port, "PORT", "The leader's port")->default_str(flags.port);
   app.add_flag("--multihost,!--no-multihost", flags.multihost,
                "Run only the rank given by --rank, or start them all (the default)");
   option("--rank", flags.rank, "N", "With --multihost: 0 is the leader, the others send");
+  app.add_flag("--one-machine", flags.one_machine,
+               "With --multihost and nccl: all ranks are here, so they may share a GPU.\n"
+               "A loopback --addr implies it");
   option("--interval", flags.interval, "SECONDS", "Between sends; 0 is flat out")->default_str("2");
   option("--bytes", flags.bytes, "N", "Tensor size, such as 4096 or 4MiB")->default_str("4");
   option("--duration", flags.duration, "SECONDS", "Leave after this long, not only on Ctrl-C");
@@ -150,6 +162,8 @@ void declare_flags(CLI::App& app, Program program, Flags& flags) {
   app.add_flag("--chaos", flags.chaos,
                "Kill, freeze and restart senders, and check every message.\n"
                "Its defaults are --interval 0.005 --bytes 256KiB --duration 10");
+  option("--faults", flags.faults, "N", "With --chaos: this many faults, at random moments");
+  option("--seed", flags.seed, "N", "With --faults: repeat the schedule of an earlier run");
   option("--chaos-sender", flags.chaos_sender, "N", "")->group("");
 }
 
@@ -157,6 +171,8 @@ void check_combination(const Flags& flags) {
   const bool has_worlds = !flags.worlds.empty();
   require(!flags.chaos || !(flags.multihost || flags.rank || has_worlds),
           "--chaos starts all ranks itself: drop --multihost, --rank and --worldinfo");
+  require(!flags.faults || flags.chaos, "--faults needs --chaos");
+  require(!flags.seed || flags.faults, "--seed needs --faults N");
   require(!flags.rank || !has_worlds, "--worldinfo already names the ranks: drop --rank");
   require(!flags.rank || flags.multihost, "--rank needs --multihost, which runs just that rank");
   require(!flags.multihost || flags.rank || has_worlds, "--multihost needs --rank N");
@@ -172,15 +188,24 @@ Options to_options(Program program, const Flags& flags) {
   options.address = to_address(flags.addr, to_integer("--port", flags.port, 1, 65535));
   if (flags.rank) options.rank = to_integer("--rank", *flags.rank, 0, options.size - 1);
   options.worlds = to_worlds(flags.worlds);
+  const bool starts_all = !options.rank && options.worlds.empty();
+  options.one_machine = flags.one_machine || starts_all || is_loopback(options.address);
 
   options.chaos = flags.chaos;
+  if (flags.faults) {
+    constexpr int max_seed = std::numeric_limits<int>::max();
+    options.faults = to_integer("--faults", *flags.faults, 1, 1'000'000);
+    options.seed = flags.seed
+                       ? static_cast<unsigned>(to_integer("--seed", *flags.seed, 0, max_seed))
+                       : std::random_device()() % max_seed;
+  }
   if (flags.chaos_sender) {
     options.chaos_sender = to_integer("--chaos-sender", *flags.chaos_sender, 1, options.size - 1);
   }
   options.interval =
       to_duration("--interval", flags.interval.value_or(flags.chaos ? "0.005" : "2"), "0");
   options.bytes = to_bytes(flags.bytes.value_or(flags.chaos ? "256KiB" : "4"));
-  if (flags.duration || flags.chaos) {
+  if (flags.duration || (flags.chaos && !flags.faults)) {
     options.duration = to_duration("--duration", flags.duration.value_or("10"), "0.001");
   }
   if (flags.timeout) options.timeout = to_duration("--timeout", *flags.timeout, "0.01");
@@ -208,6 +233,11 @@ std::variant<Options, int> parse_options(Program program, int argc, char** argv)
     Options options = to_options(program, flags);
     options.command.assign(argv, argv + argc);
     std::erase(options.command, "--no-multihost");
+    // The ranks that this process starts get --multihost, and could not tell otherwise.
+    if (options.backend == mw::Backend::nccl && options.one_machine &&
+        !is_loopback(options.address)) {
+      options.command.emplace_back("--one-machine");
+    }
     return options;
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : usage_status;
@@ -224,6 +254,10 @@ mw::WorldOptions world_options(const Options& options, const std::string& name, 
                          .timeout = options.timeout};
   // Small tensors would otherwise travel with their header, and never see Gloo.
   if (options.backend == mw::Backend::gloo) world.inline_limit = 0;
+  if (options.backend == mw::Backend::nccl) {
+    world.device = options.device;
+    world.connect_early = true;
+  }
   return world;
 }
 

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <variant>
@@ -24,7 +25,7 @@ struct WorldInfo {
 
 struct Options {
   Program program = Program::single_world;
-  /// The command line that was typed, without `--no-multihost`.
+  /// The command line that was typed, as the ranks that this process starts need it.
   std::vector<std::string> command;
 
   mw::Backend backend = mw::Backend::automatic;
@@ -35,6 +36,10 @@ struct Options {
   /// Set if this process runs one rank, and unset if it starts them all.
   std::optional<int> rank;
   std::vector<WorldInfo> worlds;
+  /// Whether all ranks are known to run on this machine.
+  bool one_machine = false;
+  /// Where this process keeps its tensors. `run_main` sets it.
+  mw::Device device;
 
   mw::Duration interval{};
   /// A whole number of float32 elements, except with `--chaos`.
@@ -43,6 +48,9 @@ struct Options {
   std::optional<mw::Duration> timeout;
 
   bool chaos = false;
+  /// How many random faults to inject. Unset means one kill and one freeze at fixed times.
+  std::optional<int> faults;
+  std::uint64_t seed = 0;
   /// Set in the senders that `--chaos` starts.
   std::optional<int> chaos_sender;
 };

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "common/device.hpp"
+
 namespace demo {
 namespace {
 
@@ -41,8 +43,8 @@ void keep_sending(const mw::World& world, const mw::Tensor& tensor, mw::Duration
 std::jthread start_sender(const mw::World& world, const Options& options, Narrator& narrator) {
   const auto number = static_cast<float>(number_of(options.program, world.name(), world.rank()));
   const auto count = static_cast<std::int64_t>(options.bytes / sizeof(float));
-  return std::jthread(keep_sending, world, mw::Tensor::full({count}, number), options.interval,
-                      std::ref(narrator));
+  const mw::Tensor tensor = on_device(mw::Tensor::full({count}, number), options.device);
+  return std::jthread(keep_sending, world, tensor, options.interval, std::ref(narrator));
 }
 
 }  // namespace demo

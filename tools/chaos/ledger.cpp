@@ -56,6 +56,11 @@ void Ledger::restarted(Time now) {
   if (!tally_.outages.empty()) restarted_at_ = now;
 }
 
+void Ledger::excuse(Time from, Time until) {
+  excused_from_ = from;
+  excused_until_ = until;
+}
+
 void Ledger::close(Time now) {
   note_pause(now);
   if (phase_ == Phase::healthy) ++tally_.missing;
@@ -64,7 +69,14 @@ void Ledger::close(Time now) {
 
 void Ledger::note_pause(Time now) {
   if (phase_ != Phase::healthy) return;
-  tally_.longest_pause = std::max<Duration>(tally_.longest_pause, now - last_message_ - interval_);
+  const Time due = last_message_ + interval_;
+  Duration pause = now - due;
+  const Duration excused = std::min(now, excused_until_) - std::max(due, excused_from_);
+  if (excused > Duration::zero()) {
+    tally_.longest_excused_pause = std::max(tally_.longest_excused_pause, pause);
+    pause -= excused;
+  }
+  tally_.longest_pause = std::max(tally_.longest_pause, pause);
 }
 
 }  // namespace manyworld::tools

@@ -29,8 +29,11 @@ struct Tally {
   /// Sessions that ended although no fault had struck them.
   std::uint64_t unprovoked_losses = 0;
   std::vector<Outage> outages{};
-  /// The longest wait for a message while the sender was healthy, less the sender's interval.
+  /// The longest wait for a message while the sender was healthy, less the sender's interval
+  /// and any time that was excused.
   Duration longest_pause{};
+  /// The longest such wait of which some was excused, in full.
+  Duration longest_excused_pause{};
 };
 
 /// Feed it in the order that an inbox gives: a session's messages, its loss, then its successor's.
@@ -54,6 +57,8 @@ class Ledger {
   void struck(FaultKind kind, Time now);
   void lost(Time now);
   void restarted(Time now);
+  /// Does not count a pause between these times. It replaces the previous excuse.
+  void excuse(Time from, Time until);
   /// Ends the account. A healthy stream whose last message has not come is missing at least that.
   void close(Time now);
 
@@ -70,6 +75,8 @@ class Ledger {
   std::uint64_t next_sequence_ = 0;
   Time last_message_{};
   Time struck_at_{};
+  Time excused_from_{};
+  Time excused_until_{};
   /// Set while the latest outage waits to heal.
   std::optional<Time> restarted_at_;
 };

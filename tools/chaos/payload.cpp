@@ -65,7 +65,8 @@ std::optional<Stamp> verify_payload(const Message& message) {
   if (tensor.dtype() != uint8 || tensor.shape().size() != 1) return {};
   Metadata metadata;
   std::memcpy(static_cast<void*>(&metadata), message.metadata.data(), sizeof metadata);
-  if (checksum(tensor.bytes(), seed_of(metadata, tensor.nbytes())) != metadata.checksum) return {};
+  const Tensor on_cpu = tensor.device() == Device{} ? tensor : tensor.to({});
+  if (checksum(on_cpu.bytes(), seed_of(metadata, tensor.nbytes())) != metadata.checksum) return {};
   return Stamp{
       .stream = metadata.stream, .sequence = metadata.sequence, .last = metadata.last != 0};
 }

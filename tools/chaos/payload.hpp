@@ -30,7 +30,8 @@ struct Payload {
 
 Payload make_payload(const Stamp& stamp, std::size_t bytes);
 
-/// The stamp of a message that is just as `make_payload` made it; nothing for any other.
+/// The stamp of a message that is just as `make_payload` made it, on any device; nothing for any
+/// other.
 std::optional<Stamp> verify_payload(const Message& message);
 
 }  // namespace manyworld::tools

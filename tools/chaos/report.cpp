@@ -14,6 +14,7 @@ using namespace std::chrono_literals;
 constexpr std::size_t column_count = 8;
 /// The columns before this one hold words and are aligned to the left.
 constexpr std::size_t first_number_column = 2;
+constexpr std::size_t max_listed_outages = 2;
 using Row = std::array<std::string, column_count>;
 
 void append(std::string& cell, std::string_view text) {
@@ -22,6 +23,19 @@ void append(std::string& cell, std::string_view text) {
 
 std::string or_never(const std::optional<Duration>& duration) {
   return duration ? format_duration(*duration) : "never";
+}
+
+std::string count_of(std::uint64_t count, const std::string& noun) {
+  return std::to_string(count) + " " + noun + (count == 1 ? "" : "s");
+}
+
+std::string worst_of(const std::vector<Outage>& outages, std::optional<Duration> Outage::*time) {
+  Duration worst{};
+  for (const Outage& outage : outages) {
+    if (!(outage.*time)) return "never";
+    worst = std::max(worst, *(outage.*time));
+  }
+  return "up to " + format_duration(worst);
 }
 
 Row row_of(const Tally& tally) {
@@ -34,6 +48,13 @@ Row row_of(const Tally& tally) {
     append(healed, or_never(outage.time_to_heal));
   }
   if (tally.outages.empty()) faults = noticed = healed = "-";
+  if (tally.outages.size() > max_listed_outages) {
+    const auto kills =
+        static_cast<std::size_t>(std::ranges::count(tally.outages, FaultKind::kill, &Outage::kind));
+    faults = count_of(kills, "kill") + ", " + count_of(tally.outages.size() - kills, "freeze");
+    noticed = worst_of(tally.outages, &Outage::time_to_notice);
+    healed = worst_of(tally.outages, &Outage::time_to_heal);
+  }
   return {tally.world,
           faults,
           std::to_string(tally.messages),
@@ -42,10 +63,6 @@ Row row_of(const Tally& tally) {
           noticed,
           healed,
           format_duration(tally.longest_pause)};
-}
-
-std::string count_of(std::uint64_t count, const std::string& noun) {
-  return std::to_string(count) + " " + noun + (count == 1 ? "" : "s");
 }
 
 }  // namespace
@@ -105,6 +122,12 @@ std::vector<std::string> find_failures(std::span<const Tally> tallies, Duration 
     }
   }
   return failures;
+}
+
+MemoryFloors memory_floors(std::span<const std::size_t> samples) {
+  const std::size_t quarter = (samples.size() + 3) / 4;
+  return {.early = std::ranges::min(samples.first(quarter)),
+          .late = std::ranges::min(samples.last(quarter))};
 }
 
 }  // namespace manyworld::tools

@@ -19,4 +19,16 @@ std::vector<std::string> format_table(std::span<const Tally> tallies);
 /// pause for half of `watchdog_timeout`.
 std::vector<std::string> find_failures(std::span<const Tally> tallies, Duration watchdog_timeout);
 
+/// The least memory in use during the first and the last quarter of a run. A leak raises that
+/// floor, whereas buffers that come and go do not.
+struct MemoryFloors {
+  std::size_t early = 0;
+  std::size_t late = 0;
+
+  [[nodiscard]] bool flat_within(std::size_t allowance) const { return late <= early + allowance; }
+};
+
+/// `samples` are in order of time, and there is at least one.
+MemoryFloors memory_floors(std::span<const std::size_t> samples);
+
 }  // namespace manyworld::tools

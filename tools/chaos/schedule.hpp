@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <string_view>
 #include <vector>
 
@@ -21,6 +22,10 @@ struct Fault {
   int rank = 0;
   std::chrono::nanoseconds strike_at{};
   std::chrono::nanoseconds restart_at{};
+  /// The least time from the previous fault's healing to the strike.
+  std::chrono::nanoseconds calm{};
+  /// The least time from the notice to the restart.
+  std::chrono::nanoseconds absence{};
 };
 
 /// In order of time.
@@ -28,5 +33,9 @@ using Schedule = std::vector<Fault>;
 
 /// Kills one rank and later freezes another, with healthy stretches before, between and after.
 Schedule kill_then_freeze(int killed_rank, int frozen_rank, std::chrono::nanoseconds duration);
+
+/// As many kills as freezes, or one more, in a random order, at random moments and on random ranks
+/// from 1 to `senders`. A seed gives the same schedule on every platform.
+Schedule random_faults(int count, int senders, std::uint64_t seed);
 
 }  // namespace manyworld::tools
