@@ -91,11 +91,12 @@ void Outbound::prepare_held_sends() {
 
 bool Outbound::try_to_prepare(SendOp& op) {
   const Device side = side_for(op, session_);
-  Result<std::vector<Tensor>> payload = std::vector<Tensor>();
+  std::vector<Tensor> payload;
+  std::optional<Error> failure;
   try {
     if (op.written && !op.written->fired()) return false;
   } catch (const Exception& error) {
-    payload = error.error();
+    failure = error.error();
   }
 
   bool wanted = false;
@@ -108,22 +109,22 @@ bool Outbound::try_to_prepare(SendOp& op) {
   });
   if (!wanted) return true;
   try {
-    if (payload) payload = brought_to(side, op.tensors, session_.context().memory);
+    if (!failure) payload = brought_to(side, op.tensors, session_.context().memory);
   } catch (const Exception& error) {
-    payload = error.error();
+    failure = error.error();
   }
 
   session_.with_lock([&] {
     if (!session_.ended()) {
       copying_ = nullptr;
-      if (op.withdrawing || !payload) queue_.remove(op);
+      if (op.withdrawing || failure) queue_.remove(op);
       if (op.withdrawing) {
         give_up(op, *op.withdrawing);
-      } else if (!payload) {
-        fail_alone(op, session_.error(payload.error().code, "cannot send to rank ", session_.rank(),
-                                      ": ", payload.error().cause));
+      } else if (failure) {
+        fail_alone(op, session_.error(failure->code, "cannot send to rank ", session_.rank(), ": ",
+                                      failure->cause));
       } else {
-        op.replace_payload(std::move(*payload));
+        op.replace_payload(std::move(payload));
         let_depart(op, side);
       }
     }
