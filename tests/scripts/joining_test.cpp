@@ -275,15 +275,22 @@ TEST(Member, AnEvictionByAnyRankClosesIt) {
   }
 }
 
-TEST(Member, OnlyTheHostCanFindItIncompatible) {
-  for (const RefusalCode code : {RefusalCode::incompatible, RefusalCode::wire_version}) {
+TEST(Member, OnlyTheHostsWireVersionIsFinal) {
+  MemberScript script = in_whole_world(2);
+  // Another job may have taken over a dead member's port.
+  script.lose(1);
+  EXPECT_EQ(script.refuse(1, RefusalCode::wire_version), nothing);
+  EXPECT_EQ(script.pass(Member::longest_backoff), (Trace{"dial at11 for 11"}));
+  script.lose(0);
+  EXPECT_EQ(script.refuse(0, RefusalCode::wire_version), (Trace{"close incompatible"}));
+}
+
+// Two ranks can be on one GPU that the host is not on.
+TEST(Member, AnyRankThatWasDialledCanFindItIncompatible) {
+  for (const int rank : {0, 1}) {
     MemberScript script = in_whole_world(2);
-    // Another job may have taken over a dead member's port.
-    script.lose(1);
-    EXPECT_EQ(script.refuse(1, code), nothing);
-    EXPECT_EQ(script.pass(Member::longest_backoff), (Trace{"dial at11 for 11"}));
-    script.lose(0);
-    EXPECT_EQ(script.refuse(0, code), (Trace{"close incompatible"}));
+    script.lose(rank);
+    EXPECT_EQ(script.refuse(rank, RefusalCode::incompatible), (Trace{"close incompatible"}));
   }
 }
 

@@ -127,7 +127,8 @@ TEST(Tensor, ElementsAreOutOfReachUnlessTypeLayoutAndDeviceFit) {
   EXPECT_TRUE(refused([&] { return base.values<double>(); }));
   EXPECT_TRUE(refused([&] { return base.view({2}, {2}).bytes(); }));
   EXPECT_TRUE(refused([&] { return remote.bytes(); }));
-  EXPECT_TRUE(refused([&] { return remote.clone(); }));
+  // For lack of a GPU, or else because the pointer is not to its memory.
+  EXPECT_THROW(static_cast<void>(remote.clone()), Exception);
   EXPECT_TRUE(refused([] { return Tensor().bytes(); }));
   EXPECT_TRUE(refused([&] { base.copy_from(counting({2, 2})); }));
   EXPECT_TRUE(refused([&] { base.copy_from(Tensor::zeros({4}, float64)); }));
