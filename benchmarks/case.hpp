@@ -62,4 +62,12 @@ Case crash_case();
 Case freeze_case();
 Case rejoin_case();
 
+Case gpu_latency_case();
+Case gpu_throughput_case();
+Case gpu_rate_case();
+Case gpu_crash_case();
+Case gpu_crash_pause_case();
+Case gpu_freeze_pause_case();
+Case gpu_rejoin_case();
+
 }  // namespace manyworld::bench

@@ -8,14 +8,21 @@
 
 namespace manyworld::bench {
 
-inline std::vector<Case> all_cases() {
+inline std::vector<Case> all_cases(bool gpu) {
+  if (gpu) {
+    return {gpu_latency_case(),     gpu_throughput_case(),   gpu_rate_case(),  gpu_crash_case(),
+            gpu_crash_pause_case(), gpu_freeze_pause_case(), gpu_rejoin_case()};
+  }
   return {latency_case(), rate_case(), crash_case(), freeze_case(), rejoin_case()};
 }
 
-inline std::vector<Contender> all_contenders() {
-  std::vector<Contender> contenders = manyworld_contenders();
+inline std::vector<Contender> all_contenders(bool gpu) {
+  std::vector<Contender> contenders = manyworld_contenders(gpu);
 #ifdef MANYWORLD_BENCH_GLOO
-  contenders.push_back(gloo_contender());
+  if (!gpu) contenders.push_back(gloo_contender());
+#endif
+#ifdef MANYWORLD_BENCH_NCCL
+  if (gpu) contenders.push_back(nccl_contender());
 #endif
   return contenders;
 }

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <manyworld/dtype.hpp>
 #include <memory>
 #include <span>
 #include <string>
@@ -28,6 +29,8 @@ class Endpoint {
  public:
   virtual ~Endpoint() = default;
   [[nodiscard]] virtual int rank() const = 0;
+  /// Where the memory given to `bind` must be.
+  [[nodiscard]] virtual Device device() const { return {}; }
   virtual std::unique_ptr<Buffer> bind(std::span<std::byte> memory) = 0;
   /// Runs on both ranks after the last transfer, and returns when both may exit. Throws if the
   /// traffic took another route than the one claimed.
@@ -45,7 +48,8 @@ struct Contender {
   std::function<double(const std::vector<std::string>& argv)> launch = run_pair;
 };
 
-std::vector<Contender> manyworld_contenders();
+std::vector<Contender> manyworld_contenders(bool gpu);
 Contender gloo_contender();
+Contender nccl_contender();
 
 }  // namespace manyworld::bench

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "catalog.hpp"
+#include "gpu_setup.hpp"
 #include "process/child.hpp"
 #include "report.hpp"
 #include "transfer.hpp"
@@ -21,6 +22,7 @@ struct Options {
   std::vector<std::string> systems;
   std::vector<std::string> routes;
   std::vector<std::size_t> sizes;
+  bool gpu = false;
   bool json = false;
   bool quick = false;
   bool child = false;
@@ -43,8 +45,8 @@ bool passes(const std::vector<T>& filter, const T& value) {
 
 std::vector<Contest> choose_contests(const Options& options) {
   std::vector<Contest> contests;
-  for (const Case& measured : all_cases()) {
-    std::vector<Contender> contenders = all_contenders();
+  for (const Case& measured : all_cases(options.gpu)) {
+    std::vector<Contender> contenders = all_contenders(options.gpu);
     std::erase_if(contenders, [&](const Contender& contender) {
       return !measured.applies_to(contender) || !passes(options.systems, contender.system) ||
              !(contender.baseline || passes(options.routes, contender.route));
@@ -62,13 +64,15 @@ std::vector<Contest> choose_contests(const Options& options) {
 
 Trial make_trial(const Options& options, const Contest& contest, const Contender& contender) {
   const double seconds = options.seconds > 0 ? options.seconds : options.quick ? 0.08 : 0.25;
-  return {
+  Trial trial{
       .contender = contender,
       .bytes = contest.bytes,
       .duration = Seconds(seconds),
       .argv = {tools::own_executable(), "--child", "--case=" + contest.measured.name,
                "--system=" + contender.system, "--route=" + contender.route,
                "--bytes=" + std::to_string(contest.bytes), "--seconds=" + std::to_string(seconds)}};
+  if (options.gpu) trial.argv.emplace_back("--gpu");
+  return trial;
 }
 
 /// Every round samples each contender once, starting one further along, so that neither a drift in
@@ -103,7 +107,8 @@ void run(const Options& options) {
     contest.measured.in_child(make_trial(options, contest, contest.contenders.front()));
     return;
   }
-  if (!options.json) print_table_heading();
+  if (options.gpu) (options.json ? std::cerr : std::cout) << describe_gpus() << std::endl;
+  if (!options.json) print_table_heading(options.gpu ? "nccl" : "gloo");
   const auto print = options.json ? print_json : print_table_rows;
   for (const Contest& contest : contests) {
     print(contest.measured, contest.bytes, hold(options, contest));
@@ -114,20 +119,24 @@ void declare_options(CLI::App& app, Options& options) {
   std::set<std::string> cases;
   std::set<std::string> systems;
   std::set<std::string> routes;
-  for (const Case& measured : all_cases()) cases.insert(measured.name);
-  for (const Contender& contender : all_contenders()) {
-    systems.insert(contender.system);
-    routes.insert(contender.route);
+  for (const bool gpu : {false, true}) {
+    for (const Case& measured : all_cases(gpu)) cases.insert(measured.name);
+    for (const Contender& contender : all_contenders(gpu)) {
+      systems.insert(contender.system);
+      routes.insert(contender.route);
+    }
   }
   const auto add_list = [&](const char* name, auto& values, const char* help) {
     return app.add_option(name, values, help)->delimiter(',');
   };
 
+  app.add_flag("--gpu", options.gpu, "Tensors on GPUs: the routes nccl and cuda_ipc, and raw NCCL");
   app.add_flag("--json", options.json, "Print one JSON object per line instead of a table");
-  app.add_flag("--quick", options.quick, "Fewer and shorter runs: everything in under a minute");
+  app.add_flag("--quick", options.quick,
+               "Fewer and shorter runs: without --gpu, under a minute in all");
   add_list("--case", options.cases, "Only these cases")->check(CLI::IsMember(cases));
   add_list("--system", options.systems, "Only these systems")->check(CLI::IsMember(systems));
-  add_list("--route", options.routes, "Only these routes, and raw Gloo to compare with")
+  add_list("--route", options.routes, "Only these routes, and raw Gloo or NCCL to compare with")
       ->check(CLI::IsMember(routes));
   add_list("--bytes", options.sizes, "Only these sizes, such as 4 or 4MiB; with --case, any size")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/false).description(""))
@@ -143,7 +152,8 @@ void declare_options(CLI::App& app, Options& options) {
 
 int main(int argc, char** argv) {
   try {
-    CLI::App app("Times Manyworld and raw Gloo alternately, between processes on this host.");
+    CLI::App app(
+        "Times Manyworld and raw Gloo or NCCL alternately, between processes on this host.");
     manyworld::bench::Options options;
     declare_options(app, options);
     CLI11_PARSE(app, argc, argv);

@@ -63,6 +63,14 @@ double run_pair(const std::vector<std::string>& argv) {
   }
 }
 
+double run_alone(const std::vector<std::string>& argv, const std::string& input) {
+  tools::Child child({.argv = argv});
+  child.write(input);
+  std::optional<double> result;
+  if (next_exchange(child, 0, result) || !result) throw std::runtime_error("there is no result");
+  return *result;
+}
+
 int pair_rank() {
   static const int rank = std::stoi(read_from_parent());
   return rank;

@@ -10,6 +10,9 @@ namespace manyworld::bench {
 /// either process fails or hangs.
 double run_pair(const std::vector<std::string>& argv);
 
+/// Starts `argv` once, writes `input` to it and returns what it gave to `print_result`.
+double run_alone(const std::vector<std::string>& argv, const std::string& input);
+
 /// In a process that `run_pair` started: 0 or 1.
 int pair_rank();
 

@@ -52,7 +52,7 @@ std::string format_target(const Target& target, const std::string& unit, double 
 
 void print_row(const std::array<std::string, 9>& cells) {
   // Negative widths align to the left.
-  constexpr std::array widths{-8, 7, -9, -5, 9, -10, 19, 8, 0};
+  constexpr std::array widths{-12, 7, -9, -8, 9, -10, 19, 8, 0};
   std::ostringstream row;
   for (std::size_t i = 0; i < cells.size(); ++i) {
     row << (widths[i] < 0 ? std::left : std::right) << std::setw(std::abs(widths[i])) << cells[i]
@@ -78,9 +78,11 @@ void print_json(const Case& measured, std::size_t bytes, const std::vector<Serie
   std::fflush(stdout);
 }
 
-void print_table_heading() {
-  std::puts("Medians of alternating runs. \"vs gloo\" is how many times better than raw Gloo.\n");
-  print_row({"case", "size", "system", "route", "median", "unit", "range", "vs gloo", "target"});
+void print_table_heading(const std::string& baseline) {
+  std::printf("Medians of alternating runs. \"vs %s\" is how many times better than raw %s.\n\n",
+              baseline.c_str(), baseline.c_str());
+  print_row(
+      {"case", "size", "system", "route", "median", "unit", "range", "vs " + baseline, "target"});
 }
 
 void print_table_rows(const Case& measured, std::size_t bytes, const std::vector<Series>& all) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 #include <vector>
 
 #include "case.hpp"
@@ -16,7 +17,8 @@ struct Series {
 
 void print_json(const Case& measured, std::size_t bytes, const std::vector<Series>& all);
 
-void print_table_heading();
+/// `baseline` is the system that the ratios refer to.
+void print_table_heading(const std::string& baseline);
 void print_table_rows(const Case& measured, std::size_t bytes, const std::vector<Series>& all);
 
 }  // namespace manyworld::bench

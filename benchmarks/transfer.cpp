@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <string>
 
 namespace manyworld::bench {
 namespace {
@@ -24,6 +25,10 @@ std::byte pattern_at(std::size_t offset) {
 
 /// Rank 0's `count`, on both ranks.
 std::uint32_t agree(Endpoint& endpoint, std::uint32_t count) {
+  if (endpoint.device().type != DeviceType::cpu) {
+    const std::string other = exchange(std::to_string(count));
+    return endpoint.rank() == 0 ? count : static_cast<std::uint32_t>(std::stoul(other));
+  }
   const auto buffer = endpoint.bind(std::as_writable_bytes(std::span(&count, 1)));
   if (endpoint.rank() == 0) {
     buffer->post_send();
@@ -66,6 +71,8 @@ Seconds time_per_step(Endpoint& endpoint, Seconds duration, const Loop& loop) {
   const auto run = [&](std::uint32_t count) { return loop(agree(endpoint, count)); };
 
   std::uint32_t count = 1;
+  // NCCL connects at the first transfer, which would pass for a loop that is long enough.
+  if (endpoint.device().type != DeviceType::cpu) run(count);
   Seconds took = run(count);
   while (took < duration / 5 && count < max_steps) took = run(count *= 2);
 

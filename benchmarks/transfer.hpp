@@ -58,7 +58,8 @@ class Payload {
 using Loop = std::function<Seconds(std::uint32_t count)>;
 
 /// Warms `loop` up, then runs it once for about `duration`. On rank 0 it returns the mean time of a
-/// step in that run. The ranks agree on each count over the endpoint.
+/// step in that run. The ranks agree on each count over the endpoint, or by `exchange` if it
+/// is on a GPU.
 Seconds time_per_step(Endpoint& endpoint, Seconds duration, const Loop& loop);
 
 }  // namespace manyworld::bench

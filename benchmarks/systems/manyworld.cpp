@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "contender.hpp"
+#include "gpu_setup.hpp"
 
 namespace manyworld::bench {
 namespace {
@@ -14,10 +15,11 @@ using namespace std::chrono_literals;
 
 class WorldBuffer final : public Buffer {
  public:
-  WorldBuffer(World world, std::span<std::byte> memory, RouteBytes& moved)
+  WorldBuffer(World world, std::span<std::byte> memory, Device device, RouteBytes& moved)
       : world_(std::move(world)),
         other_(1 - world_.rank()),
-        tensor_(Tensor::borrow(memory.data(), {static_cast<std::int64_t>(memory.size())}, uint8)),
+        tensor_(Tensor::borrow(memory.data(), {static_cast<std::int64_t>(memory.size())}, uint8, {},
+                               device)),
         moved_(moved) {}
 
   void post_send() override { send_ = world_.send(tensor_, other_); }
@@ -50,6 +52,12 @@ class WorldEndpoint final : public Endpoint {
       options.backend = Backend::gloo;
       options.inline_limit = 0;
     }
+    if (route == Route::nccl) {
+      options.backend = Backend::nccl;
+      device_ = place_for_nccl(options.rank);
+    }
+    if (route == Route::cuda_ipc) device_ = cuda(0);
+    if (device_.type != DeviceType::cpu) options.device = device_;
     if (options.rank == 0) {
       world_ = manager_.join(options);
       exchange(world_.address());
@@ -61,9 +69,10 @@ class WorldEndpoint final : public Endpoint {
   }
 
   [[nodiscard]] int rank() const override { return world_.rank(); }
+  [[nodiscard]] Device device() const override { return device_; }
 
   std::unique_ptr<Buffer> bind(std::span<std::byte> memory) override {
-    return std::make_unique<WorldBuffer>(world_, memory, moved_);
+    return std::make_unique<WorldBuffer>(world_, memory, device_, moved_);
   }
 
   void finish() override {
@@ -72,15 +81,17 @@ class WorldEndpoint final : public Endpoint {
     const auto found = peer.counters.bytes.find(route_);
     const RouteBytes counted = found != peer.counters.bytes.end() ? found->second : RouteBytes{};
     if (counted.sent != moved_.sent || counted.received != moved_.received) {
-      throw std::runtime_error(std::string(to_string(route_)) + " carried " +
-                               std::to_string(counted.sent + counted.received) + " of " +
-                               std::to_string(moved_.sent + moved_.received) +
-                               " bytes: " + peer.route_reason);
+      throw std::runtime_error(
+          std::string(to_string(route_)) + " carried " +
+          std::to_string(counted.sent + counted.received) + " of " +
+          std::to_string(moved_.sent + moved_.received) + " bytes: " +
+          (device_.type == DeviceType::cpu ? peer.route_reason : peer.gpu_route_reason));
     }
   }
 
  private:
   Route route_;
+  Device device_;
   WorldManager manager_;
   World world_;
   RouteBytes moved_;
@@ -94,7 +105,8 @@ Contender on_route(Route route) {
 
 }  // namespace
 
-std::vector<Contender> manyworld_contenders() {
+std::vector<Contender> manyworld_contenders(bool gpu) {
+  if (gpu) return {on_route(Route::nccl), on_route(Route::cuda_ipc)};
   std::vector<Contender> contenders{on_route(Route::shm), on_route(Route::tcp)};
 #ifdef MANYWORLD_BENCH_GLOO
   contenders.push_back(on_route(Route::gloo));
