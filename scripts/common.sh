@@ -90,6 +90,11 @@ configure() {
   cmake -S "$root" --preset "$preset" --log-level=WARNING "$@" | sed '/^Preset CMake\|^  [A-Z_]*[:=]\|^$/d' >&2
 }
 
+# is_compiled FILE: whether build/ compiles that source, given relative to the project.
+is_compiled() { grep -qF "\"file\": \"$root/${1#./}\"" "$root/build/compile_commands.json"; }
+
+has_cuda_headers() { is_compiled src/gpu/cuda/driver.cpp; }
+
 # build PRESET [TARGET...]
 build() {
   local preset=$1 jobs
