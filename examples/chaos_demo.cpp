@@ -201,7 +201,7 @@ class Leader {
 
     receive_until(std::max(start_ + fault.restart_at, Clock::now() + fault.absence));
     tell(kill ? "Restarting " + name : "Killing the frozen " + name + " and restarting it");
-    victim.process.reset();
+    reap(victim);
     victim.ledger.restarted(Clock::now());
     start(fault.rank);
     await(fault.rank, Phase::healthy);
@@ -210,6 +210,15 @@ class Leader {
     tell("Healed after " + format_duration(*healed) + ", the start of the process included");
     sample_gpu_memory();
     return true;
+  }
+
+  /// The driver can take long to release a process's GPU, and the other worlds must not wait.
+  void reap(Sender& victim) {
+    if (!victim.process) return;
+    victim.process->signal(SIGKILL);
+    receive_until(Clock::now() + patience_,
+                  [&] { return victim.process->wait_for(0s).has_value(); });
+    victim.process.reset();
   }
 
   /// Only while every sender is up, since those on this GPU count too.

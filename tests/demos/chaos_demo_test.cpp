@@ -69,6 +69,13 @@ TEST_P(ChaosDemoOn, KillsFreezesHealsAndPasses) {
 INSTANTIATE_TEST_SUITE_P(Each, ChaosDemoOn, ::testing::ValuesIn(backends()),
                          [](const auto& each) { return each.param; });
 
+TEST_F(ChaosDemo, PassesRandomFaults) {
+  Demo demo(command({"--faults", "3", "--seed", "7", "--timeout", seconds(2 * short_timeout)}));
+  ASSERT_EQ(demo.await_exit().code, 0);
+  EXPECT_EQ(demo.count_text("--faults 3 --seed 7"), 1U);
+  EXPECT_EQ(demo.count_text("Healed after"), 3U);
+}
+
 TEST_F(ChaosDemo, FailsWhenAHealthyWorldPauses) {
   Demo demo(command({"--duration", "1", "--worldsize", "4"}));
   demo.await_text("All worlds are streaming");

@@ -106,6 +106,51 @@ TEST_F(ChaosLedger, FailsOnAFaultThatIsNeitherNoticedNorHealed) {
   EXPECT_EQ(failures(9s), (Words{"w did not notice the kill", "w did not heal after the kill"}));
 }
 
+TEST_F(ChaosLedger, ExcusesOnlyThePartOfAPauseThatLiesInTheExcuse) {
+  receive(0, 0s);
+  ledger().excuse(at(10ms), at(2010ms));
+  receive(1, 2040ms);
+  EXPECT_EQ(ledger().tally().longest_pause, 30ms);
+  EXPECT_EQ(ledger().tally().longest_excused_pause, 2030ms);
+  receive(2, 3050ms, true);
+  EXPECT_EQ(failures(4s).size(), 1U);
+}
+
+TEST_F(ChaosLedger, SumsUpManyOutages) {
+  receive(0, 0s);
+  for (int i = 1; i <= 3; ++i) {
+    ledger().struck(i == 2 ? FaultKind::freeze : FaultKind::kill, at(i * 100ms));
+    ledger().lost(at(i * 101ms));
+    ledger().restarted(at(i * 110ms));
+    if (i < 3) receive(0, i * 120ms);
+  }
+  const std::string row = format_table(std::span(&ledger().tally(), 1)).at(1);
+  for (const char* cell : {"2 kills, 1 freeze ", "up to 3.0 ms", "never"}) {
+    EXPECT_NE(row.find(cell), std::string::npos) << row;
+  }
+}
+
+TEST(ChaosMemory, ALeakRaisesTheFloorAndAPeakDoesNot) {
+  using Samples = std::vector<std::size_t>;
+  EXPECT_TRUE(tools::memory_floors(Samples{100, 900, 100, 500, 105, 900}).flat_within(10));
+  EXPECT_FALSE(tools::memory_floors(Samples{100, 900, 110, 115, 120, 125}).flat_within(10));
+}
+
+TEST(ChaosSchedule, ASeedFixesTheRandomFaults) {
+  const auto moments = [](std::uint64_t seed) {
+    std::vector<Duration> calms;
+    for (const auto& fault : tools::random_faults(50, 3, seed)) calms.push_back(fault.calm);
+    return calms;
+  };
+  EXPECT_EQ(moments(1), moments(1));
+  EXPECT_NE(moments(1), moments(2));
+
+  const tools::Schedule schedule = tools::random_faults(50, 3, 1);
+  EXPECT_EQ(std::ranges::count(schedule, FaultKind::freeze, &tools::Fault::kind), 25);
+  EXPECT_EQ(std::ranges::min(schedule, {}, &tools::Fault::rank).rank, 1);
+  EXPECT_EQ(std::ranges::max(schedule, {}, &tools::Fault::rank).rank, 3);
+}
+
 TEST_F(ChaosLedger, FailsOnAPauseOfHalfTheTimeoutBeyondTheInterval) {
   receive(0, 0s);
   receive(1, 1009ms);

@@ -272,6 +272,9 @@ TEST_F(DemoTest, RefusesWorldinfoAndChaosThatMakeNoSense) {
       {{"--worldinfo", "1,0", "--worldinfo", "1,1"}, "twice"},
       {Words{"--worldinfo", "1,0"} + as_rank(0), "--rank"},
       {Words{"--chaos"} + as_rank(0), "--chaos"},
+      {{"--faults", "3"}, "needs --chaos"},
+      {{"--chaos", "--faults", "0"}, "--faults"},
+      {{"--chaos", "--seed", "1"}, "needs --faults"},
       {{"--chaos", "--worldsize", "2"}, "--worldsize"}};
   for (const auto& [flags, text] : cases) expect_refusal(command(multi_world(), flags), 2, text);
 }
