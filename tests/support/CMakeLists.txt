@@ -1,15 +1,20 @@
 # What the conformance and chaos suites share. It uses the public API alone.
 
 add_library(manyworld_test_support STATIC
-  fixture.cpp member.cpp payloads.cpp proxy.cpp routes.cpp sockets.cpp usage.cpp wait.cpp)
+  fixture.cpp gpus.cpp member.cpp payloads.cpp proxy.cpp routes.cpp sockets.cpp usage.cpp wait.cpp)
 target_include_directories(manyworld_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
 target_link_libraries(manyworld_test_support
-  PUBLIC manyworld::manyworld GTest::gtest Threads::Threads)
+  PUBLIC manyworld::manyworld GTest::gtest Threads::Threads ${CMAKE_DL_LIBS})
 if(MANYWORLD_SANITIZE)
   target_compile_definitions(manyworld_test_support PUBLIC MANYWORLD_TEST_SANITIZED)
 endif()
 if(TARGET manyworld_gloo_library)
   target_compile_definitions(manyworld_test_support PUBLIC MANYWORLD_TEST_GLOO)
+endif()
+if(MANYWORLD_HAS_CUDA)
+  target_compile_definitions(manyworld_test_support PRIVATE
+    MANYWORLD_TEST_DOUBLE="$<TARGET_FILE_DIR:manyworld_double_cuda>")
+  add_dependencies(manyworld_test_support manyworld_double_nccl)
 endif()
 
 # Test bodies gain nothing from the optimiser, which triples the time that they take to compile.

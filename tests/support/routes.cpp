@@ -13,6 +13,16 @@ std::vector<RouteCase> every_route() {
   return routes;
 }
 
+std::vector<RouteCase> gpu_routes() {
+#if defined(MANYWORLD_TEST_DOUBLE)
+  return {{"cuda_ipc", Backend::automatic, 0, Route::shm, Route::cuda_ipc, true, Route::cuda_ipc},
+          {"nccl", Backend::nccl, 0, Route::shm, Route::nccl, true, Route::nccl},
+          {"staged", Backend::tcp, default_inline_limit, Route::tcp, Route::tcp, true}};
+#else
+  return {};
+#endif
+}
+
 std::vector<RouteCase> every_route_offered_and_inline() {
   std::vector<RouteCase> routes;
   for (RouteCase route : every_route()) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,10 +21,16 @@ struct RouteCase {
   Route link = Route::shm;
   /// What must carry larger payloads.
   Route payload = Route::shm;
+  /// Whether the payloads are on a GPU, and what `status()` must then name as their channel.
+  bool on_gpu = false;
+  std::optional<Route> gpu_route{};
 };
 
 /// Every link and channel in this build, each set up to carry all payloads. The first is `auto`.
 std::vector<RouteCase> every_route();
+
+/// The ways between two GPUs; none in a build without GPU support.
+std::vector<RouteCase> gpu_routes();
 
 /// Each route twice: with every payload offered, and with small ones sent with their header.
 std::vector<RouteCase> every_route_offered_and_inline();

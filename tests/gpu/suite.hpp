@@ -1,0 +1,65 @@
+// The fixtures of the GPU tests. The test's own process is one rank, on GPU 0, and every other rank
+// is a process of its own, which is what lets NCCL run on a machine with one GPU.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "gpu/driver.hpp"
+#include "gpu/remote.hpp"
+#include "support/fixture.hpp"
+#include "support/gpus.hpp"
+
+/// Skips a test that needs the double's settings or gauges.
+#define REQUIRE_DOUBLE() \
+  if (!on_double()) GTEST_SKIP() << "it needs the double"
+
+namespace manyworld::test {
+
+inline constexpr Device cpu{};
+inline constexpr Device gpu = cuda(0);
+
+class GpuTest : public WorldTest {
+ protected:
+  void SetUp() override { gpus_ = load_gpus(); }
+  [[nodiscard]] int gpus() const { return gpus_; }
+
+  /// Options for a world of two, with GPU 0 as the device.
+  WorldOptions gpu_options(Backend backend, std::string name = "test");
+  /// Joins from the one manager of this process.
+  World join_here(const WorldOptions& options, int rank = 0);
+
+  /// A process that NCCL accepts as the peer of this one, even if they must share the GPU.
+  Remote start_remote(Environment environment = {}) const;
+  /// Has `remote` join as the other rank of `world`, and waits for the session. With the backend
+  /// `nccl` it takes GPU 1 if there is one.
+  void admit(Remote& remote, WorldOptions options, const World& world,
+             Where where = Where::here()) const;
+  Remote start_peer(const WorldOptions& options, const World& world,
+                    Where where = Where::here()) const;
+
+ private:
+  int gpus_ = 0;
+  Member* here_ = nullptr;
+};
+
+/// Runs on each GPU route.
+class GpuRoutes : public GpuTest, public ::testing::WithParamInterface<RouteCase> {
+ protected:
+  WorldOptions route_options(std::string name = "test");
+};
+
+int other_rank(const World& world);
+
+/// `numbered` on GPU 0, and `number_in` for a tensor that must be there.
+Tensor numbered_on_gpu(int number, std::size_t bytes = large);
+int number_on_gpu(const Tensor& tensor, Where where = Where::here());
+int number_on_gpu(Work<Message>& receive, Where where = Where::here());
+int number_on_gpu(Work<Message>&& receive, Where where = Where::here());
+
+/// Sends a GPU tensor each way, and fails the test unless both arrive whole.
+void talk(const World& world, Remote& remote, Where where = Where::here());
+/// Whether all payload bytes so far, and some in each direction, went by `route`.
+::testing::AssertionResult carried_by(const World& world, Route route);
+
+}  // namespace manyworld::test

@@ -1,0 +1,23 @@
+// The GPUs that tests run on: the double in tests/gpu/double, or with MANYWORLD_TEST_GPU=real the
+// machine's own.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace manyworld::test {
+
+bool on_double();
+
+/// Makes the GPUs ready for use and returns how many there are. Call it before the library first
+/// needs CUDA. Throws if there are none.
+int load_gpus();
+
+/// The folder to put on a child's LD_LIBRARY_PATH, so that it finds the double.
+std::string double_folder();
+
+/// Changes one of the double's settings in this process, or reads one of its gauges.
+void set_double(const std::string& setting, std::int64_t value);
+std::int64_t read_double(const std::string& gauge);
+
+}  // namespace manyworld::test
