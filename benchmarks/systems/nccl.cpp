@@ -13,7 +13,7 @@
 // The second step lets cuda.h map a name to its current version.
 #define BENCH_SYMBOL(symbol) #symbol
 #define BENCH_IMPORT(member, soname, function) \
-  decltype(&::function) member =               \
+  decltype(&::function) const member =         \
       reinterpret_cast<decltype(&::function)>(find_symbol(soname, BENCH_SYMBOL(function)))
 
 namespace manyworld::bench {
