@@ -84,13 +84,13 @@ class Listener::Answer final : public Exchange {
   }
 
   void welcome(const Terms& terms) {
-    Welcome note{std::min(newest_wire_version, hello_->newest_version),
-                 incarnation_,
-                 getpid(),
-                 terms.timeout,
-                 {false, terms.shm_veto},
-                 {},
-                 terms.profile};
+    Welcome note;
+    note.version = std::min(newest_wire_version, hello_->newest_version);
+    note.incarnation = incarnation_;
+    note.pid = getpid();
+    note.timeout = terms.timeout;
+    note.shm.reason = terms.shm_veto;
+    note.profile = terms.profile;
     if (terms.shm_veto.empty() && (hello_->features & feature_shared_memory) != 0) {
       try {
         note.ticket = rendezvous_.emplace(terms.socket_directory).ticket();
