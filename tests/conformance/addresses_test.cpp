@@ -67,7 +67,8 @@ TEST_P(Conformance, WithoutSharedMemoryOnEitherSideTheLinkIsTcpAndStatusSaysWhy)
     const World member = second.join(shared, 1);
     talk(host, member);
 
-    const Route payload = GetParam().payload == Route::shm ? Route::tcp : GetParam().payload;
+    const Route usual = GetParam().payload;
+    const Route payload = usual == Route::shm || usual == Route::cuda_ipc ? Route::tcp : usual;
     for (const PeerStatus& status : {status_of(host, 1), status_of(member, 0)}) {
       EXPECT_EQ(status.link, Route::tcp);
       EXPECT_FALSE(status.route_reason.empty());

@@ -30,6 +30,8 @@ TEST_P(Matching, AnInboxTakesEveryTagOfEveryWorldInOrder) {
 }
 
 TEST_P(Conformance, AnInboxTakesSendersInTurn) {
+  // Turns are among whole messages, and a queued one is not whole until it has reached its GPU.
+  put_payloads_on({});
   Member& leader = start();
   const WorldOptions trio = inline_options(3, "trio");
   const World hub = leader.join(trio, 0);

@@ -81,7 +81,7 @@ TEST_P(Conformance, ABlockedAllocatorHoldsUpNoOtherWorld) {
   WorldOptions hooked = options(2, "slow");
   hooked.allocator = [gate](const TensorSpec& spec) {
     gate.pass();
-    return Tensor::empty(spec.shape, spec.dtype);
+    return Tensor::empty(spec.shape, spec.dtype, spec.device);
   };
   const auto [host, member] = form_pair(leader, hooked);
   const World healthy = form_pair(leader, options(2, "healthy")).second;
@@ -101,7 +101,9 @@ TEST_P(Conformance, ABlockedDeleterHoldsUpNoWorld) {
   const Gate gate;
   const Tensor memory = numbered(1, large);
   std::shared_ptr<void> slow_owner(memory.data(), [memory, gate](void*) { gate.pass(); });
-  host.send(Tensor::adopt(memory.data(), std::move(slow_owner), {memory.numel()}, uint8), 1)
+  host.send(Tensor::adopt(memory.data(), std::move(slow_owner), {memory.numel()}, uint8, {},
+                          memory.device()),
+            1)
       .detach();
   EXPECT_EQ(number_in(member.recv(0)), 1);
   gate.await_arrival();

@@ -27,7 +27,7 @@ void expect_same(const std::vector<Tensor>& sent, const std::vector<Tensor>& rec
 }
 
 Tensor canvas(const Shape& shape, DType dtype) {
-  Tensor tensor = Tensor::empty(shape, dtype);
+  Tensor tensor = Tensor::empty(shape, dtype, payload_device());
   fill_bytes(tensor, untouched);
   return tensor;
 }
@@ -154,9 +154,12 @@ TEST_P(Matching, ScalarsAndEmptyTensorsKeepTheirShapesAndOrder) {
   expect_same({tensors[4]}, finish(into_nothing).tensors);
 }
 
+/// A GPU copies some layouts an element at a time, so its matrices are smaller.
+int large_side(int on_cpu) { return payload_device() == Device{} ? on_cpu : 24; }
+
 TEST_P(Conformance, AnyLayoutIsSent) {
   const auto [host, member] = form_pair(options());
-  for (const std::int64_t n : {6, 300}) {
+  for (const std::int64_t n : {6, large_side(300)}) {
     const Tensor base = patterned({n, n}, float32, 1);
     const std::vector<Tensor> views{
         base.view({n, n}, {1, n}),                     // transposed
@@ -172,21 +175,24 @@ TEST_P(Conformance, AnyLayoutIsSent) {
 
 TEST_P(Conformance, AStridedBufferIsFilledAndNothingAroundIt) {
   const auto [host, member] = form_pair(options());
-  for (const std::int64_t n : {6, 200}) {
+  for (const std::int64_t n : {6, large_side(200)}) {
     const Tensor sent = patterned({n, n}, int32, 1);
     const std::int64_t row = 2 * n + 3;
     for (const Strides& strides : {Strides{row, 1}, {row, 2}, {1, row}, {row, -1}}) {
       const Tensor base = canvas({n + 2, row}, int32);
-      const Tensor view = base.view({n, n}, strides, row + (strides[1] < 0 ? n : 1));
+      const std::int64_t start = row + (strides[1] < 0 ? n : 1);
+      const Tensor view = base.view({n, n}, strides, start);
       Work<void> send = member.send(sent, 0);
       EXPECT_EQ(finish(host.recv_into(view, 1)).tensors.at(0).data(), view.data());
       finish(send);
       EXPECT_TRUE(same_values(sent, view));
 
-      for (const std::ptrdiff_t offset : element_offsets(view)) {
-        std::fill_n(static_cast<std::uint8_t*>(view.data()) + offset, 4, untouched);
+      const Tensor result = base.to({});
+      const Tensor filled = result.view({n, n}, strides, start);
+      for (const std::ptrdiff_t offset : element_offsets(filled)) {
+        std::fill_n(static_cast<std::uint8_t*>(filled.data()) + offset, 4, untouched);
       }
-      EXPECT_TRUE(all_bytes_are(base, untouched));
+      EXPECT_TRUE(all_bytes_are(result, untouched));
     }
   }
 }
@@ -257,10 +263,11 @@ TEST_P(Matching, AFinishedSendNoLongerReadsItsTensor) {
     constexpr int count = 12;
     std::vector<Work<Message>> receives(count);
     for (Work<Message>& receive : receives) receive = host.recv(1);
-    std::vector<std::byte> memory(bytes);
+    Tensor memory = blank(bytes);
     for (int i = 0; i < count; ++i) {
-      write_pattern(memory, i);
-      finish(member.send(Tensor::borrow(memory.data(), {std::ssize(memory)}, uint8), 0));
+      memory.copy_from(numbered(i, bytes));
+      finish(member.send(
+          Tensor::borrow(memory.data(), {memory.numel()}, uint8, {}, memory.device()), 0));
     }
     memory = {};
     int expected = 0;
@@ -273,7 +280,8 @@ TEST_P(Matching, ASendOutlivesItsWorkAndItsTensor) {
   const auto owner = std::make_shared<Tensor>(numbered(3, large));
   (void)member.send(numbered(1), 0);
   member.send(numbered(2, large), 0).detach();
-  (void)member.send(Tensor::adopt(owner->data(), owner, {owner->numel()}, uint8), 0);
+  (void)member.send(
+      Tensor::adopt(owner->data(), owner, {owner->numel()}, uint8, {}, owner->device()), 0);
   EXPECT_GT(owner.use_count(), 1);
 
   for (const int number : {1, 2, 3}) EXPECT_EQ(number_in(host.recv(1)), number);
@@ -306,7 +314,8 @@ TEST_P(Matching, TheCountersShowWhichRouteCarriedEachByte) {
   const PeerStatus receiver = status_of(host, 1);
   for (const PeerStatus& status : {sender, receiver}) {
     EXPECT_EQ(status.link, expected.link);
-    EXPECT_EQ(status.route, expected.payload);
+    EXPECT_EQ(status.gpu_route, expected.gpu_route);
+    EXPECT_EQ(status.gpu_route.value_or(status.route), expected.payload);
     EXPECT_FALSE(status.route_reason.empty());
     ASSERT_EQ(status.counters.bytes.size(), totals.size());
   }
@@ -323,7 +332,8 @@ TEST_P(Matching, TheCountersShowWhichRouteCarriedEachByte) {
 TEST_P(Conformance, AllocatorsMakeTheReceivedTensors) {
   const auto into = [](const Tensor& arena) {
     return [arena](const TensorSpec& spec) {
-      return Tensor::adopt(arena.data(), std::make_shared<Tensor>(arena), spec.shape, spec.dtype);
+      return Tensor::adopt(arena.data(), std::make_shared<Tensor>(arena), spec.shape, spec.dtype,
+                           {}, arena.device());
     };
   };
   const Tensor of_world = blank(large);
@@ -384,8 +394,9 @@ TEST_P(Conformance, AWrongCallFailsAndHarmsNothing) {
 
   float value = 0;
   const Tensor on_gpu = Tensor::borrow(&value, {1}, float32, {}, {DeviceType::cuda, 1000});
-  EXPECT_TRUE(is(failure(member.send(on_gpu, 0)), Errc::unavailable));
-  EXPECT_TRUE(is(failure(member.recv_into(on_gpu, 0)), Errc::unavailable));
+  const Errc no_such_gpu = gpu_count() ? Errc::invalid_argument : Errc::unavailable;
+  EXPECT_TRUE(is(failure(member.send(on_gpu, 0)), no_such_gpu));
+  EXPECT_TRUE(is(failure(member.recv_into(on_gpu, 0)), no_such_gpu));
 
   talk(host, member);
   EXPECT_EQ(status_of(host, 1).queued_messages, 0U);

@@ -159,7 +159,7 @@ class Direction {
     }
     if (dice_.one_in(5)) {
       options.allocator = [](const TensorSpec& spec) {
-        return Tensor::empty(spec.shape, spec.dtype);
+        return Tensor::empty(spec.shape, spec.dtype, spec.device);
       };
     }
     receive.work =
@@ -219,7 +219,8 @@ TEST_P(Matching, RandomTrafficArrivesAsTheModelSays) {
     const auto [host, member] = form_pair(sized);
 
     std::array directions{Direction(host, member, dice), Direction(member, host, dice)};
-    for (int i = 0; i < 1500; ++i) directions.at(dice.below(2)).step();
+    const int steps = GetParam().on_gpu ? 400 : 1500;
+    for (int i = 0; i < steps; ++i) directions.at(dice.below(2)).step();
     for (Direction& direction : directions) direction.settle();
     for (Direction& direction : directions) ASSERT_NO_FATAL_FAILURE(direction.check());
     EXPECT_EQ(status_of(host, 1).counters.sessions, 1U);

@@ -2,10 +2,19 @@
 #include "conformance/suite.hpp"
 
 namespace manyworld::test {
+namespace {
 
-INSTANTIATE_TEST_SUITE_P(, Conformance, ::testing::ValuesIn(every_route()),
+std::vector<RouteCase> and_on_gpus(std::vector<RouteCase> routes) {
+  for (const RouteCase& route : gpu_routes()) routes.push_back(route);
+  return routes;
+}
+
+}  // namespace
+
+INSTANTIATE_TEST_SUITE_P(, Conformance, ::testing::ValuesIn(and_on_gpus(every_route())),
                          ::testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(, Matching, ::testing::ValuesIn(every_route_offered_and_inline()),
+INSTANTIATE_TEST_SUITE_P(, Matching,
+                         ::testing::ValuesIn(and_on_gpus(every_route_offered_and_inline())),
                          ::testing::PrintToStringParamName());
 
 }  // namespace manyworld::test

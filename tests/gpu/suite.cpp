@@ -15,9 +15,10 @@ WorldOptions GpuTest::gpu_options(Backend backend, std::string name) {
   return result;
 }
 
-World GpuTest::join_here(const WorldOptions& options, int rank) {
+World GpuTest::join_here(WorldOptions options, int rank) {
   if (here_ == nullptr) here_ = &start();
-  return here_->join(options, rank);
+  options.rank = rank;
+  return here_->manager().join(options);
 }
 
 Remote GpuTest::start_remote(Environment environment) const {

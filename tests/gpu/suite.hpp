@@ -27,7 +27,7 @@ class GpuTest : public WorldTest {
   /// Options for a world of two, with GPU 0 as the device.
   WorldOptions gpu_options(Backend backend, std::string name = "test");
   /// Joins from the one manager of this process.
-  World join_here(const WorldOptions& options, int rank = 0);
+  World join_here(WorldOptions options, int rank = 0);
 
   /// A process that NCCL accepts as the peer of this one, even if they must share the GPU.
   Remote start_remote(Environment environment = {}) const;

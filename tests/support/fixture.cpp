@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "support/gpus.hpp"
+
 namespace manyworld {
 
 std::ostream& operator<<(std::ostream& out, Errc code) { return out << to_string(code); }
@@ -12,16 +14,31 @@ std::ostream& operator<<(std::ostream& out, Route route) { return out << to_stri
 }  // namespace manyworld
 
 namespace manyworld::test {
+namespace {
+
+/// Skips the test, from however deep inside it, unless a world of this size fits the GPUs.
+void require_gpus_for(const RouteCase& route, int size) {
+  // Every session of a world in one process has staging memory at both ends.
+  constexpr int max_ranks = 8;
+  const int gpus = load_gpus();
+  if (size <= (route.backend == Backend::nccl ? std::min(gpus, max_ranks) : max_ranks)) return;
+  [&] { GTEST_SKIP() << size << " ranks are too many for " << gpus << " GPUs"; }();
+  throw ::testing::AssertionException({::testing::TestPartResult::kSkip, __FILE__, __LINE__, ""});
+}
+
+}  // namespace
 
 std::ostream& operator<<(std::ostream& out, const RouteCase& route) { return out << route.name; }
 
 WorldOptions WorldTest::options_on(const RouteCase& route, int size, std::string name) {
+  if (route.on_gpu) require_gpus_for(route, size);
   return {.name = std::move(name),
           .size = size,
           .address = reserve_port().address(),
           .backend = route.backend,
           .timeout = long_timeout,
-          .inline_limit = route.inline_limit};
+          .inline_limit = route.inline_limit,
+          .device = route.on_gpu ? std::optional(cuda(0)) : std::nullopt};
 }
 
 WorldOptions WorldTest::options(int size, std::string name) {
@@ -66,12 +83,20 @@ std::pair<World, World> WorldTest::form_pair(Member& host, const WorldOptions& o
 
 WorldOptions RouteTest::inline_options(int size, std::string name) {
   link_carries_payloads_ = true;
+  if (GetParam().gpu_route) put_payloads_on({});
   WorldOptions result = options(size, std::move(name));
   result.inline_limit = default_inline_limit;
   return result;
 }
 
+void RouteTest::SetUp() {
+  if (!GetParam().on_gpu) return;
+  load_gpus();
+  put_payloads_on(cuda(0));
+}
+
 void RouteTest::TearDown() {
+  put_payloads_on({});
   const RouteCase& expected = GetParam();
   const bool link_allowed = link_carries_payloads_ || expected.inline_limit > 0;
   for (const Member& member : members()) {

@@ -65,8 +65,10 @@ class WorldTest : public ::testing::Test {
 class RouteTest : public WorldTest, public ::testing::WithParamInterface<RouteCase> {
  protected:
   [[nodiscard]] RouteCase route() const override { return GetParam(); }
-  /// Options under which small sends end without a receive, on any route.
+  /// Options under which small sends end without a receive, on any route. A GPU channel
+  /// carries nothing unasked, so on its route the test's payloads are on the CPU from here on.
   WorldOptions inline_options(int size = 2, std::string name = "test");
+  void SetUp() override;
   void TearDown() override;
 
  private:

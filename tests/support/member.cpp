@@ -59,6 +59,7 @@ Member::~Member() {
 
 World Member::join(WorldOptions options, int rank) {
   options.rank = rank;
+  if (options.backend == Backend::nccl) options.device = cuda(rank);
   return worlds_.emplace_back(manager_.join(options));
 }
 

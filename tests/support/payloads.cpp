@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <memory>
 #include <string>
@@ -43,7 +44,14 @@ std::size_t element_size(const Tensor& tensor) {
   return std::size_t{tensor.dtype().bits} * tensor.dtype().lanes / 8;
 }
 
+bool on_gpu(const Tensor& tensor) { return tensor.device().type != DeviceType::cpu; }
+
+std::atomic<Device> chosen_device{Device{}};
+
 }  // namespace
+
+Device payload_device() { return chosen_device; }
+void put_payloads_on(Device device) { chosen_device = device; }
 
 void write_pattern(std::span<std::byte> bytes, int number) {
   Blocks blocks(number, bytes.size());
@@ -52,7 +60,9 @@ void write_pattern(std::span<std::byte> bytes, int number) {
   }
 }
 
-Tensor blank(std::size_t bytes) { return Tensor::empty({static_cast<std::int64_t>(bytes)}, uint8); }
+Tensor blank(std::size_t bytes) {
+  return Tensor::empty({static_cast<std::int64_t>(bytes)}, uint8, payload_device());
+}
 
 Tensor numbered(int number, std::size_t bytes) {
   return patterned({static_cast<std::int64_t>(bytes)}, uint8, number);
@@ -61,7 +71,7 @@ Tensor numbered(int number, std::size_t bytes) {
 Tensor patterned(const Shape& shape, DType dtype, int number) {
   Tensor tensor = Tensor::empty(shape, dtype);
   write_pattern(tensor.bytes(), number);
-  return tensor;
+  return payload_device() == Device{} ? tensor : tensor.to(payload_device());
 }
 
 Tensor mapped(std::size_t bytes) {
@@ -73,6 +83,7 @@ Tensor mapped(std::size_t bytes) {
 }
 
 int number_in(const Tensor& tensor, Where where) {
+  if (on_gpu(tensor)) return number_in(tensor.to({}), where);
   const std::span<const std::byte> bytes = tensor.bytes();
   int number = 0;
   if (bytes.size() < sizeof(number)) give_up("not numbered: " + to_string(tensor.spec()), where);
@@ -100,10 +111,16 @@ int number_in(Work<Message>& receive, Where where) {
 int number_in(Work<Message>&& receive, Where where) { return number_in(receive, where); }
 
 void fill_bytes(const Tensor& tensor, std::uint8_t value) {
+  if (on_gpu(tensor)) {
+    const Tensor filled = Tensor::empty(tensor.spec().shape, tensor.dtype());
+    fill_bytes(filled, value);
+    return tensor.copy_from(filled);
+  }
   if (tensor.nbytes() > 0) std::memset(tensor.bytes().data(), value, tensor.nbytes());
 }
 
 bool all_bytes_are(const Tensor& tensor, std::uint8_t value) {
+  if (on_gpu(tensor)) return all_bytes_are(tensor.to({}), value);
   const std::span<const std::byte> bytes = tensor.bytes();
   return bytes.empty() || (bytes.front() == std::byte{value} &&
                            std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0);
@@ -134,6 +151,7 @@ std::vector<std::ptrdiff_t> element_offsets(const Tensor& tensor) {
 }
 
 bool same_values(const Tensor& left, const Tensor& right) {
+  if (on_gpu(left) && on_gpu(right)) return same_values(left.to({}), right.to({}));
   if (left.spec() != right.spec()) return false;
   if (left.nbytes() == 0) return true;
   const auto* left_data = static_cast<const std::byte*>(left.data());

@@ -18,6 +18,11 @@ inline constexpr std::size_t small = 64;
 /// Is always offered, and takes many chunks.
 inline constexpr std::size_t large = 2 * mib + 1;
 
+/// Where `blank`, `numbered` and `patterned` put their tensors: the CPU, unless this is changed.
+/// The checks below take tensors on any device.
+Device payload_device();
+void put_payloads_on(Device device);
+
 /// Writes `number`, and then bytes that depend on it, on the size and on their position.
 void write_pattern(std::span<std::byte> bytes, int number);
 
@@ -46,7 +51,7 @@ int written_per_mille(const Tensor& buffer);
 /// Where each element lies, in row-major order, in bytes from `data()`. It shares no code with the
 /// library's strided copies, and so can judge them.
 std::vector<std::ptrdiff_t> element_offsets(const Tensor& tensor);
-/// Whether shape, dtype and values agree, whatever the layouts.
+/// Whether shape, dtype, kind of device and values agree, whatever the layouts.
 bool same_values(const Tensor& left, const Tensor& right);
 
 }  // namespace manyworld::test

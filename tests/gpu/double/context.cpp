@@ -17,6 +17,9 @@ constexpr std::chrono::milliseconds linger{10};
 bool Mark::reached() const { return !stream || stream->finished() >= ticket; }
 
 void wait_for(Lock& lock, const Marks& marks) {
+  for (const Mark& mark : marks) {
+    if (!mark.reached()) mark.stream->watch(mark.ticket);
+  }
   wait(lock, [marks] { return std::ranges::all_of(marks, &Mark::reached); });
 }
 
@@ -83,8 +86,7 @@ void Stream::run() {
       if (item.work) item.work();
       item.work = nullptr;
       lock.lock();
-      ++finished_;
-      notify();
+      if (watched_.erase(++finished_) > 0) notify();
     }
   }
   has_thread_ = false;

@@ -8,6 +8,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "control.hpp"
@@ -56,6 +57,9 @@ class Stream : public std::enable_shared_from_this<Stream> {
   Mark record();
   [[nodiscard]] Mark tail() { return {shared_from_this(), queued_}; }
   [[nodiscard]] std::uint64_t finished() const { return finished_; }
+  /// Has the stream call `notify` when it reaches `ticket`, and not after each of many small
+  /// copies.
+  void watch(std::uint64_t ticket) { watched_.insert(ticket); }
   [[nodiscard]] Context& context() const { return context_; }
   /// Fails the test if an NCCL call on this stream has not been polled to its end.
   void require_settled(const char* call) const;
@@ -77,6 +81,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
   std::condition_variable has_items_;
   std::uint64_t queued_ = 0;
   std::uint64_t finished_ = 0;
+  std::set<std::uint64_t> watched_;
   bool has_thread_ = false;
 };
 
