@@ -183,7 +183,7 @@ TEST_P(GpuRoutes, WithNoGpuMemoryForItsChannelASendFailsAndTheWorldHeals) {
   }
   EXPECT_FALSE(peer.ask("received"));
   peer.run("ready");
-  finish(world.wait_ready());
+  await_peer(world, 1);
   talk(world, peer);
 }
 

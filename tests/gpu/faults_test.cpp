@@ -222,36 +222,17 @@ TEST_P(GpuRoutes, APeerThatDiesWhileTheChannelConnectsIsReplaced) {
   await_aborts(0);
 }
 
-TEST_F(GpuTest, APeerWhoseGpuStallsWhileItsProcessLivesIsLostAfterTheTransferTimeout) {
+TEST_P(GpuRoutes, APeerWhoseGpuStallsWhileItsProcessLivesIsLostAfterTheTransferTimeout) {
   REQUIRE_DOUBLE();
-  struct Case {
-    World world;
-    Remote peer;
-    Tensor buffer{};
-    Work<Message> receive{};
-  };
-  const std::vector<std::pair<Backend, std::string>> stalls{{Backend::nccl, "init_budget"},
-                                                            {Backend::nccl, "connect_budget"},
-                                                            {Backend::automatic, "copy_budget"},
-                                                            {Backend::nccl, "nccl_budget"}};
-  std::vector<Case> cases;
-  for (const auto& [backend, budget] : stalls) {
-    WorldOptions shared = gpu_options(backend, budget);
-    shared.transfer_timeout = short_timeout;
-    const World world = join_here(shared);
-    Case& each = cases.emplace_back(Case{world, start_peer(shared, world)});
-    if (budget == "nccl_budget") talk(world, each.peer);
-    // The remote's own copy to its GPU is spared.
-    each.peer.run("set", budget, budget == "copy_budget" ? bulk : 0);
-    each.buffer = blank(bulk).to(gpu);
-  }
-  for (Case& each : cases) {
-    each.peer.run("post", 1, bulk);
-    each.receive = each.world.recv_into(each.buffer, 1);
-  }
-  for (Case& each : cases) {
-    EXPECT_TRUE(is(failure(each.receive), Errc::peer_lost, each.world, 1));
-  }
+  if (!GetParam().gpu_route) GTEST_SKIP() << "staging has no channel";
+  WorldOptions shared = route_options();
+  shared.transfer_timeout = short_timeout;
+  const World world = join_here(shared);
+  Remote peer = start_peer(shared, world);
+  talk(world, peer);
+  const Tensor buffer = await_offer(world, peer);
+  const Stall stall(peer, GetParam());
+  EXPECT_TRUE(is(failure(world.recv_into(buffer, 1)), Errc::peer_lost, world, 1));
   await_aborts(0);
 }
 
@@ -290,6 +271,7 @@ TEST_F(GpuTest, OperationsFailAndAReplacementTalksWhileTheAbortStillRuns) {
   others.device = cuda(1);
   Remote victim;
   victim.join(others, 1);
+  survivor.run("ready");
   victim.run("post", 1, bulk);
   victim.run("set", "nccl_budget", bulk / 2);
   survivor.run("post_receive", bulk);
@@ -305,11 +287,8 @@ TEST_F(GpuTest, OperationsFailAndAReplacementTalksWhileTheAbortStillRuns) {
 }
 
 TEST_P(GpuRoutes, AProcessExitsCleanlyWhileItsTransferIsStuck) {
-  const WorldOptions shared = [this] {
-    WorldOptions watched = route_options();
-    watched.timeout = short_timeout;
-    return watched;
-  }();
+  WorldOptions shared = route_options();
+  shared.timeout = short_timeout;
   Remote leaver;
   leaver.join(shared, 0);
   WorldOptions others = shared;
