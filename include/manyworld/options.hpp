@@ -57,7 +57,7 @@ struct WorldOptions {
   /// The bytes of freed receive buffers that the world keeps, for a few seconds, for reuse.
   std::size_t pool_limit = std::size_t{256} << 20U;
   /// A started transfer that makes no progress for this long ends its session. Unset means five
-  /// times `timeout`.
+  /// times `timeout`. A GPU channel first gets up to 30 s to connect.
   std::optional<Duration> transfer_timeout{};
 
   /// This member's GPU. `recv` and `recv_any` put tensors that were sent from a GPU here, and leave

@@ -48,8 +48,26 @@ void enqueue_rows(const OwnStream& stream, const Tensor& to, const Tensor& from)
     copy.srcPitch = static_cast<std::size_t>(row.second);
     copy.WidthInBytes = runs.bytes();
     copy.Height = static_cast<std::size_t>(row.size);
-    driver.check(driver.copy_2d(&copy, stream.get()), "copy a strided GPU tensor");
+    const CUresult result = driver.copy_2d(&copy, stream.get());
+    if (result != CUDA_ERROR_INVALID_VALUE)
+      return driver.check(result, "copy a strided GPU tensor");
+    // The driver may refuse a pitch that it did not choose itself.
+    for (std::int64_t i = 0; i < row.size; ++i) {
+      stream.copy(target + a + i * row.first, source + b + i * row.second, runs.bytes());
+    }
   });
+}
+
+Reach reach_in(const Tensor& tensor) {
+  return reach_of(tensor.shape(), tensor.strides()).value_or(Reach{});
+}
+
+/// Whether a GPU tensor comes in small runs that cover much of its extent, as a transposed one
+/// does.
+bool is_finely_strided(const Tensor& tensor) {
+  if (on_cpu(tensor) || tensor.is_contiguous()) return false;
+  const Reach reach = reach_in(tensor);
+  return Runs(tensor, tensor).bytes() < 256 && (reach.high - reach.low) / 16 < tensor.numel();
 }
 
 class CudaGpu final : public Gpu {
@@ -121,8 +139,10 @@ class CudaGpu final : public Gpu {
     return owning(start, [this](void* memory) { driver_.free_host(memory); });
   }
 
-  void copy(const Tensor& to, const Tensor& from) override {
+  void copy(const Tensor& to, const Tensor& source) override {
     // The CPU packs and unpacks far faster than the copy engines move single elements.
+    const Tensor from = is_finely_strided(source) ? on_host_with_gaps(source) : source;
+    if (on_cpu(from) && on_cpu(to)) return copy_elements(to, from);
     const bool pack = on_cpu(from) && !from.is_contiguous();
     const bool unpack = on_cpu(to) && !to.is_contiguous();
     const Tensor packed =
@@ -150,6 +170,19 @@ class CudaGpu final : public Gpu {
               const CurrentGpu current(*this, std::nothrow);
               if (current.active()) free(memory);
             }};
+  }
+
+  /// The same layout over a host copy of all the memory that the tensor spans.
+  Tensor on_host_with_gaps(const Tensor& tensor) {
+    const Reach reach = reach_in(tensor);
+    const Shape extent{reach.high - reach.low + 1};
+    const auto element = static_cast<std::int64_t>(element_bytes(tensor.dtype()));
+    const Tensor whole = Tensor::empty(extent, tensor.dtype());
+    copy_on_own_stream(
+        whole, Tensor::borrow(static_cast<std::byte*>(tensor.data()) + reach.low * element, extent,
+                              tensor.dtype(), {}, tensor.device()));
+    return whole.view(tensor.spec().shape, {tensor.strides().begin(), tensor.strides().end()},
+                      -reach.low);
   }
 
   /// Copies that overlap in time get a stream each, so that no world waits for another's.
