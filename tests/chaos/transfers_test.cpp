@@ -1,4 +1,6 @@
 // Kills and freezes that land in the middle of a large transfer.
+#include <sys/mman.h>
+
 #include <thread>
 
 #include "chaos/suite.hpp"
@@ -7,6 +9,15 @@ namespace manyworld::test {
 namespace {
 
 constexpr std::size_t huge = 256 * mib;
+
+/// Zeroes a `mapped` buffer with fresh pages. TSan cannot see how Gloo's last write is ordered
+/// before a memset, and would spend hours on suppressing one race for each word.
+void wipe(const Tensor& buffer) {
+  ASSERT_NE(::mmap(buffer.data(), buffer.nbytes(), PROT_READ | PROT_WRITE,
+                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0),
+            MAP_FAILED);
+  ::madvise(buffer.data(), buffer.nbytes(), MADV_HUGEPAGE);
+}
 
 /// Runs a frozen sender in short steps until some of its payload has arrived, and leaves it frozen.
 /// Fails if more than half has, since then the rest might be in the kernel's buffers already.
@@ -35,7 +46,7 @@ Work<Message> stall_receive(const World& host, Puppet& sender, const Tensor& buf
     if (step_part_way(sender, [&] { return written_per_mille(buffer); })) return receive;
     sender.thaw();
     finish(receive);
-    fill_bytes(buffer, 0);
+    wipe(buffer);
   }
   give_up("no transfer could be caught part-way");
 }
@@ -67,7 +78,7 @@ TEST_P(Chaos, ASenderKilledPartWayFailsTheReceiveAndPausesNoOtherWorld) {
   EXPECT_FALSE(receive.wait_for(moment)) << "after the match, only the real result may end it";
   sender.kill();
   EXPECT_TRUE(is(failure(receive), Errc::peer_lost, host, 1));
-  fill_bytes(buffer, 0);
+  wipe(buffer);
 
   talk(healthy_host, healthy_member);
   Puppet replacement = start_puppet(shared, 1, host);
@@ -83,7 +94,7 @@ TEST_P(Chaos, ASenderFrozenPartWayCannotWriteToTheBufferWhenItWakes) {
   const Tensor buffer = mapped(huge);
   Work<Message> receive = stall_receive(host, sender, buffer);
   EXPECT_TRUE(is(failure(receive), Errc::peer_lost, host, 1));
-  fill_bytes(buffer, 0);
+  wipe(buffer);
 
   sender.thaw();
   EXPECT_TRUE(is(sender.ask("finish").error(), Errc::peer_lost));
@@ -113,7 +124,7 @@ TEST_P(Chaos, LeavingCutsAStalledTransferOffAndReleasesItsBuffer) {
   EXPECT_TRUE(is(failure(host.leave({.timeout = moment})), Errc::timeout));
   EXPECT_TRUE(receive.done());
   EXPECT_TRUE(is(failure(receive), Errc::closed));
-  fill_bytes(buffer, 0);
+  wipe(buffer);
 
   sender.thaw();
   EXPECT_FALSE(sender.ask("finish"));
