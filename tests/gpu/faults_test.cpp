@@ -138,13 +138,12 @@ TEST_P(GpuRoutes, TwoWorldsStuckOnOneProcessFailInEitherOrderAndAThirdGoesOn) {
     SCOPED_TRACE(ending);
     Remote victim = start_remote();
     std::vector<World> worlds;
-    std::vector<Tensor> buffers;
     for (const char* name : {"-left", "-right"}) {
       const WorldOptions shared = route_options(ending + name);
       admit(victim, shared, worlds.emplace_back(join_here(shared)));
       talk(worlds.back(), victim);
     }
-    for (const World& world : worlds) buffers.push_back(await_offer(world, victim));
+    const std::array buffers{await_offer(worlds[0], victim), await_offer(worlds[1], victim)};
     const Stall stall(victim, GetParam());
     std::array receives{worlds[0].recv_into(buffers[0], 1), worlds[1].recv_into(buffers[1], 1)};
     stall.await(2);

@@ -1,6 +1,8 @@
 // The double's one lock, its settings and gauges, and the way in which it fails a test.
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -60,6 +62,19 @@ template <class T>
 T& immortal() {
   static T* const object = new T();
   return *object;
+}
+
+/// The calling thread's own T. With `thread_local` in a library that is loaded late,
+/// ThreadSanitizer reports a race when glibc frees the storage of a detached thread.
+template <class T>
+T& per_thread() {
+  static const pthread_key_t key = [] {
+    pthread_key_t made{};
+    ::pthread_key_create(&made, [](void* object) { delete static_cast<T*>(object); });
+    return made;
+  }();
+  if (::pthread_getspecific(key) == nullptr) ::pthread_setspecific(key, new T());
+  return *static_cast<T*>(::pthread_getspecific(key));
 }
 
 }  // namespace gpu_double

@@ -23,12 +23,7 @@ struct Devices {
 
 Devices& devices() { return immortal<Devices>(); }
 
-/// Trivially destructible, so that the driver can be called while a thread exits.
-struct ContextStack {
-  std::array<Context*, 64> entries;
-  std::size_t size;
-};
-thread_local ContextStack stack{};
+std::vector<Context*>& stack() { return per_thread<std::vector<Context*>>(); }
 
 /// The machine's numbers of the devices that CUDA_VISIBLE_DEVICES leaves to this process.
 std::vector<int> visible_devices() {
@@ -87,7 +82,7 @@ Context* find_device(int ordinal) {
   return initialised() && index < devices().contexts.size() ? &devices().contexts[index] : nullptr;
 }
 
-Context* current_context() { return stack.size > 0 ? stack.entries[stack.size - 1] : nullptr; }
+Context* current_context() { return stack().empty() ? nullptr : stack().back(); }
 
 CUresult check_context() {
   if (!initialised()) return CUDA_ERROR_NOT_INITIALIZED;
@@ -191,21 +186,21 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
 CUresult cuCtxPushCurrent(CUcontext context) {
   if (!initialised()) return CUDA_ERROR_NOT_INITIALIZED;
   if (context == nullptr) return CUDA_ERROR_INVALID_VALUE;
-  if (stack.size == stack.entries.size()) violation("contexts are pushed and never popped");
-  stack.entries[stack.size++] = reinterpret_cast<Context*>(context);
+  if (stack().size() == 64) violation("contexts are pushed and never popped");
+  stack().push_back(reinterpret_cast<Context*>(context));
   return CUDA_SUCCESS;
 }
 
 CUresult cuCtxPopCurrent(CUcontext* context) {
   if (const CUresult error = check_context()) return error;
   if (context != nullptr) *context = reinterpret_cast<CUcontext>(current_context());
-  --stack.size;
+  stack().pop_back();
   return CUDA_SUCCESS;
 }
 
 CUresult cuCtxSetCurrent(CUcontext context) {
   if (!initialised()) return CUDA_ERROR_NOT_INITIALIZED;
-  if (stack.size > 0) --stack.size;
+  if (!stack().empty()) stack().pop_back();
   return context != nullptr ? cuCtxPushCurrent(context) : CUDA_SUCCESS;
 }
 

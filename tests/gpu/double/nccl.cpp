@@ -16,7 +16,8 @@ struct Group {
   ncclResult_t error = ncclSuccess;
   std::map<ncclComm_t, Batch> batches;
 };
-thread_local Group group;
+
+Group& group() { return per_thread<Group>(); }
 
 std::shared_ptr<Communicator> find_communicator(ncclComm_t handle, const std::string& call) {
   const auto found = immortal<Communicators>().find(handle);
@@ -40,7 +41,7 @@ std::shared_ptr<Communicator> find_idle(ncclComm_t handle, const std::string& ca
 /// With no current context, NCCL would quietly make one on device 0.
 Context& require_context(const std::string& call) {
   if (check_context() != CUDA_SUCCESS) violation(call + " with no current CUDA context");
-  if (group.depth > 0) violation(call + " inside a group is not modelled");
+  if (group().depth > 0) violation(call + " inside a group is not modelled");
   return *current_context();
 }
 
@@ -90,7 +91,7 @@ ncclResult_t add_transfer(bool sending, const void* buffer, std::size_t count, n
     return fail(ncclUnhandledCudaError, "Cuda failure 'invalid resource handle'");
   }
   const std::size_t size = count * size_of(type);
-  Batch& batch = group.batches[handle];
+  Batch& batch = group().batches[handle];
   batch.transfers.push_back(
       {sending, peer,
        reachable_region(buffer, size, stream->context(), sending ? Use::read : Use::write), size});
@@ -100,7 +101,7 @@ ncclResult_t add_transfer(bool sending, const void* buffer, std::size_t count, n
 
 /// Ends the group that a single call opens for itself.
 ncclResult_t end_call(ncclResult_t result) {
-  if (result != ncclSuccess) group.error = result;
+  if (result != ncclSuccess) group().error = result;
   const ncclResult_t ended = ncclGroupEnd();
   return result != ncclSuccess ? result : ended;
 }
@@ -174,14 +175,14 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
 }
 
 ncclResult_t ncclGroupStart() {
-  ++group.depth;
+  ++group().depth;
   return ncclSuccess;
 }
 
 ncclResult_t ncclGroupEnd() {
-  if (group.depth == 0) return fail(ncclInvalidUsage, "ncclGroupEnd outside a group");
-  if (--group.depth > 0) return ncclSuccess;
-  Group ended = std::exchange(group, {});
+  if (group().depth == 0) return fail(ncclInvalidUsage, "ncclGroupEnd outside a group");
+  if (--group().depth > 0) return ncclSuccess;
+  Group ended = std::exchange(group(), {});
   if (ended.error != ncclSuccess) return ended.error;
   Lock lock = lock_driver();
   ncclResult_t result = ncclSuccess;
@@ -226,7 +227,7 @@ const char* ncclGetErrorString(ncclResult_t result) {
 }
 
 const char* ncclGetLastError(ncclComm_t /*handle*/) {
-  thread_local std::string text;
+  auto& text = per_thread<std::string>();
   text = last_error();
   return text.c_str();
 }
