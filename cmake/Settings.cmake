@@ -18,6 +18,10 @@ if(MANYWORLD_SANITIZE)
   add_compile_options(-fsanitize=${MANYWORLD_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${MANYWORLD_SANITIZE})
+  if(MANYWORLD_SANITIZE MATCHES undefined)
+    # That check opens a pipe, and so misfires in a process that is at its limit of descriptors.
+    add_compile_options(-fno-sanitize=vptr)
+  endif()
   if(MANYWORLD_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     add_compile_options(-Wno-tsan)  # Asio has fences, beside the locks that TSan does see.
   endif()

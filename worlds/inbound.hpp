@@ -97,6 +97,10 @@ class Inbound {
   /// False if the payload is already where it is wanted.
   bool convert(Parcel& parcel, const std::shared_ptr<const Allocator>& allocator);
   void run_on_worker_for(Parcel& parcel, const std::shared_ptr<const Allocator>& allocator);
+  struct Errand;
+  void post_errand(const std::shared_ptr<const Errand>& errand);
+  /// On the worker, without the lock. False if its stream is not ready yet.
+  bool run_errand(const Errand& errand);
   void on_placed(Parcel& parcel, const Placement& placement, Result<std::vector<Tensor>>& made);
   void on_no_memory(Parcel& parcel, const Error& cause);
 

@@ -5,6 +5,7 @@
 // pool, and is copied on if need be. The program's allocator, CUDA and large copies run on a
 // worker.
 #include <algorithm>
+#include <thread>
 
 #include "worlds/inbound.hpp"
 #include "worlds/placement.hpp"
@@ -13,6 +14,16 @@
 namespace manyworld::detail {
 
 using Stage = Parcel::Stage;
+
+/// A placement, and the state in which its parcel was left.
+struct Inbound::Errand {
+  std::shared_ptr<Session> keeps_alive;
+  Placement placement;
+  std::uint64_t sequence;
+  bool whole;
+  bool in_place;
+  Device side;
+};
 
 void Inbound::advance(Parcel& parcel) {
   const RecvOp* op = parcel.op();
@@ -128,33 +139,48 @@ void Inbound::run_on_worker_for(Parcel& parcel, const std::shared_ptr<const Allo
     if (parcel.whole || parcel.in_place) placement.buffers_free = op->buffers_free;
   }
   if (!placements_) placements_ = std::make_shared<SerialQueue>();
-  placements_->post([this, session = session_.shared_from_this(), placement = std::move(placement),
-                     sequence = parcel.sequence, whole = parcel.whole, in_place = parcel.in_place,
-                     side = side_of(parcel)] {
-    Result<std::vector<Tensor>> made = std::vector<Tensor>();
-    bool holding = false;
-    try {
-      if (placement.buffers_free) placement.buffers_free->wait();
-      // The parcel may be gone by now. Only a copy into the program's buffers keeps a receive that
-      // fails from ending.
-      bool wanted = false;
-      session->with_lock([&] {
-        wanted = find(sequence) != nullptr;
-        holding = wanted && whole && placement.buffers;
-        if (holding) session->hold();
-      });
-      if (!wanted) return;
-      if (!in_place) made = whole ? placement.finish() : placement.make_landing(side);
-    } catch (const Exception& error) {
-      made = error.error();
-    } catch (const std::exception& error) {
-      made = Error{.code = Errc::resource_exhausted, .cause = error.what()};
-    }
-    session->with_lock([&] {
-      if (Parcel* found = find(sequence)) on_placed(*found, placement, made);
-      if (holding) session->let_go();
-    });
+  post_errand(std::make_shared<const Errand>(
+      Errand{session_.shared_from_this(), std::move(placement), parcel.sequence, parcel.whole,
+             parcel.in_place, side_of(parcel)}));
+}
+
+void Inbound::post_errand(const std::shared_ptr<const Errand>& errand) {
+  placements_->post([this, errand] {
+    if (run_errand(*errand)) return;
+    // Its stream is polled from the back of the queue, so that it holds up no other receive.
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+    post_errand(errand);
   });
+}
+
+bool Inbound::run_errand(const Errand& errand) {
+  const Placement& placement = errand.placement;
+  Result<std::vector<Tensor>> made = std::vector<Tensor>();
+  bool holding = false;
+  try {
+    const bool ready = !placement.buffers_free || placement.buffers_free->fired();
+    // The parcel may be gone by now. Only a copy into the program's buffers keeps a receive that
+    // fails from ending.
+    bool wanted = false;
+    session_.with_lock([&] {
+      wanted = find(errand.sequence) != nullptr;
+      holding = wanted && ready && errand.whole && placement.buffers;
+      if (holding) session_.hold();
+    });
+    if (!wanted || !ready) return !wanted;
+    if (!errand.in_place) {
+      made = errand.whole ? placement.finish() : placement.make_landing(errand.side);
+    }
+  } catch (const Exception& error) {
+    made = error.error();
+  } catch (const std::exception& error) {
+    made = Error{.code = Errc::resource_exhausted, .cause = error.what()};
+  }
+  session_.with_lock([&] {
+    if (Parcel* found = find(errand.sequence)) on_placed(*found, placement, made);
+    if (holding) session_.let_go();
+  });
+  return true;
 }
 
 void Inbound::on_placed(Parcel& parcel, const Placement& placement,

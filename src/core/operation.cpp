@@ -67,7 +67,10 @@ bool Operation::await(Duration timeout) {
   const TimePoint start = Clock::now();
   const TimePoint deadline = later(start, timeout);
   if (first == Poll::pointless) return sleep(deadline);
-  if (spin(start, deadline)) return true;
+  const Poll last = spin(start, deadline);
+  if (ended()) return true;
+  // Waiting for a worker says nothing about whether spinning pays.
+  if (last == Poll::pointless) return sleep(deadline);
 
   const TimePoint gave_up = Clock::now();
   const bool result = gave_up < deadline && sleep(deadline);
@@ -76,7 +79,7 @@ bool Operation::await(Duration timeout) {
   return result;
 }
 
-bool Operation::spin(TimePoint start, TimePoint deadline) {
+Poll Operation::spin(TimePoint start, TimePoint deadline) {
   TimePoint progressed_at = start;
   Duration budget = history.budget;
   bool yielded = false;
@@ -85,20 +88,20 @@ bool Operation::spin(TimePoint start, TimePoint deadline) {
     if (ended()) {
       // What came without a yield came from another core.
       history.core_shared = history.core_shared && yielded;
-      return true;
+      return outcome;
     }
-    if (outcome == Poll::pointless) return false;
+    if (outcome == Poll::pointless) return outcome;
     if (outcome == Poll::idle && round % 8 != 0 && !history.core_shared) {
       relax();
       continue;
     }
     const TimePoint now = Clock::now();
-    if (now >= deadline) return false;
+    if (now >= deadline) return outcome;
     if (outcome == Poll::progressed) {
       progressed_at = now;
       budget = longest_spin;
     } else if (now - progressed_at > shortest_spin || history.core_shared) {
-      if (now - progressed_at > budget || now < history.contended_until) return false;
+      if (now - progressed_at > budget || now < history.contended_until) return outcome;
       yield(now);
       yielded = true;
     }

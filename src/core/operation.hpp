@@ -64,7 +64,8 @@ class Operation {
   static constexpr std::uint32_t sleeper_bit = 2;
   static constexpr std::uint32_t callback_bit = 4;
 
-  bool spin(TimePoint start, TimePoint deadline);
+  /// Returns what the last poll gave.
+  Poll spin(TimePoint start, TimePoint deadline);
   bool sleep(TimePoint deadline);
   void schedule_callback();
 

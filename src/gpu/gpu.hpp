@@ -37,10 +37,12 @@ class Gpu {
   /// The end of the work that is now in `stream`; null if that has finished. It does not block.
   [[nodiscard]] virtual std::shared_ptr<const GpuEvent> mark(Stream stream) const = 0;
 
-  // These may block, as may dropping the memory.
+  // These may block. Dropping the memory does not: it is freed on a worker, once the GPU is idle.
 
   [[nodiscard]] virtual std::shared_ptr<void> allocate(std::size_t bytes) const = 0;
   [[nodiscard]] virtual std::shared_ptr<void> allocate_pinned(std::size_t bytes) const = 0;
+  /// Returns when what has been dropped so far is free.
+  virtual void finish_freeing() const = 0;
   /// Copies between tensors of one shape and dtype, of which at least one is on this GPU. It uses a
   /// stream of its own, and no longer touches either when it returns or throws.
   virtual void copy(const Tensor& to, const Tensor& from) = 0;

@@ -34,9 +34,13 @@ void Memory::age(TimePoint now) const {
 }
 
 std::shared_ptr<void> Memory::close() const {
-  const std::array held{host_->close(), pinned_->close(), device_->close()};
+  std::array held{host_->close(), pinned_->close(), device_->close()};
   if (!held[0] && !held[1] && !held[2]) return nullptr;
-  return std::make_shared<std::array<std::shared_ptr<void>, 3>>(held);
+  const Gpu* gpu = held[1] || held[2] ? gpu_ : nullptr;
+  return {host_.get(), [held = std::move(held), gpu](void*) mutable {
+            held = {};
+            if (gpu != nullptr) gpu->finish_freeing();
+          }};
 }
 
 }  // namespace manyworld::detail

@@ -28,6 +28,7 @@ manyworld_add_test(NAME manyworld_gpu_test
     suite.cpp
     bad_input_test.cpp
     faults_test.cpp
+    isolation_test.cpp
     messages_test.cpp
     routes_test.cpp
     streams_test.cpp

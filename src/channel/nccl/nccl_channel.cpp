@@ -32,6 +32,8 @@ constexpr std::size_t scratch_bytes = 256;
 
 /// Streams share a few hardware queues, where one world's waiting kernel can block another's.
 constexpr int max_busy_channels = 8;
+/// After this a channel goes ahead anyway, since the busy ones may stream for ever or be frozen.
+constexpr Duration max_wait_for_room = 5ms;
 std::atomic<int>& busy_channels(const Gpu& gpu) {
   using Counts = std::array<std::atomic<int>, 64>;
   return per_process<Counts>()[static_cast<std::size_t>(gpu.device().index) % 64];
@@ -87,7 +89,11 @@ class NcclChannel final : public ThreadedChannel {
   }
   NcclChannel(const NcclChannel&) = delete;
   NcclChannel& operator=(const NcclChannel&) = delete;
-  ~NcclChannel() override { join_workers(); }
+  ~NcclChannel() override {
+    join_workers();
+    scratch_.reset();
+    gpu_.finish_freeing();
+  }
 
   void start(Direction direction, Transfer transfer) override {
     const std::lock_guard lock(mutex);
@@ -146,6 +152,9 @@ class NcclChannel final : public ThreadedChannel {
         if (!finish_round(lock) && !start_round(lock)) idle(lock);
       }
     }
+    // An abort waits for the GPU's kernels and holds up other worlds' launches meanwhile. One that
+    // has no kernel to free does that waiting beforehand.
+    if (connected_ && in_stream_ == 0) unlocked(lock, [&] { gpu_.synchronize(); });
     unlocked(lock, [&] { comm_.reset(); });
     // A launch that never settled may or may not have put a kernel in the stream. Now it has, or
     // not.
@@ -197,18 +206,23 @@ class NcclChannel final : public ThreadedChannel {
     }
   }
 
+  bool gpu_has_room() {
+    const bool free = in_stream_ != 0 || busy_channels(gpu_) < max_busy_channels;
+    if (!free) crowded_since_ = std::min(crowded_since_, Clock::now());
+    if (!free && Clock::now() - crowded_since_ < max_wait_for_room) return false;
+    crowded_since_ = never;
+    return true;
+  }
+
   bool start_round(Guard& lock) {
     if (std::exchange(go_, false)) {
       launch(lock, *std::exchange(plan_, {}));
       return true;
     }
-    // Only launched kernels count against the cap. They end by themselves, so it cannot deadlock.
-    const bool room = rounds_.size() < (connected_ ? max_rounds_in_flight : 1) &&
-                      (in_stream_ != 0 || busy_channels(gpu_) < max_busy_channels);
-    if (!room) return false;
+    if (rounds_.size() >= (connected_ ? max_rounds_in_flight : 1)) return false;
     if (setup.lower_rank) {
       const Plan plan = connected_ ? Plan{round_share(sends_), round_share(receives_)} : Plan{1, 1};
-      if (plan_ || plan.sends + plan.receives == 0) return false;
+      if (plan_ || plan.sends + plan.receives == 0 || !gpu_has_room()) return false;
       plan_ = plan;
       unlocked(lock, [&] {
         tell(NoteKind::propose, static_cast<std::uint32_t>(plan.receives),
@@ -217,6 +231,7 @@ class NcclChannel final : public ThreadedChannel {
       return true;
     }
     if (!plan_ || plan_->sends > sends_.size() || plan_->receives > receives_.size()) return false;
+    if (!gpu_has_room()) return false;
     const Plan plan = *std::exchange(plan_, {});
     unlocked(lock, [&] { tell(NoteKind::go); });
     launch(lock, plan);
@@ -356,6 +371,7 @@ class NcclChannel final : public ThreadedChannel {
   /// The round that has been proposed, from this side's point of view.
   std::optional<Plan> plan_;
   bool go_ = false;
+  TimePoint crowded_since_ = never;
   std::size_t confirmed_ = 0;
 
   std::deque<Round> rounds_;

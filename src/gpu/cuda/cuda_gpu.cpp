@@ -1,10 +1,12 @@
 // A GPU through the CUDA driver.
 #include <array>
+#include <future>
 #include <map>
 #include <mutex>
 
 #include "core/layout.hpp"
 #include "core/user_code.hpp"
+#include "core/workers.hpp"
 #include "gpu/cuda/driver.hpp"
 
 namespace manyworld::detail {
@@ -125,7 +127,7 @@ class CudaGpu final : public Gpu {
   [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const override {
     const CurrentGpu current(*this);
     CUdeviceptr address = 0;
-    driver_.check(driver_.allocate(&address, bytes),
+    driver_.check(patiently([&] { return driver_.allocate(&address, bytes); }),
                   cat("allocate ", bytes, " bytes of GPU memory on ", to_string(device())));
     return owning(reinterpret_cast<void*>(address),
                   [this](void* memory) { driver_.free(address_of(memory)); });
@@ -134,9 +136,17 @@ class CudaGpu final : public Gpu {
   [[nodiscard]] std::shared_ptr<void> allocate_pinned(std::size_t bytes) const override {
     const CurrentGpu current(*this);
     void* start = nullptr;
-    driver_.check(driver_.allocate_host(&start, bytes, CU_MEMHOSTALLOC_PORTABLE),
-                  cat("allocate ", bytes, " bytes of pinned host memory"));
+    driver_.check(
+        patiently([&] { return driver_.allocate_host(&start, bytes, CU_MEMHOSTALLOC_PORTABLE); }),
+        cat("allocate ", bytes, " bytes of pinned host memory"));
     return owning(start, [this](void* memory) { driver_.free_host(memory); });
+  }
+
+  void finish_freeing() const override {
+    const auto reached = std::make_shared<std::promise<void>>();
+    const std::future<void> done = reached->get_future();
+    frees_->post([reached] { reached->set_value(); });
+    done.wait();
   }
 
   void copy(const Tensor& to, const Tensor& source) override {
@@ -163,12 +173,24 @@ class CudaGpu final : public Gpu {
     return driver_.device_attribute(&value, attribute, handle_) == CUDA_SUCCESS && value != 0;
   }
 
+  /// Tries an allocation again if memory is short while some is still waiting to be freed.
+  template <class Allocate>
+  CUresult patiently(Allocate attempt) const {
+    const CUresult result = attempt();
+    if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
+    finish_freeing();
+    return attempt();
+  }
+
+  /// A free waits for every kernel on the GPU, so it has a queue that nothing else waits in.
   template <class Free>
   std::shared_ptr<void> owning(void* start, Free free) const {
     return {start, [this, free](void* memory) {
               if (birth_.inherited()) return;
-              const CurrentGpu current(*this, std::nothrow);
-              if (current.active()) free(memory);
+              frees_->post([this, free, memory] {
+                const CurrentGpu current(*this, std::nothrow);
+                if (current.active()) free(memory);
+              });
             }};
   }
 
@@ -209,6 +231,7 @@ class CudaGpu final : public Gpu {
   int index_;
   CUdevice handle_;
   CUcontext context_ = nullptr;
+  std::shared_ptr<SerialQueue> frees_ = std::make_shared<SerialQueue>();
   std::mutex mutex_;
   std::vector<std::unique_ptr<OwnStream>> idle_streams_;
 };
