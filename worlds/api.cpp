@@ -1,4 +1,6 @@
 // The API's handles. Each call checks the handle and passes on.
+#include <new>
+
 #include "core/access.hpp"
 #include "manyworld/manyworld.hpp"
 #include "worlds/inbox.hpp"
@@ -195,7 +197,7 @@ WorldManager::WorldManager(ManagerOptions options)
 WorldManager::~WorldManager() {
   close();
   // A child must not run the destructors of what its parent's threads were using.
-  if (impl_->inherited()) static_cast<void>(new std::shared_ptr(impl_));
+  if (impl_->inherited()) static_cast<void>(new (std::nothrow) std::shared_ptr(impl_));
 }
 
 World WorldManager::join(const WorldOptions& options) {

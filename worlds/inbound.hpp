@@ -84,7 +84,7 @@ class Inbound {
   /// The parcel is about to leave the queue.
   void unqueue(Parcel& parcel);
   void throw_away(Parcel& parcel, FrameType answer);
-  void deliver(Parcel& parcel);
+  void deliver(Parcel& first);
 
   /// Takes the next step that the parcel's stage and receive allow.
   void advance(Parcel& parcel);
