@@ -5,6 +5,7 @@ if(NOT MANYWORLD_ASIO_INCLUDE_DIR)
   message(FATAL_ERROR "Stand-alone Asio was not found; install libasio-dev")
 endif()
 find_package(spdlog REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 
 # Makes `folder` includable as "<name>/file.hpp" for those who link `target`, and for nobody else, so
 # that an include against the direction of the layers fails the build.
@@ -20,56 +21,54 @@ function(manyworld_hide_symbols target)
     POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 endfunction()
 
-# manyworld_add_layer(name folder [USES layer...] SOURCES file...)
+# manyworld_add_layer(name folder [USES layer...] [SOURCES file...])
+#
+# Its sources are those in the folder itself, and the SOURCES, which are in subfolders.
 function(manyworld_add_layer name folder)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "USES;SOURCES")
   list(TRANSFORM arg_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/${folder}/)
+  file(GLOB own_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${folder}/*.cpp)
   list(TRANSFORM arg_USES PREPEND manyworld_)
-  add_library(manyworld_${name} OBJECT ${arg_SOURCES})
+  add_library(manyworld_${name} OBJECT ${own_sources} ${arg_SOURCES})
   manyworld_expose_headers(manyworld_${name} PUBLIC ${name} ${folder})
   manyworld_hide_symbols(manyworld_${name})
   target_compile_options(manyworld_${name} PRIVATE -fno-semantic-interposition)
   target_link_libraries(manyworld_${name} PUBLIC ${arg_USES})
 endfunction()
 
-manyworld_add_layer(core src/core SOURCES
-  buffer_pool.cpp control_loop.cpp layout.cpp log.cpp names.cpp operation.cpp process.cpp tensor.cpp
-  tensor_text.cpp text.cpp user_code.cpp workers.cpp)
+manyworld_add_layer(core src/core)
 target_include_directories(manyworld_core SYSTEM PRIVATE ${MANYWORLD_ASIO_INCLUDE_DIR})
 target_link_libraries(manyworld_core PRIVATE spdlog::spdlog Threads::Threads)
 
-manyworld_add_layer(link src/link USES core SOURCES
-  address.cpp description.cpp dialer.cpp exchange.cpp frame.cpp handshake.cpp listener.cpp
-  rendezvous.cpp resolver.cpp ring.cpp shm_link.cpp shm_setup.cpp tcp_link.cpp)
+manyworld_add_layer(link src/link USES core)
+target_link_libraries(manyworld_link PRIVATE OpenSSL::Crypto)
 
 if(MANYWORLD_HAS_CUDA)
   set(gpu_sources cuda/cuda_gpu.cpp cuda/driver.cpp)
-  set(gpu_channels cuda_ipc/cuda_ipc_channel.cpp cuda_ipc/staging.cpp nccl/nccl_channel.cpp
-                   nccl/nccl_library.cpp)
+  file(GLOB gpu_channels CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src/channel
+       ${PROJECT_SOURCE_DIR}/src/channel/cuda_ipc/*.cpp ${PROJECT_SOURCE_DIR}/src/channel/nccl/*.cpp)
 else()
-  set(gpu_sources absent.cpp)
-  set(gpu_channels gpu_absent.cpp)
+  set(gpu_sources absent/gpu.cpp)
+  set(gpu_channels absent/gpu_channels.cpp)
 endif()
 
-manyworld_add_layer(gpu src/gpu USES core SOURCES memory.cpp tensor_copy.cpp ${gpu_sources})
+manyworld_add_layer(gpu src/gpu USES core SOURCES ${gpu_sources})
 
-manyworld_add_layer(channel src/channel USES core link gpu SOURCES
-  communicator.cpp gpu_profile.cpp module.cpp ${gpu_channels})
+manyworld_add_layer(channel src/channel USES core link gpu SOURCES ${gpu_channels})
 if(MANYWORLD_HAS_CUDA)
   target_link_libraries(manyworld_gpu PRIVATE manyworld_cuda_headers)
   target_link_libraries(manyworld_channel PRIVATE manyworld_cuda_headers)
 endif()
 target_link_libraries(manyworld_channel PRIVATE ${CMAKE_DL_LIBS})
 
-manyworld_add_layer(watchdog watchdog USES core SOURCES liveness.cpp watchdog.cpp)
+manyworld_add_layer(collective src/collective USES core link gpu channel)
 
-manyworld_add_layer(worlds worlds USES core link gpu channel watchdog SOURCES
-  api.cpp channels.cpp connector.cpp context.cpp departure.cpp directory.cpp inbound.cpp inbox.cpp
-  landing.cpp manager.cpp matcher.cpp member.cpp operations.cpp outbound.cpp parcel.cpp placement.cpp
-  ports.cpp progress.cpp roster.cpp send_queue.cpp session.cpp slot.cpp world.cpp)
+manyworld_add_layer(watchdog watchdog USES core)
 
-set(MANYWORLD_LAYERS
-    manyworld_core manyworld_link manyworld_gpu manyworld_channel manyworld_watchdog manyworld_worlds)
+manyworld_add_layer(worlds worlds USES core link gpu channel collective watchdog)
+
+set(MANYWORLD_LAYERS manyworld_core manyworld_link manyworld_gpu manyworld_channel
+                     manyworld_collective manyworld_watchdog manyworld_worlds)
 
 add_library(manyworld SHARED)
 add_library(manyworld::manyworld ALIAS manyworld)
@@ -86,9 +85,8 @@ set_target_properties(manyworld PROPERTIES
 
 if(TARGET manyworld_gloo_library)
   get_property(multi_config GLOBAL PROPERTY GENERATOR_IS_MULTI_CONFIG)
-  add_library(manyworld_gloo MODULE
-    ${PROJECT_SOURCE_DIR}/src/channel/gloo/gloo_channel.cpp
-    ${PROJECT_SOURCE_DIR}/src/channel/gloo/module.cpp)
+  file(GLOB gloo_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/channel/gloo/*.cpp)
+  add_library(manyworld_gloo MODULE ${gloo_sources})
   manyworld_expose_headers(manyworld_gloo PRIVATE channel src/channel)
   manyworld_expose_headers(manyworld_gloo PRIVATE link src/link)
   manyworld_hide_symbols(manyworld_gloo)

@@ -14,3 +14,6 @@ target_link_libraries(single_world PRIVATE manyworld_demo)
 
 add_executable(multi_world multi_world.cpp chaos_demo.cpp)
 target_link_libraries(multi_world PRIVATE manyworld_demo manyworld_chaos)
+
+add_subdirectory(basics)
+add_subdirectory(serving)

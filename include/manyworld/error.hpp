@@ -17,7 +17,7 @@ enum class Errc {
   closed,                ///< This process left the world, or closed the inbox or the manager.
   peer_lost,             ///< The session ended: a crash, a freeze, a partition, an eviction.
   peer_left,             ///< The member said goodbye.
-  mismatch,              ///< The buffers given to `recv_into` do not fit the message.
+  mismatch,              ///< The buffers of `recv_into` do not fit, or collectives differ.
   queue_full,            ///< Too many unfinished operations.
   evicted,               ///< Another member threw this one out. The world is closed.
   replaced,              ///< Another process now holds this rank. The world is closed.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "manyworld/backend.hpp"
+#include "manyworld/collective.hpp"
 #include "manyworld/dtype.hpp"
 #include "manyworld/error.hpp"
 #include "manyworld/event.hpp"

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "manyworld/collective.hpp"
 #include "manyworld/message.hpp"
 #include "manyworld/options.hpp"
 #include "manyworld/status.hpp"
@@ -52,6 +53,48 @@ class MANYWORLD_API World {
   /// Throws away the messages with `tag` that have come from `src` and that no receive has matched.
   /// Their sends succeed. Returns how many there were.
   std::size_t discard(int src, Tag tag) const;
+
+  // Collectives. Every rank makes the same calls in the same order, and they run in that order. A
+  // tensor may be strided, and on the CPU or a GPU. Ranks must agree on the dtype, the number of
+  // elements, the root and the operator, or all fail with `mismatch`. A list has one tensor per
+  // rank. Dropping the Work does not stop a collective.
+  //
+  // A loss, a mismatch, a cancel or a timeout fails the collective for all who are still in it,
+  // which leaves their outputs unspecified. Later ones fail with the same error until `regroup`. A
+  // call that is refused for its arguments changes nothing.
+
+  Work<void> barrier(const CollectiveOptions& options = CollectiveOptions()) const;
+  /// Overwrites the others' `tensor` with the root's.
+  Work<void> broadcast(const Tensor& tensor, int root,
+                       const CollectiveOptions& options = CollectiveOptions()) const;
+  /// Overwrites the root's `tensor` with the result, and leaves the others' as they are.
+  Work<void> reduce(const Tensor& tensor, int root, ReduceOp op = ReduceOp::sum,
+                    const CollectiveOptions& options = CollectiveOptions()) const;
+  /// Overwrites every rank's `tensor` with the same bits.
+  Work<void> all_reduce(const Tensor& tensor, ReduceOp op = ReduceOp::sum,
+                        const CollectiveOptions& options = CollectiveOptions()) const;
+  /// The root's `outputs[r]` gets rank r's `input`. The others' `outputs` are ignored.
+  Work<void> gather(const Tensor& input, const TensorList& outputs, int root,
+                    const CollectiveOptions& options = CollectiveOptions()) const;
+  /// `outputs[r]` gets rank r's `input`.
+  Work<void> all_gather(const Tensor& input, const TensorList& outputs,
+                        const CollectiveOptions& options = CollectiveOptions()) const;
+  /// Rank r's `output` gets the root's `inputs[r]`. The others' `inputs` are ignored.
+  Work<void> scatter(const TensorList& inputs, const Tensor& output, int root,
+                     const CollectiveOptions& options = CollectiveOptions()) const;
+  /// Rank r's `output` gets the reduction of every rank's `inputs[r]`.
+  Work<void> reduce_scatter(const TensorList& inputs, const Tensor& output,
+                            ReduceOp op = ReduceOp::sum,
+                            const CollectiveOptions& options = CollectiveOptions()) const;
+  /// `outputs[r]` gets what rank r has in its `inputs` for this rank. Sizes may differ from pair
+  /// to pair.
+  Work<void> all_to_all(const TensorList& inputs, const TensorList& outputs,
+                        const CollectiveOptions& options = CollectiveOptions()) const;
+
+  /// Makes collectives work again. It is a barrier: it ends once the world is whole and every rank
+  /// has called it, and waits through further losses. A new member need not call it, since its
+  /// first collective counts as the call. Collectives that are made meanwhile wait behind it.
+  Work<void> regroup(const WaitOptions& options = {}) const;
 
   /// The current session with `rank`, or an empty Peer if there is none.
   [[nodiscard]] Peer peer(int rank) const;

@@ -43,6 +43,12 @@ std::string_view to_string(EventKind kind) noexcept {
                  kind);
 }
 
+std::string_view to_string(ReduceOp op) noexcept {
+  return name_in(std::array{"sum"sv, "product"sv, "min"sv, "max"sv, "average"sv, "bit_and"sv,
+                            "bit_or"sv, "bit_xor"sv},
+                 op);
+}
+
 Backend parse_backend(std::string_view name) {
   const std::string wanted = detail::lowercase(detail::trimmed(name));
   std::string choices;

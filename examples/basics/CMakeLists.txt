@@ -1,0 +1,1 @@
+# One short program for each kind of operation.

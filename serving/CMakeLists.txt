@@ -1,0 +1,1 @@
+# Replica pools and pipelines, on the public API alone.
