@@ -35,6 +35,14 @@ function(manyworld_add_test)
     PROPERTIES TIMEOUT ${arg_TIMEOUT} ${arg_PROPERTIES})
 endfunction()
 
+# Runs some cases of a test program on the machine's own GPUs, and is skipped if there are none.
+function(manyworld_add_real_gpu_test name program filter)
+  add_test(NAME RealGpu.${name} COMMAND ${program} --gtest_filter=${filter})
+  set_tests_properties(RealGpu.${name} PROPERTIES
+    LABELS real-gpu ENVIRONMENT MANYWORLD_TEST_GPU=real SKIP_RETURN_CODE 77 RESOURCE_LOCK gpu
+    TIMEOUT 1200)
+endfunction()
+
 add_subdirectory(support)
 file(GLOB suites CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */CMakeLists.txt)
 list(REMOVE_ITEM suites support/CMakeLists.txt)

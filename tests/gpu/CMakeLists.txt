@@ -37,14 +37,6 @@ add_dependencies(manyworld_gpu_test manyworld_gpu_remote)
 set_source_files_properties(remote.cpp PROPERTIES COMPILE_DEFINITIONS
   "MANYWORLD_REMOTE=\"$<TARGET_FILE:manyworld_gpu_remote>\";MANYWORLD_BROKEN_LIBRARIES=\"${broken}\"")
 
-# Runs some cases of a test program on the machine's own GPUs, and is skipped if there are none.
-function(manyworld_add_real_gpu_test name program filter)
-  add_test(NAME RealGpu.${name} COMMAND ${program} --gtest_filter=${filter})
-  set_tests_properties(RealGpu.${name} PROPERTIES
-    LABELS real-gpu ENVIRONMENT MANYWORLD_TEST_GPU=real SKIP_RETURN_CODE 77 RESOURCE_LOCK gpu
-    TIMEOUT 1200)
-endfunction()
-
 manyworld_add_real_gpu_test(Setups manyworld_gpu_test "-GpuRoutes.*")
 foreach(route cuda_ipc nccl staged)
   manyworld_add_real_gpu_test(Routes/${route} manyworld_gpu_test "GpuRoutes.*/${route}")
