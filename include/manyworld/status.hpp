@@ -1,6 +1,7 @@
 // Snapshots of a manager's worlds, peers, routes, queues and counters.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -28,6 +29,37 @@ struct Counters {
   std::uint64_t losses = 0;
   /// Only routes that have carried something appear.
   std::map<Route, RouteBytes> bytes{};
+  /// Sends that were beyond a limit on messages, this member's or the other's.
+  std::uint64_t sends_refused = 0;
+};
+
+/// How many durations fell into each of a fixed set of ranges.
+struct Histogram {
+  /// The buckets' inclusive upper bounds.
+  static constexpr std::array<std::uint32_t, 16> bounds_us{
+      1,      3,      10,      30,      100,       300,       1'000,      3'000,
+      10'000, 30'000, 100'000, 300'000, 1'000'000, 3'000'000, 10'000'000, 30'000'000};
+
+  /// Not cumulative. The last bucket holds what is above every bound.
+  std::array<std::uint64_t, bounds_us.size() + 1> buckets{};
+  Duration sum{};
+
+  friend bool operator==(const Histogram&, const Histogram&) = default;
+};
+
+/// Over all sessions with one rank. Only what succeeded is timed.
+struct Latencies {
+  /// Reading the clock would slow small messages down, so only one in this many is timed.
+  static constexpr unsigned sampling = 64;
+
+  /// From the call until the link has the message, for sends up to `inline_limit`. Sampled.
+  Histogram small_send{};
+  /// From the call until the receiver has the message, for every other send.
+  Histogram large_send{};
+  /// From the arrival of a message's header until a receive has the message. Sampled.
+  Histogram delivery{};
+  /// From the loss of a session until the next one starts.
+  Histogram recovery{};
 };
 
 struct PeerStatus {
@@ -56,6 +88,9 @@ struct PeerStatus {
   std::string gpu_route_reason{};
   /// Whether the channels among `route` and `gpu_route` have been connected, if there are any.
   bool channels_connected = false;
+  Latencies latencies{};
+  /// Whether the kernel reports this peer's death at once, before it closes the peer's sockets.
+  bool death_watched = false;
 };
 
 /// One complete roster of a world. Compare epochs only for equality.
