@@ -13,6 +13,7 @@
 
 #include <vector>
 
+#include "channel/group.hpp"
 #include "link/wire.hpp"
 #include "manyworld/fwd.hpp"
 
@@ -73,19 +74,21 @@ struct ChannelSetup {
   std::function<void(std::function<void()>)> run_on_worker;
 };
 
-/// One per world. It owns what that world's channels share.
+/// One per world. It owns what that world's channels and groups share.
 class ChannelFactory {
  public:
   virtual ~ChannelFactory() = default;
 
-  /// Does not block.
+  // These do not block.
+
   virtual std::shared_ptr<Channel> open(ChannelSetup setup) = 0;
+  virtual std::shared_ptr<Group> open_group(GroupSetup setup) = 0;
 };
 
 /// What a module exports, as `manyworld_channel_module`.
 struct ChannelModule {
-  /// Changes with this header.
-  static constexpr int current_version = 2;
+  /// Changes with this header and with group.hpp.
+  static constexpr int current_version = 3;
 
   int version = current_version;
   std::unique_ptr<ChannelFactory> (*make_factory)() = nullptr;

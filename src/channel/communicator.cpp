@@ -71,7 +71,10 @@ Routes Communicator::choose(Route link, std::string_view peer_profile) const {
     routes.host_reason = cat(to_string(*host_channel_), " carries payloads above ", inline_limit_,
                              " bytes, as the backend asks");
   }
-  routes.gpu = choose_gpu_route(backend_, link, profile_, GpuProfile::decode(peer_profile));
+  const GpuProfile peer = GpuProfile::decode(peer_profile);
+  routes.gpu = choose_gpu_route(backend_, link, profile_, peer);
+  // Under the other backends the profile stays empty, which is an obstacle.
+  routes.nccl_possible = nccl_obstacle(profile_, peer).empty();
   return routes;
 }
 
@@ -81,6 +84,16 @@ std::shared_ptr<Channel> Communicator::open(Route route, ChannelSetup setup) con
     if (owner == route) return make(std::move(setup), *gpu_);
   }
   return factory_->open(std::move(setup));
+}
+
+bool Communicator::nccl_serves(const GroupCall& call) const {
+  return profile_.nccl_version != 0 && nccl_has(call);
+}
+
+std::shared_ptr<Group> Communicator::open_group(Route route, GroupSetup setup) const {
+  setup.run_on_worker = run_on_worker;
+  if (route == Route::nccl) return make_nccl_group(std::move(setup), *gpu_);
+  return factory_->open_group(std::move(setup));
 }
 
 Communicator Communicator::fresh() const {

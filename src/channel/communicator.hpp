@@ -7,6 +7,7 @@
 
 #include "channel/channel.hpp"
 #include "channel/gpu_profile.hpp"
+#include "channel/group.hpp"
 #include "gpu/gpu.hpp"
 #include "manyworld/options.hpp"
 
@@ -21,6 +22,8 @@ struct Routes {
   /// Why `host` is not `link`; empty if it is.
   std::string host_reason{};
   GpuChoice gpu{};
+  /// Whether the backend allows NCCL and NCCL can connect the two, whatever `gpu` says.
+  bool nccl_possible = false;
 };
 
 class Communicator {
@@ -44,6 +47,15 @@ class Communicator {
 
   /// The channel of a route that `choose` gave, other than the link. It does not block.
   [[nodiscard]] std::shared_ptr<Channel> open(Route route, ChannelSetup setup) const;
+
+  /// The route whose group runs collectives in host memory; unset if the links do.
+  [[nodiscard]] std::optional<Route> host_group() const noexcept { return host_channel_; }
+  /// Whether NCCL has this kind of collective for this dtype and operator. It looks at nothing
+  /// else, so all ranks agree. A barrier has no tensor, and NCCL does not serve it.
+  [[nodiscard]] bool nccl_serves(const GroupCall& call) const;
+  /// The group of `host_group()`, or of `Route::nccl` if every pair of ranks has `nccl_possible`.
+  /// It does not block.
+  [[nodiscard]] std::shared_ptr<Group> open_group(Route route, GroupSetup setup) const;
 
   /// The same choices for another world, with which it shares nothing. It does not block.
   [[nodiscard]] Communicator fresh() const;

@@ -16,4 +16,8 @@ void warm_up_nccl(const Gpu& gpu);
 std::shared_ptr<Channel> make_nccl_channel(ChannelSetup setup, const Gpu& gpu);
 std::shared_ptr<Channel> make_cuda_ipc_channel(ChannelSetup setup, const Gpu& gpu);
 
+/// Whether NCCL has this kind of collective for this dtype and operator.
+bool nccl_has(const GroupCall& call);
+std::shared_ptr<Group> make_nccl_group(GroupSetup setup, const Gpu& gpu);
+
 }  // namespace manyworld::detail

@@ -15,5 +15,7 @@ std::shared_ptr<Channel> make_nccl_channel(ChannelSetup /*setup*/, const Gpu& /*
 std::shared_ptr<Channel> make_cuda_ipc_channel(ChannelSetup /*setup*/, const Gpu& /*gpu*/) {
   refuse();
 }
+bool nccl_has(const GroupCall& /*call*/) { return false; }
+std::shared_ptr<Group> make_nccl_group(GroupSetup /*setup*/, const Gpu& /*gpu*/) { refuse(); }
 
 }  // namespace manyworld::detail

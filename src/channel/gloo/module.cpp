@@ -44,6 +44,9 @@ class GlooFactory final : public ChannelFactory {
   std::shared_ptr<Channel> open(ChannelSetup setup) override {
     return make_gloo_channel(std::move(setup), devices_);
   }
+  std::shared_ptr<Group> open_group(GroupSetup /*setup*/) override {
+    throw std::runtime_error("Gloo has no collectives yet");
+  }
 
  private:
   std::shared_ptr<GlooDevices> devices_ = std::make_shared<GlooDevices>();
