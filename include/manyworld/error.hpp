@@ -28,6 +28,8 @@ enum class Errc {
   resource_exhausted,  ///< Out of memory or descriptors, or the allocator failed.
   forked,              ///< The handle was inherited through `fork()`.
   internal,            ///< A fault in Manyworld or an unexpected one from the system.
+  unauthorized,        ///< The two sides do not have the same token. A world is closed by it.
+  too_large,           ///< Beyond a limit in the options, which the cause names. Nothing was done.
 };
 
 /// The enumerator's name, such as "peer_lost".

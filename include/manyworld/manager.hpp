@@ -23,7 +23,32 @@ struct ManagerOptions {
   LogSink log{};
   /// Unset means MANYWORLD_LOG (debug, info, warning, error or off), or else `warning`.
   std::optional<LogLevel> log_level{};
+
+  /// A secret that both ends of every connection prove that they know, for all of this manager's
+  /// worlds and for its status. Empty means `token_file`, or else MANYWORLD_TOKEN, or else the file
+  /// that MANYWORLD_TOKEN_FILE names, or else none. White space around a token is ignored.
+  std::string token{};
+  std::string token_file{};
+  /// The longest name of a world, joined or accepted: 1 to 4096.
+  std::size_t max_name_bytes = 255;
+  /// The half-finished handshakes of one listener. One more displaces the oldest.
+  std::size_t max_handshakes = 2048;
 };
+
+struct FetchOptions {
+  /// As in ManagerOptions, the environment included.
+  std::string token{};
+  std::string token_file{};
+  /// For the whole call.
+  Duration timeout = std::chrono::seconds(5);
+};
+
+/// Asks the manager that listens at `address` for its status, and blocks until it has answered. It
+/// fails with `invalid_argument`, `unavailable` (no manager answers there), `timeout`,
+/// `unauthorized` or `incompatible`. World names come as they are, so escape them for display; in
+/// all other text, control characters have been escaped.
+MANYWORLD_API Result<ManagerStatus> fetch_status(std::string_view address,
+                                                 const FetchOptions& options = {});
 
 /// The handle of one WorldManager::accept call. Dropping it changes nothing.
 class MANYWORLD_API Acceptor {
@@ -46,6 +71,7 @@ class MANYWORLD_API Acceptor {
 /// and its handles fail with `forked`, and a new manager works.
 class MANYWORLD_API WorldManager {
  public:
+  /// These throw Exception for a limit out of range or a token that cannot be read.
   WorldManager();
   explicit WorldManager(ManagerOptions options);
   WorldManager(const WorldManager&) = delete;
@@ -54,8 +80,8 @@ class MANYWORLD_API WorldManager {
   ~WorldManager();
 
   /// Becomes a member and returns at once. Members may start in any order, and the world heals by
-  /// itself from then on. Throws Exception for invalid options, a busy port, a name in use or a
-  /// backend that cannot be loaded.
+  /// itself from then on. Throws Exception for invalid options, a busy port, a name in use, a
+  /// `lookup` file that cannot be written or a backend that cannot be loaded.
   World join(const WorldOptions& options);
 
   /// Hosts any world whose name matches, from the moment that a member asks for it. Such a world

@@ -14,13 +14,14 @@ namespace manyworld {
 inline constexpr int default_port = 29500;
 
 struct WorldOptions {
-  /// 1 to 255 bytes, unique within the manager. Members must agree on name, size and backend.
+  /// 1 to ManagerOptions::max_name_bytes bytes, unique within the manager. Members must agree on
+  /// name, size and backend.
   std::string name{};
   int rank = 0;
   /// 1 to 4096.
   int size = 0;
   /// Where members dial rank 0. Rank 0 may give port 0 and read the port from World::address().
-  /// A world of one needs no address.
+  /// A world of one needs no address, and neither does one with a `lookup`.
   std::string address{};
   Backend backend = Backend::automatic;
   /// A peer that is silent for this long is lost. Unset means MANYWORLD_TIMEOUT (seconds, or with
@@ -66,6 +67,24 @@ struct WorldOptions {
   std::optional<Device> device{};
   /// Connects each session's channels as soon as it starts, and not at their first message.
   bool connect_early = false;
+
+  /// In place of `address`: where rank 0 publishes its address under the world's name, and where
+  /// the others read it before every dial. It is `file://PATH`, or `store://HOST:PORT/PREFIX` for
+  /// torch's TCPStore. Any number of worlds can share one. `options_from_env` fills it in.
+  std::string lookup{};
+  /// The name of the network interface on which this member is reached, where `address` and
+  /// `listen_address` leave that open. Of a list with commas, the first that has an address counts.
+  std::string network_interface{};
+
+  /// Limits on one message, sent or received. Beyond them an operation fails with `too_large`.
+  /// The bytes of all its tensors: 1 to 2^60.
+  std::size_t max_message_bytes = std::size_t{256} << 30U;
+  /// 1 to 65,536.
+  std::size_t max_tensors = 65536;
+  /// Of each tensor: 1 to 64.
+  std::size_t max_dimensions = 64;
+  /// At most 16 MiB.
+  std::size_t max_metadata_bytes = std::size_t{16} << 20U;
 };
 
 struct AcceptOptions {
