@@ -1,0 +1,337 @@
+"""The types of the extension module. Every call is thread-safe."""
+
+from collections.abc import Callable, Generator, Sequence
+from os import PathLike
+from typing import Any, Generic, Self, TypeVar, final
+
+import numpy as np
+import torch as _torch
+
+from ._types import (
+    Allocator,
+    DeviceLike,
+    Event,
+    JoinOptions,
+    Metadata,
+    ReduceOp,
+    Seconds,
+    StreamLike,
+    TensorLike,
+    Tensors,
+)
+from .status import ManagerStatus, WorldStatus
+
+_T_co = TypeVar("_T_co", covariant=True)
+
+__version__: str
+prometheus_content_type: str
+
+@final
+class Tensor:
+    """Received memory. Each conversion shares it, and it can be sent on as it is."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> str:
+        """Such as "float32", "bfloat16" or "bool"."""
+    @property
+    def device(self) -> str:
+        """Such as "cpu" or "cuda:0"."""
+    @property
+    def nbytes(self) -> int: ...
+    def numpy(self) -> np.ndarray[Any, Any]: ...
+    def torch(self) -> _torch.Tensor: ...
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+@final
+class Message:
+    """Zero or more tensors, a tag and metadata."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """After `recv_into`, views of the buffers."""
+    @property
+    def tensor(self) -> Tensor:
+        """The only tensor. ValueError if there are none or several."""
+    @property
+    def tag(self) -> int: ...
+    @property
+    def metadata(self) -> bytes: ...
+    @property
+    def sender(self) -> Peer:
+        """A reply through it cannot reach the sender's replacement."""
+
+@final
+class Work(Generic[_T_co]):
+    """One operation. Wait for it, await it, or give it a callback.
+
+    Dropping it cancels a receive, and puts the message of a `recv` or `recv_any` back. A send or a
+    collective goes on.
+    """
+
+    def wait(self) -> _T_co:
+        """Blocks without the GIL, and returns the result or raises the error, each time."""
+    def wait_for(self, timeout: Seconds) -> bool:
+        """Whether it ended within `timeout`. This cancels nothing."""
+    def done(self) -> bool: ...
+    def cancel(self) -> None:
+        """Before the match, ends it with CancelledError. After it, the real result stands."""
+    def detach(self) -> None:
+        """Lets it run, and throws its result away."""
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        """Calls `callback(work)` on the world's callback thread once it has ended.
+
+        The work need not be kept. A callback that is added after others have run is called at once.
+        """
+    def __await__(self) -> Generator[Any, None, _T_co]:
+        """Cancelling the task cancels the operation, and loses no message."""
+
+@final
+class Peer:
+    """One session with another member. Nothing sent through it reaches a replacement."""
+
+    def send(
+        self,
+        tensors: Tensors,
+        *,
+        tag: int = 0,
+        metadata: Metadata = b"",
+        timeout: Seconds | None = None,
+        stream: StreamLike | None = None,
+    ) -> Work[None]: ...
+    def recv(
+        self,
+        *,
+        tag: int | None = 0,
+        timeout: Seconds | None = None,
+        allocator: Allocator | None = None,
+    ) -> Work[Message]: ...
+    def recv_into(
+        self,
+        buffers: Tensors,
+        *,
+        tag: int | None = 0,
+        timeout: Seconds | None = None,
+        stream: StreamLike | None = None,
+    ) -> Work[Message]: ...
+    def discard(self, tag: int) -> int: ...
+    def evict(self, reason: str = "") -> None: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def world_name(self) -> str: ...
+    @property
+    def incarnation(self) -> int: ...
+    @property
+    def pid(self) -> int: ...
+    @property
+    def connected(self) -> bool: ...
+
+@final
+class Inbox:
+    """A fair queue over the messages of many worlds."""
+
+    def recv_any(self, *, timeout: Seconds | None = None) -> Work[Message]:
+        """The next message of any tag. A loss is one error, and the next call serves the others."""
+    def close(self) -> None: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+@final
+class Acceptor:
+    """One call of `WorldManager.accept`."""
+
+    @property
+    def address(self) -> str: ...
+    def close(self) -> None:
+        """Stops accepting new worlds. Those already accepted go on."""
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+@final
+class World:
+    """This process's membership of one group of ranks. Leaving its `with` block leaves it."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def address(self) -> str:
+        """What members dial, with the real port if rank 0 asked for port 0."""
+    def wait_ready(self, *, timeout: Seconds | None = None) -> Work[None]: ...
+    def wait_connected(self, rank: int, *, timeout: Seconds | None = None) -> Work[None]: ...
+    def send(
+        self,
+        tensors: Tensors,
+        dst: int,
+        *,
+        tag: int = 0,
+        metadata: Metadata = b"",
+        timeout: Seconds | None = None,
+        stream: StreamLike | None = None,
+    ) -> Work[None]:
+        """Sends one tensor, or a list of them, as one message."""
+    def recv(
+        self,
+        src: int,
+        *,
+        tag: int | None = 0,
+        timeout: Seconds | None = None,
+        allocator: Allocator | None = None,
+    ) -> Work[Message]:
+        """Receives into new tensors. The tag None matches any."""
+    def recv_into(
+        self,
+        buffers: Tensors,
+        src: int,
+        *,
+        tag: int | None = 0,
+        timeout: Seconds | None = None,
+        stream: StreamLike | None = None,
+    ) -> Work[Message]:
+        """If the buffers do not fit, it fails with MismatchError and the message stays queued."""
+    def discard(self, src: int, tag: int) -> int: ...
+    def barrier(self, *, timeout: Seconds | None = None) -> Work[None]: ...
+    def broadcast(
+        self,
+        tensor: TensorLike,
+        root: int,
+        *,
+        timeout: Seconds | None = None,
+        stream: StreamLike | None = None,
+    ) -> Work[None]: ...
+    def reduce(
+        self,
+        tensor: TensorLike,
+        root: int,
+        op: ReduceOp = "sum",
+        *,
+        timeout: Seconds | None = None,
+        stream: StreamLike | None = None,
+    ) -> Work[None]: ...
+    def all_reduce(
+        self,
+        tensor: TensorLike,
+        op: ReduceOp = "sum",
+        *,
+        timeout: Seconds | None = None,
+        stream: StreamLike | None = None,
+    ) -> Work[None]: ...
+    def gather(
+        self,
+        input: TensorLike,
+        outputs: Sequence[TensorLike] | None,
+        root: int,
+        *,
+        timeout: Seconds | None = None,
+        stream: StreamLike | None = None,
+    ) -> Work[None]: ...
+    def all_gather(
+        self,
+        input: TensorLike,
+        outputs: Sequence[TensorLike],
+        *,
+        timeout: Seconds | None = None,
+        stream: StreamLike | None = None,
+    ) -> Work[None]: ...
+    def scatter(
+        self,
+        inputs: Sequence[TensorLike] | None,
+        output: TensorLike,
+        root: int,
+        *,
+        timeout: Seconds | None = None,
+        stream: StreamLike | None = None,
+    ) -> Work[None]: ...
+    def reduce_scatter(
+        self,
+        inputs: Sequence[TensorLike],
+        output: TensorLike,
+        op: ReduceOp = "sum",
+        *,
+        timeout: Seconds | None = None,
+        stream: StreamLike | None = None,
+    ) -> Work[None]: ...
+    def all_to_all(
+        self,
+        inputs: Sequence[TensorLike],
+        outputs: Sequence[TensorLike],
+        *,
+        timeout: Seconds | None = None,
+        stream: StreamLike | None = None,
+    ) -> Work[None]: ...
+    def regroup(self, *, timeout: Seconds | None = None) -> Work[None]:
+        """Makes collectives work again, once the world is whole and every rank has called it."""
+    def peer(self, rank: int) -> Peer | None:
+        """The current session with `rank`."""
+    def evict(self, rank: int, reason: str = "") -> None: ...
+    def leave(self, *, timeout: Seconds = 5.0) -> Work[None]: ...
+    def status(self) -> WorldStatus: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+@final
+class Manager:
+    """What `WorldManager` wraps."""
+
+    def __init__(
+        self,
+        on_event: Callable[[Event], object] | None,
+        log: Callable[[str, str], object],
+        options: dict[str, Any],
+    ) -> None: ...
+    def join(self, options: dict[str, Any]) -> World: ...
+    def accept(
+        self, pattern: str, size: int, address: str, max_worlds: int, options: dict[str, Any]
+    ) -> Acceptor: ...
+    def find(self, name: str) -> World | None: ...
+    def inbox(self) -> Inbox: ...
+    def make_inbox(self) -> Inbox: ...
+    def status(self) -> ManagerStatus: ...
+    def close(self, timeout: Seconds) -> None: ...
+
+def options_from_env(
+    init_method: str | None = None,
+    *,
+    rank: int | None = None,
+    size: int | None = None,
+    name: str = "default",
+    address: str = "",
+) -> JoinOptions:
+    """Reads `env://`, `tcp://HOST:PORT` or `file://PATH`, and the launcher's variables."""
+
+def local_rank_from_env() -> int | None:
+    """This process's rank on its machine, if a launcher has set one."""
+
+def fetch_status(
+    address: str,
+    *,
+    token: str | bytes | None = None,
+    token_file: str | PathLike[str] | None = None,
+    timeout: Seconds = 5.0,
+) -> ManagerStatus:
+    """Asks the manager that listens at `address`."""
+
+def to_prometheus(status: ManagerStatus) -> str:
+    """The counters and latency histograms in Prometheus's text format."""
+
+def gpu_count() -> int:
+    """The number of CUDA devices. UnavailableError says why there are none."""
+
+def warm_up(device: DeviceLike) -> None:
+    """Loads CUDA and NCCL now, so that a later `join` is quick."""
+
+def _shut_out_threads() -> None: ...

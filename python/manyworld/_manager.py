@@ -1,0 +1,110 @@
+"""WorldManager: the owner of a process's worlds."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from os import PathLike
+from typing import Self, Unpack
+
+from . import _core, _exit
+from ._core import Acceptor, Inbox, Message, Work, World
+from ._types import Event, Seconds, WorldOptions
+from .status import ManagerStatus
+
+_LEVELS = {
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+}
+
+
+class WorldManager:
+    """As a rule one per process. It lives until `close()` or the end of the program.
+
+    `on_event` runs on a thread of the library's: in order within a world, and concurrently for
+    different worlds. It may block and call the API.
+    """
+
+    def __init__(
+        self,
+        *,
+        on_event: Callable[[Event], object] | None = None,
+        logger: logging.Logger | None = None,
+        token: str | bytes | None = None,
+        token_file: str | PathLike[str] | None = None,
+        max_name_bytes: int | None = None,
+        max_handshakes: int | None = None,
+    ) -> None:
+        if on_event is not None and not callable(on_event):
+            raise TypeError(f"on_event must be callable, not {type(on_event).__name__}")
+        log = logger or logging.getLogger("manyworld")
+        level = next((name for name, n in _LEVELS.items() if log.isEnabledFor(n)), "off")
+        options = {
+            "log_level": level,
+            "token": token,
+            "token_file": token_file,
+            "max_name_bytes": max_name_bytes,
+            "max_handshakes": max_handshakes,
+        }
+        self._native = _core.Manager(
+            on_event, lambda name, line: log.log(_LEVELS[name], "%s", line), options
+        )
+        self._inbox = self._native.inbox()
+        _exit.close_at_exit(self)
+
+    def join(
+        self, name: str, rank: int, size: int, address: str = "", **options: Unpack[WorldOptions]
+    ) -> World:
+        """Becomes a member and returns at once. Members may start in any order."""
+        return self._native.join(
+            {"name": name, "rank": rank, "size": size, "address": address, **options}
+        )
+
+    def accept(
+        self,
+        pattern: str,
+        size: int,
+        address: str,
+        *,
+        max_worlds: int = 16384,
+        **options: Unpack[WorldOptions],
+    ) -> Acceptor:
+        """Hosts any world whose name matches `pattern`, in which `*` and `?` are wildcards."""
+        return self._native.accept(pattern, size, address, max_worlds, dict(options))
+
+    def find(self, name: str) -> World | None:
+        """The open world of that name."""
+        return self._native.find(name)
+
+    @property
+    def inbox(self) -> Inbox:
+        """The inbox of every world that was given no other."""
+        return self._inbox
+
+    def make_inbox(self) -> Inbox:
+        """A new inbox, for the option `inbox`."""
+        return self._native.make_inbox()
+
+    def recv_any(self, *, timeout: Seconds | None = None) -> Work[Message]:
+        """The next message of the default inbox."""
+        return self._inbox.recv_any(timeout=timeout)
+
+    def status(self) -> ManagerStatus:
+        return self._native.status()
+
+    def metrics(self) -> str:
+        """The counters and latency histograms in Prometheus's text format."""
+        return _core.to_prometheus(self.status())
+
+    def close(self, timeout: Seconds = 5.0) -> None:
+        """Leaves every world and waits for callbacks, within `timeout` and at most a second."""
+        self._native.close(timeout)
+        _exit.forget(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

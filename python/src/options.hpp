@@ -1,0 +1,12 @@
+// Option structs from Python's keywords.
+#pragma once
+
+#include "gil.hpp"
+#include "manyworld/options.hpp"
+
+namespace manyworld::python {
+
+/// Keys are the fields' names, and None means the default. An unknown key raises TypeError.
+WorldOptions world_options_from(const nb::dict& keywords);
+
+}  // namespace manyworld::python

@@ -1,0 +1,68 @@
+// Turns a Work<T> into Python's one Work class.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <type_traits>
+#include <utility>
+
+#include "gil.hpp"
+#include "manyworld/work.hpp"
+
+namespace manyworld::python {
+
+/// A Work without its result's type.
+class AnyWork {
+ public:
+  virtual ~AnyWork() = default;
+  [[nodiscard]] virtual bool wait_for(Duration timeout) const = 0;
+  virtual void cancel() const = 0;
+  virtual void detach() = 0;
+  virtual void on_ready(std::function<void()> callback) = 0;
+  /// The result of the ended operation, with the GIL held. Throws Exception for its error.
+  virtual nb::object take() = 0;
+};
+
+template <class T>
+class TypedWork final : public AnyWork {
+ public:
+  explicit TypedWork(Work<T> work) : work_(std::move(work)) {}
+
+  [[nodiscard]] bool wait_for(Duration timeout) const override { return work_.wait_for(timeout); }
+  void cancel() const override { work_.cancel(); }
+  void detach() override { work_.detach(); }
+  void on_ready(std::function<void()> callback) override { work_.on_ready(std::move(callback)); }
+  nb::object take() override {
+    if constexpr (std::is_void_v<T>) {
+      work_.wait().value();
+      return nb::none();
+    } else {
+      return nb::cast(work_.wait().value(), nb::rv_policy::move);
+    }
+  }
+
+ private:
+  Work<T> work_;
+};
+
+/// What an `await` that is cancelled does with an operation that it was too late to cancel.
+enum class LateCancel {
+  drop,    ///< Drops it, which puts a received message back.
+  finish,  ///< Waits for its result, since a message that is in the caller's buffers cannot go
+           ///< back.
+};
+
+nb::object wrap_work(std::shared_ptr<AnyWork> work, LateCancel late);
+
+/// T is void or a class that has been bound, such as Message.
+template <class T>
+nb::object to_python(Work<T> work, LateCancel late = LateCancel::drop) {
+  return wrap_work(std::make_shared<TypedWork<T>>(std::move(work)), late);
+}
+
+/// Blocks without the GIL until `ended(slice)` is true or `timeout` has passed, and says which.
+/// On the main thread it runs signal handlers meanwhile, so Ctrl-C raises from it.
+bool wait_interruptibly(const std::function<bool(Duration)>& ended,
+                        Duration timeout = Duration::max());
+
+}  // namespace manyworld::python
