@@ -118,6 +118,8 @@ struct WorldStatus {
   std::optional<Epoch> epoch{};
   /// Every other rank, in order.
   std::vector<PeerStatus> peers{};
+  /// Why collectives fail or wait for regroup(); empty if they work.
+  std::string collectives_reason{};
 };
 
 struct ManagerStatus {
