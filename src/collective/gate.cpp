@@ -1,0 +1,280 @@
+// Pure core: one rank's view of its world's collectives.
+#include "collective/gate.hpp"
+
+#include <utility>
+
+#include "core/text.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+using Kind = GateNote::Kind;
+
+/// Spreads a number's bits, so that sums of different numbers differ.
+std::uint64_t scrambled(std::uint64_t value) {
+  for (int round = 0; round < 3; ++round) value = (value ^ (value >> 31U)) * 0x9e3779b97f4a7c15U;
+  return value;
+}
+
+std::uint64_t weight(int from, int to, std::uint64_t count) {
+  return scrambled(scrambled(count) + static_cast<std::uint64_t>(from * 8192 + to));
+}
+
+}  // namespace
+
+Gate::Gate(int rank, int size, std::uint64_t incarnation)
+    : rank_(rank),
+      incarnation_(incarnation),
+      others_(static_cast<std::size_t>(size)),
+      missing_(size - 1),
+      roster_(scrambled(incarnation)) {}
+
+bool Gate::newcomer() const noexcept {
+  return state_ == State::fresh || (state_ == State::asking && !regrouping_);
+}
+
+void Gate::on_joined(int rank, std::uint64_t incarnation, Actions& actions) {
+  other(rank).incarnation = incarnation;
+  --missing_;
+  roster_ += scrambled(incarnation);
+  ask(actions);
+}
+
+void Gate::on_parted(int rank, Cause cause, Actions& actions) {
+  Other& gone = other(rank);
+  roster_ -= scrambled(std::exchange(gone.incarnation, 0));
+  gone.in_epoch = false;
+  gone.last_opened = 0;
+  gone.asked.reset();
+  cause.witness = rank_;
+  last_loss_ = cause;
+  if (++missing_ == 1) withdraw(actions);
+  // One that has said how far it got fails only what comes after that.
+  if (newcomer() || (state_ == State::open && gone.ended.epoch != epoch_)) {
+    stop(std::move(cause), actions);
+  }
+}
+
+bool Gate::on_note(int rank, const GateNote& note, Actions& actions) {
+  Other& sender = other(rank);
+  const Place named{note.epoch, note.number};
+  switch (note.kind) {
+    case Kind::ask:
+      // An ask that crossed an opening was answered by it.
+      if (note.epoch == sender.last_opened) sender.asked = note.number;
+      if (rank_ == 0) ask(actions);
+      return rank_ == 0;
+    case Kind::withdraw:
+      sender.asked.reset();
+      return rank_ == 0;
+    case Kind::open:
+      if (rank != 0 || note.epoch == 0 || state_ == State::open) return false;
+      on_open(note, actions);
+      return true;
+    case Kind::enter: {
+      Ticket& ticket = sender.tickets[note.number % 2];
+      ticket.place = named;
+      ticket.entry = note.entry;
+      ticket.payload.assign(note.payload.begin(), note.payload.end());
+      compare(rank, actions);
+      return true;
+    }
+    case Kind::confirm:
+      sender.confirmed = named;
+      return true;
+    case Kind::end:
+      if (note.epoch == 0) {
+        if (newcomer()) stop(note.cause, actions);
+      } else if (state_ != State::open || note.epoch == epoch_) {
+        sender.ended = named;
+        sender.cause = note.cause;
+        heed_ends(actions);
+      }
+      return true;
+    case Kind::group:
+      break;
+  }
+  return false;
+}
+
+void Gate::begin(Actions& actions) {
+  if (state_ != State::fresh) return;
+  state_ = State::asking;
+  ask(actions);
+}
+
+void Gate::regroup(Actions& actions) {
+  if (state_ == State::open) {
+    stop({Errc::mismatch, rank_, cat("rank ", rank_, " called regroup()")}, actions);
+  }
+  state_ = State::asking;
+  regrouping_ = true;
+  ask(actions);
+}
+
+void Gate::ask(Actions& actions) {
+  if (state_ != State::asking || missing_ != 0) return;
+  if (rank_ != 0) return actions.push_back({0, {Kind::ask, other(0).last_opened, roster_}});
+  for (int rank = 1; rank < size(); ++rank) {
+    if (other(rank).asked != roster_) return;
+  }
+  const std::uint64_t epoch = scrambled(scrambled(incarnation_) + ++epochs_opened_) | 1U;
+  for (int rank = 1; rank < size(); ++rank) {
+    other(rank).asked.reset();
+    other(rank).last_opened = epoch;
+    actions.push_back({rank, {Kind::open, epoch, roster_}});
+  }
+  open(epoch, actions);
+}
+
+void Gate::withdraw(Actions& actions) {
+  if (state_ == State::asking && rank_ != 0 && other(0).incarnation != 0) {
+    actions.push_back({0, {Kind::withdraw}});
+  }
+}
+
+void Gate::on_open(const GateNote& note, Actions& actions) {
+  other(0).last_opened = note.epoch;
+  // The ask may have been given up meanwhile, or a session lost. The others are in the epoch all
+  // the same, and have to hear that it is over.
+  std::optional<Cause> trouble;
+  if (state_ != State::asking) {
+    trouble = cause_;
+  } else if (note.number != roster_) {
+    trouble = last_loss_;
+  }
+  open(note.epoch, actions);
+  if (trouble) stop(std::move(*trouble), actions);
+}
+
+void Gate::open(std::uint64_t epoch, Actions& actions) {
+  state_ = State::open;
+  epoch_ = epoch;
+  finished_ = 0;
+  for (Other& each : others_) each.in_epoch = each.incarnation != 0;
+  heed_ends(actions);
+}
+
+void Gate::stop(Cause cause, Actions& actions) {
+  if (state_ == State::broken) return;
+  if (cause.witness < 0) cause.witness = rank_;
+  if (state_ == State::open) {
+    tell_epoch({.kind = Kind::end, .epoch = epoch_, .number = finished_, .cause = cause}, actions);
+  } else if (newcomer()) {
+    // Others may be waiting in their first collective without ever having met the rank that was
+    // lost. All of them have met the host.
+    for (int rank = 0; rank < (rank_ == 0 ? size() : 1); ++rank) {
+      if (other(rank).incarnation != 0)
+        actions.push_back({rank, {.kind = Kind::end, .cause = cause}});
+    }
+  }
+  withdraw(actions);
+  state_ = State::broken;
+  cause_ = std::move(cause);
+  entry_.reset();
+  confirming_ = false;
+}
+
+void Gate::heed_ends(Actions& actions) {
+  for (const Other& each : others_) {
+    if (state_ != State::open) return;
+    if (each.ended.epoch == epoch_ && each.ended.number <= finished_) stop(each.cause, actions);
+  }
+}
+
+void Gate::tell_epoch(const GateNote& note, Actions& actions) const {
+  for (int rank = 0; rank < size(); ++rank) {
+    if (other(rank).in_epoch) actions.push_back({rank, note});
+  }
+}
+
+void Gate::enter(const Signature& signature, Ways ways, std::span<const Share> shares,
+                 Actions& actions) {
+  GateEntry& entry = entry_.emplace(GateEntry{signature, ways});
+  for (int rank = 0; rank < size(); ++rank) {
+    const Share& share = other(rank).share = shares[static_cast<std::size_t>(rank)];
+    if (signature.kind != CollectiveKind::all_to_all) continue;
+    entry.balance += weight(rank_, rank, share.sends) - weight(rank, rank_, share.expects);
+  }
+  for (int rank = 0; rank < size(); ++rank) {
+    if (!other(rank).in_epoch) continue;
+    const Share& share = other(rank).share;
+    entry.sends = share.sends;
+    entry.expects = share.expects;
+    actions.push_back({rank, {Kind::enter, epoch_, finished_, entry, {}, {}, share.payload}});
+  }
+  for (int rank = 0; rank < size(); ++rank) compare(rank, actions);
+}
+
+const Gate::Ticket* Gate::ticket_of(int rank) const {
+  const Ticket& ticket = other(rank).tickets[finished_ % 2];
+  return ticket.place == place() ? &ticket : nullptr;
+}
+
+void Gate::compare(int rank, Actions& actions) {
+  const Ticket* ticket = entry_ ? ticket_of(rank) : nullptr;
+  if (ticket == nullptr) return;
+  const GateEntry& theirs = ticket->entry;
+  const Share& share = other(rank).share;
+  const bool same_call = theirs.signature == entry_->signature;
+  if (same_call && theirs.sends == share.expects && theirs.expects == share.sends) return;
+
+  const auto call_of = [&](int caller, int partner, const GateEntry& entry) {
+    return cat("rank ", caller, " called ", describe(entry.signature),
+               same_call ? cat(" with ", entry.sends, " elements for rank ", partner, " and ",
+                               entry.expects, " from it")
+                         : "");
+  };
+  const GateEntry own{entry_->signature, {}, share.sends, share.expects};
+  stop({Errc::mismatch, rank,
+        cat("the ranks differ in collective ", finished_ + 1,
+            " of the epoch: ", call_of(rank_, rank, own), ", but ", call_of(rank, rank_, theirs))},
+       actions);
+}
+
+std::optional<Ways> Gate::passed() const {
+  if (!entry_) return {};
+  Ways ways = entry_->ways;
+  std::uint64_t balance = entry_->balance;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (rank == rank_) continue;
+    const Ticket* ticket = ticket_of(rank);
+    if (ticket == nullptr) return {};
+    ways = {ways.inlined && ticket->entry.ways.inlined, ways.nccl && ticket->entry.ways.nccl};
+    balance += ticket->entry.balance;
+  }
+  // Two other ranks differ. They will end the epoch, and say how.
+  if (balance != 0) return {};
+  return ways;
+}
+
+ConstBytes Gate::payload(int rank) const { return ticket_of(rank)->payload; }
+
+void Gate::confirm(Actions& actions) {
+  confirming_ = true;
+  tell_epoch({Kind::confirm, epoch_, finished_}, actions);
+}
+
+bool Gate::confirmed() const { return confirming_ && awaited().empty(); }
+
+void Gate::finish(Actions& actions) {
+  ++finished_;
+  entry_.reset();
+  confirming_ = false;
+  heed_ends(actions);
+}
+
+std::vector<int> Gate::awaited() const {
+  const auto holds_up = [&](int rank) {
+    const Other& each = other(rank);
+    if (state_ == State::asking) return each.incarnation == 0 || (rank_ == 0 && !each.asked);
+    return entry_ && (confirming_ ? each.confirmed != place() : ticket_of(rank) == nullptr);
+  };
+  std::vector<int> ranks;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (rank != rank_ && holds_up(rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+}  // namespace manyworld::detail

@@ -1,0 +1,144 @@
+// Pure core: one rank's view of its world's collectives. Which epoch is open, whether all ranks
+// have entered the same call, and why not.
+//
+// The host opens an epoch once every rank has asked with the same roster. In an epoch, each rank
+// sends its entry into each collective to every other, and passes once it has all of theirs. So a
+// rank is at most one collective ahead of another, and two entries per rank are all that wait here.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "collective/gate_note.hpp"
+
+namespace manyworld::detail {
+
+class Gate {
+ public:
+  enum class State {
+    fresh,   ///< This member has not made a collective, and nothing has gone wrong.
+    asking,  ///< It waits for the host to open an epoch.
+    open,
+    broken,  ///< Collectives fail with `cause` until `regroup`.
+  };
+  /// A note for the current session with a rank.
+  struct Action {
+    int to_rank;
+    GateNote note;
+  };
+  using Actions = std::vector<Action>;
+  /// What passes between this rank and one other. The sizes are for an all_to_all.
+  struct Share {
+    ConstBytes payload{};
+    std::uint64_t sends = 0;
+    std::uint64_t expects = 0;
+  };
+
+  Gate(int rank, int size, std::uint64_t incarnation);
+
+  /// A session's notes come between these two.
+  void on_joined(int rank, std::uint64_t incarnation, Actions& actions);
+  void on_parted(int rank, Cause cause, Actions& actions);
+  /// False if the note breaks the protocol. `group` notes are not for the gate.
+  bool on_note(int rank, const GateNote& note, Actions& actions);
+
+  /// A collective is next. A fresh member asks, but unlike a regroup gives up at a loss.
+  void begin(Actions& actions);
+  /// Ends any open epoch, and asks until the next one opens or `stop` is called.
+  void regroup(Actions& actions);
+  /// A cancel, a timeout, a failure or a leave here: ends the epoch for all, or the asking.
+  void stop(Cause cause, Actions& actions);
+
+  // The steps of one collective, while the gate is open.
+
+  /// `shares` are by rank, and their payloads must last until the actions have been carried out.
+  void enter(const Signature& signature, Ways ways, std::span<const Share> shares,
+             Actions& actions);
+  /// Once every rank has entered the same call: the ways that all of them have.
+  [[nodiscard]] std::optional<Ways> passed() const;
+  /// What came with that rank's entry.
+  [[nodiscard]] ConstBytes payload(int rank) const;
+  /// For a collective that a group ran.
+  void confirm(Actions& actions);
+  [[nodiscard]] bool confirmed() const;
+  /// The gate may be broken afterwards, if another rank will go no further.
+  void finish(Actions& actions);
+
+  [[nodiscard]] State state() const noexcept { return state_; }
+  /// The open epoch, or else the last one; 0 before the first.
+  [[nodiscard]] std::uint64_t epoch() const noexcept { return epoch_; }
+  [[nodiscard]] const Cause& cause() const noexcept { return cause_; }
+  /// The ranks that are known to hold up the asking or the current collective.
+  [[nodiscard]] std::vector<int> awaited() const;
+
+ private:
+  struct Place {
+    std::uint64_t epoch = 0;
+    std::uint64_t number = 0;
+
+    friend bool operator==(Place, Place) = default;
+  };
+  struct Ticket {
+    Place place;
+    GateEntry entry;
+    std::vector<std::byte> payload;
+  };
+  struct Other {
+    /// 0 while there is no session.
+    std::uint64_t incarnation = 0;
+    /// Its session is the one that it had when the epoch opened.
+    bool in_epoch = false;
+    /// The last epoch that the host opened over this session.
+    std::uint64_t last_opened = 0;
+    /// At the host: the roster of its standing ask.
+    std::optional<std::uint64_t> asked;
+    /// By the parity of their numbers.
+    std::array<Ticket, 2> tickets;
+    Place confirmed;
+    /// The first collective that it will not finish.
+    Place ended;
+    Cause cause;
+    /// This rank's share with it in the current collective.
+    Share share;
+  };
+
+  Other& other(int rank) { return others_[static_cast<std::size_t>(rank)]; }
+  [[nodiscard]] const Other& other(int rank) const {
+    return others_[static_cast<std::size_t>(rank)];
+  }
+  [[nodiscard]] int size() const noexcept { return static_cast<int>(others_.size()); }
+  [[nodiscard]] Place place() const noexcept { return {epoch_, finished_}; }
+  /// Null until that rank has entered the current collective.
+  [[nodiscard]] const Ticket* ticket_of(int rank) const;
+  /// It has not had an epoch, and has not called `regroup`.
+  [[nodiscard]] bool newcomer() const noexcept;
+
+  void ask(Actions& actions);
+  void withdraw(Actions& actions);
+  void on_open(const GateNote& note, Actions& actions);
+  void open(std::uint64_t epoch, Actions& actions);
+  void compare(int rank, Actions& actions);
+  void heed_ends(Actions& actions);
+  void tell_epoch(const GateNote& note, Actions& actions) const;
+
+  const int rank_;
+  const std::uint64_t incarnation_;
+  /// By rank; this member's own is unused.
+  std::vector<Other> others_;
+  int missing_;
+  /// A digest of the incarnations that this member has sessions with, and its own.
+  std::uint64_t roster_;
+
+  State state_ = State::fresh;
+  bool regrouping_ = false;
+  Cause cause_;
+  /// The last session to end.
+  Cause last_loss_;
+  std::uint64_t epochs_opened_ = 0;
+  std::uint64_t epoch_ = 0;
+  std::uint64_t finished_ = 0;
+  std::optional<GateEntry> entry_;
+  bool confirming_ = false;
+};
+
+}  // namespace manyworld::detail
