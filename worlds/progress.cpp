@@ -20,13 +20,22 @@ constexpr std::size_t step_cost = 512;
 
 Poll Session::poll(const Operation& awaited) {
   Lock lock(mutex_);
+  const Poll outcome = poll(lock, awaited);
+  return channels_.busy() ? Poll::pointless : outcome;
+}
+
+Poll Session::poll_link(const Operation& awaited) {
+  Lock lock(mutex_);
+  return poll(lock, awaited);
+}
+
+Poll Session::poll(Lock& lock, const Operation& awaited) {
   if (!live()) return Poll::pointless;
   const std::uint64_t before = traffic_;
   polled_ = true;
   read(lock, &awaited);
   if (traffic_ != before) try_to_park();
   slot_->settle(lock);
-  if (channels_.busy()) return Poll::pointless;
   return traffic_ != before ? Poll::progressed : Poll::idle;
 }
 
@@ -109,6 +118,7 @@ void Session::read(Lock& lock, const Operation* awaited) {
               failure.what()));
   }
   reading_ = false;
+  lane_.let_go(reading_, writing_);
   if (spent != 0) liveness_.heard(coarse_now());
   if (live()) {
     if (const std::optional<std::string> reason = link_->end_reason()) lose(*reason);
@@ -118,12 +128,17 @@ void Session::read(Lock& lock, const Operation* awaited) {
 
 /// Returns the payload bytes that it read, 1 for anything else, and 0 if the link is dry.
 std::size_t Session::read_step(Lock& lock) {
-  if (const Bytes space = inbound_.payload_space(); !space.empty()) {
+  const Bytes streamed = lane_.payload_space();
+  if (const Bytes space = streamed.empty() ? inbound_.payload_space() : streamed; !space.empty()) {
     const auto copy = [&] { return link_->read(space); };
     const std::size_t bytes = space.size() > bulk_bytes ? lock.unlocked(copy) : copy();
     if (bytes == 0 || !live()) return 0;
     ++traffic_;
-    inbound_.on_payload(bytes);
+    if (streamed.empty()) {
+      inbound_.on_payload(bytes);
+    } else {
+      lane_.on_payload(bytes);
+    }
     return bytes;
   }
   const FrameReader::Step step = reader_.read_from(*link_);
@@ -138,7 +153,8 @@ std::size_t Session::read_step(Lock& lock) {
 }
 
 bool Session::on_frame(const FrameHeader& header, ByteReader& body) {
-  const bool carries_payload = header.type == FrameType::message || header.type == FrameType::data;
+  const bool carries_payload = header.type == FrameType::message ||
+                               header.type == FrameType::data || header.type == FrameType::stream;
   if (header.payload_bytes != 0 && !carries_payload) return false;
   if (header.type != FrameType::heartbeat) ++traffic_;
   switch (header.type) {
@@ -156,6 +172,10 @@ bool Session::on_frame(const FrameHeader& header, ByteReader& body) {
     case FrameType::want:
     case FrameType::unwant:
       return outbound_.on_frame(header.type, body);
+    case FrameType::gate:
+    case FrameType::room:
+    case FrameType::stream:
+      return lane_.on_frame(header, body);
     case FrameType::heartbeat:
       return true;
     case FrameType::channel:
@@ -183,6 +203,7 @@ bool Session::on_frame(const FrameHeader& header, ByteReader& body) {
 
 void Session::flush(Lock& lock, const Backlog& leftovers) {
   if (!live()) return;
+  lane_.let_go(reading_, writing_);
   inbound_.settle(leftovers);
   outbound_.settle();
   write(lock);
@@ -191,7 +212,9 @@ void Session::flush(Lock& lock, const Backlog& leftovers) {
 
 bool Session::load_batch() {
   if (farewell_ == Farewell::said) return false;
-  if (farewell_ < Farewell::queued && outbound_.load(writer_)) {
+  lane_next_ = !lane_next_;
+  if (farewell_ < Farewell::queued &&
+      ((lane_next_ && lane_.load(writer_)) || outbound_.load(writer_) || lane_.load(writer_))) {
     ++traffic_;
     return true;
   }
@@ -224,12 +247,15 @@ void Session::write(Lock& lock) {
       if (bytes == 0 || !live()) break;
       traffic_ += bulk ? 1 : 0;
       spent += std::max(bytes, step_cost);
-      if (writer_.batch_bytes() == 0) outbound_.on_written();
+      if (writer_.batch_bytes() != 0) continue;
+      outbound_.on_written();
+      lane_.on_written();
     }
   } catch (const std::exception& failure) {
     end(error(Errc::resource_exhausted, "cannot write to rank ", rank_, ": ", failure.what()));
   }
   writing_ = false;
+  lane_.let_go(reading_, writing_);
   if (ended()) release_if_idle();
 }
 

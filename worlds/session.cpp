@@ -255,6 +255,8 @@ void Session::end(Error error) {
   channels_.abort();
   inbound_.end();
   outbound_.end();
+  lane_.close();
+  lane_.let_go(reading_, writing_);
   slot_->on_session_ended(self);
   release_if_idle();
 }

@@ -16,6 +16,7 @@
 #include "worlds/channels.hpp"
 #include "worlds/context.hpp"
 #include "worlds/inbound.hpp"
+#include "worlds/lane.hpp"
 #include "worlds/outbound.hpp"
 
 namespace manyworld::detail {
@@ -84,6 +85,8 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
 
   /// For the operations' Works.
   Poll poll(const Operation& awaited);
+  /// For an operation that does not wait for the session's channels.
+  Poll poll_link(const Operation& awaited);
   void attend(const Operation& op, Pending& pending);
   void cancel(SendOp& op);
   void cancel(RecvOp& op);
@@ -166,6 +169,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   Tally& tally() noexcept;
   Inbound& inbound() noexcept { return inbound_; }
   Outbound& outbound() noexcept { return outbound_; }
+  Lane& lane() noexcept { return lane_; }
 
   Channels& channels() noexcept { return channels_; }
   Liveness& liveness() noexcept { return liveness_; }
@@ -185,6 +189,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   void wake_for_deadline(TimePoint deadline);
   void warn_of_crossed_offers(TimePoint now);
 
+  Poll poll(Lock& lock, const Operation& awaited);
   void on_ready();
   void on_timer();
   /// Reads a bounded amount, and stops early once `awaited` has ended.
@@ -213,6 +218,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   FrameWriter writer_;
   Inbound inbound_;
   Outbound outbound_;
+  Lane lane_{*this};
   Liveness liveness_;
   std::optional<Timer> timer_;
   TimePoint next_deadline_ = never;
@@ -220,6 +226,8 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   bool reading_ = false;
   bool writing_ = false;
   bool more_to_write_ = false;
+  /// Messages and collectives take turns on the link.
+  bool lane_next_ = false;
   int holds_ = 0;
   /// Grows whenever bytes other than heartbeats move.
   std::uint64_t traffic_ = 0;

@@ -27,6 +27,9 @@ enum class FrameType : std::uint32_t {
   roster,   ///< from the host
   evicted,  ///< reason
   goodbye,
+  gate,    ///< a note about collectives
+  room,    ///< epoch, bytes: that much more of the collectives' stream may come
+  stream,  ///< epoch; then the next part of the collectives' stream
 };
 
 struct FrameHeader {
@@ -64,6 +67,16 @@ class FrameWriter {
   /// Starts a batch with all that is queued, once the last batch is written.
   void load();
   void add_payload(ConstBytes part);
+  /// Copies what is left of the batch, so that its payload's memory is no longer read.
+  void copy_batch() {
+    ByteWriter copy;
+    for (const ConstBytes part : std::span(parts_).subspan(first_part_)) {
+      copy.put_raw(part.data(), part.size());
+    }
+    batch_ = std::move(copy);
+    parts_.assign(1, batch_.bytes());
+    first_part_ = 0;
+  }
   /// Zero when the batch is written.
   [[nodiscard]] std::size_t batch_bytes() const noexcept { return batch_bytes_; }
   /// Writes some of the batch. It touches nothing that `queue` does, so it needs no lock.

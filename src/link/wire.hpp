@@ -86,6 +86,8 @@ class ByteReader {
     return {reinterpret_cast<const char*>(field.data()), field.size()};
   }
 
+  ConstBytes rest() noexcept { return take(rest_.size()); }
+
   [[nodiscard]] std::size_t remaining() const noexcept { return rest_.size(); }
   [[nodiscard]] bool ok() const noexcept { return ok_; }
 

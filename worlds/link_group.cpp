@@ -1,0 +1,113 @@
+// The group that runs collectives over the sessions' own links.
+#include "worlds/link_group.hpp"
+
+#include "collective/over_links.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+template <class F>
+void for_each_session(const Circle& circle, F function) {
+  for (const std::shared_ptr<Session>& session : circle) {
+    if (session) function(*session);
+  }
+}
+
+/// Whoever waits for one transfer moves them all, since the peers wait for theirs.
+class CircleOp final : public LaneOp {
+ public:
+  CircleOp(Bytes memory, const Circle& circle) : LaneOp(memory), circle_(circle) {}
+
+ private:
+  Poll poll() override { return poll_all(circle_, *this); }
+  void attend() override { unpark_all(circle_); }
+
+  const Circle& circle_;
+};
+
+class LinkGroup final : public Group, public Wires {
+ public:
+  LinkGroup(std::shared_ptr<const Circle> circle, int rank, std::uint64_t epoch,
+            const Memory& memory)
+      : circle_(std::move(circle)), rank_(rank), epoch_(epoch), memory_(memory) {
+    for_each_session(*circle_, [&](Session& session) {
+      session.with_lock([&] { session.lane().open(epoch); });
+    });
+  }
+
+  void run(const GroupCall& call) override {
+    try {
+      run_over_wires(call, *this);
+    } catch (...) {
+      abort();
+      let_go();
+      throw;
+    }
+    let_go();
+  }
+
+  bool on_note(int /*rank*/, ByteReader& /*note*/) override { return false; }
+
+  void abort() override {
+    for_each_session(*circle_,
+                     [](Session& session) { session.with_lock([&] { session.lane().close(); }); });
+  }
+
+ private:
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int size() const override { return static_cast<int>(circle_->size()); }
+  Work<void> send(int peer, Bytes bytes) override { return start(&Lane::send, peer, bytes); }
+  Work<void> receive(int peer, Bytes bytes) override { return start(&Lane::receive, peer, bytes); }
+
+  Bytes scratch(std::size_t bytes) override {
+    scratch_ = memory_.on_host(std::array{static_cast<std::int64_t>(bytes)}, uint8);
+    return scratch_.bytes();
+  }
+
+  Work<void> start(void (Lane::*post)(std::uint64_t, LaneOp&), int peer, Bytes bytes) {
+    Session* session = (*circle_)[static_cast<std::size_t>(peer)].get();
+    if (session == nullptr) throw_error(Errc::peer_lost, "rank ", peer, " is gone");
+    auto& op = *new CircleOp(bytes, *circle_);
+    Work<void> work(&op);
+    while (!started_.empty() && started_.front()->ended()) started_.pop_front();
+    started_.emplace_back(op);
+    session->with_lock([&] { (session->lane().*post)(epoch_, op); });
+    return work;
+  }
+
+  void let_go() {
+    for (const Ref<LaneOp>& op : started_) op->wait_for(Duration::max());
+    started_.clear();
+    scratch_ = {};
+  }
+
+  const std::shared_ptr<const Circle> circle_;
+  const int rank_;
+  const std::uint64_t epoch_;
+  const Memory& memory_;
+  /// These belong to the worker that is in `run`.
+  std::deque<Ref<LaneOp>> started_;
+  Tensor scratch_;
+};
+
+}  // namespace
+
+Poll poll_all(const Circle& circle, const Operation& awaited) {
+  Poll outcome = Poll::pointless;
+  for_each_session(circle, [&](Session& session) {
+    const Poll own = session.poll_link(awaited);
+    if (own != Poll::pointless && outcome != Poll::progressed) outcome = own;
+  });
+  return outcome;
+}
+
+void unpark_all(const Circle& circle) {
+  for_each_session(circle, [](Session& session) { session.unpark(); });
+}
+
+std::shared_ptr<Group> make_link_group(std::shared_ptr<const Circle> circle, int rank,
+                                       std::uint64_t epoch, const Memory& memory) {
+  return std::make_shared<LinkGroup>(std::move(circle), rank, epoch, memory);
+}
+
+}  // namespace manyworld::detail
