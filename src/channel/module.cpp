@@ -4,7 +4,10 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
+#include <mutex>
 
+#include "channel/own_symbols.hpp"
+#include "core/process.hpp"
 #include "core/text.hpp"
 
 namespace manyworld::detail {
@@ -24,6 +27,18 @@ const std::string& library_folder() {
 }
 [[maybe_unused]] const std::string& folder_at_load = library_folder();
 
+/// A module has the name of its library's namespace.
+void bind_once(void* library, std::string_view name) {
+  struct Bound {
+    std::mutex mutex;
+    void* library = nullptr;
+  };
+  Bound& last = per_process<Bound>();
+  const std::lock_guard lock(last.mutex);
+  if (library != last.library) bind_own_symbols(library, name);
+  last.library = library;
+}
+
 }  // namespace
 
 const ChannelModule& load_channel_module(std::string_view name) {
@@ -39,6 +54,7 @@ const ChannelModule& load_channel_module(std::string_view name) {
                 " backend cannot be loaded: ", printable(why != nullptr ? why : path), "; install ",
                 name, " and build Manyworld with it, or choose the backend auto");
   }
+  bind_once(library, name);
   const auto& module = *static_cast<const ChannelModule*>(symbol);
   if (module.version != ChannelModule::current_version) {
     throw_error(Errc::unavailable, quoted(path), " belongs to another release of Manyworld");

@@ -83,6 +83,11 @@ void destroy(const TensorHeader* header) noexcept {
   ::operator delete(body);
 }
 
+// For manyworld/torch.hpp, which declares it. A defined tensor's shape lies right after its body.
+MANYWORLD_API const std::shared_ptr<void>& owner_of(const Tensor& tensor) noexcept {
+  return (reinterpret_cast<const TensorBody*>(tensor.shape().data()) - 1)->owner;
+}
+
 Tensor allocate_tensor(Dims shape, DType dtype, BufferPool* pool) {
   const Extent extent = checked_extent(shape, dtype);
   if (extent.nbytes < BufferPool::smallest) {
