@@ -20,12 +20,9 @@
 namespace manyworld::detail {
 namespace {
 
-using namespace std::chrono_literals;
 using Buffer = gloo::transport::UnboundBuffer;
 
-constexpr std::chrono::milliseconds no_deadline = 24h * 365;
 /// Each chunk that arrives tells the watchdog that the transfer is alive.
-constexpr std::size_t chunk_bytes = std::size_t{4} << 20U;
 constexpr std::size_t chunks_in_flight = 4;
 
 class GlooChannel final : public ThreadedChannel {
@@ -76,8 +73,7 @@ class GlooChannel final : public ThreadedChannel {
     Guard lock(mutex);
     unlocked(lock, [&] {
       context_ = devices_->at(setup.local_host)->createContext(1 - peer(), 2);
-      context_->setTimeout(std::chrono::ceil<std::chrono::milliseconds>(
-          std::min<Duration>(setup.timeout, no_deadline)));
+      context_->setTimeout(gloo_timeout(setup.timeout));
       const std::vector<char> address = context_->createPair(peer())->address().bytes();
       tell(std::string_view(address.data(), address.size()));
     });
@@ -125,7 +121,7 @@ class GlooChannel final : public ThreadedChannel {
     for (std::span<std::byte> piece : transfer.pieces) {
       while (!piece.empty()) {
         if (posted.size() == chunks_in_flight && !finish_oldest()) return false;
-        const std::size_t size = std::min(piece.size(), chunk_bytes);
+        const std::size_t size = std::min(piece.size(), gloo_chunk_bytes);
         Buffer& buffer = *posted.emplace_back(context_->createUnboundBuffer(piece.data(), size));
         if (direction == Direction::outgoing) {
           buffer.send(peer(), lane(direction).chunks++);
@@ -149,8 +145,8 @@ class GlooChannel final : public ThreadedChannel {
     };
     if (!show(&buffer)) return false;
     try {
-      const bool done = direction == Direction::outgoing ? buffer.waitSend(no_deadline)
-                                                         : buffer.waitRecv(no_deadline);
+      const bool done = direction == Direction::outgoing ? buffer.waitSend(gloo_no_deadline)
+                                                         : buffer.waitRecv(gloo_no_deadline);
       show(nullptr);
       return done;
     } catch (...) {

@@ -1,8 +1,10 @@
-// The channel over one Gloo pair.
+// The Gloo module's channel and group, and what they share.
 #pragma once
 
 #include <gloo/transport/device.h>
 
+#include <algorithm>
+#include <chrono>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -12,8 +14,18 @@
 
 namespace manyworld::detail {
 
+/// Gloo's waits get no real deadline, since its timeout also fires on healthy transfers.
+inline constexpr std::chrono::milliseconds gloo_no_deadline = std::chrono::hours(24) * 365;
+/// A buffer cannot be destroyed while Gloo copies to or from it, so none is larger than this.
+inline constexpr std::size_t gloo_chunk_bytes = std::size_t{4} << 20U;
+
+inline std::chrono::milliseconds gloo_timeout(Duration timeout) {
+  return std::chrono::ceil<std::chrono::milliseconds>(
+      std::min<Duration>(timeout, gloo_no_deadline));
+}
+
 /// A world's Gloo devices, one per local address. Each costs a thread, so it lives only as long as
-/// some channel uses it.
+/// some channel or group uses it.
 class GlooDevices {
  public:
   /// May block, and throws what Gloo throws.
@@ -26,5 +38,6 @@ class GlooDevices {
 
 std::shared_ptr<Channel> make_gloo_channel(ChannelSetup setup,
                                            std::shared_ptr<GlooDevices> devices);
+std::shared_ptr<Group> make_gloo_group(GroupSetup setup, std::shared_ptr<GlooDevices> devices);
 
 }  // namespace manyworld::detail

@@ -44,8 +44,8 @@ class GlooFactory final : public ChannelFactory {
   std::shared_ptr<Channel> open(ChannelSetup setup) override {
     return make_gloo_channel(std::move(setup), devices_);
   }
-  std::shared_ptr<Group> open_group(GroupSetup /*setup*/) override {
-    throw std::runtime_error("Gloo has no collectives yet");
+  std::shared_ptr<Group> open_group(GroupSetup setup) override {
+    return make_gloo_group(std::move(setup), devices_);
   }
 
  private:

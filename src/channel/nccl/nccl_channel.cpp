@@ -7,13 +7,12 @@
 //
 // The owner thread makes every NCCL call, the abort included, and no CUDA call that another world's
 // abort could hold up. The monitor thread makes those, and sees the kernels leave during the abort.
-#include <array>
-#include <atomic>
 #include <deque>
 #include <optional>
 #include <thread>
 
 #include "channel/gpu_channels.hpp"
+#include "channel/nccl/gpu_turn.hpp"
 #include "channel/nccl/nccl_library.hpp"
 #include "channel/threaded_channel.hpp"
 #include "core/time.hpp"
@@ -29,15 +28,6 @@ constexpr std::size_t max_round_bytes = std::size_t{64} << 20U;
 constexpr std::size_t max_round_segments = 32;
 constexpr std::size_t max_rounds_in_flight = 4;
 constexpr std::size_t scratch_bytes = 256;
-
-/// Streams share a few hardware queues, where one world's waiting kernel can block another's.
-constexpr int max_busy_channels = 8;
-/// After this a channel goes ahead anyway, since the busy ones may stream for ever or be frozen.
-constexpr Duration max_wait_for_room = 5ms;
-std::atomic<int>& busy_channels(const Gpu& gpu) {
-  using Counts = std::array<std::atomic<int>, 64>;
-  return per_process<Counts>()[static_cast<std::size_t>(gpu.device().index) % 64];
-}
 
 enum class NoteKind : std::uint8_t { ready, id, propose, go, confirm };
 
@@ -83,7 +73,7 @@ std::size_t round_share(const std::deque<Segment>& lane) {
 class NcclChannel final : public ThreadedChannel {
  public:
   NcclChannel(ChannelSetup channel_setup, const Gpu& gpu)
-      : ThreadedChannel(std::move(channel_setup)), gpu_(gpu) {
+      : ThreadedChannel(std::move(channel_setup)), gpu_(gpu), turn_(gpu) {
     const std::lock_guard lock(mutex);
     spawn([this] { own(); });
   }
@@ -114,12 +104,8 @@ class NcclChannel final : public ThreadedChannel {
     switch (note.get<NoteKind>()) {
       case NoteKind::ready:
         return !std::exchange(peer_ready_, true);
-      case NoteKind::id: {
-        const std::string_view id = note.text();
-        if (id_ || id.size() != sizeof(ncclUniqueId)) return false;
-        std::memcpy(&id_.emplace(), id.data(), id.size());
-        return true;
-      }
+      case NoteKind::id:
+        return read_nccl_id(note.text(), id_);
       case NoteKind::propose:
         if (setup.lower_rank || plan_) return false;
         plan_ = Plan{note.get<std::uint32_t>(), note.get<std::uint32_t>()};
@@ -154,7 +140,7 @@ class NcclChannel final : public ThreadedChannel {
     }
     // An abort waits for the GPU's kernels and holds up other worlds' launches meanwhile. One that
     // has no kernel to free does that waiting beforehand.
-    if (connected_ && in_stream_ == 0) unlocked(lock, [&] { gpu_.synchronize(); });
+    if (connected_ && turn_.idle()) unlocked(lock, [&] { gpu_.synchronize(); });
     unlocked(lock, [&] { comm_.reset(); });
     // A launch that never settled may or may not have put a kernel in the stream. Now it has, or
     // not.
@@ -206,14 +192,6 @@ class NcclChannel final : public ThreadedChannel {
     }
   }
 
-  bool gpu_has_room() {
-    const bool free = in_stream_ != 0 || busy_channels(gpu_) < max_busy_channels;
-    if (!free) crowded_since_ = std::min(crowded_since_, Clock::now());
-    if (!free && Clock::now() - crowded_since_ < max_wait_for_room) return false;
-    crowded_since_ = never;
-    return true;
-  }
-
   bool start_round(Guard& lock) {
     if (std::exchange(go_, false)) {
       launch(lock, *std::exchange(plan_, {}));
@@ -222,7 +200,7 @@ class NcclChannel final : public ThreadedChannel {
     if (rounds_.size() >= (connected_ ? max_rounds_in_flight : 1)) return false;
     if (setup.lower_rank) {
       const Plan plan = connected_ ? Plan{round_share(sends_), round_share(receives_)} : Plan{1, 1};
-      if (plan_ || plan.sends + plan.receives == 0 || !gpu_has_room()) return false;
+      if (plan_ || plan.sends + plan.receives == 0 || !turn_.may_launch()) return false;
       plan_ = plan;
       unlocked(lock, [&] {
         tell(NoteKind::propose, static_cast<std::uint32_t>(plan.receives),
@@ -231,7 +209,7 @@ class NcclChannel final : public ThreadedChannel {
       return true;
     }
     if (!plan_ || plan_->sends > sends_.size() || plan_->receives > receives_.size()) return false;
-    if (!gpu_has_room()) return false;
+    if (!turn_.may_launch()) return false;
     const Plan plan = *std::exchange(plan_, {});
     unlocked(lock, [&] { tell(NoteKind::go); });
     launch(lock, plan);
@@ -249,7 +227,7 @@ class NcclChannel final : public ThreadedChannel {
     Round& round = rounds_.emplace_back(
         Round{take(sends_, plan.sends), take(receives_, plan.receives), !connected_});
     if (!round.opening) start_using_memory();
-    if (in_stream_++ == 0) ++busy_channels(gpu_);
+    turn_.kernel_entered();
     const bool called = unlocked(lock, [&] {
       comm_->exchange(memory_of(round.sends), memory_of(round.receives), setup.lower_rank ? 1 : 0,
                       stream_->get());
@@ -347,7 +325,7 @@ class NcclChannel final : public ThreadedChannel {
     const bool opening = oldest.round->opening;
     oldest.round->stage = Stage::left_stream;
     watched_.pop_front();
-    if (--in_stream_ == 0) --busy_channels(gpu_);
+    turn_.kernel_left();
     changed.notify_all();
     if (!opening) stop_using_memory(lock);
     return true;
@@ -362,6 +340,7 @@ class NcclChannel final : public ThreadedChannel {
   std::shared_ptr<void> scratch_;
   std::optional<OwnStream> stream_;
   std::optional<NcclComm> comm_;
+  GpuTurn turn_;
 
   bool peer_ready_ = false;
   std::optional<ncclUniqueId> id_;
@@ -371,12 +350,10 @@ class NcclChannel final : public ThreadedChannel {
   /// The round that has been proposed, from this side's point of view.
   std::optional<Plan> plan_;
   bool go_ = false;
-  TimePoint crowded_since_ = never;
   std::size_t confirmed_ = 0;
 
   std::deque<Round> rounds_;
   std::deque<Watched> watched_;
-  std::size_t in_stream_ = 0;
   bool monitoring_ = false;
 };
 

@@ -1,12 +1,218 @@
-// The group over one NCCL communicator.
+// The group over one NCCL communicator of all ranks.
+//
+// As in the channel, the owner thread makes every NCCL call, the abort included, and no CUDA call
+// that another world's abort could hold up. The thread in `run` makes those, and so sees the kernel
+// leave its stream long before the abort returns.
+#include <set>
+#include <thread>
+
 #include "channel/gpu_channels.hpp"
-#include "core/text.hpp"
+#include "channel/nccl/gpu_turn.hpp"
+#include "channel/nccl/nccl_calls.hpp"
+#include "channel/threaded_group.hpp"
 
 namespace manyworld::detail {
+namespace {
 
-bool nccl_has(const GroupCall& /*call*/) { return false; }
-std::shared_ptr<Group> make_nccl_group(GroupSetup /*setup*/, const Gpu& /*gpu*/) {
-  throw_error(Errc::unavailable, "NCCL has no collectives yet");
+using namespace std::chrono_literals;
+
+/// An init of many GPUs takes longer than a world's timeout. A lost rank ends it sooner.
+constexpr Duration least_connect_limit = 30s;
+/// A launch that settles can be watched, and its memory let go long before the abort returns.
+constexpr Duration launch_grace = 5ms;
+/// For this long a thread yields rather than sleeps, which would add a wake-up to each hand-off.
+constexpr Duration spin_time = 500us;
+
+enum class NoteKind : std::uint8_t { ready, id };
+
+class NcclGroup final : public ThreadedGroup {
+ public:
+  NcclGroup(GroupSetup group_setup, const Gpu& gpu)
+      : ThreadedGroup(std::move(group_setup)), gpu_(gpu), turn_(gpu) {}
+  NcclGroup(const NcclGroup&) = delete;
+  NcclGroup& operator=(const NcclGroup&) = delete;
+  ~NcclGroup() override { join_worker(); }
+
+  void run(const GroupCall& call) override {
+    Guard lock(mutex);
+    check();
+    if (stage_ == Stage::unconnected) connect(lock);
+    while (!turn_.may_launch() && !failed()) changed.wait_for(lock, 200us);
+    call_ = &call;
+    enter(Stage::posted);
+    poll(lock, [&] { return stage_ == Stage::launched || (failed() && stage_ == Stage::posted); });
+    if (stage_ == Stage::launched) {
+      unlocked(lock, [&] { see_off_kernel(); });
+      turn_.kernel_left();
+      enter(Stage::left_stream);
+      poll(lock, [&] { return stage_ == Stage::idle || failed(); });
+    }
+    call_ = nullptr;
+    // An aborted kernel leaves its stream with success.
+    check();
+  }
+
+  bool on_note(int rank, ByteReader& note) override {
+    const std::lock_guard lock(mutex);
+    changed.notify_all();
+    switch (note.get<NoteKind>()) {
+      case NoteKind::ready:
+        return note.ok() && setup.rank == 0 && is_peer(rank) && ready_.insert(rank).second;
+      case NoteKind::id:
+        return rank == 0 && is_peer(rank) && read_nccl_id(note.text(), id_);
+    }
+    return false;
+  }
+
+ private:
+  /// `run` moves on from `idle` and `launched`, and the owner from the others.
+  enum class Stage { unconnected, idle, posted, launching, launched, left_stream };
+
+  void enter(Stage stage) {
+    stage_ = stage;
+    changed.notify_all();
+  }
+
+  /// One step of a wait that began at `start`, which also ends with any change.
+  void pause(Guard& lock, TimePoint start, Duration nap) {
+    if (Clock::now() - start < spin_time) {
+      unlocked(lock, std::this_thread::yield);
+    } else {
+      changed.wait_for(lock, nap);
+    }
+  }
+
+  // The thread in `run`.
+
+  template <class Condition>
+  void poll(Guard& lock, Condition condition) {
+    for (const TimePoint start = Clock::now(); !condition();) pause(lock, start, 1s);
+  }
+
+  void connect(Guard& lock) {
+    spawn([this](Guard& owner_lock) { own(owner_lock); });
+    await(lock, [&] { return stream_ready_; });
+    if (setup.rank != 0) {
+      unlocked(lock, [&] { tell(0, NoteKind::ready); });
+    } else {
+      await(lock, [&] { return std::ssize(ready_) == setup.size - 1; });
+      share_id(lock);
+    }
+    await(lock, [&] { return stage_ == Stage::idle; });
+  }
+
+  void share_id(Guard& lock) {
+    ncclUniqueId id{};
+    unlocked(lock, [&] {
+      id = NcclComm::make_id();
+      for (int rank = 1; rank < setup.size; ++rank) {
+        tell(rank, NoteKind::id, std::string_view(id.internal, sizeof id.internal));
+      }
+    });
+    id_ = id;
+    changed.notify_all();
+  }
+
+  /// Whether it returns or throws, the stream runs nothing any more.
+  void see_off_kernel() const {
+    const CurrentGpu current(gpu_);
+    // The stream's own wait, which may spin, is left for when there is no event.
+    stream_->run([&] {
+      const CudaEvent event(gpu_, stream_->get());
+      for (const TimePoint start = Clock::now(); !event.fired(); std::this_thread::yield()) {
+        if (Clock::now() - start >= spin_time) return event.wait();
+      }
+    });
+  }
+
+  // The owner thread.
+
+  void own(Guard& lock) {
+    std::optional<CurrentGpu> current;
+    stream_ready_ = unlocked(lock, [&] {
+      stream_.emplace(gpu_);
+      current.emplace(gpu_);
+      comm_.emplace();
+    });
+    changed.notify_all();
+    const bool connected = init(lock);
+    if (connected) enter(Stage::idle);
+    while (connected && !failed()) {
+      if (stage_ == Stage::posted) {
+        serve(lock);
+      } else {
+        changed.wait(lock);
+      }
+    }
+    // An abort waits for the GPU's kernels and holds up other worlds' launches meanwhile. One that
+    // has no kernel to free does that waiting beforehand.
+    if (connected && turn_.idle()) unlocked(lock, [&] { gpu_.synchronize(); });
+    unlocked(lock, [&] { comm_.reset(); });
+    // A launch that never settled may or may not have put a kernel in the stream. Now it has, or
+    // not.
+    if (stage_ == Stage::launching) enter(Stage::launched);
+  }
+
+  bool init(Guard& lock) {
+    changed.wait(lock, [&] { return failed() || id_; });
+    if (failed() || !id_) return false;
+    const ncclUniqueId id = *id_;
+    const Duration limit = std::max(setup.timeout, least_connect_limit);
+    return unlocked(lock, [&] { comm_->start(id, setup.rank, setup.size, false); }) &&
+           settle(lock, 0ms, later(Clock::now(), limit));
+  }
+
+  void serve(Guard& lock) {
+    stage_ = Stage::launching;
+    turn_.kernel_entered();
+    if (!unlocked(lock, [&] { launch_on_nccl(*comm_, *call_, setup.rank, stream_->get()); }) ||
+        !settle(lock, launch_grace, never)) {
+      return;
+    }
+    enter(Stage::launched);
+    // The last poll starts after the kernel has left, so it sees any error that ended the kernel.
+    for (const TimePoint start = Clock::now(); !failed();) {
+      const bool left = stage_ == Stage::left_stream;
+      if (!unlocked(lock, [&] { comm_->settled(); })) return;
+      if (left) return enter(Stage::idle);
+      if (stage_ == Stage::launched && !failed()) pause(lock, start, 1ms);
+    }
+  }
+
+  /// Polls until the last call has finished. After a failure it goes on for `grace` at most.
+  bool settle(Guard& lock, Duration grace, TimePoint deadline) {
+    const TimePoint start = Clock::now();
+    TimePoint give_up = never;
+    bool settled = false;
+    const auto ask = [&] {
+      settled = comm_->settled();
+      if (settled || Clock::now() < deadline) return;
+      throw_error(Errc::timeout, "NCCL did not connect the ranks; NCCL_DEBUG=WARN shows why");
+    };
+    while (unlocked(lock, ask) && !settled) {
+      if (failed()) give_up = std::min(give_up, Clock::now() + grace);
+      if (Clock::now() >= give_up) break;
+      pause(lock, start, 200us);
+    }
+    return settled;
+  }
+
+  const Gpu& gpu_;
+  std::optional<OwnStream> stream_;
+  std::optional<NcclComm> comm_;
+  GpuTurn turn_;
+
+  bool stream_ready_ = false;
+  std::set<int> ready_;
+  std::optional<ncclUniqueId> id_;
+  Stage stage_ = Stage::unconnected;
+  const GroupCall* call_ = nullptr;
+};
+
+}  // namespace
+
+std::shared_ptr<Group> make_nccl_group(GroupSetup setup, const Gpu& gpu) {
+  return std::make_shared<NcclGroup>(std::move(setup), gpu);
 }
 
 }  // namespace manyworld::detail

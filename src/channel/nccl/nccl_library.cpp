@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdlib>
+#include <cstring>
 #include <thread>
 
 #include "channel/gpu_channels.hpp"
@@ -83,6 +84,12 @@ void warm_up_nccl(const Gpu& gpu) {
   comm.destroy();
 }
 
+bool read_nccl_id(std::string_view text, std::optional<ncclUniqueId>& id) {
+  if (id || text.size() != sizeof(ncclUniqueId)) return false;
+  std::memcpy(&id.emplace(), text.data(), text.size());
+  return true;
+}
+
 NcclComm::~NcclComm() {
   if (comm_ != nullptr) Nccl::get().abort(comm_);
 }
@@ -98,22 +105,24 @@ void NcclComm::start(const ncclUniqueId& id, int rank, int size, bool blocking) 
   check(Nccl::get().init_rank(&comm_, size, id, rank, &config), "make a communicator");
 }
 
-void NcclComm::exchange(Buffers sends, Buffers receives, int peer, CUstream stream) {
+void NcclComm::launch(CUstream stream, const std::function<void(NcclBatch&)>& fill) {
   const Nccl& nccl = Nccl::get();
   check(nccl.group_start(), "start a group");
-  ncclResult_t first_failure = ncclSuccess;
-  const auto note = [&](ncclResult_t result) {
-    if (first_failure == ncclSuccess && result != ncclInProgress) first_failure = result;
-  };
-  for (const auto buffer : sends) {
-    note(nccl.send(buffer.data(), buffer.size(), ncclUint8, peer, comm_, stream));
-  }
-  for (const auto buffer : receives) {
-    note(nccl.recv(buffer.data(), buffer.size(), ncclUint8, peer, comm_, stream));
-  }
+  NcclBatch batch(comm_, stream);
+  fill(batch);
   // The group belongs to the thread, so it is closed even after a failure.
-  note(nccl.group_end());
-  check(first_failure, "launch a transfer");
+  batch.note(nccl.group_end());
+  check(batch.first_failure(), "launch a transfer");
+}
+
+void NcclComm::exchange(Buffers sends, Buffers receives, int peer, CUstream stream) {
+  const Nccl& nccl = Nccl::get();
+  launch(stream, [&](NcclBatch& batch) {
+    for (const auto buffer : sends)
+      batch.add(nccl.send, buffer.data(), buffer.size(), ncclUint8, peer);
+    for (const auto buffer : receives)
+      batch.add(nccl.recv, buffer.data(), buffer.size(), ncclUint8, peer);
+  });
 }
 
 bool NcclComm::settled() {

@@ -3,7 +3,10 @@
 
 #include <nccl.h>
 
+#include <functional>
+#include <optional>
 #include <span>
+#include <string_view>
 
 #include "gpu/cuda/driver.hpp"
 
@@ -22,14 +25,42 @@ struct Nccl {
   MANYWORLD_IMPORT(group_end, ncclGroupEnd);
   MANYWORLD_IMPORT(send, ncclSend);
   MANYWORLD_IMPORT(recv, ncclRecv);
+  MANYWORLD_IMPORT(broadcast, ncclBroadcast);
+  MANYWORLD_IMPORT(reduce, ncclReduce);
+  MANYWORLD_IMPORT(all_reduce, ncclAllReduce);
   MANYWORLD_IMPORT(abort, ncclCommAbort);
   MANYWORLD_IMPORT(destroy, ncclCommDestroy);
   MANYWORLD_IMPORT(error_string, ncclGetErrorString);
   MANYWORLD_IMPORT(last_error, ncclGetLastError);
 };
 
+/// Takes the id from a peer's note. False if it is no id, or if `id` is set already.
+bool read_nccl_id(std::string_view text, std::optional<ncclUniqueId>& id);
+
+/// The calls of one NCCL group.
+class NcclBatch {
+ public:
+  NcclBatch(ncclComm_t comm, CUstream stream) : comm_(comm), stream_(stream) {}
+
+  /// Calls `function` with the arguments, the communicator and the stream.
+  template <class Function, class... Arguments>
+  void add(Function function, Arguments... arguments) noexcept {
+    note(function(arguments..., comm_, stream_));
+  }
+  void note(ncclResult_t result) noexcept {
+    if (first_failure_ == ncclSuccess && result != ncclInProgress) first_failure_ = result;
+  }
+  [[nodiscard]] ncclResult_t first_failure() const noexcept { return first_failure_; }
+
+ private:
+  ncclComm_t comm_;
+  CUstream stream_;
+  ncclResult_t first_failure_ = ncclSuccess;
+};
+
 /// One thread makes all its calls, the destructor included, with the GPU current. After `start` and
-/// after `exchange`, nothing else may be called, and the stream may not be used, until `settled`.
+/// after `launch` or `exchange`, nothing else may be called, and the stream may not be used, until
+/// `settled`.
 class NcclComm {
  public:
   using Buffers = std::span<const std::span<std::byte>>;
@@ -45,6 +76,8 @@ class NcclComm {
   static ncclUniqueId make_id();
 
   void start(const ncclUniqueId& id, int rank, int size, bool blocking);
+  /// Launches what `fill` adds, as one group. `fill` must not throw.
+  void launch(CUstream stream, const std::function<void(NcclBatch&)>& fill);
   /// As one group, since sends that cross would otherwise wait for each other.
   void exchange(Buffers sends, Buffers receives, int peer, CUstream stream);
   /// False while a call is still in progress. Throws if the communicator has failed.

@@ -1,0 +1,75 @@
+// The group over one Gloo context, which is never used again once a call has failed.
+//
+// A connect cannot be interrupted, so it has a worker of its own, which `run` does not wait for
+// after an abort. That worker ends within the timeout.
+#include <map>
+
+#include "channel/gloo/gloo_calls.hpp"
+#include "channel/gloo/gloo_channel.hpp"
+#include "channel/threaded_group.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+class GlooGroup final : public ThreadedGroup {
+ public:
+  GlooGroup(GroupSetup group_setup, std::shared_ptr<GlooDevices> devices)
+      : ThreadedGroup(std::move(group_setup)), devices_(std::move(devices)) {}
+  GlooGroup(const GlooGroup&) = delete;
+  GlooGroup& operator=(const GlooGroup&) = delete;
+  ~GlooGroup() override { join_worker(); }
+
+  void run(const GroupCall& call) override {
+    Guard lock(mutex);
+    check();
+    if (!mesh_) connect(lock);
+    unlocked(lock, [&] { run_on_gloo(mesh_, call); });
+    check();
+  }
+
+  bool on_note(int rank, ByteReader& note) override {
+    const std::lock_guard lock(mutex);
+    const std::string_view address = note.text();
+    changed.notify_all();
+    return is_peer(rank) && note.ok() && addresses_.emplace(rank, address).second;
+  }
+
+ private:
+  void interrupt() override {
+    if (mesh_) mesh_->interrupt();
+  }
+
+  void connect(Guard& lock) {
+    std::shared_ptr<Mesh> mesh;
+    unlocked(lock, [&] {
+      mesh = std::make_shared<Mesh>(*devices_->at(setup.local_host), setup.rank, setup.size,
+                                    gloo_timeout(setup.timeout));
+      for (int rank = 0; rank < setup.size; ++rank) {
+        if (is_peer(rank)) tell(rank, mesh->address_for(rank));
+      }
+    });
+    mesh_ = std::move(mesh);
+    await(lock, [&] { return std::ssize(addresses_) == setup.size - 1; });
+    spawn([this](Guard& worker_lock) {
+      // Every rank goes in the order of ranks, so the waits form no cycle.
+      for (const auto& entry : addresses_) {
+        if (!failed()) unlocked(worker_lock, [&] { mesh_->connect(entry.first, entry.second); });
+      }
+      connected_ = true;
+    });
+    await(lock, [&] { return connected_; });
+  }
+
+  const std::shared_ptr<GlooDevices> devices_;
+  std::map<int, std::string> addresses_;
+  std::shared_ptr<Mesh> mesh_;
+  bool connected_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<Group> make_gloo_group(GroupSetup setup, std::shared_ptr<GlooDevices> devices) {
+  return std::make_shared<GlooGroup>(std::move(setup), std::move(devices));
+}
+
+}  // namespace manyworld::detail
