@@ -74,6 +74,10 @@ struct Side {
     check(receive());
     ASSERT_EQ(ncclGroupEnd(), ncclInProgress);
   }
+  ncclResult_t all_reduce() const {
+    return ncclAllReduce(reinterpret_cast<void*>(out), reinterpret_cast<void*>(in), size, ncclUint8,
+                         ncclSum, comm, stream);
+  }
   [[nodiscard]] ncclResult_t state() const {
     ncclResult_t result = ncclSuccess;
     check(ncclCommGetAsyncError(comm, &result));
@@ -272,6 +276,32 @@ TEST_F(Double, AnAbortedSenderMakesItsReceiverSucceedWithStaleBytes) {
   gpu_double_set("nccl_budget", -1);
   EXPECT_EQ(pair.b.received(7), size);
   EXPECT_EQ(pair.b.state(), ncclSuccess);
+}
+
+TEST_F(Double, TheFirstCollectiveNeedsEveryRank) {
+  const Pair pair;
+  EXPECT_EQ(pair.a.all_reduce(), ncclInProgress);
+  std::this_thread::sleep_for(moment);
+  EXPECT_EQ(pair.a.state(), ncclInProgress);
+  pair.b.all_reduce();
+  pair.settle();
+  EXPECT_EQ(pair.a.received(14), size);
+  EXPECT_EQ(pair.b.received(14), size);
+}
+
+TEST_F(Double, AnAbortedRankMakesTheOthersCollectiveSucceedWithAWrongResult) {
+  const Pair pair;
+  pair.b.fill(pair.b.out, 1);
+  gpu_double_set("nccl_budget", 0);
+  pair.a.all_reduce();
+  pair.b.all_reduce();
+  pair.settle();
+  until([] { return gpu_double_get("held") == 1; });
+  pair.b.abort();
+  gpu_double_set("nccl_budget", -1);
+  use_device(0);
+  EXPECT_LT(pair.a.received(8), size);
+  EXPECT_EQ(pair.a.state(), ncclSuccess);
 }
 
 TEST_F(Double, AKernelQueuedAtAbortStillRunsAndLeavesPartialData) {

@@ -5,7 +5,8 @@ add_library(manyworld_double_cuda SHARED
 target_link_libraries(manyworld_double_cuda PUBLIC manyworld_cuda_headers Threads::Threads)
 set_target_properties(manyworld_double_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 
-add_library(manyworld_double_nccl SHARED communicator.cpp fabric.cpp kernel.cpp nccl.cpp)
+add_library(manyworld_double_nccl SHARED
+  collective.cpp communicator.cpp fabric.cpp kernel.cpp nccl.cpp)
 target_link_libraries(manyworld_double_nccl PRIVATE manyworld_double_cuda)
 set_target_properties(manyworld_double_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2)
 

@@ -126,7 +126,8 @@ ncclResult_t Communicator::launch(Lock& lock, Batch batch) {
     if (!self_transfers_match(rank(), batch.transfers)) {
       return fail(ncclInvalidUsage, "a send to self and its receive do not match");
     }
-    const ncclResult_t result = connect(batch);
+    ncclResult_t result = batch.collectives.empty() ? ncclSuccess : connect_all();
+    if (result == ncclSuccess) result = connect(batch);
     if (result == ncclSuccess) enqueue(batch);
     return result;
   });
@@ -160,6 +161,21 @@ ncclResult_t Communicator::connect(const Batch& batch) {
   return ncclSuccess;
 }
 
+// The first collective connects the ring, which needs every rank.
+ncclResult_t Communicator::connect_all() {
+  Seat& mine = fabric_->seat(rank());
+  if (mine.in_ring) return ncclSuccess;
+  spend(Setting::connect_budget, 1, &fabric_->aborted());
+  if (fabric_->aborted()) return ncclInternalError;
+  mine.in_ring = true;
+  for (int peer = 0; peer < size(); ++peer) fabric_->ring(peer);
+  for (int peer = 0; peer < size(); ++peer) {
+    const Seat& theirs = fabric_->seat(peer);
+    if (!fabric_->await([&] { return theirs.in_ring.load(); })) return ncclInternalError;
+  }
+  return ncclSuccess;
+}
+
 void Communicator::enqueue(const Batch& batch) {
   Lock lock = lock_driver();
   wait(lock, [this] { return context_.blocked_aborts == 0; });
@@ -168,7 +184,9 @@ void Communicator::enqueue(const Batch& batch) {
   for (const auto& stream : batch.streams) after.push_back(stream->tail());
   count(Gauge::nccl_kernels, 1);
   last_kernel_ = batch.streams.front()->enqueue(
-      [fabric = fabric_, transfers = batch.transfers] {
+      [fabric = fabric_, transfers = batch.transfers, collectives = batch.collectives] {
+        for (const Collective& collective : collectives) run_collective(*fabric, collective);
+        count(Gauge::nccl_collectives, static_cast<std::int64_t>(collectives.size()));
         run_kernel(*fabric, transfers);
         count(Gauge::nccl_kernels, -1);
       },

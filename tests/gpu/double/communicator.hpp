@@ -7,13 +7,14 @@
 #include <thread>
 #include <vector>
 
-#include "kernel.hpp"
+#include "collective.hpp"
 
 namespace gpu_double {
 
 /// What the calls of one group have asked of one communicator.
 struct Batch {
   std::vector<Transfer> transfers;
+  std::vector<Collective> collectives;
   /// The kernel runs in the first, and holds up all of them.
   std::vector<std::shared_ptr<Stream>> streams;
 };
@@ -45,6 +46,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // These run on the job's thread, without the lock.
   ncclResult_t meet(const ncclUniqueId& id);
   ncclResult_t connect(const Batch& batch);
+  ncclResult_t connect_all();
   void enqueue(const Batch& batch);
 
   struct Connections {

@@ -37,8 +37,9 @@ constexpr std::array<Default, 13> defaults{{
     {"init_budget", -1},
     {"connect_budget", -1},
 }};
-constexpr std::array<std::string_view, 7> gauge_names{
-    "held", "streams", "events", "pinned_bytes", "communicators", "nccl_kernels", "nccl_bytes"};
+constexpr std::array<std::string_view, 8> gauge_names{
+    "held",          "streams",      "events",     "pinned_bytes",
+    "communicators", "nccl_kernels", "nccl_bytes", "nccl_collectives"};
 
 struct Control {
   Control() {

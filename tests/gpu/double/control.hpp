@@ -38,7 +38,16 @@ enum class Setting {
 std::int64_t setting(Setting which);
 
 /// Each is read by `gpu_double_get("<name>")`.
-enum class Gauge { held, streams, events, pinned_bytes, communicators, nccl_kernels, nccl_bytes };
+enum class Gauge {
+  held,
+  streams,
+  events,
+  pinned_bytes,
+  communicators,
+  nccl_kernels,
+  nccl_bytes,
+  nccl_collectives
+};
 void count(Gauge which, std::int64_t change);
 
 /// Takes `amount` from a budget, waiting until it has that much or `*aborted` is set. A negative

@@ -20,6 +20,8 @@ struct Seat {
   int max_ctas;
   int physical_device;
   std::size_t host;
+  /// Whether it has begun its first collective.
+  std::atomic<bool> in_ring;
   /// A futex that is bumped whenever something changes that this rank may be waiting for.
   std::atomic<std::uint32_t> bell;
 };

@@ -78,11 +78,13 @@ Region reachable_region(const void* buffer, std::size_t size, const Context& con
   return *region;
 }
 
-ncclResult_t add_transfer(bool sending, const void* buffer, std::size_t count, ncclDataType_t type,
-                          int peer, ncclComm_t handle, cudaStream_t stream_handle) {
+/// Checks what all calls have, and lets `add` put the call into the thread's group.
+ncclResult_t add_call(const char* name, ncclDataType_t type, int peer, ncclComm_t handle,
+                      cudaStream_t stream_handle,
+                      const std::function<void(Batch&, const Communicator&)>& add) {
   if (handle == nullptr) return fail(ncclInvalidArgument, "the communicator is null");
   const Lock lock = lock_driver();
-  const auto communicator = find_idle(handle, sending ? "ncclSend" : "ncclRecv");
+  const auto communicator = find_idle(handle, name);
   if (const ncclResult_t error = communicator->poll()) return error;
   if (size_of(type) == 0) return fail(ncclInvalidArgument, "invalid type");
   if (peer < 0 || peer >= communicator->size()) return fail(ncclInvalidArgument, "invalid peer");
@@ -90,13 +92,38 @@ ncclResult_t add_transfer(bool sending, const void* buffer, std::size_t count, n
   if (&stream->context() != &communicator->context()) {
     return fail(ncclUnhandledCudaError, "Cuda failure 'invalid resource handle'");
   }
-  const std::size_t size = count * size_of(type);
   Batch& batch = group().batches[handle];
-  batch.transfers.push_back(
-      {sending, peer,
-       reachable_region(buffer, size, stream->context(), sending ? Use::read : Use::write), size});
+  add(batch, *communicator);
   if (std::ranges::count(batch.streams, stream) == 0) batch.streams.push_back(stream);
   return ncclSuccess;
+}
+
+ncclResult_t add_transfer(bool sending, const void* buffer, std::size_t count, ncclDataType_t type,
+                          int peer, ncclComm_t handle, cudaStream_t stream) {
+  const auto add = [&](Batch& batch, const Communicator& communicator) {
+    const std::size_t size = count * size_of(type);
+    const Use use = sending ? Use::read : Use::write;
+    batch.transfers.push_back(
+        {sending, peer, reachable_region(buffer, size, communicator.context(), use), size});
+  };
+  return add_call(sending ? "ncclSend" : "ncclRecv", type, peer, handle, stream, add);
+}
+
+ncclResult_t add_collective(Collective call, const void* input, void* output, std::size_t count,
+                            ncclComm_t handle, cudaStream_t stream) {
+  if (call.op > ncclAvg) return fail(ncclInvalidArgument, "invalid reduction operation");
+  const auto add = [&](Batch& batch, const Communicator& communicator) {
+    const bool is_root = communicator.rank() == call.root;
+    call.size = count * size_of(call.type);
+    if (is_root || call.kind != Collective::Kind::broadcast) {
+      call.input = reachable_region(input, call.size, communicator.context(), Use::read);
+    }
+    if (is_root || call.kind != Collective::Kind::reduce) {
+      call.output = reachable_region(output, call.size, communicator.context(), Use::write);
+    }
+    batch.collectives.push_back(call);
+  };
+  return add_call("a collective", call.type, call.root, handle, stream, add);
 }
 
 /// Ends the group that a single call opens for itself.
@@ -203,6 +230,27 @@ ncclResult_t ncclRecv(void* buffer, size_t count, ncclDataType_t type, int peer,
                       cudaStream_t stream) {
   ncclGroupStart();
   return end_call(add_transfer(false, buffer, count, type, peer, handle, stream));
+}
+
+ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type,
+                           int root, ncclComm_t handle, cudaStream_t stream) {
+  ncclGroupStart();
+  return end_call(add_collective({Collective::Kind::broadcast, type, ncclSum, root}, input, output,
+                                 count, handle, stream));
+}
+
+ncclResult_t ncclReduce(const void* input, void* output, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t handle, cudaStream_t stream) {
+  ncclGroupStart();
+  return end_call(add_collective({Collective::Kind::reduce, type, op, root}, input, output, count,
+                                 handle, stream));
+}
+
+ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t handle, cudaStream_t stream) {
+  ncclGroupStart();
+  return end_call(add_collective({Collective::Kind::all_reduce, type, op}, input, output, count,
+                                 handle, stream));
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {
