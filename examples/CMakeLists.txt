@@ -3,10 +3,10 @@
 find_package(CLI11 REQUIRED)
 
 add_library(manyworld_demo STATIC
-  common/device.cpp common/launcher.cpp common/narrator.cpp common/options.cpp common/output.cpp
-  common/sender.cpp)
+  common/device.cpp common/launcher.cpp common/narrator.cpp common/options.cpp common/sender.cpp)
 target_include_directories(manyworld_demo PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(manyworld_demo PUBLIC manyworld::manyworld manyworld_gpu_tools manyworld_process
+                                            manyworld_text
                                      PRIVATE CLI11::CLI11)
 
 add_executable(single_world single_world.cpp)

@@ -1,13 +1,22 @@
-# Machinery that the demos, the benchmark and the tests share.
+# Machinery that the command, the demos, the benchmark and the tests share.
 
-add_library(manyworld_process STATIC process/child.cpp process/interrupts.cpp)
+add_library(manyworld_process STATIC
+  process/child.cpp process/descriptor.cpp process/fleet.cpp process/interrupts.cpp
+  process/output.cpp process/scratch.cpp)
 target_include_directories(manyworld_process PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(manyworld_process PUBLIC Threads::Threads)
 
+# The library does not export its text functions, and the tools must escape text just as it does.
+add_library(manyworld_text STATIC
+  text/arguments.cpp text/format.cpp ${PROJECT_SOURCE_DIR}/src/core/text.cpp)
+target_include_directories(manyworld_text PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+manyworld_expose_headers(manyworld_text PUBLIC core src/core)
+target_link_libraries(manyworld_text PUBLIC manyworld::manyworld)
+
 add_library(manyworld_chaos STATIC
-  chaos/ledger.cpp chaos/payload.cpp chaos/report.cpp chaos/schedule.cpp)
-target_include_directories(manyworld_chaos PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(manyworld_chaos PUBLIC manyworld::manyworld)
+  chaos/ledger.cpp chaos/network.cpp chaos/page.cpp chaos/payload.cpp chaos/report.cpp
+  chaos/schedule.cpp chaos/sighting.cpp chaos/summary.cpp chaos/timeline.cpp)
+target_link_libraries(manyworld_chaos PUBLIC manyworld_process manyworld_text)
 
 add_library(manyworld_gpu_tools STATIC gpu/memory_gauge.cpp gpu/placement.cpp)
 target_include_directories(manyworld_gpu_tools PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})

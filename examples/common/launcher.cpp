@@ -1,9 +1,6 @@
 // Sets up a demo's process, and starts and outlives its ranks.
 #include "common/launcher.hpp"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <csignal>
 #include <cstdlib>
 #include <map>
@@ -11,7 +8,9 @@
 
 #include "common/device.hpp"
 #include "common/output.hpp"
+#include "process/fleet.hpp"
 #include "process/interrupts.hpp"
+#include "text/format.hpp"
 
 namespace demo {
 namespace {
@@ -24,30 +23,12 @@ using Clock = std::chrono::steady_clock;
 /// How long after `--duration` a rank may take to leave before it is killed.
 constexpr auto grace = mw::default_leave_timeout + 5s;
 
-void prepare_process() {
-  // A closed standard stream's number would go to one of the library's sockets.
-  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
-    if (::fcntl(stream, F_GETFD) < 0) ::open("/dev/null", O_RDWR | O_CLOEXEC);
-  }
-  // A script's background job inherits SIGINT as ignored, and the first process of a container
-  // gets only the signals that it handles.
-  for (const int signal : {SIGINT, SIGTERM, SIGPIPE}) {
-    std::signal(signal, ::getpid() == 1 ? mw::tools::die_of : SIG_DFL);
-  }
-  std::signal(SIGCHLD, SIG_DFL);
-}
-
 std::vector<std::string> flags_for(int rank) {
   return {"--multihost", "--rank", std::to_string(rank)};
 }
 
 std::string restart_command(const Options& options, int rank) {
-  std::string command;
-  for (const std::string& word : options.command) {
-    const bool needs_quotes = word.find_first_of(" []*?") != std::string::npos;
-    command += needs_quotes ? "'" + word + "' " : word + " ";
-  }
-  return command + "--multihost --rank " + std::to_string(rank);
+  return mw::tools::format_command(options.command) + " --multihost --rank " + std::to_string(rank);
 }
 
 /// Killing ranks is what the demos are for, but a crash of their own is a failure.
@@ -58,41 +39,11 @@ bool is_failure(ExitStatus status) {
   return !status.success();
 }
 
-class Ranks {
- public:
-  Ranks() = default;
-  Ranks(const Ranks&) = delete;
-  Ranks& operator=(const Ranks&) = delete;
-  /// All are stopped before any is killed, so that none reports the others' deaths.
-  ~Ranks() {
-    for (auto& [rank, child] : running_) child.signal(SIGSTOP);
-  }
-
-  void add(int rank, Child child) { running_.emplace(rank, std::move(child)); }
-  [[nodiscard]] bool empty() const { return running_.empty(); }
-
-  void thaw() {
-    for (auto& [rank, child] : running_) child.thaw();
-  }
-
-  std::map<int, ExitStatus> take_ended() {
-    std::map<int, ExitStatus> ended;
-    for (auto& [rank, child] : running_) {
-      if (const std::optional<ExitStatus> status = child.wait_for(0s)) ended.emplace(rank, *status);
-    }
-    for (const auto& [rank, status] : ended) running_.erase(rank);
-    return ended;
-  }
-
- private:
-  std::map<int, Child> running_;
-};
-
 }  // namespace
 
 int run_main(Program program, int argc, char** argv, int (*run)(const Options&)) {
   try {
-    prepare_process();
+    mw::tools::prepare_process();
     std::variant<Options, int> parsed = parse_options(program, argc, argv);
     if (const int* status = std::get_if<int>(&parsed)) return *status;
     auto& options = std::get<Options>(parsed);
@@ -122,7 +73,7 @@ Child start_rank(const Options& options, int rank, const std::vector<std::string
 
 int launch_ranks(const Options& options) {
   const mw::tools::Interrupts interrupts;
-  Ranks ranks;
+  mw::tools::Fleet ranks;
   for (int rank = 0; rank < options.size; ++rank) {
     interrupts.check();
     ranks.add(rank, start_rank(options, rank, flags_for(rank)));
@@ -135,7 +86,7 @@ int launch_ranks(const Options& options) {
   bool failed = false;
   while (!ranks.empty()) {
     interrupts.check(50ms);
-    const std::map<int, ExitStatus> ended = ranks.take_ended();
+    const std::map<int, ExitStatus> ended = ranks.poll(0s);
     interrupts.check();  // Ctrl-C reaches the ranks too, and those deaths are no news.
     for (const auto& [rank, status] : ended) {
       if (status.signal == SIGPIPE) throw mw::tools::Interrupted(SIGPIPE);
@@ -147,7 +98,7 @@ int launch_ranks(const Options& options) {
                ". To restart it: " + restart_command(options, rank));
       }
     }
-    if (overdue(0s)) ranks.thaw();  // A frozen rank must wake to leave.
+    if (overdue(0s)) ranks.thaw_all();  // A frozen rank must wake to leave.
     if (overdue(grace) && !ranks.empty()) {
       throw std::runtime_error("some ranks did not leave after --duration, and were killed");
     }

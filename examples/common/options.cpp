@@ -6,19 +6,23 @@
 #include <CLI/Formatter.hpp>
 
 #include <algorithm>
-#include <charconv>
 #include <cstdint>
 #include <limits>
-#include <map>
 #include <random>
 #include <string_view>
 
 #include "common/output.hpp"
+#include "text/arguments.hpp"
 
 namespace demo {
 namespace {
 
-constexpr int usage_status = 2;
+using mw::tools::refuse;
+using mw::tools::to_duration;
+using mw::tools::to_integer;
+using mw::tools::to_number;
+using mw::tools::usage_status;
+
 constexpr int max_size = 4096;
 constexpr std::string_view world_prefix = "world";
 
@@ -36,50 +40,8 @@ struct Flags {
   std::vector<std::string> worlds;
 };
 
-[[noreturn]] void refuse(const std::string& flag, const std::string& text, const std::string& why) {
-  throw CLI::ValidationError(flag + " \"" + text + "\"", why);
-}
-
 void require(bool condition, const std::string& complaint) {
   if (!condition) throw CLI::ValidationError(complaint);
-}
-
-template <class Number>
-std::optional<Number> to_number(std::string_view text) {
-  Number number{};
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc{} || end != text.data() + text.size()) return std::nullopt;
-  return number;
-}
-
-int to_integer(const std::string& flag, const std::string& text, int low, int high) {
-  const std::optional<int> number = to_number<int>(text);
-  if (!number || *number < low || *number > high) {
-    refuse(flag, text,
-           std::string(number ? "out of range: " : "") + "give a whole number from " +
-               std::to_string(low) + " to " + std::to_string(high));
-  }
-  return *number;
-}
-
-mw::Duration to_duration(const std::string& flag, const std::string& text, const std::string& low) {
-  const std::optional<double> seconds = to_number<double>(text);
-  if (!seconds || !(seconds >= to_number<double>(low) && *seconds <= 1e8)) {
-    refuse(flag, text, "give a number of seconds from " + low + " to 1e8");
-  }
-  return std::chrono::round<mw::Duration>(std::chrono::duration<double>(*seconds));
-}
-
-std::size_t to_bytes(const std::string& text) {
-  const std::map<std::string, unsigned> shifts{{"", 0}, {"KiB", 10}, {"MiB", 20}, {"GiB", 30}};
-  constexpr std::uint64_t max_bytes = std::uint64_t{64} << 30U;
-  const std::size_t digits = std::min(text.find_first_not_of("0123456789"), text.size());
-  const std::uint64_t count = to_number<std::uint64_t>(text.substr(0, digits)).value_or(0);
-  const auto unit = shifts.find(text.substr(digits));
-  if (unit == shifts.end() || count == 0 || count > (max_bytes >> unit->second)) {
-    refuse("--bytes", text, "give a size from 1 to 64GiB, such as 4096, 64KiB or 4MiB");
-  }
-  return count << unit->second;
 }
 
 mw::Backend to_backend(const std::string& text) {
@@ -91,12 +53,9 @@ mw::Backend to_backend(const std::string& text) {
 }
 
 /// The library checks the rest of the address.
-std::string to_address(const std::string& host, int port) {
-  const auto colons = std::ranges::count(host, ':');
-  if (host.empty() || colons == 1 || host.find("]:") != std::string::npos) {
-    refuse("--addr", host, "give a host name or an IP address alone, and the port with --port");
-  }
-  const bool bare_ipv6 = colons > 1 && !host.starts_with('[');
+std::string to_address(const std::string& text, int port) {
+  const std::string host = mw::tools::to_host("--addr", text, "--port");
+  const bool bare_ipv6 = host.find(':') != std::string::npos && !host.starts_with('[');
   return (bare_ipv6 ? "[" + host + "]" : host) + ":" + std::to_string(port);
 }
 
@@ -204,7 +163,8 @@ Options to_options(Program program, const Flags& flags) {
   }
   options.interval =
       to_duration("--interval", flags.interval.value_or(flags.chaos ? "0.005" : "2"), "0");
-  options.bytes = to_bytes(flags.bytes.value_or(flags.chaos ? "256KiB" : "4"));
+  options.bytes =
+      mw::tools::to_bytes("--bytes", flags.bytes.value_or(flags.chaos ? "256KiB" : "4"));
   if (flags.duration || (flags.chaos && !flags.faults)) {
     options.duration = to_duration("--duration", flags.duration.value_or("10"), "0.001");
   }
@@ -241,6 +201,9 @@ std::variant<Options, int> parse_options(Program program, int argc, char** argv)
     return options;
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : usage_status;
+  } catch (const mw::tools::BadArgument& error) {
+    app.exit(CLI::ValidationError(error.what()));
+    return usage_status;
   }
 }
 

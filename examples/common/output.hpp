@@ -1,14 +1,11 @@
-// Prints whole lines at once, so that those of several threads and processes never mix.
+// The demos print whole lines, as the tools do.
 #pragma once
 
-#include <string>
+#include "process/output.hpp"
 
 namespace demo {
 
-/// To standard output. If its reader has gone, the process gets SIGPIPE, whichever thread calls.
-void say(std::string line);
-
-/// To standard error: reasons, hints and errors.
-void remark(std::string line);
+using manyworld::tools::remark;
+using manyworld::tools::say;
 
 }  // namespace demo

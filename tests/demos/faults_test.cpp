@@ -3,11 +3,13 @@
 #include <memory>
 #include <tuple>
 
+#include "chaos/network.hpp"
 #include "demo.hpp"
-#include "network.hpp"
 
 namespace manyworld::test {
 namespace {
+
+using tools::Network;
 
 /// Enough messages in a row to show that a stream still flows, and is not merely draining.
 constexpr int several = 5;

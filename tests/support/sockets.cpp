@@ -1,4 +1,4 @@
-// Implements Socket and Port.
+// Implements Socket.
 #include "support/sockets.hpp"
 
 #include <netinet/in.h>
@@ -95,22 +95,6 @@ bool Socket::hung_up() const {
   std::array<char, 4096> ignored{};
   const ssize_t got = ::recv(descriptor_, ignored.data(), ignored.size(), MSG_DONTWAIT);
   return got == 0 || (got < 0 && errno != EAGAIN);
-}
-
-Port::Port() {
-  // The wildcard of both families keeps the port for every address that a test may listen on.
-  if (has_ipv6()) {
-    holder_ = open_socket(AF_INET6);
-    set_option(holder_, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    number_ = ntohs(bind_reusable(holder_, ipv6(in6addr_any)).sin6_port);
-  } else {
-    holder_ = open_socket(AF_INET);
-    number_ = ntohs(bind_reusable(holder_, ipv4(INADDR_ANY, 0)).sin_port);
-  }
-}
-
-std::string Port::address(std::string_view host) const {
-  return std::string(host) + ":" + std::to_string(number_);
 }
 
 bool has_ipv6() {

@@ -5,6 +5,8 @@
 #include <string_view>
 #include <utility>
 
+#include "process/scratch.hpp"
+
 namespace manyworld::test {
 
 /// Owns one TCP socket, or none.
@@ -40,20 +42,7 @@ class Socket {
   int descriptor_ = -1;
 };
 
-/// A port that is bound with SO_REUSEADDR but not listened on. A host can come and go there, dials
-/// are refused in between, and the kernel hands it to nobody else.
-class Port {
- public:
-  Port();
-
-  [[nodiscard]] int number() const { return number_; }
-  /// `host:port`.
-  [[nodiscard]] std::string address(std::string_view host = "127.0.0.1") const;
-
- private:
-  Socket holder_;
-  int number_ = 0;
-};
+using tools::Port;
 
 /// Whether this machine has `::1`.
 bool has_ipv6();

@@ -6,13 +6,11 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cstdlib>
 #include <ctime>
 #include <filesystem>
 #include <fstream>
 #include <stdexcept>
-#include <system_error>
 #include <thread>
 #include <utility>
 
@@ -109,19 +107,5 @@ Variable::Variable(std::string name, const std::optional<std::string>& value)
     : name_(std::move(name)), before_(set_variable(name_, value)) {}
 
 Variable::~Variable() { set_variable(name_, before_); }
-
-TemporaryDirectory::TemporaryDirectory()
-    : path_(std::filesystem::temp_directory_path() / "manyworld-XXXXXX") {
-  if (::mkdtemp(path_.data()) == nullptr) {
-    throw std::system_error(errno, std::generic_category(), "mkdtemp");
-  }
-}
-
-TemporaryDirectory::~TemporaryDirectory() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
-}
-
-bool TemporaryDirectory::empty() const { return std::filesystem::is_empty(path_); }
 
 }  // namespace manyworld::test

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "manyworld/fwd.hpp"
+#include "process/scratch.hpp"
 
 namespace manyworld::test {
 
@@ -51,19 +52,6 @@ class Variable {
   std::optional<std::string> before_;
 };
 
-/// A new empty directory that is removed with its contents.
-class TemporaryDirectory {
- public:
-  TemporaryDirectory();
-  TemporaryDirectory(const TemporaryDirectory&) = delete;
-  TemporaryDirectory& operator=(const TemporaryDirectory&) = delete;
-  ~TemporaryDirectory();
-
-  [[nodiscard]] const std::string& path() const { return path_; }
-  [[nodiscard]] bool empty() const;
-
- private:
-  std::string path_;
-};
+using tools::TemporaryDirectory;
 
 }  // namespace manyworld::test

@@ -2,20 +2,12 @@
 #include "chaos/report.hpp"
 
 #include <algorithm>
-#include <array>
-#include <iomanip>
-#include <sstream>
 
 namespace manyworld::tools {
 namespace {
 
-using namespace std::chrono_literals;
-
-constexpr std::size_t column_count = 8;
-/// The columns before this one hold words and are aligned to the left.
 constexpr std::size_t first_number_column = 2;
 constexpr std::size_t max_listed_outages = 2;
-using Row = std::array<std::string, column_count>;
 
 void append(std::string& cell, std::string_view text) {
   cell.append(cell.empty() ? "" : ", ").append(text);
@@ -23,10 +15,6 @@ void append(std::string& cell, std::string_view text) {
 
 std::string or_never(const std::optional<Duration>& duration) {
   return duration ? format_duration(*duration) : "never";
-}
-
-std::string count_of(std::uint64_t count, const std::string& noun) {
-  return std::to_string(count) + " " + noun + (count == 1 ? "" : "s");
 }
 
 std::string worst_of(const std::vector<Outage>& outages, std::optional<Duration> Outage::*time) {
@@ -67,37 +55,11 @@ Row row_of(const Tally& tally) {
 
 }  // namespace
 
-std::string format_duration(Duration duration) {
-  std::ostringstream text;
-  text << std::fixed;
-  if (duration >= 1s) {
-    text << std::setprecision(2) << std::chrono::duration<double>(duration).count() << " s";
-  } else {
-    text << std::setprecision(duration < 10ms ? 1 : 0)
-         << std::chrono::duration<double, std::milli>(duration).count() << " ms";
-  }
-  return text.str();
-}
-
 std::vector<std::string> format_table(std::span<const Tally> tallies) {
   std::vector<Row> rows{{"world", "fault", "messages", "corrupt", "missing", "time to notice",
                          "time to heal", "longest pause while healthy"}};
   for (const Tally& tally : tallies) rows.push_back(row_of(tally));
-
-  std::array<std::size_t, column_count> widths{};
-  for (const Row& row : rows) {
-    for (std::size_t i = 0; i < column_count; ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  std::vector<std::string> lines;
-  for (const Row& row : rows) {
-    std::ostringstream line;
-    for (std::size_t i = 0; i < column_count; ++i) {
-      line << (i == 0 ? "" : "  ") << (i < first_number_column ? std::left : std::right)
-           << std::setw(static_cast<int>(widths[i])) << row[i];
-    }
-    lines.push_back(line.str());
-  }
-  return lines;
+  return align_columns(rows, first_number_column);
 }
 
 std::vector<std::string> find_failures(std::span<const Tally> tallies, Duration watchdog_timeout) {

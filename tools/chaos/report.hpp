@@ -6,11 +6,9 @@
 #include <vector>
 
 #include "chaos/ledger.hpp"
+#include "text/format.hpp"
 
 namespace manyworld::tools {
-
-/// Such as "0.8 ms", "350 ms" or "2.05 s".
-std::string format_duration(Duration duration);
 
 /// The heading and then a line for each world, in aligned columns.
 std::vector<std::string> format_table(std::span<const Tally> tallies);

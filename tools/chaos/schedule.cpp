@@ -2,7 +2,7 @@
 #include "chaos/schedule.hpp"
 
 #include <csignal>
-#include <random>
+#include <utility>
 
 namespace manyworld::tools {
 
@@ -11,6 +11,17 @@ std::string_view to_string(FaultKind kind) noexcept {
 }
 
 int signal_of(FaultKind kind) noexcept { return kind == FaultKind::kill ? SIGKILL : SIGSTOP; }
+
+// The standard fixes the engine's output, but not that of its distributions.
+int Dice::below(int limit) {
+  return static_cast<int>(engine_() % static_cast<std::uint64_t>(limit));
+}
+
+std::chrono::nanoseconds Dice::between(std::chrono::nanoseconds low,
+                                       std::chrono::nanoseconds high) {
+  const auto choices = static_cast<std::uint64_t>((high - low).count()) + 1;
+  return low + std::chrono::nanoseconds(engine_() % choices);
+}
 
 Schedule kill_then_freeze(int killed_rank, int frozen_rank, std::chrono::nanoseconds duration) {
   const auto at = [duration](int percent) { return duration / 100 * percent; };
@@ -21,22 +32,35 @@ Schedule kill_then_freeze(int killed_rank, int frozen_rank, std::chrono::nanosec
 }
 
 Schedule random_faults(int count, int senders, std::uint64_t seed) {
-  // The standard fixes the engine's output, but not that of its distributions.
-  std::mt19937_64 engine(seed);
-  const auto below = [&engine](int limit) {
-    return static_cast<int>(engine() % static_cast<std::uint64_t>(limit));
-  };
+  Dice dice(seed);
   Schedule schedule;
   int freezes_left = count / 2;
   for (int left = count; left > 0; --left) {
-    const bool freeze = below(left) < freezes_left;
+    const bool freeze = dice.below(left) < freezes_left;
     if (freeze) --freezes_left;
     schedule.push_back({.kind = freeze ? FaultKind::freeze : FaultKind::kill,
-                        .rank = 1 + below(senders),
-                        .calm = std::chrono::microseconds(below(300'000)),
-                        .absence = std::chrono::microseconds(below(100'000))});
+                        .rank = 1 + dice.below(senders),
+                        .calm = std::chrono::microseconds(dice.below(300'000)),
+                        .absence = std::chrono::microseconds(dice.below(100'000))});
   }
   return schedule;
+}
+
+EndlessSchedule::EndlessSchedule(FaultPlan plan)
+    : plan_(std::move(plan)), dice_(plan_.seed), calm_from_(plan_.warmup) {}
+
+Fault EndlessSchedule::next() {
+  if (round_.empty()) round_ = plan_.kinds;
+  const auto kind = round_.begin() + dice_.below(static_cast<int>(round_.size()));
+  Fault fault{.kind = *kind};
+  round_.erase(kind);
+  fault.rank = *(plan_.victims.begin() + dice_.below(static_cast<int>(plan_.victims.size())));
+  fault.calm = dice_.between(plan_.interval / 2, plan_.interval * 3 / 2);
+  fault.strike_at = calm_from_ + fault.calm;
+  fault.restart_at =
+      fault.strike_at + (fault.kind == FaultKind::kill ? plan_.down_for : plan_.freeze_for);
+  calm_from_ = fault.restart_at;
+  return fault;
 }
 
 }  // namespace manyworld::tools

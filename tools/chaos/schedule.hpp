@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <random>
 #include <string_view>
 #include <vector>
 
@@ -28,6 +29,19 @@ struct Fault {
   std::chrono::nanoseconds absence{};
 };
 
+/// A seed gives the same throws on every platform.
+class Dice {
+ public:
+  explicit Dice(std::uint64_t seed) : engine_(seed) {}
+
+  /// From 0 to `limit` - 1.
+  int below(int limit);
+  std::chrono::nanoseconds between(std::chrono::nanoseconds low, std::chrono::nanoseconds high);
+
+ private:
+  std::mt19937_64 engine_;
+};
+
 /// In order of time.
 using Schedule = std::vector<Fault>;
 
@@ -37,5 +51,34 @@ Schedule kill_then_freeze(int killed_rank, int frozen_rank, std::chrono::nanosec
 /// As many kills as freezes, or one more, in a random order, at random moments and on random ranks
 /// from 1 to `senders`. A seed gives the same schedule on every platform.
 Schedule random_faults(int count, int senders, std::uint64_t seed);
+
+/// What an endless schedule is drawn from.
+struct FaultPlan {
+  /// Neither may be empty.
+  std::vector<FaultKind> kinds{};
+  std::vector<int> victims{};
+  std::uint64_t seed = 0;
+  /// Added to the calm before the first fault.
+  std::chrono::nanoseconds warmup{};
+  /// Each calm between two faults lasts from half of this to one and a half times it.
+  std::chrono::nanoseconds interval{};
+  /// How long a killed rank stays away, and a frozen one frozen.
+  std::chrono::nanoseconds down_for{};
+  std::chrono::nanoseconds freeze_for{};
+};
+
+/// One fault at a time, for ever. The same plan gives the same faults.
+class EndlessSchedule {
+ public:
+  explicit EndlessSchedule(FaultPlan plan);
+  Fault next();
+
+ private:
+  FaultPlan plan_;
+  Dice dice_;
+  std::chrono::nanoseconds calm_from_;
+  /// Each kind comes once per round, so that a short run still has them all.
+  std::vector<FaultKind> round_;
+};
 
 }  // namespace manyworld::tools

@@ -2,73 +2,27 @@
 #include "process/child.hpp"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <csignal>
 #include <filesystem>
 #include <future>
 #include <mutex>
-#include <system_error>
 #include <thread>
 #include <utility>
+
+#include "process/descriptor.hpp"
 
 namespace manyworld::tools {
 namespace {
 
 using namespace std::chrono_literals;
 using Clock = Child::Clock;
-
-[[noreturn]] void fail(int error, const std::string& what) {
-  throw std::system_error(error, std::generic_category(), what);
-}
-
-class Descriptor {
- public:
-  Descriptor() = default;
-  explicit Descriptor(int number) noexcept : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-  Descriptor& operator=(Descriptor&& other) noexcept {
-    std::swap(number_, other.number_);
-    return *this;
-  }
-  ~Descriptor() { close(); }
-
-  [[nodiscard]] int get() const noexcept { return number_; }
-  [[nodiscard]] bool is_open() const noexcept { return number_ >= 0; }
-  void close() noexcept {
-    if (is_open()) ::close(std::exchange(number_, -1));
-  }
-
- private:
-  int number_ = -1;
-};
-
-struct Pipe {
-  Descriptor reader;
-  Descriptor writer;
-};
-
-Pipe make_pipe() {
-  std::array<int, 2> ends{};
-  if (::pipe2(ends.data(), O_CLOEXEC) != 0) fail(errno, "cannot make a pipe");
-  return {Descriptor(ends[0]), Descriptor(ends[1])};
-}
-
-/// Unlike a pipe, a socket can be written without the risk of SIGPIPE.
-Pipe make_socket_pair() {
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    fail(errno, "cannot make a socket pair");
-  }
-  return {Descriptor(ends[0]), Descriptor(ends[1])};
-}
 
 std::vector<std::string> environment_with(const std::map<std::string, std::string>& extra) {
   std::vector<std::string> entries;
@@ -96,6 +50,7 @@ struct Launch {
   pid_t parent;
   int input;
   int output;
+  int errors;
   /// Gets errno if the exec fails, and is closed by one that succeeds.
   int failure;
 };
@@ -109,11 +64,12 @@ void redirect(int from, int to) noexcept {
 [[noreturn]] void become_program(const Launch& launch) noexcept {
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (::getppid() != launch.parent) ::_exit(127);
-  if (launch.options.own_process_group) ::setpgid(0, 0);
+  if (launch.options.own_process_group || launch.options.whole_group) ::setpgid(0, 0);
 
   redirect(launch.input, STDIN_FILENO);
   if (launch.options.capture != Capture::nothing) redirect(launch.output, STDOUT_FILENO);
   if (launch.options.capture == Capture::output_and_errors) redirect(launch.output, STDERR_FILENO);
+  if (launch.options.capture == Capture::separately) redirect(launch.errors, STDERR_FILENO);
 
   for (const int number : {SIGINT, SIGTERM, SIGPIPE}) std::signal(number, SIG_DFL);
   sigset_t none;
@@ -131,6 +87,19 @@ pid_t fork_program(const Launch& launch) {
   if (pid < 0) fail(errno, "cannot fork");
   if (pid == 0) become_program(launch);
   return pid;
+}
+
+/// Once either end of this pipe closes, the kernel sends SIGKILL to the group. That works when this
+/// process is killed too, and cannot hit a later group with the same number.
+Pipe tether_to(pid_t group) {
+  Pipe tether = make_pipe();
+  for (const int end : {tether.reader.get(), tether.writer.get()}) {
+    if (::fcntl(end, F_SETOWN, -group) != 0 || ::fcntl(end, F_SETSIG, SIGKILL) != 0 ||
+        ::fcntl(end, F_SETFL, O_ASYNC) != 0) {
+      break;  // Where a sandbox lacks this, only signals that are sent by hand reach the group.
+    }
+  }
+  return tether;
 }
 
 /// Sleeps a little longer each time, so that short waits are prompt and long ones cheap.
@@ -175,7 +144,7 @@ struct Child::State {
 
   void signal(pid_t target, int number) {
     const std::lock_guard lock(process_mutex);
-    if (!status) ::kill(target, number);
+    if (!status) ::kill(tether.reader.is_open() ? -pid : target, number);
   }
 
   std::optional<ExitStatus> try_reap() {
@@ -189,6 +158,7 @@ struct Child::State {
       status = WIFEXITED(raw) ? ExitStatus{.code = WEXITSTATUS(raw)}
                               : ExitStatus{.signal = WTERMSIG(raw)};
     }
+    if (status) tether = {};
     return status;
   }
 
@@ -207,37 +177,17 @@ struct Child::State {
            info.si_pid == pid;
   }
 
-  /// Appends one read to `unread`. False if nothing came by `deadline`. Needs `output_mutex`.
-  bool fill(Clock::time_point deadline) {
-    while (output.is_open()) {
-      const auto left = std::clamp<Clock::duration>(deadline - Clock::now(), 0s, 1h);
-      pollfd request{.fd = output.get(), .events = POLLIN, .revents = 0};
-      const auto left_ms = std::chrono::ceil<std::chrono::milliseconds>(left).count();
-      if (::poll(&request, 1, static_cast<int>(left_ms)) <= 0) {
-        if (Clock::now() >= deadline) return false;
-        continue;
-      }
-      std::array<char, 16384> chunk{};
-      const ssize_t size = ::read(output.get(), chunk.data(), chunk.size());
-      if (size > 0) {
-        unread.append(chunk.data(), static_cast<std::size_t>(size));
-        return true;
-      }
-      if (size == 0 || errno != EINTR) output.close();
-    }
-    return false;
-  }
-
   pid_t pid = -1;
   std::promise<void> release_keeper;
   std::thread keeper;
 
   std::mutex process_mutex;
   std::optional<ExitStatus> status;
+  Pipe tether;
 
   std::mutex output_mutex;
-  Descriptor output;
-  std::string unread;
+  LineReader output;
+  LineReader errors;
 
   std::mutex input_mutex;
   Descriptor input;
@@ -256,6 +206,7 @@ Child::Child(const ChildOptions& options) : state_(std::make_unique<State>()) {
   std::vector<std::string> environment = environment_with(options.environment);
   Pipe input = make_socket_pair();
   Pipe output = options.capture == Capture::nothing ? Pipe{} : make_pipe();
+  Pipe errors = options.capture == Capture::separately ? make_pipe() : Pipe{};
   Pipe failure = make_pipe();
 
   state_->start({.options = options,
@@ -264,15 +215,18 @@ Child::Child(const ChildOptions& options) : state_(std::make_unique<State>()) {
                  .parent = ::getpid(),
                  .input = input.reader.get(),
                  .output = output.writer.get(),
+                 .errors = errors.writer.get(),
                  .failure = failure.writer.get()});
   state_->input = std::move(input.writer);
-  state_->output = std::move(output.reader);
+  state_->output.source = std::move(output.reader);
+  state_->errors.source = std::move(errors.reader);
 
   failure.writer.close();
   int error = 0;
   while (::read(failure.reader.get(), &error, sizeof error) < 0 && errno == EINTR) {
   }
   if (error != 0) fail(error, "cannot start " + options.argv[0]);
+  if (options.whole_group) state_->tether = tether_to(state_->pid);
 }
 
 Child::Child(Child&& other) noexcept = default;
@@ -305,7 +259,7 @@ std::optional<ExitStatus> Child::wait_for(Clock::duration timeout) {
     if (status || Clock::now() - start >= timeout) return status;
     // If the lock is taken, another thread is already emptying the pipe.
     std::unique_lock lock(state_->output_mutex, std::try_to_lock);
-    if (lock && state_->fill(Clock::now())) continue;
+    if (lock && (state_->output.fill(Clock::now()) || state_->errors.fill(Clock::now()))) continue;
     lock = {};
     backoff.sleep();
   }
@@ -313,26 +267,27 @@ std::optional<ExitStatus> Child::wait_for(Clock::duration timeout) {
 
 std::optional<std::string> Child::read_line(Clock::time_point deadline) {
   const std::lock_guard lock(state_->output_mutex);
-  std::string& unread = state_->unread;
-  std::size_t end = unread.find('\n');
-  while (end == std::string::npos && state_->fill(deadline)) end = unread.find('\n');
-  if (end == std::string::npos) {
-    if (state_->output.is_open() || unread.empty()) return std::nullopt;
-    return std::exchange(unread, {});
-  }
-  std::string line = unread.substr(0, end);
-  unread.erase(0, end + 1);
-  return line;
+  return state_->output.read_line(deadline);
+}
+
+std::optional<std::string> Child::read_error_line(Clock::time_point deadline) {
+  const std::lock_guard lock(state_->output_mutex);
+  return state_->errors.read_line(deadline);
+}
+
+std::array<int, 2> Child::output_descriptors() const {
+  const std::lock_guard lock(state_->output_mutex);
+  return {state_->output.source.get(), state_->errors.source.get()};
 }
 
 bool Child::output_ended() const {
   const std::lock_guard lock(state_->output_mutex);
-  return !state_->output.is_open() && state_->unread.empty();
+  return !state_->output.source.is_open() && state_->output.unread.empty();
 }
 
 void Child::close_output() {
   const std::lock_guard lock(state_->output_mutex);
-  state_->output.close();
+  state_->output.source.close();
 }
 
 bool Child::write(std::string_view text) {

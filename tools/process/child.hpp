@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <array>
 #include <chrono>
 #include <map>
 #include <memory>
@@ -30,7 +31,8 @@ struct ExitStatus {
 std::string to_string(ExitStatus status);
 
 /// What the child writes to `Child::read_line`. The rest goes where this process's own output goes.
-enum class Capture { nothing, output, output_and_errors };
+/// `separately` keeps standard error for `Child::read_error_line`.
+enum class Capture { nothing, output, output_and_errors, separately };
 
 struct ChildOptions {
   /// The program and its arguments. A program without a slash is looked for on PATH.
@@ -40,6 +42,9 @@ struct ChildOptions {
   Capture capture = Capture::output;
   /// Makes the child lead a new process group, as a shell does with a job.
   bool own_process_group = false;
+  /// The same, and the child stands for all of that group: every signal reaches its descendants
+  /// too, and they are killed when it ends or this process dies.
+  bool whole_group = false;
 };
 
 /// The child is killed and reaped by the destructor, and killed by the kernel if this process dies
@@ -79,6 +84,9 @@ class Child {
   std::optional<std::string> read_line(Clock::duration timeout) {
     return read_line(Clock::now() + timeout);
   }
+  std::optional<std::string> read_error_line(Clock::time_point deadline);
+  /// To poll for standard output and error; -1 where there is nothing more to read.
+  [[nodiscard]] std::array<int, 2> output_descriptors() const;
   /// True once the output is closed and all of it has been read.
   [[nodiscard]] bool output_ended() const;
   /// Closes the reading end, as `head` does when it has had enough.

@@ -1,9 +1,17 @@
 // Blocks the signals that end a program, and waits for them.
 #include "process/interrupts.hpp"
 
+#include <fcntl.h>
 #include <unistd.h>
 
+#include <atomic>
+
 namespace manyworld::tools {
+namespace {
+
+std::atomic<bool> one_was_taken{false};
+
+}  // namespace
 
 Interrupts::Interrupts() {
   sigemptyset(&held_);
@@ -21,7 +29,31 @@ void Interrupts::check(std::chrono::nanoseconds timeout) const {
   const auto seconds = std::chrono::floor<std::chrono::seconds>(timeout);
   const timespec limit{.tv_sec = seconds.count(), .tv_nsec = (timeout - seconds).count()};
   const int signal = ::sigtimedwait(&held_, nullptr, &limit);
-  if (signal > 0) throw Interrupted(signal);
+  if (signal <= 0) return;
+  one_was_taken = true;
+  throw Interrupted(signal);
+}
+
+bool Interrupts::any_came() noexcept {
+  sigset_t pending;
+  ::sigpending(&pending);
+  for (const int signal : {SIGINT, SIGTERM, SIGPIPE, SIGHUP}) {
+    if (sigismember(&pending, signal) == 1) return true;
+  }
+  return one_was_taken;
+}
+
+void prepare_process() {
+  // A closed standard stream's number would go to one of the library's sockets.
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (::fcntl(stream, F_GETFD) < 0) ::open("/dev/null", O_RDWR | O_CLOEXEC);
+  }
+  // A script's background job inherits SIGINT as ignored, and the first process of a container
+  // gets only the signals that it handles.
+  for (const int signal : {SIGINT, SIGTERM, SIGPIPE}) {
+    std::signal(signal, ::getpid() == 1 ? die_of : SIG_DFL);
+  }
+  std::signal(SIGCHLD, SIG_DFL);
 }
 
 void die_of(int signal) noexcept {

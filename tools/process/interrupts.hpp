@@ -29,10 +29,16 @@ class Interrupts {
   /// Sleeps for at most `timeout`. Throws Interrupted as soon as one of the signals has come.
   void check(std::chrono::nanoseconds timeout = {}) const;
 
+  /// Whether one of them has ever come to this process while it was held back.
+  [[nodiscard]] static bool any_came() noexcept;
+
  private:
   sigset_t held_{};
   sigset_t previous_{};
 };
+
+/// For the start of `main`: undoes what a program inherits that would break it or its signals.
+void prepare_process();
 
 /// Ends this process as the signal would have, so that a calling shell sees the interrupt.
 [[noreturn]] void die_of(int signal) noexcept;

@@ -1,12 +1,19 @@
 // Builds namespaces, veth pairs and a bridge with iproute2.
-#include "network.hpp"
+#include "chaos/network.hpp"
 
 #include <unistd.h>
 
 #include <stdexcept>
 
-namespace manyworld::test {
+#include "process/child.hpp"
+#include "process/output.hpp"
+#include "text/format.hpp"
+
+namespace manyworld::tools {
 namespace {
+
+using namespace std::chrono_literals;
+using Words = std::vector<std::string>;
 
 std::string namespace_name(const std::string& role) {
   return "manyworld-test-" + std::to_string(::getpid()) + "-" + role;
@@ -17,19 +24,24 @@ std::string switch_namespace() { return namespace_name("switch"); }
 std::string switch_port(int host) { return "port" + std::to_string(host); }
 
 /// Throws std::runtime_error with the command's own words if it fails.
-void ip(const Words& arguments) {
-  tools::Child child(
-      {.argv = Words{"ip"} + arguments, .capture = tools::Capture::output_and_errors});
-  if (child.wait_for(patience).value_or(tools::ExitStatus{}).success()) return;
-  std::string command = "ip";
-  for (const std::string& argument : arguments) command += " " + argument;
-  throw std::runtime_error("`" + command + "` failed: " + child.read_line(0s).value_or(""));
+void ip(Words words) {
+  words.insert(words.begin(), "ip");
+  Child child({.argv = words, .capture = Capture::output_and_errors});
+  if (child.wait_for(60s).value_or(ExitStatus{}).success()) return;
+  throw std::runtime_error("`" + format_command(words) +
+                           "` failed: " + child.read_line(0s).value_or(""));
 }
 
 }  // namespace
 
 Network::~Network() {
-  for (const std::string& name : namespaces_) EXPECT_NO_THROW(ip({"netns", "delete", name}));
+  for (const std::string& name : namespaces_) {
+    try {
+      ip({"netns", "delete", name});
+    } catch (const std::runtime_error& error) {
+      remark(error.what());
+    }
+  }
 }
 
 std::optional<std::string> Network::create(int hosts) {
@@ -68,4 +80,4 @@ void Network::heal(int host) {
   ip({"-n", switch_namespace(), "link", "set", switch_port(host), "master", "bridge0"});
 }
 
-}  // namespace manyworld::test
+}  // namespace manyworld::tools

@@ -3,12 +3,11 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
-#include "demo.hpp"
+namespace manyworld::tools {
 
-namespace manyworld::test {
-
-/// Nothing is added to the test's own namespace, and the destructor removes everything.
+/// Nothing is added to this process's own namespace, and the destructor removes everything.
 class Network {
  public:
   Network() = default;
@@ -21,14 +20,14 @@ class Network {
 
   [[nodiscard]] static std::string address(int host);
   /// The words that, put before a command, run it on `host`.
-  [[nodiscard]] static Words on(int host);
+  [[nodiscard]] static std::vector<std::string> on(int host);
 
   /// Drops the host's packets in both directions, without telling anybody.
   static void cut(int host);
   static void heal(int host);
 
  private:
-  Words namespaces_;
+  std::vector<std::string> namespaces_;
 };
 
-}  // namespace manyworld::test
+}  // namespace manyworld::tools

@@ -1,0 +1,11 @@
+// `manyworld run`: starts the ranks, and outlives them.
+#pragma once
+
+#include "cli/flags.hpp"
+
+namespace manyworld::cli {
+
+/// Returns the exit status. Throws Interrupted once the ranks are gone, if a signal ended the run.
+int run(const RunOptions& options);
+
+}  // namespace manyworld::cli

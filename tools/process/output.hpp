@@ -1,0 +1,15 @@
+// Prints whole lines at once, so that those of several threads and processes never mix.
+#pragma once
+
+#include <string>
+
+namespace manyworld::tools {
+
+/// To standard output. If its reader has gone, the process gets SIGPIPE, whichever thread calls.
+/// It waits for a slow reader, but drops the line once `Interrupts::any_came()`.
+void say(std::string line);
+
+/// The same to standard error: reasons, hints and errors.
+void remark(std::string line);
+
+}  // namespace manyworld::tools
