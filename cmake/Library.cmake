@@ -1,11 +1,6 @@
 # The library, built from layers, and its modules.
 
-find_path(MANYWORLD_ASIO_INCLUDE_DIR asio/io_context.hpp)
-if(NOT MANYWORLD_ASIO_INCLUDE_DIR)
-  message(FATAL_ERROR "Stand-alone Asio was not found; install libasio-dev")
-endif()
-find_package(spdlog REQUIRED)
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+include(${CMAKE_CURRENT_LIST_DIR}/Packages.cmake)
 
 # Makes `folder` includable as "<name>/file.hpp" for those who link `target`, and for nobody else, so
 # that an include against the direction of the layers fails the build.

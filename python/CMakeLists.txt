@@ -1,1 +1,34 @@
-# The Python extension.
+# The extension module, the importable package in the build folder, and what goes into a wheel.
+
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+find_package(nanobind CONFIG)
+if(NOT nanobind_FOUND)
+  message(FATAL_ERROR "nanobind was not found; run: ${Python_EXECUTABLE} -m pip install nanobind")
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+nanobind_add_module(manyworld_extension NB_DOMAIN manyworld NB_SUPPRESS_WARNINGS ${sources})
+target_compile_options(nanobind-static PRIVATE -w)
+target_compile_definitions(manyworld_extension PRIVATE MANYWORLD_VERSION="${PROJECT_VERSION}")
+target_link_libraries(manyworld_extension PRIVATE
+                      manyworld::manyworld $<TARGET_NAME_IF_EXISTS:manyworld::serving>)
+set_target_properties(manyworld_extension PROPERTIES
+  OUTPUT_NAME _core
+  LIBRARY_OUTPUT_DIRECTORY $<1:${CMAKE_CURRENT_BINARY_DIR}/manyworld>
+  INSTALL_RPATH $ORIGIN/lib)
+
+# With this build folder on PYTHONPATH, the package is imported from the sources.
+add_custom_target(manyworld_python ALL
+  COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/link_package.py
+          ${CMAKE_CURRENT_BINARY_DIR} ${PROJECT_VERSION}
+  DEPENDS manyworld_extension VERBATIM)
+
+# A wheel has the library and its modules in manyworld/lib/, and the command in manyworld/bin/.
+if(SKBUILD)
+  # A wheel has no symbolic links, so each name of the library would be a copy.
+  set_property(TARGET manyworld PROPERTY VERSION)
+  add_custom_target(manyworld_wheel)
+  add_dependencies(manyworld_wheel manyworld_extension manyworld_command)
+  install(TARGETS manyworld_extension LIBRARY DESTINATION manyworld COMPONENT manyworld_python)
+endif()

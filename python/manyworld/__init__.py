@@ -1,6 +1,7 @@
 """Fault-tolerant tensor messaging across many independent worlds."""
 
 # torch's entry point imports this package, so nothing here may import torch.
+from . import _loader as _loader
 from ._core import (
     Acceptor,
     Inbox,
@@ -10,12 +11,12 @@ from ._core import (
     Work,
     World,
     __version__,
+    fetch_metrics,
     fetch_status,
     gpu_count,
     local_rank_from_env,
     options_from_env,
     prometheus_content_type,
-    to_prometheus,
     warm_up,
 )
 from ._manager import WorldManager
@@ -99,11 +100,11 @@ __all__ = [
     "WorldOptions",
     "WorldStatus",
     "__version__",
+    "fetch_metrics",
     "fetch_status",
     "gpu_count",
     "local_rank_from_env",
     "options_from_env",
     "prometheus_content_type",
-    "to_prometheus",
     "warm_up",
 ]

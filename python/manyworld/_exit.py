@@ -70,6 +70,7 @@ def _at_exit() -> None:
 
 
 def _after_fork() -> None:
+    _core._forget_threads()
     _inherited.extend(_open)
     _open.clear()
 

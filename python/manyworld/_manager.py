@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import weakref
 from collections.abc import Callable
+from functools import partial
 from os import PathLike
 from typing import Self, Unpack
 
@@ -18,6 +20,12 @@ _LEVELS = {
     "warning": logging.WARNING,
     "error": logging.ERROR,
 }
+
+
+def _deliver(owner: weakref.ref[WorldManager], event: Event) -> None:
+    """The collector cannot see into the library, so that must not hold the program's objects."""
+    if (manager := owner()) and manager._on_event is not None:
+        manager._on_event(event)
 
 
 class WorldManager:
@@ -40,16 +48,19 @@ class WorldManager:
         if on_event is not None and not callable(on_event):
             raise TypeError(f"on_event must be callable, not {type(on_event).__name__}")
         log = logger or logging.getLogger("manyworld")
-        level = next((name for name, n in _LEVELS.items() if log.isEnabledFor(n)), "off")
+        self._on_event = on_event
         options = {
-            "log_level": level,
+            # The logger filters the rest, so its level can be changed later.
+            "debug": log.isEnabledFor(logging.DEBUG),
             "token": token,
             "token_file": token_file,
             "max_name_bytes": max_name_bytes,
             "max_handshakes": max_handshakes,
         }
         self._native = _core.Manager(
-            on_event, lambda name, line: log.log(_LEVELS[name], "%s", line), options
+            None if on_event is None else partial(_deliver, weakref.ref(self)),
+            lambda level, line: log.log(_LEVELS[level], "%s", line),
+            options,
         )
         self._inbox = self._native.inbox()
         _exit.close_at_exit(self)
@@ -96,7 +107,7 @@ class WorldManager:
 
     def metrics(self) -> str:
         """The counters and latency histograms in Prometheus's text format."""
-        return _core.to_prometheus(self.status())
+        return self._native.metrics()
 
     def close(self, timeout: Seconds = 5.0) -> None:
         """Leaves every world and waits for callbacks, within `timeout` and at most a second."""
@@ -108,3 +119,11 @@ class WorldManager:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        import asyncio
+
+        await asyncio.to_thread(self.close)

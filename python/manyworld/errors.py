@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import logging
 from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
@@ -166,3 +167,7 @@ def _make(
     code: str, message: str, world: str, rank: int | None, cause: str, peer: Peer | None
 ) -> Error:
     return _by_code[code](message, world, rank, cause, peer)
+
+
+def _report(exception: BaseException) -> None:
+    logging.getLogger("manyworld").error("a callback raised an exception", exc_info=exception)

@@ -88,6 +88,8 @@ class WorldStatus:
     #: Names the last complete roster. Compare epochs only for equality.
     epoch: tuple[int, int] | None
     peers: list[PeerStatus]
+    #: Why collectives fail or wait for `regroup`; empty if they work.
+    collectives_reason: str
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ namespace manyworld::python {
 /// An attribute of one of the package's Python modules, such as ("_types", "Event").
 nb::object from_package(const char* module, const char* name);
 
+/// Raises an exception of a built-in class, such as PyExc_ValueError.
+[[noreturn]] void raise(PyObject* type, std::string_view text);
 /// Raises TypeError: `NAME must be WANTED, not TYPE`.
 [[noreturn]] void wrong_type(std::string_view name, std::string_view wanted, nb::handle value);
 
@@ -43,7 +45,13 @@ nb::str to_python(std::string_view text);
 nb::object to_python(Duration duration);
 /// The exception, not raised. To raise it, throw Exception.
 nb::object to_python(const Error& error);
-/// None for an empty Peer.
-nb::object to_python(const Peer& peer);
+/// A World, Peer or Inbox, or None for an empty one.
+template <class T>
+nb::object handle_or_none(const T& handle) {
+  return handle ? nb::cast(handle, nb::rv_policy::copy) : nb::none();
+}
+
+/// As Python writes the str, with quotes and escapes.
+std::string quoted(std::string_view text);
 
 }  // namespace manyworld::python

@@ -24,8 +24,8 @@ class WithoutGil {
 };
 
 template <class F>
-auto without_gil(F&& function) {
-  const WithoutGil released;
+auto without_gil(F&& function, bool release = true) {
+  const WithoutGil released(release);
   return std::forward<F>(function)();
 }
 
@@ -37,6 +37,11 @@ bool with_gil(const std::function<void()>& function);
 /// the interpreter exits, which then stops this thread here and does not abort the process.
 nb::object call_program(nb::handle callable, const nb::tuple& arguments);
 
+template <class... Arguments>
+nb::object call(nb::handle callable, Arguments&&... arguments) {
+  return call_program(callable, nb::make_tuple(std::forward<Arguments>(arguments)...));
+}
+
 /// As `call_program`, but an exception is logged to `logging`, since there is nobody to catch it.
 void notify_program(nb::handle callable, const nb::tuple& arguments);
 
@@ -46,5 +51,7 @@ SharedObject share(nb::handle object);
 
 /// From now on `with_gil` runs nothing.
 void shut_out_threads();
+/// In a forked child, which has none of the threads that were waiting for the GIL.
+void forget_threads() noexcept;
 
 }  // namespace manyworld::python

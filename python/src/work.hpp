@@ -47,16 +47,17 @@ class TypedWork final : public AnyWork {
 
 /// What an `await` that is cancelled does with an operation that it was too late to cancel.
 enum class LateCancel {
+  keep,    ///< Lets it run on.
   drop,    ///< Drops it, which puts a received message back.
-  finish,  ///< Waits for its result, since a message that is in the caller's buffers cannot go
-           ///< back.
+  finish,  ///< Waits for its result, since a message in the caller's buffers cannot go back.
 };
 
 nb::object wrap_work(std::shared_ptr<AnyWork> work, LateCancel late);
 
 /// T is void or a class that has been bound, such as Message.
 template <class T>
-nb::object to_python(Work<T> work, LateCancel late = LateCancel::drop) {
+nb::object to_python(Work<T> work,
+                     LateCancel late = std::is_void_v<T> ? LateCancel::keep : LateCancel::drop) {
   return wrap_work(std::make_shared<TypedWork<T>>(std::move(work)), late);
 }
 

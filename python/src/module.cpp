@@ -1,0 +1,50 @@
+// The extension module manyworld._core.
+#include "module.hpp"
+
+#include "convert.hpp"
+#include "manyworld/gpu.hpp"
+
+namespace manyworld::python {
+namespace {
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Exception& failure) {
+    try {
+      const nb::object exception = to_python(failure.error());
+      PyErr_SetObject(exception.type().ptr(), exception.ptr());
+    } catch (nb::python_error& interruption) {
+      interruption.restore();
+    }
+  }
+}
+
+void bind(nb::module_& module) {
+  // What the library's threads still hold at exit is left to the operating system.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(translate);
+  module.attr("__version__") = MANYWORLD_VERSION;
+
+  bind_tensor(module);
+  bind_work(module);
+  bind_world(module);
+  bind_manager(module);
+  bind_status(module);
+
+  module.def("gpu_count", [] { return without_gil([] { return gpu_count().value(); }); });
+  module.def(
+      "warm_up",
+      [](nb::handle device) {
+        const Device chosen = device_from(device, "device");
+        without_gil([&] { warm_up(chosen).value(); });
+      },
+      required("device"));
+  module.def("_shut_out_threads", &shut_out_threads);
+  module.def("_forget_threads", &forget_threads);
+}
+
+}  // namespace
+}  // namespace manyworld::python
+
+NB_MODULE(_core, bound) { manyworld::python::bind(bound); }

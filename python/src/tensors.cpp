@@ -1,0 +1,197 @@
+// Tensors between Python and C++, through DLPack and without a copy.
+#include "tensors.hpp"
+
+#include <algorithm>
+#include <string>
+
+#include "convert.hpp"
+#include "dlpack.hpp"
+#include "module.hpp"
+
+namespace manyworld::python {
+namespace {
+
+constexpr std::size_t heavy_bytes = std::size_t{16} << 10U;
+
+/// Set by _tensors.py when it first sees a torch tensor, and never released.
+struct Torch {
+  nb::handle tensor_type;
+  nb::handle to_dlpack;
+  nb::handle is_neg;
+};
+Torch torch;
+
+/// A plain real torch tensor on the CPU, without running Python code; anything else is undefined.
+Tensor import_quickly(nb::handle object) {
+  if (!object.type().is(torch.tensor_type)) return {};
+  const auto apply = [&](nb::handle function) {
+    nb::object result = nb::steal(PyObject_CallOneArg(function.ptr(), object.ptr()));
+    if (!result.is_valid()) PyErr_Clear();
+    return result;
+  };
+  if (apply(torch.is_neg).ptr() != Py_False) return {};
+  const nb::object capsule = apply(torch.to_dlpack);
+  if (!capsule.is_valid()) return {};
+  Tensor tensor = unpack(capsule).tensor;
+  const bool plain =
+      tensor.device().type == DeviceType::cpu && tensor.dtype().code != DTypeCode::complex;
+  return plain ? std::move(tensor) : Tensor();
+}
+
+Stream stream_from(nb::handle value) {
+  const std::uint64_t handle = unsigned_from(nb::getattr(value, "cuda_stream", value), "stream");
+  return {reinterpret_cast<void*>(handle)};  // NOLINT(performance-no-int-to-ptr)
+}
+
+nb::object to_tuple(std::span<const std::int64_t> numbers, std::int64_t factor = 1) {
+  nb::list list;
+  for (const std::int64_t number : numbers) list.append(number * factor);
+  return nb::tuple(list);
+}
+
+/// NumPy's name of the dtype, such as "=f4".
+std::string numpy_type(DType dtype) {
+  constexpr std::string_view kinds = "iuf??cb";  // In the order of DTypeCode.
+  const auto code = static_cast<std::size_t>(dtype.code);
+  const bool whole = dtype.lanes == 1 && dtype.bits % 8 == 0;
+  if (!whole || code >= kinds.size() || kinds[code] == '?' ||
+      (dtype.code == DTypeCode::complex && dtype.bits < 64)) {
+    raise(PyExc_TypeError, "NumPy has no " + to_string(dtype) + "; use .torch()");
+  }
+  return std::string{'=', kinds[code]} + std::to_string(dtype.bits / 8);
+}
+
+nb::dict array_interface(const Tensor& tensor) {
+  if (tensor.device().type != DeviceType::cpu) {
+    raise(PyExc_TypeError, "the tensor is on " + to_string(tensor.device()) + "; use .torch()");
+  }
+  // NumPy does not take a null pointer, even for no elements.
+  const void* data = tensor.data() != nullptr ? tensor.data() : &tensor;
+  nb::dict interface;
+  interface["version"] = 3;
+  interface["typestr"] = to_python(numpy_type(tensor.dtype()));
+  interface["shape"] = to_tuple(tensor.shape());
+  interface["strides"] = to_tuple(tensor.strides(), tensor.dtype().bits / 8);
+  interface["data"] = nb::make_tuple(reinterpret_cast<std::uintptr_t>(data), false);
+  return interface;
+}
+
+nb::object to_torch(const Tensor& tensor) {
+  if (std::ranges::any_of(tensor.strides(), [](std::int64_t stride) { return stride < 0; })) {
+    raise(PyExc_ValueError, "torch has no negative strides; use .numpy()");
+  }
+  return call(from_package("_tensors", "to_torch"), pack(tensor, false));
+}
+
+nb::tuple dlpack_device(const Tensor& tensor) {
+  return nb::make_tuple(static_cast<int>(tensor.device().type), tensor.device().index);
+}
+
+/// The stream is ignored, since a received tensor can be used on any.
+nb::object to_dlpack(const Tensor& tensor, nb::handle /*stream*/, nb::handle max_version,
+                     nb::handle device, nb::handle copy) {
+  if (!device.is_none() && !dlpack_device(tensor).equal(device)) {
+    raise(PyExc_BufferError, "the tensor is on " + to_string(tensor.device()));
+  }
+  const bool versioned = !max_version.is_none() && int_from(max_version[0], "max_version") >= 1;
+  if (copy.ptr() != Py_True) return pack(tensor, versioned);
+  return pack(without_gil([&] { return tensor.clone(); }), versioned);
+}
+
+}  // namespace
+
+Importer::Importer(nb::handle stream) {
+  if (!stream.is_none()) stream_ = stream_from(stream);
+}
+
+Tensor Importer::one(nb::handle object, const char* name, Use use) {
+  return import(object, name, -1, use);
+}
+
+std::vector<Tensor> Importer::many(nb::handle objects, const char* name, Use use) {
+  std::vector<Tensor> tensors;
+  const bool several =
+      PyList_Check(objects.ptr()) || PyTuple_Check(objects.ptr()) ||
+      (!objects.type().is(torch.tensor_type) && !nb::hasattr(objects, "__dlpack__") &&
+       call(from_package("_tensors", "is_list"), objects).ptr() == Py_True);
+  if (!several) {
+    tensors.push_back(one(objects, name, use));
+    return tensors;
+  }
+  for (const nb::handle object : nb::tuple(objects)) {
+    tensors.push_back(import(object, name, static_cast<int>(tensors.size()), use));
+  }
+  return tensors;
+}
+
+Tensor Importer::import(nb::handle object, const char* name, int index, Use use) {
+  const auto label = [&] {
+    return index < 0 ? std::string(name) : name + ('[' + std::to_string(index) + ']');
+  };
+  Tensor tensor;
+  try {
+    tensor = import_quickly(object);
+    if (!tensor.defined() && nb::isinstance<Tensor>(object)) {
+      tensor = nb::cast<const Tensor&>(object);
+      if (tensor.device().type == DeviceType::cuda && !stream_) {
+        stream_ =
+            stream_from(call(from_package("_tensors", "current_stream"), tensor.device().index));
+      }
+    } else if (!tensor.defined()) {
+      const nb::object given =
+          stream_ ? nb::cast(reinterpret_cast<std::uintptr_t>(stream_->handle)) : nb::none();
+      const nb::object exported = call(from_package("_tensors", "export"), object,
+                                       to_python(label()), use == Use::write, given);
+      Unpacked unpacked = unpack(exported[0]);
+      if (unpacked.read_only && use == Use::write) {
+        raise(PyExc_ValueError, label() + " is read-only, but would be written to");
+      }
+      if (const nb::object stream = exported[1]; !stream.is_none()) stream_ = stream_from(stream);
+      tensor = std::move(unpacked.tensor);
+    }
+  } catch (const Exception& refusal) {
+    raise(PyExc_ValueError, label() + " cannot be used: " + refusal.error().cause);
+  }
+  heavy_ = heavy_ || tensor.nbytes() > heavy_bytes || tensor.device().type != DeviceType::cpu;
+  return tensor;
+}
+
+Allocator allocator_from(nb::handle callable, const char* name) {
+  if (callable.is_none()) return {};
+  if (PyCallable_Check(callable.ptr()) == 0) wrong_type(name, "callable", callable);
+  return [shared = share(callable)](const TensorSpec& spec) {
+    Tensor tensor;
+    with_gil([&] {
+      const nb::object made =
+          call(from_package("_tensors", "allocate"), nb::handle(shared.get()), to_tuple(spec.shape),
+               to_python(to_string(spec.dtype)), to_python(to_string(spec.device)));
+      tensor = Importer().one(made, "the allocator's result", Use::write);
+    });
+    return tensor;
+  };
+}
+
+void bind_tensor(nb::module_& module) {
+  nb::class_<Tensor>(module, "Tensor")
+      .def_prop_ro("shape", [](const Tensor& self) { return to_tuple(self.shape()); })
+      .def_prop_ro("dtype", [](const Tensor& self) { return to_python(to_string(self.dtype())); })
+      .def_prop_ro("device", [](const Tensor& self) { return to_python(to_string(self.device())); })
+      .def_prop_ro("nbytes", &Tensor::nbytes)
+      .def_prop_ro("__array_interface__", &array_interface)
+      .def("numpy",
+           [](nb::handle_t<Tensor> self) {
+             return call(from_package("_tensors", "to_numpy"), self);
+           })
+      .def("torch", &to_torch)
+      .def("__dlpack__", &to_dlpack, nb::kw_only(), or_none("stream"), or_none("max_version"),
+           or_none("dl_device"), or_none("copy"))
+      .def("__dlpack_device__", &dlpack_device)
+      .def("__repr__", [](const Tensor& self) {
+        return to_python("<manyworld.Tensor " + to_string(self.spec()) + ">");
+      });
+  module.def("_know_torch", [](nb::object type, nb::object exporter, nb::object is_neg) {
+    torch = {type.release(), exporter.release(), is_neg.release()};
+  });
+}
+
+}  // namespace manyworld::python

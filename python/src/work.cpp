@@ -1,0 +1,142 @@
+// Python's Work: waiting without the GIL, a result that can be read again, and callbacks.
+#include "work.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "convert.hpp"
+#include "module.hpp"
+
+namespace manyworld::python {
+namespace {
+
+/// How long Ctrl-C can go unnoticed.
+constexpr Duration signal_interval = std::chrono::milliseconds(25);
+
+/// The GIL guards it.
+class PythonWork {
+ public:
+  PythonWork(std::shared_ptr<AnyWork> work, LateCancel late)
+      : work_(std::move(work)), late_(late) {}
+
+  bool wait_for(Duration timeout) const {
+    if (settled() || work_->wait_for(Duration::zero())) return true;
+    if (timeout == Duration::zero()) return false;
+    // A copy, since another thread may give the operation up meanwhile.
+    const std::shared_ptr<AnyWork> work = work_;
+    return wait_interruptibly([&work](Duration slice) { return work->wait_for(slice); }, timeout);
+  }
+
+  nb::object wait() {
+    wait_for(Duration::max());
+    if (!settled()) {
+      try {
+        value_ = work_->take();
+      } catch (const Exception& failure) {
+        error_ = std::make_unique<Error>(failure.error());
+      }
+      work_.reset();
+    }
+    // A new exception each time: a stored one's traceback would keep this object alive.
+    if (error_) throw Exception(*error_);
+    return value_;
+  }
+
+  void cancel() const {
+    if (!settled()) work_->cancel();
+  }
+
+  void detach() {
+    if (settled()) return;
+    if (work_.use_count() > 1) raise(PyExc_RuntimeError, "another thread is waiting for this work");
+    work_->detach();
+    settle(Errc::invalid_argument, "the work was detached");
+  }
+
+  /// For an `await` that was cancelled. False means that its result must still be awaited.
+  bool give_up() {
+    if (settled()) return true;
+    work_->cancel();
+    if (late_ == LateCancel::drop)
+      settle(Errc::cancelled, "the task that awaited it was cancelled");
+    return late_ != LateCancel::finish;
+  }
+
+  static void add_done_callback(nb::pointer_and_handle<PythonWork> self, nb::handle callback) {
+    if (PyCallable_Check(callback.ptr()) == 0) wrong_type("callback", "callable", callback);
+    PythonWork& work = *self.p;
+    const bool first = work.callbacks_.empty();
+    if (work.called_back_ || (first && work.settled())) {
+      notify_program(callback, nb::make_tuple(self.h));
+      return;
+    }
+    work.callbacks_.push_back(nb::borrow(callback));
+    if (!first) return;
+    work.work_->on_ready([&work, owner = share(self.h)]() mutable {
+      with_gil([&] {
+        work.called_back_ = true;
+        for (const nb::object& each : std::exchange(work.callbacks_, {})) {
+          notify_program(each, nb::make_tuple(nb::handle(owner.get())));
+        }
+        owner.reset();
+      });
+    });
+  }
+
+ private:
+  [[nodiscard]] bool settled() const { return work_ == nullptr; }
+  void settle(Errc code, const char* cause) {
+    error_ = std::make_unique<Error>(Error{.code = code, .cause = cause});
+    work_.reset();
+  }
+
+  /// Null once `value_` or `error_` is set.
+  std::shared_ptr<AnyWork> work_;
+  nb::object value_;
+  std::unique_ptr<Error> error_;
+  std::vector<nb::object> callbacks_;
+  LateCancel late_;
+  bool called_back_ = false;
+};
+
+}  // namespace
+
+nb::object wrap_work(std::shared_ptr<AnyWork> work, LateCancel late) {
+  return nb::cast(PythonWork(std::move(work), late), nb::rv_policy::move);
+}
+
+bool wait_interruptibly(const std::function<bool(Duration)>& ended, Duration timeout) {
+  for (Duration slice = signal_interval;;) {
+    slice = std::min(slice, timeout);
+    if (without_gil([&] { return ended(slice); })) return true;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    if (slice == timeout) return false;
+    if (timeout != Duration::max()) timeout -= slice;
+    // Python runs signal handlers only on the main thread, so the others need not wake up.
+    if (gettid() != getpid()) slice = timeout;
+  }
+}
+
+void bind_work(nb::module_& module) {
+  nb::class_<PythonWork>(module, "Work", nb::is_generic(), nb::is_weak_referenceable())
+      .def("wait", &PythonWork::wait)
+      .def(
+          "wait_for",
+          [](const PythonWork& self, nb::handle timeout) {
+            return self.wait_for(duration_from(timeout, "timeout"));
+          },
+          required("timeout"))
+      .def("done", [](const PythonWork& self) { return self.wait_for(Duration::zero()); })
+      .def("cancel", &PythonWork::cancel)
+      .def("detach", &PythonWork::detach)
+      .def("add_done_callback", &PythonWork::add_done_callback, required("callback"))
+      .def("_give_up", &PythonWork::give_up)
+      .def("__await__", [](nb::handle_t<PythonWork> self) {
+        return call(from_package("_awaiting", "await_work"), self);
+      });
+}
+
+}  // namespace manyworld::python

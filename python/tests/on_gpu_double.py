@@ -1,0 +1,74 @@
+"""Sends CUDA memory that a stream has yet to write, with stand-ins for the driver and for torch."""
+
+import ctypes as c
+import sys
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+
+import manyworld as mw
+
+driver = c.CDLL("libcuda.so.1")
+context, stream, memory, pinned = (c.c_void_p() for _ in range(4))
+size = c.c_size_t(16)
+assert mw.gpu_count() >= 1
+assert driver.cuDevicePrimaryCtxRetain(c.byref(context), 0) == 0
+assert driver.cuCtxPushCurrent_v2(context) == 0
+assert driver.cuStreamCreate(c.byref(stream), 1) == 0  # The default stream does not wait for it.
+assert driver.cuMemAlloc_v2(c.byref(memory), size) == 0
+assert driver.cuMemHostAlloc(c.byref(pinned), size, 0) == 0
+c.memmove(pinned, np.array([1.0, 2.0]).ctypes.data, 16)
+
+
+class GpuTensor:
+    def __init__(self):
+        self.device = SimpleNamespace(index=0)
+        self.layout, self.is_cuda = "strided", True
+        self.is_cpu = self.is_nested = self.is_quantized = False
+        self.is_conj = self.is_neg = lambda: False
+
+    __torch_dispatch__ = None
+    is_neg = staticmethod(lambda _: False)
+
+
+def to_dlpack(_):
+    """NumPy's capsule, pointed at the GPU: DLTensor starts with the address and the device type."""
+    capsule = np.zeros(2).__dlpack__()
+    get = c.PYFUNCTYPE(c.c_void_p, c.py_object, c.c_char_p)(("PyCapsule_GetPointer", c.pythonapi))
+    tensor = get(capsule, b"dltensor")
+    c.c_void_p.from_address(tensor).value = memory.value
+    c.c_int32.from_address(tensor + 8).value = 2
+    return capsule
+
+
+sys.modules["torch"] = SimpleNamespace(
+    Tensor=GpuTensor,
+    strided="strided",
+    utils=SimpleNamespace(dlpack=SimpleNamespace(to_dlpack=to_dlpack)),
+    cuda=SimpleNamespace(
+        is_initialized=lambda: True,
+        current_stream=lambda _: SimpleNamespace(cuda_stream=stream.value),
+    ),
+)
+
+with mw.WorldManager() as first, mw.WorldManager() as second:
+    a = first.join("w", 0, 2, "127.0.0.1:0", device="cuda:0", timeout=30)
+    b = second.join("w", 1, 2, a.address, device="cuda:0", timeout=30)
+    a.send(GpuTensor(), 1)
+    b.recv(0).wait()
+
+    release = threading.Event()
+    slow_kernel = c.CFUNCTYPE(None, c.c_void_p)(lambda _: release.wait() and None)
+    assert driver.cuLaunchHostFunc(stream, slow_kernel, None) == 0
+    assert driver.cuMemcpyAsync(memory, pinned, size, stream) == 0
+    a.send(GpuTensor(), 1)
+    work = b.recv(0)
+    early = work.wait_for(0.1)
+    release.set()
+    assert not early
+
+    received, values = work.wait().tensor, np.zeros(2)
+    b.send(received, 0)
+    a.recv_into(values, 1).wait()
+    print(received.device, values.tolist())
