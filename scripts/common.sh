@@ -42,15 +42,58 @@ require() {
     return 0
   fi
 
-  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
-  if ((EUID != 0)); then
-    have sudo || die "packages are missing. As root, run: apt-get install ${missing[*]}"
-    apt=(sudo "${apt[@]}")
-  fi
+  ((EUID == 0)) || have sudo || die "packages are missing. As root, run: apt-get install ${missing[*]}"
   say "Installing missing packages: ${missing[*]}"
-  "${apt[@]}" update >&2 || say "apt-get update failed; trying the package lists that are here"
-  "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >&2 ||
+  apt_as_root update || say "apt-get update failed; trying the package lists that are here"
+  apt_as_root install -y --no-install-recommends "${missing[@]}" ||
     die "could not install ${missing[*]} (Ubuntu keeps some of them in 'universe')"
+}
+
+apt_as_root() {
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+  ((EUID == 0)) || apt=(sudo "${apt[@]}")
+  "${apt[@]}" "$@" >&2
+}
+
+# make_python_env PREFIX: conda-forge has a small torch for the CPU; pip's brings gigabytes of CUDA.
+make_python_env() {
+  rm -rf "$1"
+  say "Installing Python's packages and torch into $1"
+  if have micromamba; then
+    micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge \
+      python=3.11 pytorch-cpu numpy pip >&2 && return
+    say "micromamba failed; trying pip"
+    rm -rf "$1"
+  fi
+  require python3:python3
+  python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+    die "the Python package needs Python 3.11 or later, or micromamba to install it"
+  python3 -c 'import ensurepip' 2>/dev/null || require python3-venv
+  [[ -f $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
+    require python3-dev
+  python3 -m venv "$1"
+  "$1/bin/python" -m pip install --quiet torch >&2
+}
+
+# Sets `python` and `python_options`, and exports MANYWORLD_TORCH_ENV, which is build-env/ unless
+# the caller has named a prefix with Python and torch.
+find_python_env() {
+  export MANYWORLD_TORCH_ENV=${MANYWORLD_TORCH_ENV:-$root/build-env}
+  python=$MANYWORLD_TORCH_ENV/bin/python
+  # shellcheck disable=SC2034  # The scripts that source this file use it.
+  python_options=(-DMANYWORLD_BUILD_PYTHON=ON "-DPython_EXECUTABLE=$python")
+}
+
+# The same, and installs what is missing there.
+require_python_env() {
+  find_python_env
+  if ! "$python" -c 'import importlib.util as u; exit(not u.find_spec("torch"))' 2>/dev/null; then
+    [[ $MANYWORLD_TORCH_ENV == "$root/build-env" ]] ||
+      die "MANYWORLD_TORCH_ENV is $MANYWORLD_TORCH_ENV, which has no bin/python with torch"
+    make_python_env "$MANYWORLD_TORCH_ENV"
+  fi
+  PIP_ROOT_USER_ACTION=ignore "$python" -m pip install --quiet --disable-pip-version-check \
+    --requirement "$root/python/requirements-dev.txt" >&2
 }
 
 # One job per core, as far as memory allows: a compiler that reads Asio can take 1.5 GiB.

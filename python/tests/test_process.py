@@ -96,7 +96,7 @@ def test_a_held_gil_loses_no_peer_and_lets_a_world_form_again(manager):
         libc = ctypes.PyDLL(None)  # Its calls keep the GIL.
         libc.write(1, b"holding\\n", 8), libc.getchar()
         time.sleep(0)
-        print(steady.status().peers[0].counters.sessions, healing.status().peers[0].counters.sessions)
+        print(*(world.status().peers[0].counters.sessions for world in (steady, healing)))
     """
     seconds = float(os.environ.get("MANYWORLD_TEST_GIL_SECONDS", 3))
     with script(code) as process:
