@@ -72,6 +72,7 @@ Connector::Connector(Parts parts)
 void Connector::tick() {
   using Kind = Member::Action::Kind;
   const auto observer = parts_.observer.lock();
+  if (settings_.listing && !stopped_) keep_published();
   while (!stopped_) {
     member_.tick(Clock::now(), actions_);
     if (actions_.empty()) return timer_->arm(member_.next_tick());
@@ -94,16 +95,42 @@ void Connector::tick() {
 void Connector::stop() {
   stopped_ = true;
   dials_.clear();
+  publisher_.reset();
   timer_.reset();
   parts_.doors.reset();
+}
+
+void Connector::keep_published() {
+  if (!publisher_) {
+    publisher_ = std::make_shared<Publisher>(parts_.services.resolver, *settings_.lookup,
+                                             *settings_.listing);
+    publisher_->start(*parts_.services.loop, [weak = weak_from_this()](const std::string& failure) {
+      enter(weak, [&](Connector& self) {
+        if (std::exchange(self.publishing_failure_, failure) == failure || failure.empty()) return;
+        // A store may come and go with the process that holds it.
+        const LogLevel level =
+            self.settings_.lookup->is_file() ? LogLevel::warning : LogLevel::info;
+        self.parts_.context->write_log(level, "still trying; ", failure);
+      });
+    });
+  }
+  // This member's own entry is always empty.
+  publisher_->set_needed(std::ranges::count(sessions_, nullptr) > 1);
 }
 
 void Connector::dial(const Member::Action& action) {
   const int rank = action.rank;
   const auto weak = weak_from_this();
   DialPlan plan;
+  plan.callee.token = parts_.services.ports->guard().token;
+  plan.callee.timeout = settings_.timeout;
+  if (rank == 0 && settings_.lookup) {
+    plan.callee.lookup = settings_.lookup;
+    plan.callee.last_listing = last_listing_;
+  }
   try {
-    plan.address = parse_address(action.text, "the advertised address");
+    if (!plan.callee.lookup)
+      plan.callee.address = parse_address(action.text, "the advertised address");
   } catch (const Exception& error) {
     dials_.erase(rank);
     return member_.on_dial_failed(rank, {RefusalCode::not_yet, error.what()}, Clock::now(),
@@ -112,7 +139,9 @@ void Connector::dial(const Member::Action& action) {
   plan.terms = terms_for(settings_, parts_.context->communicator, parts_.incarnation);
   plan.hello = [weak, rank, incarnation = action.incarnation](const Endpoint& local) {
     Hello hello;
-    enter(weak, [&](Connector& self) { hello = self.make_hello(rank, incarnation, local); });
+    enter(weak, [&](Connector& self) {
+      hello = self.make_hello(rank, incarnation, self.settings_.interface.value_or(local));
+    });
     return hello;
   };
   plan.vet = [evictions = parts_.services.evictions](std::uint64_t id) -> std::optional<Refusal> {
@@ -149,11 +178,23 @@ Hello Connector::make_hello(int to_rank, std::uint64_t to_incarnation, const End
   return hello;
 }
 
-void Connector::on_dial_failed(int rank, const Refusal& refusal) {
+void Connector::on_dial_failed(int rank, Refusal refusal) {
+  // Anybody can say these two without the token. They close a world that has never been admitted,
+  // where they mean a mistake in its set-up, but a stranger on the host's port ends no working one.
+  const bool unauthorized = refusal.code == RefusalCode::unauthorized;
+  if (refusal.code == RefusalCode::wire_version && admitted_ &&
+      parts_.services.ports->guard().token) {
+    refusal.code = RefusalCode::not_yet;
+  }
+  if (rank == 0 && ((unauthorized && !admitted_) || refusal.code == RefusalCode::too_large)) {
+    return parts_.observer.lock()->on_doomed(
+        parts_.context->error(error_code_of(refusal.code), rank, "refused by rank 0 at ",
+                              settings_.address.text(), ": ", refusal.text));
+  }
   const std::string before = member_.dial_failure(rank);
   member_.on_dial_failed(rank, refusal, Clock::now(), actions_);
   if (const std::string& now = member_.dial_failure(rank); now != before) {
-    const bool surprising = refusal.code == RefusalCode::rank_taken;
+    const bool surprising = unauthorized || refusal.code == RefusalCode::rank_taken;
     parts_.context->write_log(surprising ? LogLevel::warning : LogLevel::info, "still trying; ",
                               now);
   }
@@ -187,7 +228,7 @@ Verdict Connector::review(const Hello& hello, const Endpoint& local) {
 
 Verdict Connector::refuse(const Hello& hello, Refusal refusal) {
   if (refusal.code != RefusalCode::incompatible) return refusal;
-  last_refusal_ = cat("pid ", hello.pid, " was refused: ", refusal.text);
+  last_refusal_ = cat("pid ", hello.pid, " was refused: ", printable(refusal.text));
   if (const TimePoint now = Clock::now(); now - refusal_logged_at_ > 1s) {
     refusal_logged_at_ = now;
     parts_.context->write_log(LogLevel::warning, last_refusal_);
@@ -209,10 +250,13 @@ void Connector::connect(int rank, Connection connection, const std::string& addr
   dials_.erase(rank);
   const auto index = static_cast<std::size_t>(rank);
   const std::uint64_t incarnation = connection.incarnation;
+  // Channels listen at the connection's local address.
+  if (settings_.interface) connection.local = *settings_.interface;
   const auto session = stopped_ ? nullptr : parts_.slots[index]->attach(std::move(connection));
   if (!session) return;
   reap(rank);
   sessions_[index] = session;
+  admitted_ = admitted_ || rank == 0;
   last_refusal_.clear();
   member_.on_connected(rank, incarnation, Clock::now());
   if (directory_) directory_->admit({rank, incarnation, address}, announcements_);
@@ -249,7 +293,8 @@ std::optional<Epoch> Connector::epoch() const {
 }
 
 std::string Connector::obstacle(int rank) const {
-  return rank < settings_.options.rank ? member_.dial_failure(rank) : last_refusal_;
+  if (rank < settings_.options.rank) return member_.dial_failure(rank);
+  return last_refusal_.empty() ? publishing_failure_ : last_refusal_;
 }
 
 }  // namespace manyworld::detail

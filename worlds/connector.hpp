@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "link/dialer.hpp"
+#include "link/publisher.hpp"
 #include "watchdog/watchdog.hpp"
 #include "worlds/directory.hpp"
 #include "worlds/member.hpp"
@@ -76,9 +77,10 @@ class Connector : public std::enable_shared_from_this<Connector> {
   template <class F>
   static void enter(const std::weak_ptr<Connector>& weak, F&& function);
 
+  void keep_published();
   void dial(const Member::Action& action);
   Hello make_hello(int to_rank, std::uint64_t to_incarnation, const Endpoint& local);
-  void on_dial_failed(int rank, const Refusal& refusal);
+  void on_dial_failed(int rank, Refusal refusal);
   void connect(int rank, Connection connection, const std::string& address);
   Verdict refuse(const Hello& hello, Refusal refusal);
   void announce();
@@ -96,6 +98,11 @@ class Connector : public std::enable_shared_from_this<Connector> {
   /// By rank: the sessions whose end has not been dealt with yet.
   std::vector<std::shared_ptr<Session>> sessions_;
   std::map<int, std::shared_ptr<Exchange>> dials_;
+  /// Whether any host has ever admitted this member.
+  bool admitted_ = false;
+  std::shared_ptr<Resolution> last_listing_ = std::make_shared<Resolution>();
+  std::shared_ptr<Publisher> publisher_;
+  std::string publishing_failure_;
   std::string last_refusal_;
   TimePoint refusal_logged_at_{};
 };

@@ -2,11 +2,14 @@
 #include "worlds/context.hpp"
 
 #include <charconv>
-#include <cstdlib>
 
 #include "core/access.hpp"
+#include "core/environment.hpp"
+#include "core/layout.hpp"
 #include "core/user_code.hpp"
+#include "link/description.hpp"
 #include "link/frame.hpp"
+#include "link/interfaces.hpp"
 
 namespace manyworld::detail {
 namespace {
@@ -24,8 +27,8 @@ void require(bool condition, const Parts&... parts) {
 }
 
 Duration timeout_from_environment() {
-  const char* value = std::getenv("MANYWORLD_TIMEOUT");
-  const std::string_view text = trimmed(value == nullptr ? "" : value);
+  const std::string value = variable("MANYWORLD_TIMEOUT");
+  const std::string_view text = value;
   if (text.empty()) return default_timeout;
   double seconds = 0;
   const auto parsed = std::from_chars(text.data(), text.data() + text.size(), seconds);
@@ -44,8 +47,6 @@ std::optional<Address> optional_address(const std::string& text, std::string_vie
 }
 
 void check_numbers(const WorldOptions& options) {
-  require(!options.name.empty() && options.name.size() <= 255,
-          "a world's name has 1 to 255 bytes, not ", options.name.size());
   require(options.size >= 1 && options.size <= 4096, "size must be from 1 to 4096, not ",
           options.size);
   require(options.rank >= 0 && options.rank < options.size, "rank ", options.rank,
@@ -58,9 +59,19 @@ void check_numbers(const WorldOptions& options) {
           "window must be from 4 KiB to 1 TiB, not ", options.window, " bytes");
   require(options.max_pending_sends > 0, "max_pending_sends must be at least 1");
   require(options.max_pending_receives > 0, "max_pending_receives must be at least 1");
+  require_range("max_message_bytes", options.max_message_bytes, 1, std::size_t{1} << 60U);
+  require_range("max_tensors", options.max_tensors, 1, max_tensors);
+  require_range("max_dimensions", options.max_dimensions, 1, max_dimensions);
+  require_range("max_metadata_bytes", options.max_metadata_bytes, 0, max_metadata_bytes);
 }
 
 }  // namespace
+
+void require_range(std::string_view option, std::size_t value, std::size_t least,
+                   std::size_t most) {
+  require(value >= least && value <= most, option, " must be from ", least, " to ", most, ", not ",
+          value);
+}
 
 Settings check_options(const WorldOptions& options) {
   check_numbers(options);
@@ -74,12 +85,18 @@ Settings check_options(const WorldOptions& options) {
           shortest_timeout, ", not ", settings.transfer_timeout);
 
   const std::optional<Address> address = optional_address(options.address, "address");
-  require(address || options.size == 1, "address is missing: give rank 0's host:port");
+  const bool looked_up = !address && !trimmed(options.lookup).empty();
+  require(address || looked_up || options.size == 1, "address is missing: give rank 0's host:port");
   if (address) settings.address = {address->host, address->port.value_or(default_port)};
   require(options.rank == 0 || settings.address.port != 0,
           "only rank 0 may use port 0; other ranks need the port that it got");
   settings.listen_address = optional_address(options.listen_address, "listen_address");
   settings.advertise_address = optional_address(options.advertise_address, "advertise_address");
+  if (!trimmed(options.network_interface).empty()) {
+    settings.interface = interface_address(options.network_interface);
+  }
+  if (looked_up)
+    settings.address = {settings.lookup.emplace(options.lookup, options.name).text(), {}};
 
   settings.options = options;
   if (options.allocator) {

@@ -11,7 +11,7 @@
 #include "core/log.hpp"
 #include "core/process.hpp"
 #include "gpu/memory.hpp"
-#include "link/address.hpp"
+#include "link/lookup.hpp"
 #include "manyworld/options.hpp"
 #include "worlds/roster.hpp"
 
@@ -28,9 +28,17 @@ struct Settings {
   std::optional<Address> advertise_address;
   std::shared_ptr<const Allocator> allocator;
   std::shared_ptr<InboxImpl> inbox;
+  /// If it is set, `address` is only for display.
+  std::optional<Lookup> lookup;
+  /// What a host with a lookup publishes there.
+  std::optional<Listing> listing;
+  /// The address of `network_interface`.
+  std::optional<Endpoint> interface;
 };
 
-/// Throws Exception, naming the option that is wrong.
+/// These throw Exception, naming the option that is wrong.
+void require_range(std::string_view option, std::size_t value, std::size_t least, std::size_t most);
+/// It may block.
 Settings check_options(const WorldOptions& options);
 
 /// The world, as its sessions see it. It is called on the control thread with no lock held.

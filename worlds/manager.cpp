@@ -1,6 +1,7 @@
 // The manager: the register of worlds and acceptors, and the doorkeeper of their listeners.
 #include "worlds/manager.hpp"
 
+#include "link/interfaces.hpp"
 #include "worlds/inbox.hpp"
 
 namespace manyworld::detail {
@@ -20,6 +21,29 @@ auto naming(const std::string& world, F&& function) {
   }
 }
 
+Guard guard_for(const ManagerOptions& options) {
+  // A name must fit into a hello.
+  require_range("max_name_bytes", options.max_name_bytes, 1, NoteReader::max_note_bytes / 2);
+  require_range("max_handshakes", options.max_handshakes, 1, std::size_t{1} << 20U);
+  return {Token::find(options.token, options.token_file), random_id(), options.max_name_bytes,
+          options.max_handshakes};
+}
+
+/// Where members can dial a host that listens at `door`.
+std::vector<Address> addresses_to_publish(const Settings& settings, const Endpoint& door) {
+  if (const auto& chosen = settings.advertise_address) {
+    return {{chosen->host, chosen->port.value_or(door.port())}};
+  }
+  std::vector<Endpoint> endpoints;
+  if (door.is_wildcard() && !settings.interface) endpoints = addresses_under(door);
+  if (endpoints.empty())
+    endpoints = {door.is_wildcard() ? settings.interface.value_or(door) : door};
+  std::vector<Address> addresses;
+  addresses.reserve(endpoints.size());
+  for (const Endpoint& endpoint : endpoints) addresses.push_back({endpoint.host(), door.port()});
+  return addresses;
+}
+
 }  // namespace
 
 void AcceptorImpl::close() {
@@ -29,6 +53,7 @@ void AcceptorImpl::close() {
 
 std::shared_ptr<ManagerImpl> ManagerImpl::start(ManagerOptions options) {
   watch_for_forks();
+  Guard guard = guard_for(options);
   auto manager = std::make_shared<ManagerImpl>();
   Services& services = manager->services_;
   services.activity = std::make_shared<Activity>();
@@ -38,7 +63,7 @@ std::shared_ptr<ManagerImpl> ManagerImpl::start(ManagerOptions options) {
     log->write(LogLevel::error, "the control thread caught an exception: ", what);
   });
   services.resolver = std::make_shared<Resolver>(services.loop);
-  services.ports = std::make_shared<Ports>(services.loop, manager, services.log);
+  services.ports = std::make_shared<Ports>(services.loop, manager, services.log, std::move(guard));
   services.evictions = std::make_shared<Evictions>();
   if (options.on_event) services.on_event = share_user_value(std::move(options.on_event));
   services.forget_world = [weak = std::weak_ptr(manager)](const std::string& name) {
@@ -67,6 +92,11 @@ void ManagerImpl::require_free(const std::string& name) const {
 }
 
 WorldImpl::Plan ManagerImpl::make_plan(const WorldOptions& options) {
+  const Guard& guard = services_.ports->guard();
+  if (options.name.empty() || options.name.size() > guard.max_name_bytes) {
+    throw_error(Errc::invalid_argument, "a world's name has 1 to ", guard.max_name_bytes,
+                " bytes (max_name_bytes), not ", options.name.size());
+  }
   Settings settings = check_options(options);
   {
     const Lock lock(mutex_);
@@ -79,19 +109,31 @@ WorldImpl::Plan ManagerImpl::make_plan(const WorldOptions& options) {
   }
   Communicator communicator(options);
 
-  std::shared_ptr<Doors> doors;
-  const bool host = options.rank == 0;
-  const std::optional<Address>& chosen = settings.listen_address;
-  if (options.rank == options.size - 1) {
-    // Nobody dials the highest rank.
-  } else if (chosen) {
-    doors = services_.ports->open_at(chosen->host,
-                                     chosen->port.value_or(host ? *settings.address.port : 0));
-  } else if (host) {
-    doors = services_.ports->open_for_host(settings.address);
+  std::shared_ptr<Doors> doors = open_doors(settings);
+  if (options.rank == 0 && doors && settings.lookup) {
+    settings.listing = Listing{guard.id, addresses_to_publish(settings, doors->first())};
+    settings.address = settings.listing->addresses.front();
+    // Here, so that a file that cannot be written is an error. A store may just not be up yet.
+    if (settings.lookup->is_file()) settings.lookup->publish(*settings.listing, false);
+  } else if (options.rank == 0 && doors && settings.address.port == 0) {
+    settings.address.port = doors->first().port();
   }
-  if (host && doors && settings.address.port == 0) settings.address.port = doors->first().port();
   return {std::move(settings), std::move(communicator), std::move(doors), random_id()};
+}
+
+std::shared_ptr<Doors> ManagerImpl::open_doors(const Settings& settings) const {
+  Ports& ports = *services_.ports;
+  const bool host = settings.options.rank == 0;
+  // Nobody dials the highest rank.
+  if (settings.options.rank == settings.options.size - 1) return nullptr;
+  if (const auto& chosen = settings.listen_address) {
+    const std::uint16_t usual_port = host ? settings.address.port.value_or(0) : 0;
+    return ports.open_at(chosen->host, chosen->port.value_or(usual_port));
+  }
+  // Another rank listens once it knows from which address it reaches the host.
+  if (!host) return nullptr;
+  if (!settings.lookup) return ports.open_for_host(settings.address);
+  return settings.interface ? ports.open_for_member(*settings.interface) : ports.open_everywhere();
 }
 
 std::shared_ptr<WorldImpl> ManagerImpl::join(const WorldOptions& options) {
@@ -126,6 +168,8 @@ std::shared_ptr<AcceptorImpl> ManagerImpl::accept(const AcceptOptions& options) 
     model.rank = 0;
     model.size = options.size;
     model.address = options.address;
+    // A lookup lists worlds by name, and these have none yet.
+    model.lookup.clear();
     WorldImpl::Plan plan = make_plan(model);
     auto handle = std::make_shared<AcceptorImpl>(weak_from_this(), plan.settings.address.text());
     const Lock lock(mutex_);
@@ -143,7 +187,7 @@ void ManagerImpl::stop_accepting(const AcceptorImpl& handle) {
 
 const ManagerImpl::Invitation* ManagerImpl::invitation_for(const Hello& hello,
                                                            const Endpoint& local) const {
-  if (hello.world.empty() || hello.world.size() > 255) return nullptr;
+  if (hello.world.empty()) return nullptr;
   const auto found = std::ranges::find_if(invitations_, [&](const auto& each) {
     return each->plan.doors->lead_to(local) && matches_pattern(each->pattern, hello.world);
   });
@@ -151,6 +195,10 @@ const ManagerImpl::Invitation* ManagerImpl::invitation_for(const Hello& hello,
 }
 
 Verdict ManagerImpl::review(const Hello& hello, const Endpoint& local) {
+  if (const std::size_t most = services_.ports->guard().max_name_bytes; hello.world.size() > most) {
+    return Refusal{RefusalCode::too_large, cat("the world's name has ", hello.world.size(),
+                                               " bytes, and its max_name_bytes is ", most)};
+  }
   if (services_.evictions->contains(hello.incarnation)) {
     return Refusal{RefusalCode::evicted, "this member has been evicted"};
   }
@@ -166,7 +214,7 @@ Verdict ManagerImpl::review(const Hello& hello, const Endpoint& local) {
     return std::move(*refusal);
   const auto count = accepted_counts_.find(invitation->handle.get());
   if (count != accepted_counts_.end() && count->second >= invitation->max_worlds) {
-    return Refusal{RefusalCode::not_yet,
+    return Refusal{RefusalCode::busy,
                    cat("it has accepted max_worlds (", invitation->max_worlds, ") already")};
   }
   return terms_for(invitation->plan.settings, invitation->plan.communicator, 0);

@@ -39,7 +39,7 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>, publ
   std::shared_ptr<WorldImpl> find(std::string_view name);
   [[nodiscard]] const std::shared_ptr<InboxImpl>& default_inbox() const noexcept { return inbox_; }
   std::shared_ptr<InboxImpl> make_inbox();
-  ManagerStatus status();
+  ManagerStatus status() override;
   void close(Duration timeout);
 
  private:
@@ -62,6 +62,7 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>, publ
 
   /// Checks the options, loads the backend and listens. It may block.
   WorldImpl::Plan make_plan(const WorldOptions& options);
+  std::shared_ptr<Doors> open_doors(const Settings& settings) const;
   // These need the mutex held.
   void require_open() const;
   void require_free(const std::string& name) const;

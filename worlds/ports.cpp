@@ -42,6 +42,15 @@ std::shared_ptr<Doors> Ports::open_for_member(const Endpoint& local) {
   return open({local}, 0, true);
 }
 
+std::shared_ptr<Doors> Ports::open_everywhere() {
+  try {
+    return open(resolve("::").endpoints, 0, true);
+  } catch (const Exception& error) {
+    if (error.code() != Errc::unavailable) throw;
+    return open(resolve("0.0.0.0").endpoints, 0, true);
+  }
+}
+
 std::shared_ptr<Doors> Ports::open(const std::vector<Endpoint>& endpoints, std::uint16_t port,
                                    bool share_any_port) {
   auto doors = std::make_shared<Doors>(shared_from_this());
@@ -70,7 +79,7 @@ std::shared_ptr<Listener> Ports::listener_for(const Endpoint& endpoint, bool sha
     const Endpoint& open = listener->endpoint();
     if (open.covers(share_any_port ? endpoint.with_port(open.port()) : endpoint)) return listener;
   }
-  auto listener = Listener::open(endpoint, loop_, doorkeeper_, log_);
+  auto listener = Listener::open(endpoint, loop_, doorkeeper_, log_, guard_);
   entries_.push_back({listener, share_any_port});
   return listener;
 }

@@ -36,8 +36,13 @@ class Doors {
 class Ports : public std::enable_shared_from_this<Ports> {
  public:
   Ports(std::shared_ptr<ControlLoop> loop, std::weak_ptr<Doorkeeper> doorkeeper,
-        std::shared_ptr<Log> log)
-      : loop_(std::move(loop)), doorkeeper_(std::move(doorkeeper)), log_(std::move(log)) {}
+        std::shared_ptr<Log> log, Guard guard)
+      : loop_(std::move(loop)),
+        doorkeeper_(std::move(doorkeeper)),
+        log_(std::move(log)),
+        guard_(std::move(guard)) {}
+
+  [[nodiscard]] const Guard& guard() const noexcept { return guard_; }
 
   /// For a host that members dial at `address`: there if that is plainly this machine's, and
   /// otherwise on all interfaces. A name is never looked up, since it may be a Service's, may not
@@ -47,6 +52,8 @@ class Ports : public std::enable_shared_from_this<Ports> {
   std::shared_ptr<Doors> open_at(const std::string& host, std::uint16_t port);
   /// At any port of this IP address.
   std::shared_ptr<Doors> open_for_member(const Endpoint& local);
+  /// At any port, on all interfaces.
+  std::shared_ptr<Doors> open_everywhere();
 
   [[nodiscard]] std::vector<std::string> addresses();
 
@@ -60,6 +67,7 @@ class Ports : public std::enable_shared_from_this<Ports> {
   std::shared_ptr<ControlLoop> loop_;
   std::weak_ptr<Doorkeeper> doorkeeper_;
   std::shared_ptr<Log> log_;
+  const Guard guard_;
 
   struct Entry {
     std::weak_ptr<Listener> listener;

@@ -51,7 +51,8 @@ const char* host_fault(const std::string& host, bool bracketed) {
 }  // namespace
 
 std::string Address::text() const {
-  const std::string name = host.find(':') == npos ? host : cat("[", host, "]");
+  const bool ipv6 = host.find(':') != npos && host.find("://") == npos;
+  const std::string name = ipv6 ? cat("[", host, "]") : host;
   return port ? cat(name, ":", *port) : name;
 }
 
@@ -170,6 +171,11 @@ Endpoint Endpoint::with_port(std::uint16_t port) const noexcept {
 bool Endpoint::is_wildcard() const {
   const std::string name = host();
   return name == "::" || name == "0.0.0.0";
+}
+
+bool Endpoint::is_loopback() const {
+  const std::string name = host();
+  return name == "::1" || name.starts_with("127.");
 }
 
 bool Endpoint::covers(const Endpoint& other) const {

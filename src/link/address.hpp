@@ -12,7 +12,7 @@
 namespace manyworld::detail {
 
 struct Address {
-  /// A name or an IP address, without brackets.
+  /// A name or an IP address, without brackets. For display, it can also be a lookup's text.
   std::string host;
   std::optional<std::uint16_t> port;
 
@@ -43,6 +43,7 @@ class Endpoint {
   [[nodiscard]] std::string text() const { return Address{host(), port()}.text(); }
 
   [[nodiscard]] bool is_wildcard() const;
+  [[nodiscard]] bool is_loopback() const;
   /// Whether a socket that listens here takes connections to `other`.
   [[nodiscard]] bool covers(const Endpoint& other) const;
 

@@ -1,9 +1,7 @@
-// One attempt to reach a member: resolve its name, try every record, and shake hands.
+// One attempt to reach a member: the dialer's side of the handshake.
 #include "link/dialer.hpp"
 
 #include <unistd.h>
-
-#include <cerrno>
 
 #include "core/text.hpp"
 #include "link/shm_setup.hpp"
@@ -11,56 +9,20 @@
 namespace manyworld::detail {
 namespace {
 
-class Dial final : public Exchange {
+class Dial final : public Call {
  public:
-  Dial(ControlLoop& loop, DialPlan plan) : Exchange(loop), plan_(std::move(plan)) {}
-
-  void start(Resolver& resolver) {
-    reply_ = std::make_shared<Resolver::Reply>([this](const Resolution& resolution) {
-      const auto self = shared_from_this();
-      records_ = resolution.endpoints;
-      failure_.text = resolution.failure;
-      try_next();
-    });
-    resolver.look_up(plan_.address.host, reply_);
-  }
+  Dial(ControlLoop& loop, Resolver& resolver, DialPlan plan)
+      : Call(loop, resolver, plan.callee), plan_(std::move(plan)) {}
 
  private:
-  void try_next() {
+  void on_given_up(const Refusal& refusal) override { plan_.on_failed(refusal); }
+
+  void on_reached() override {
     shm_link_.reset();
     welcome_.reset();
-    while (next_ < records_.size()) {
-      const Endpoint target = records_[next_++].with_port(plan_.address.port.value_or(0));
-      Fd fd = Fd::open(
-          [&] { return ::socket(target.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
-      // The port that the kernel picks for this end may be one that a host is about to listen on.
-      const int on = 1;
-      if (fd) setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-      if (fd && (connect(fd.get(), target.data(), target.size()) == 0 || errno == EINPROGRESS)) {
-        return open(std::move(fd), true, plan_.terms.timeout);
-      }
-      note_failure(errno_text(errno));
-    }
-    plan_.on_failed(failure_);
-  }
-
-  /// The first record's failure is kept, as it is the likeliest, unless a later one was refused.
-  void note_failure(const std::string& reason) {
-    if (failure_.text.empty()) failure_.text = reason;
-  }
-
-  void on_failure(const std::string& reason) override {
-    note_failure(reason);
-    try_next();
-  }
-
-  void on_connected() override {
-    const Endpoint local = Endpoint::local_of(socket());
-    // With nobody listening, TCP can connect a socket to itself.
-    if (local == Endpoint::remote_of(socket())) return fail(errno_text(ECONNREFUSED));
     Hello hello;
     try {
-      hello = plan_.hello(local);
+      hello = plan_.hello(Endpoint::local_of(socket()));
     } catch (const Exception& error) {
       return fail(error.error().cause);
     }
@@ -69,12 +31,11 @@ class Dial final : public Exchange {
     hello.incarnation = plan_.terms.incarnation;
     hello.pid = getpid();
     hello.profile = plan_.terms.profile;
-    allow(plan_.terms.timeout);
-    send(hello);
+    hello.to_manager = wanted_manager();
+    ask(hello);
   }
 
-  void on_note(Note note) override {
-    if (auto* refusal = std::get_if<Refusal>(&note)) return refused(std::move(*refusal));
+  void on_answer(Note note) override {
     if (auto* welcome = std::get_if<Welcome>(&note); welcome != nullptr && !welcome_) {
       return welcomed(std::move(*welcome));
     }
@@ -88,13 +49,6 @@ class Dial final : public Exchange {
     connection.timeout = welcome_->timeout;
     connection.profile = welcome_->profile;
     plan_.on_connected(std::move(connection));
-  }
-
-  void refused(Refusal refusal) {
-    close();
-    failure_ = std::move(refusal);
-    if (failure_.code == RefusalCode::unknown_world) return try_next();
-    plan_.on_failed(failure_);
   }
 
   void welcomed(Welcome welcome) {
@@ -111,20 +65,16 @@ class Dial final : public Exchange {
     ShmChoice shm = welcome.shm;
     if (!plan_.terms.shm_veto.empty()) shm = {false, plan_.terms.shm_veto};
     try {
-      if (shm.shared) shm_link_ = offer_shared_memory(welcome.ticket, plan_.terms.socket_directory);
+      if (shm.shared)
+        shm_link_ = offer_shared_memory(masked(welcome.ticket), plan_.terms.socket_directory);
     } catch (const Exception& error) {
       shm = {false, error.error().cause};
     }
     welcome_ = std::move(welcome);
-    allow(plan_.terms.timeout);
-    send(Confirm{shm});
+    ask(Confirm{shm});
   }
 
   DialPlan plan_;
-  std::shared_ptr<Resolver::Reply> reply_;
-  std::vector<Endpoint> records_;
-  std::size_t next_ = 0;
-  Refusal failure_;
   std::optional<Welcome> welcome_;
   std::unique_ptr<Link> shm_link_;
 };
@@ -132,8 +82,8 @@ class Dial final : public Exchange {
 }  // namespace
 
 std::shared_ptr<Exchange> dial(ControlLoop& loop, Resolver& resolver, DialPlan plan) {
-  auto attempt = std::make_shared<Dial>(loop, std::move(plan));
-  attempt->start(resolver);
+  auto attempt = std::make_shared<Dial>(loop, resolver, std::move(plan));
+  attempt->start();
   return attempt;
 }
 

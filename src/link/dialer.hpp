@@ -1,16 +1,15 @@
-// One attempt to reach a member: resolve its name, try every record, and shake hands.
+// One attempt to reach a member: the dialer's side of the handshake.
 #pragma once
 
 #include <functional>
 #include <memory>
 
-#include "link/exchange.hpp"
-#include "link/resolver.hpp"
+#include "link/call.hpp"
 
 namespace manyworld::detail {
 
 struct DialPlan {
-  Address address;
+  Callee callee;
   Terms terms;
   /// Makes the hello for a connection from `local`. It may throw Exception.
   std::function<Hello(const Endpoint& local)> hello;

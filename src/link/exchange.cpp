@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "core/text.hpp"
+#include "link/resolver.hpp"
 #include "link/tcp_link.hpp"
 
 namespace manyworld::detail {
@@ -14,6 +15,7 @@ void Exchange::open(Fd socket, bool connecting, Duration timeout) {
   socket_ = std::move(socket);
   connecting_ = connecting;
   reader_ = NoteReader();
+  seal_.reset();
   const int on = 1;
   setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   watch_.emplace(loop_, socket_.get(), weakly(weak_from_this(), &Exchange::on_ready));
@@ -28,6 +30,19 @@ void Exchange::allow(Duration timeout) {
 }
 
 bool Exchange::send(const Note& note) {
+  if (!seal_) return send_unsealed(note);
+  ByteWriter out;
+  encode_note(out, note);
+  const std::string content(reinterpret_cast<const char*>(out.bytes().data()), out.size());
+  return send_unsealed(Sealed{content, seal_->sign(content)});
+}
+
+Ticket Exchange::masked(Ticket ticket) const {
+  if (seal_) ticket.secret ^= seal_->shared_secret();
+  return ticket;
+}
+
+bool Exchange::send_unsealed(const Note& note) {
   ByteWriter out;
   encode_note(out, note);
   // The two sides take turns, so the socket's buffer is empty and takes a whole note.
@@ -62,10 +77,7 @@ Connection Exchange::conclude(std::unique_ptr<Link> shm_link, const ShmChoice& c
 
 void Exchange::on_ready() {
   if (std::exchange(connecting_, false)) {
-    int error = 0;
-    socklen_t size = sizeof error;
-    getsockopt(socket_.get(), SOL_SOCKET, SO_ERROR, &error, &size);
-    if (error != 0) return fail(errno_text(error));
+    if (const int error = connect_error(socket_); error != 0) return fail(errno_text(error));
     watch_->arm(true, false);
     return on_connected();
   }
@@ -79,9 +91,19 @@ void Exchange::on_ready() {
     if (reader_.malformed()) return fail("what answers there is not Manyworld");
     if (note) {
       watch_->arm(true, false);
-      return on_note(std::move(*note));
+      return deliver(std::move(*note));
     }
   }
+}
+
+void Exchange::deliver(Note note) {
+  if (!seal_) return on_note(std::move(note));
+  const auto* outer = std::get_if<Sealed>(&note);
+  if (outer == nullptr || !seal_->verify(outer->content, outer->signature))
+    return on_unproven(note);
+  std::optional<Note> inner = decode_note(std::as_bytes(std::span(outer->content)));
+  if (!inner) return fail("what answers there is not Manyworld");
+  on_note(std::move(*inner));
 }
 
 void Exchange::on_deadline() {

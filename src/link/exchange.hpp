@@ -10,6 +10,7 @@
 #include "link/address.hpp"
 #include "link/handshake.hpp"
 #include "link/link.hpp"
+#include "link/token.hpp"
 
 namespace manyworld::detail {
 
@@ -48,6 +49,8 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
  protected:
   virtual void on_connected() {}
   virtual void on_note(Note note) = 0;
+  /// A note that should have been sealed by the other side, and was not.
+  virtual void on_unproven(const Note& note) = 0;
   /// The socket has been closed.
   virtual void on_failure(const std::string& reason) = 0;
 
@@ -57,15 +60,24 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   void allow(Duration timeout);
   /// False if it failed, in which case `on_failure` has been called.
   bool send(const Note& note);
+  /// For a refusal that somebody with another token must be able to read.
+  bool send_unsealed(const Note& note);
+  /// From now on, notes are sealed in both directions.
+  void seal_with(Seal seal) { seal_ = std::move(seal); }
+  [[nodiscard]] bool sealed() const noexcept { return seal_.has_value(); }
+  /// Hides the ticket's secret from eavesdroppers if there is a token, or reveals it again.
+  [[nodiscard]] Ticket masked(Ticket ticket) const;
   void fail(const std::string& reason);
   void close();
   /// Ends the exchange. Without a shared-memory link, the socket becomes the link.
   Connection conclude(std::unique_ptr<Link> shm_link, const ShmChoice& choice);
 
   [[nodiscard]] int socket() const noexcept { return socket_.get(); }
+  [[nodiscard]] ControlLoop& loop() const noexcept { return loop_; }
 
  private:
   void on_ready();
+  void deliver(Note note);
   void on_deadline();
 
   ControlLoop& loop_;
@@ -74,6 +86,7 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   std::optional<Timer> timer_;
   Duration allowed_{};
   NoteReader reader_;
+  std::optional<Seal> seal_;
   bool connecting_ = false;
 };
 

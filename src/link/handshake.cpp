@@ -11,6 +11,9 @@ constexpr std::string_view magic = "MNYWORLD";
 constexpr std::size_t envelope_bytes = magic.size() + 1 + 4;
 constexpr std::size_t max_reason_bytes = 2048;
 
+/// What follows the versions in a note of kind 0.
+enum class Opening : std::uint8_t { hello, knock, status_query };
+
 std::string_view clipped(const std::string& text) {
   return std::string_view(text).substr(0, max_reason_bytes);
 }
@@ -18,9 +21,18 @@ std::string_view clipped(const std::string& text) {
 void put(ByteWriter& out, const ShmChoice& shm) { out.put(shm.shared, clipped(shm.reason)); }
 
 void put(ByteWriter& out, const Hello& hello) {
-  out.put(hello.oldest_version, hello.newest_version, hello.features, hello.world, hello.size,
-          hello.backend, hello.timeout.count(), hello.rank, hello.incarnation, hello.pid,
-          hello.to_rank, hello.to_incarnation, hello.address, hello.profile);
+  out.put(hello.oldest_version, hello.newest_version, Opening::hello, hello.features, hello.world,
+          hello.size, hello.backend, hello.timeout.count(), hello.rank, hello.incarnation,
+          hello.pid, hello.to_rank, hello.to_incarnation, hello.address, hello.profile,
+          hello.to_manager);
+}
+
+void put(ByteWriter& out, const Knock& knock) {
+  out.put(oldest_wire_version, newest_wire_version, Opening::knock, knock.to_manager, knock.nonce);
+}
+
+void put(ByteWriter& out, const StatusQuery& /*query*/) {
+  out.put(oldest_wire_version, newest_wire_version, Opening::status_query);
 }
 
 void put(ByteWriter& out, const Refusal& refusal) { out.put(refusal.code, clipped(refusal.text)); }
@@ -33,12 +45,21 @@ void put(ByteWriter& out, const Welcome& welcome) {
 
 void put(ByteWriter& out, const Confirm& confirm) { put(out, confirm.shm); }
 void put(ByteWriter& out, const Admit& admit) { put(out, admit.shm); }
+void put(ByteWriter& out, const Challenge& challenge) { out.put(challenge.nonce); }
+void put(ByteWriter& /*out*/, const Proof& /*proof*/) {}
+void put(ByteWriter& out, const Sealed& sealed) { out.put(sealed.content, sealed.signature); }
+void put(ByteWriter& out, const StatusPart& part) { out.put(part.last, part.bytes); }
 
 ShmChoice get_shm(ByteReader& in) { return {in.get<bool>(), printable(in.text())}; }
 
-Hello get_hello(ByteReader& in) {
+/// Any opening in a version that does not fit reads as a hello with nothing but its versions.
+std::optional<Note> get_opening(ByteReader& in) {
   Hello hello{in.get<std::uint16_t>(), in.get<std::uint16_t>()};
   if (!hello.version_fits()) return hello;
+  const auto opening = in.get<Opening>();
+  if (opening == Opening::knock) return Knock{in.get<std::uint64_t>(), std::string(in.text())};
+  if (opening == Opening::status_query) return StatusQuery{};
+  if (opening != Opening::hello) return {};
   hello.features = in.get<std::uint64_t>();
   hello.world = in.text();
   hello.size = in.get<std::int32_t>();
@@ -51,6 +72,7 @@ Hello get_hello(ByteReader& in) {
   hello.to_incarnation = in.get<std::uint64_t>();
   hello.address = in.text();
   hello.profile = in.text();
+  hello.to_manager = in.get<std::uint64_t>();
   return hello;
 }
 
@@ -58,7 +80,7 @@ Hello get_hello(ByteReader& in) {
 std::optional<Note> get_note(std::uint8_t kind, ByteReader& in) {
   switch (kind) {
     case 0:
-      return get_hello(in);
+      return get_opening(in);
     case 1:
       return Refusal{in.get<RefusalCode>(), printable(in.text())};
     case 2:
@@ -73,6 +95,14 @@ std::optional<Note> get_note(std::uint8_t kind, ByteReader& in) {
       return Confirm{get_shm(in)};
     case 4:
       return Admit{get_shm(in)};
+    case 5:
+      return Challenge{std::string(in.text())};
+    case 6:
+      return Proof{};
+    case 7:
+      return Sealed{std::string(in.text()), std::string(in.text())};
+    case 8:
+      return StatusPart{in.get<bool>(), std::string(in.text())};
     default:
       return {};
   }
@@ -80,12 +110,31 @@ std::optional<Note> get_note(std::uint8_t kind, ByteReader& in) {
 
 }  // namespace
 
+Errc error_code_of(RefusalCode code) noexcept {
+  if (code == RefusalCode::unauthorized) return Errc::unauthorized;
+  if (code == RefusalCode::too_large) return Errc::too_large;
+  return code == RefusalCode::wire_version ? Errc::incompatible : Errc::unavailable;
+}
+
 void encode_note(ByteWriter& out, const Note& note) {
+  const bool opens =
+      std::holds_alternative<Knock>(note) || std::holds_alternative<StatusQuery>(note);
   out.put_raw(magic.data(), magic.size());
-  out.put(static_cast<std::uint8_t>(note.index()), std::uint32_t{0});
+  out.put(static_cast<std::uint8_t>(opens ? 0 : note.index()), std::uint32_t{0});
   const std::size_t body_at = out.size();
   std::visit([&](const auto& alternative) { put(out, alternative); }, note);
   out.overwrite(body_at - 4, static_cast<std::uint32_t>(out.size() - body_at));
+}
+
+std::optional<Note> decode_note(ConstBytes bytes) {
+  NoteReader reader;
+  while (!reader.malformed() && bytes.size() >= reader.space().size()) {
+    const Bytes space = reader.space();
+    std::memcpy(space.data(), bytes.data(), space.size());
+    bytes = bytes.subspan(space.size());
+    if (auto note = reader.advance(space.size())) return bytes.empty() ? note : std::nullopt;
+  }
+  return {};
 }
 
 std::optional<Note> NoteReader::advance(std::size_t count) {

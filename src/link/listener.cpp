@@ -7,6 +7,7 @@
 
 #include "core/text.hpp"
 #include "link/shm_setup.hpp"
+#include "link/status_codec.hpp"
 
 namespace manyworld::detail {
 namespace {
@@ -15,7 +16,12 @@ using namespace std::chrono_literals;
 
 constexpr Duration hello_timeout = 5s;
 constexpr Duration starved_pause = 50ms;
-constexpr std::size_t max_handshakes = 2048;
+/// Anybody could fill the log with refusals.
+constexpr Duration refusal_log_interval = 10s;
+/// Each holds a whole status in memory.
+constexpr long max_status_queries = 16;
+/// It leaves room in a note for the seal.
+constexpr std::size_t status_part_bytes = NoteReader::max_note_bytes - 256;
 
 }  // namespace
 
@@ -31,7 +37,15 @@ class Listener::Answer final : public Exchange {
   }
 
   [[nodiscard]] bool silent_for(Duration duration) const {
-    return !hello_ && Clock::now() - accepted_at_ >= duration;
+    return !hello_ && !status_seat_ && Clock::now() - accepted_at_ >= duration;
+  }
+
+  /// Whether the dialer has proved the token, or without one has said what it wants.
+  [[nodiscard]] bool known() const noexcept { return proven_ || hello_ || status_seat_; }
+
+  void refuse(const Refusal& refusal) {
+    proven_ ? send(refusal) : send_unsealed(refusal);
+    finish();
   }
 
  private:
@@ -47,7 +61,13 @@ class Listener::Answer final : public Exchange {
     const auto listener = listener_.lock();
     const auto doorkeeper = listener ? listener->doorkeeper_.lock() : nullptr;
     if (!doorkeeper) return finish();
-    if (auto* hello = std::get_if<Hello>(&note); hello != nullptr && !hello_) {
+    if (!std::exchange(opened_, true) && !screen(*listener, note)) return;
+    if (sealed() && !std::exchange(proven_, true)) {
+      send(Proof{});
+      return;
+    }
+    if (std::holds_alternative<StatusQuery>(note) && !hello_) return on_status_query(*listener);
+    if (auto* hello = std::get_if<Hello>(&note); hello != nullptr && !hello_ && !status_seat_) {
       hello_ = std::move(*hello);
       if (const std::optional<Terms> terms = review(*doorkeeper)) welcome(*terms);
       return;
@@ -62,15 +82,89 @@ class Listener::Answer final : public Exchange {
     finish();
   }
 
+  /// Deals with a connection's first note, unless it returns true. Nothing that it says depends on
+  /// the manager's worlds.
+  bool screen(Listener& listener, const Note& note) {
+    const Guard& guard = listener.guard_;
+    const auto* hello = std::get_if<Hello>(&note);
+    const auto* knock = std::get_if<Knock>(&note);
+    std::uint64_t wanted = hello != nullptr ? hello->to_manager : 0;
+    if (knock != nullptr) wanted = knock->to_manager;
+
+    if (hello == nullptr && knock == nullptr && !std::holds_alternative<StatusQuery>(note)) {
+      finish();
+    } else if (hello != nullptr && !hello->version_fits()) {
+      refuse({RefusalCode::wire_version,
+              cat("it speaks wire versions ", oldest_wire_version, " to ", newest_wire_version,
+                  ", and this member ", hello->oldest_version, " to ", hello->newest_version,
+                  "; run matching releases of Manyworld")});
+    } else if (wanted != 0 && wanted != guard.id) {
+      refuse({RefusalCode::unknown_world, "the process that published this address is gone"});
+    } else if (knock == nullptr && guard.token) {
+      deny("it requires a token, and none was given");
+    } else if (knock != nullptr && !guard.token) {
+      deny("it has no token, so it cannot prove the one that was given");
+    } else if (knock != nullptr) {
+      const Challenge challenge{make_nonce()};
+      if (send(challenge)) {
+        seal_with({*guard.token, Seal::Side::listener, knock->nonce, challenge.nonce});
+      }
+    } else {
+      return true;
+    }
+    return false;
+  }
+
+  void on_unproven(const Note& /*note*/) override {
+    proven_ = false;
+    deny("wrong token");
+  }
+
+  void deny(const std::string& reason) {
+    if (const auto listener = listener_.lock()) {
+      listener->log_refusal(Endpoint::remote_of(socket()), reason);
+    }
+    refuse({RefusalCode::unauthorized,
+            reason + "; give both sides the same token, as in MANYWORLD_TOKEN"});
+  }
+
+  void on_status_query(Listener& listener) {
+    if (status_) return send_status_part();
+    if (status_seat_) return finish();
+    if (listener.status_seats_.use_count() > max_status_queries) {
+      return refuse({RefusalCode::busy,
+                     cat("it is answering ", max_status_queries, " status queries already")});
+    }
+    status_seat_ = listener.status_seats_;
+    // A status of thousands of worlds takes too long for the control thread.
+    run_on_worker([weak = std::weak_ptr(std::static_pointer_cast<Answer>(shared_from_this())),
+                   keeper = listener.doorkeeper_, control = listener.loop_, seat = status_seat_] {
+      try {
+        const auto doorkeeper = keeper.lock();
+        if (!doorkeeper) return;
+        control->post([weak, bytes = encode_status(doorkeeper->status())]() mutable {
+          const auto self = weak.lock();
+          if (!self) return;
+          self->status_ = std::move(bytes);
+          self->send_status_part();
+        });
+      } catch (const std::bad_alloc&) {
+        // The exchange runs into its deadline.
+      }
+    });
+  }
+
+  void send_status_part() {
+    StatusPart part{false, status_->substr(status_sent_, status_part_bytes)};
+    status_sent_ += part.bytes.size();
+    part.last = status_sent_ == status_->size();
+    allow(hello_timeout);
+    if (send(part) && part.last) finish();
+  }
+
   /// Sends the refusal, if there is one.
   std::optional<Terms> review(Doorkeeper& doorkeeper) {
-    Verdict verdict =
-        hello_->version_fits()
-            ? doorkeeper.review(*hello_, local_)
-            : Refusal{RefusalCode::wire_version,
-                      cat("it speaks wire versions ", oldest_wire_version, " to ",
-                          newest_wire_version, ", and this member ", hello_->oldest_version, " to ",
-                          hello_->newest_version, "; run matching releases of Manyworld")};
+    Verdict verdict = doorkeeper.review(*hello_, local_);
     if (auto* terms = std::get_if<Terms>(&verdict)) {
       if (incarnation_ == 0) incarnation_ = terms->incarnation;
       if (incarnation_ == 0) incarnation_ = random_id();
@@ -78,8 +172,7 @@ class Listener::Answer final : public Exchange {
       if (terms->incarnation == incarnation_) return std::move(*terms);
       verdict = Refusal{RefusalCode::not_yet, "the world was reopened during the handshake"};
     }
-    send(std::get<Refusal>(verdict));
-    finish();
+    refuse(std::get<Refusal>(verdict));
     return {};
   }
 
@@ -93,7 +186,7 @@ class Listener::Answer final : public Exchange {
     note.profile = terms.profile;
     if (terms.shm_veto.empty() && (hello_->features & feature_shared_memory) != 0) {
       try {
-        note.ticket = rendezvous_.emplace(terms.socket_directory).ticket();
+        note.ticket = masked(rendezvous_.emplace(terms.socket_directory).ticket());
         note.shm.shared = true;
       } catch (const Exception& error) {
         note.shm.reason = error.error().cause;
@@ -125,6 +218,11 @@ class Listener::Answer final : public Exchange {
   std::list<std::shared_ptr<Answer>>::iterator place_;
   TimePoint accepted_at_ = Clock::now();
   Endpoint local_;
+  bool opened_ = false;
+  bool proven_ = false;
+  std::shared_ptr<int> status_seat_;
+  std::optional<std::string> status_;
+  std::size_t status_sent_ = 0;
   std::optional<Hello> hello_;
   /// Ours, as the welcome gave it.
   std::uint64_t incarnation_ = 0;
@@ -134,7 +232,7 @@ class Listener::Answer final : public Exchange {
 std::shared_ptr<Listener> Listener::open(const Endpoint& endpoint,
                                          std::shared_ptr<ControlLoop> loop,
                                          std::weak_ptr<Doorkeeper> doorkeeper,
-                                         std::shared_ptr<Log> log) {
+                                         std::shared_ptr<Log> log, Guard guard) {
   Fd fd = Fd::open(
       [&] { return socket(endpoint.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
   if (fd) {
@@ -161,7 +259,13 @@ std::shared_ptr<Listener> Listener::open(const Endpoint& endpoint,
   listener->doorkeeper_ = std::move(doorkeeper);
   listener->log_ = std::move(log);
   listener->endpoint_ = Endpoint::local_of(fd.get());
+  listener->guard_ = std::move(guard);
   listener->socket_ = std::move(fd);
+  if (!listener->guard_.token && !endpoint.is_loopback()) {
+    listener->log_->write(LogLevel::warning, "listening on ", listener->endpoint_.text(),
+                          " without a token, so whoever can reach it can join its worlds and read "
+                          "their status; set MANYWORLD_TOKEN");
+  }
   const Job on_ready = weakly(listener->weak_from_this(), &Listener::on_ready);
   listener->retry_.emplace(*listener->loop_, on_ready);
   listener->watch_.emplace(*listener->loop_, listener->socket_.get(), on_ready).arm(true, false);
@@ -187,11 +291,26 @@ void Listener::on_ready() {
     }
     if (!fd) continue;
     starved_ = false;
-    if (answers_.size() >= max_handshakes) answers_.pop_front();
+    if (answers_.size() >= guard_.max_handshakes) make_room();
     const auto place = answers_.insert(answers_.end(), std::make_shared<Answer>(*this));
     (*place)->start(std::move(fd), place);
   }
   watch_->arm(true, false);
+}
+
+// The newcomer is not the one refused, or a few idle connections could keep every member out.
+void Listener::make_room() {
+  const auto stranger = std::ranges::find(answers_, false, &Answer::known);
+  const std::shared_ptr<Answer> oldest = stranger != answers_.end() ? *stranger : answers_.front();
+  oldest->refuse({RefusalCode::busy, cat("it has max_handshakes (", guard_.max_handshakes,
+                                         ") half-finished handshakes already")});
+}
+
+void Listener::log_refusal(const Endpoint& remote, const std::string& reason) {
+  if (Clock::now() < next_refusal_log_) return;
+  next_refusal_log_ = deadline_after(refusal_log_interval);
+  log_->write(LogLevel::warning, "the listener on ", endpoint_.text(), " refused ", remote.text(),
+              ": ", reason);
 }
 
 }  // namespace manyworld::detail

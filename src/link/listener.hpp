@@ -7,10 +7,20 @@
 
 #include "core/log.hpp"
 #include "link/exchange.hpp"
+#include "manyworld/status.hpp"
 
 namespace manyworld::detail {
 
 using Verdict = std::variant<Terms, Refusal>;
+
+/// What all of a manager's listeners go by.
+struct Guard {
+  std::optional<Token> token;
+  /// Random and no secret. It tells this manager from another that had the same address.
+  std::uint64_t id = 0;
+  std::size_t max_name_bytes = 0;
+  std::size_t max_handshakes = 0;
+};
 
 /// Decides who gets in. It is called on the control thread; `local` is the address that was
 /// dialled.
@@ -24,6 +34,8 @@ class Doorkeeper {
   virtual void admit(const Hello& hello, const Terms& terms, Connection connection) = 0;
   /// The dialer will not confirm, and says why.
   virtual void rebuffed(const Hello& hello, const Refusal& refusal) = 0;
+  /// This one is called on a worker.
+  virtual ManagerStatus status() = 0;
 };
 
 class Listener : public std::enable_shared_from_this<Listener> {
@@ -32,7 +44,7 @@ class Listener : public std::enable_shared_from_this<Listener> {
   /// have the address.
   static std::shared_ptr<Listener> open(const Endpoint& endpoint, std::shared_ptr<ControlLoop> loop,
                                         std::weak_ptr<Doorkeeper> doorkeeper,
-                                        std::shared_ptr<Log> log);
+                                        std::shared_ptr<Log> log, Guard guard);
 
   /// With the real port.
   [[nodiscard]] const Endpoint& endpoint() const noexcept { return endpoint_; }
@@ -42,10 +54,16 @@ class Listener : public std::enable_shared_from_this<Listener> {
 
   Listener() = default;
   void on_ready();
+  void make_room();
+  void log_refusal(const Endpoint& remote, const std::string& reason);
 
   std::shared_ptr<ControlLoop> loop_;
   std::weak_ptr<Doorkeeper> doorkeeper_;
   std::shared_ptr<Log> log_;
+  Guard guard_;
+  TimePoint next_refusal_log_{};
+  /// Each status that is being made or sent holds a copy.
+  std::shared_ptr<int> status_seats_ = std::make_shared<int>();
   Endpoint endpoint_;
   Fd socket_;
   std::optional<Watch> watch_;

@@ -1,4 +1,4 @@
-// Looks up host names off the control thread.
+// Looks up host names and listings off the control thread, and starts connections to the records.
 #include "link/resolver.hpp"
 
 #include <netdb.h>
@@ -40,26 +40,53 @@ Resolution resolve(const std::string& host) {
   return result;
 }
 
+Fd start_connecting(const Endpoint& target) {
+  Fd fd = Fd::open(
+      [&] { return socket(target.family(), SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+  if (!fd) return fd;
+  // The port that the kernel picks for this end may be one that a host is about to listen on.
+  const int on = 1;
+  setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  if (connect(fd.get(), target.data(), target.size()) == 0 || errno == EINPROGRESS) return fd;
+  return {};
+}
+
+int connect_error(const Fd& socket) {
+  int error = 0;
+  socklen_t size = sizeof error;
+  getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+  // With nobody listening, TCP can connect a socket to itself.
+  const bool looped =
+      error == 0 && Endpoint::local_of(socket.get()) == Endpoint::remote_of(socket.get());
+  return looped ? ECONNREFUSED : error;
+}
+
 void Resolver::look_up(const std::string& host, const std::shared_ptr<Reply>& reply) {
-  const auto [entry, first] = waiting_.try_emplace(host);
+  run(
+      host, [host] { return resolve(host); }, reply, without_look_up(host).empty());
+}
+
+void Resolver::run(const std::string& key, std::function<Resolution()> question,
+                   const std::shared_ptr<Reply>& reply, bool blocks) {
+  const auto [entry, first] = waiting_.try_emplace(key);
   std::erase_if(entry->second, [](const auto& waiter) { return waiter.expired(); });
   entry->second.push_back(reply);
   if (!first) return;
 
-  Job job = [weak = weak_from_this(), loop = loop_, host] {
-    loop->post([weak, host, resolution = resolve(host)] {
-      if (const auto self = weak.lock()) self->answer(host, resolution);
+  Job job = [weak = weak_from_this(), loop = loop_, key, question = std::move(question)] {
+    loop->post([weak, key, resolution = question()] {
+      if (const auto self = weak.lock()) self->answer(key, resolution);
     });
   };
-  if (without_look_up(host).empty()) {
+  if (blocks) {
     run_on_worker(std::move(job));
   } else {
     job();
   }
 }
 
-void Resolver::answer(const std::string& host, const Resolution& resolution) {
-  const auto entry = waiting_.extract(host);
+void Resolver::answer(const std::string& key, const Resolution& resolution) {
+  const auto entry = waiting_.extract(key);
   for (const auto& waiter : entry.mapped()) {
     if (const auto reply = waiter.lock()) (*reply)(resolution);
   }

@@ -1,4 +1,4 @@
-// Looks up host names off the control thread.
+// Looks up host names and listings off the control thread, and starts connections to the records.
 #pragma once
 
 #include <functional>
@@ -8,18 +8,26 @@
 #include <vector>
 
 #include "core/control_loop.hpp"
+#include "core/process.hpp"
 #include "link/address.hpp"
 
 namespace manyworld::detail {
 
 struct Resolution {
-  /// With port 0. Empty if the look-up failed.
-  std::vector<Endpoint> endpoints;
-  std::string failure;
+  /// A name's have port 0. Empty if the look-up failed.
+  std::vector<Endpoint> endpoints{};
+  std::string failure{};
+  /// For a listing: the manager that published it.
+  std::uint64_t manager = 0;
 };
 
 /// Blocks, unless `host` is an IP address or `localhost`.
 Resolution resolve(const std::string& host);
+
+/// A socket that becomes writable once it has connected or failed. If it is empty, see `errno`.
+Fd start_connecting(const Endpoint& target);
+/// By then: the `errno` of the failure, or 0.
+int connect_error(const Fd& socket);
 
 /// Nothing is cached, since a name can move. Look-ups of one name that overlap share one worker.
 /// For the control thread only.
@@ -32,8 +40,12 @@ class Resolver : public std::enable_shared_from_this<Resolver> {
   /// `reply` runs later on the control thread, if the caller still holds it.
   void look_up(const std::string& host, const std::shared_ptr<Reply>& reply);
 
+  /// The same for any `question` that blocks and throws nothing. Those with one `key` are the same.
+  void run(const std::string& key, std::function<Resolution()> question,
+           const std::shared_ptr<Reply>& reply, bool blocks = true);
+
  private:
-  void answer(const std::string& host, const Resolution& resolution);
+  void answer(const std::string& key, const Resolution& resolution);
 
   std::shared_ptr<ControlLoop> loop_;
   std::map<std::string, std::vector<std::weak_ptr<Reply>>> waiting_;

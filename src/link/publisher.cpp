@@ -1,0 +1,45 @@
+// Keeps a host's listing published.
+#include "link/publisher.hpp"
+
+#include "core/text.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+constexpr Duration interval = std::chrono::milliseconds(500);
+
+}  // namespace
+
+void Publisher::start(ControlLoop& loop, Report report) {
+  timer_.emplace(loop, weakly(weak_from_this(), &Publisher::publish));
+  reply_ = std::make_shared<Resolver::Reply>(
+      [weak = weak_from_this(), report = std::move(report)](const Resolution& outcome) {
+        const auto self = weak.lock();
+        if (!self) return;
+        self->published_ = self->published_ || outcome.failure.empty();
+        self->set_needed(self->needed_);
+        report(outcome.failure);
+      });
+  publish();
+}
+
+void Publisher::set_needed(bool needed) {
+  needed_ = needed;
+  if (needed_) timer_->arm(deadline_after(interval));
+}
+
+void Publisher::publish() {
+  if (!needed_) return;
+  const auto attempt = [lookup = lookup_, listing = listing_, again = published_]() -> Resolution {
+    try {
+      lookup.publish(listing, again);
+      return {};
+    } catch (const std::exception& error) {
+      return {{}, error.what()};
+    }
+  };
+  resolver_->run(cat("publish ", listing_.addresses.front().text(), " ", lookup_.key()), attempt,
+                 reply_);
+}
+
+}  // namespace manyworld::detail

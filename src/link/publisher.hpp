@@ -1,0 +1,41 @@
+// Keeps a host's listing published.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "link/lookup.hpp"
+
+namespace manyworld::detail {
+
+/// While members are missing it looks now and then whether the listing is still there: a store can
+/// come back empty, a file can be deleted, and NFS can lose one of two simultaneous appends. For
+/// the control thread only.
+class Publisher : public std::enable_shared_from_this<Publisher> {
+ public:
+  /// Hears why each attempt failed, or nothing if it succeeded.
+  using Report = std::function<void(const std::string& failure)>;
+
+  Publisher(std::shared_ptr<Resolver> resolver, Lookup lookup, Listing listing)
+      : resolver_(std::move(resolver)), lookup_(std::move(lookup)), listing_(std::move(listing)) {}
+
+  void start(ControlLoop& loop, Report report);
+  /// Whether any member is missing, as all are at first.
+  void set_needed(bool needed);
+
+ private:
+  void publish();
+
+  std::shared_ptr<Resolver> resolver_;
+  Lookup lookup_;
+  Listing listing_;
+  std::shared_ptr<Resolver::Reply> reply_;
+  std::optional<Timer> timer_;
+  bool needed_ = true;
+  /// `join` has already written to a file.
+  bool published_ = lookup_.is_file();
+};
+
+}  // namespace manyworld::detail

@@ -1,0 +1,166 @@
+// A ManagerStatus as bytes, for the status query.
+//
+// Each struct lists its fields once, for both directions. Most numbers are zero, so all take seven
+// bits to the byte.
+#include "link/status_codec.hpp"
+
+#include "core/text.hpp"
+#include "link/wire.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+/// Writes what it is shown, or overwrites it with what it reads.
+class Codec {
+ public:
+  Codec() = default;
+  explicit Codec(std::string_view bytes) : reading_(true), rest_(bytes) {}
+
+  template <class... Fields>
+  void operator()(Fields&... fields) {
+    (field(fields), ...);
+  }
+
+  std::string take() { return std::move(written_); }
+  [[nodiscard]] bool read_all() const noexcept { return ok_ && rest_.empty(); }
+
+ private:
+  /// Returns what was read, or else `value`.
+  std::uint64_t number(std::uint64_t value) {
+    if (!reading_) {
+      std::uint64_t left = value;
+      for (; left >= 0x80; left >>= 7U) written_ += static_cast<char>(left | 0x80U);
+      written_ += static_cast<char>(left);
+      return value;
+    }
+    value = 0;
+    for (unsigned shift = 0; shift < 64 && !rest_.empty(); shift += 7) {
+      const auto byte = static_cast<unsigned char>(rest_.front());
+      rest_.remove_prefix(1);
+      value |= std::uint64_t{byte & 0x7fU} << shift;
+      if (byte < 0x80) return value;
+    }
+    ok_ = false;
+    return 0;
+  }
+
+  void name(std::string& text) {
+    const std::size_t size = number(text.size());
+    if (!reading_) {
+      written_ += text;
+      return;
+    }
+    ok_ = ok_ && size <= rest_.size();
+    text = rest_.substr(0, size);
+    rest_.remove_prefix(text.size());
+  }
+
+  template <WireScalar T>
+  void field(T& value) {
+    value = static_cast<T>(number(static_cast<std::uint64_t>(value)));
+  }
+
+  void field(std::string& text) {
+    name(text);
+    if (reading_) text = printable(text);
+  }
+
+  void field(Duration& duration) {
+    Duration::rep count = duration.count();
+    field(count);
+    duration = Duration(count);
+  }
+
+  template <class T>
+  void field(std::optional<T>& value) {
+    if (number(value.has_value()) != 0) field(value ? *value : value.emplace());
+  }
+
+  /// It grows with what has really been read, not with what the count claims.
+  template <class T>
+  void field(std::vector<T>& list) {
+    const std::size_t count = number(list.size());
+    for (std::size_t i = 0; i < count && ok_; ++i) field(reading_ ? list.emplace_back() : list[i]);
+  }
+
+  void field(std::map<Route, RouteBytes>& routes) {
+    std::vector<std::pair<Route, RouteBytes>> list(routes.begin(), routes.end());
+    field(list);
+    routes.insert(list.begin(), list.end());
+  }
+
+  void field(std::pair<Route, RouteBytes>& entry) {
+    (*this)(entry.first, entry.second.sent, entry.second.received);
+  }
+
+  void field(Histogram& histogram) {
+    for (std::uint64_t& bucket : histogram.buckets) field(bucket);
+    field(histogram.sum);
+  }
+
+  void field(Error& error) {
+    name(error.world);
+    (*this)(error.code, error.rank, error.cause);
+  }
+
+  // These bindings stop compiling when a struct gains a field, so that none can be forgotten.
+  void field(Epoch& epoch) {
+    auto& [host, counter] = epoch;
+    (*this)(host, counter);
+  }
+
+  void field(Counters& counters) {
+    auto& [sent, received, sessions, losses, bytes, refused] = counters;
+    (*this)(sent, received, sessions, losses, bytes, refused);
+  }
+
+  void field(Latencies& latencies) {
+    auto& [small_send, large_send, delivery, recovery] = latencies;
+    (*this)(small_send, large_send, delivery, recovery);
+  }
+
+  void field(PeerStatus& peer) {
+    auto& [rank, connected, reason, incarnation, pid, address, link, route, route_reason, sends,
+           receives, queued_messages, queued_bytes, counters, gpu_route, gpu_route_reason, channels,
+           latencies, death_watched] = peer;
+    (*this)(rank, connected, reason, incarnation, pid, address, link, route, route_reason, sends,
+            receives, queued_messages, queued_bytes, counters, gpu_route, gpu_route_reason,
+            channels, latencies, death_watched);
+  }
+
+  void field(WorldStatus& world) {
+    auto& [world_name, rank, size, address, backend, timeout, ready, reason, closed, epoch, peers,
+           collectives_reason] = world;
+    name(world_name);
+    (*this)(rank, size, address, backend, timeout, ready, reason, closed, epoch, peers,
+            collectives_reason);
+  }
+
+  void field(ManagerStatus& status) {
+    auto& [worlds, listeners] = status;
+    (*this)(worlds, listeners);
+  }
+
+  bool reading_ = false;
+  std::string written_;
+  std::string_view rest_;
+  bool ok_ = true;
+};
+
+}  // namespace
+
+std::string encode_status(ManagerStatus status) {
+  Codec codec;
+  codec(status);
+  return codec.take();
+}
+
+std::optional<ManagerStatus> decode_status(std::string_view bytes) {
+  ManagerStatus status;
+  Codec codec(bytes);
+  codec(status);
+  if (!codec.read_all()) return {};
+  return status;
+}
+
+}  // namespace manyworld::detail
