@@ -58,7 +58,7 @@ void Lane::end_abandoned(bool reading, bool writing) {
   }
   if (!writing || !loaded_) {
     // A peer may have read all of it, and left, before the writing thread had the lock again.
-    if (session_.writer().batch_bytes() == 0) on_written();
+    if (loaded_ && session_.writer().batch_bytes() == 0) on_written();
     // The frame must be finished even so, and a frozen peer must not keep its memory in use.
     if (std::exchange(loaded_, false) && session_.live()) session_.writer().copy_batch();
     for (const Ref<LaneOp>& op : std::exchange(sends_, {})) cut_off(*op);

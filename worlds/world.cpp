@@ -4,7 +4,9 @@
 #include <algorithm>
 
 #include "core/access.hpp"
+#include "worlds/collectives.hpp"
 #include "worlds/inbox.hpp"
+#include "worlds/journal.hpp"
 
 namespace manyworld::detail {
 namespace {
@@ -52,6 +54,7 @@ std::shared_ptr<WorldImpl> WorldImpl::make(Plan plan, const Services& services) 
   for (int rank = 0; rank < options.size; ++rank) {
     world->slots_.push_back(rank == options.rank ? nullptr : Slot::make(context, rank));
   }
+  world->collectives_ = Collectives::make(context, plan.incarnation);
   world->timer_.emplace(*services.loop, weakly(world->weak_from_this(), &WorldImpl::on_timer));
   world->connector_ = Connector::make({context, services, world->slots_, std::move(plan.doors),
                                        plan.incarnation, &world->mutex_, world});
@@ -119,6 +122,7 @@ void WorldImpl::on_joined(const std::shared_ptr<Session>& session) {
   context_->write_log(LogLevel::info, "rank ", session->rank(), " joined from ", who.address,
                       ", pid ", who.pid, ", over ", to_string(who.routes.host), " (",
                       who.route_reason, ")");
+  collectives_->on_joined(session);
   emit(EventKind::peer_joined, Access::handle<Peer>(session), {});
   review_waits();
   if (closing_) context_->tell_owner([](SessionOwner& owner) { owner.review_closing(); });
@@ -126,6 +130,7 @@ void WorldImpl::on_joined(const std::shared_ptr<Session>& session) {
 
 void WorldImpl::on_parted(const Error& loss) {
   if (loss.code == Errc::evicted) return on_doomed(loss);
+  collectives_->on_parted(loss);
   if (closing_ && loss.code == closing_->code) return;
   const bool left = loss.code == Errc::peer_left;
   context_->write_log(left ? LogLevel::info : LogLevel::warning, loss.cause);
@@ -157,6 +162,7 @@ void WorldImpl::on_doomed(Error error) {
 }
 
 void WorldImpl::emit(EventKind kind, Peer peer, std::optional<Error> error) {
+  record_event(services_, *context_, incarnation_, kind, peer, error);
   if (!services_.on_event) return;
   if (*queued_events_ >= max_queued_events && kind != EventKind::closed) {
     return context_->write_log(LogLevel::warning, "a ", to_string(kind),
@@ -264,6 +270,7 @@ WorldStatus WorldImpl::snapshot() const {
 
   status.closed = closing_;
   if (!closing_) status.epoch = connector_->epoch();
+  status.collectives_reason = closing_ ? closing_->cause : collectives_->obstacle();
   return status;
 }
 
@@ -289,6 +296,7 @@ void WorldImpl::begin_closing(Error error) {
   closing_ = std::move(error);
   phase_ = Phase::flushing;
   review_waits();
+  collectives_->close(*closing_);
   for_each_slot([&](Slot& each) { each.begin_leaving(*closing_); });
   Context::retire(context_, context_->memory.close());
 }

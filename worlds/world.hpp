@@ -12,6 +12,8 @@
 
 namespace manyworld::detail {
 
+class Collectives;
+
 class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
                         public SessionOwner,
                         public Connector::Observer {
@@ -32,6 +34,7 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
 
   [[nodiscard]] const Context& context() const noexcept { return *context_; }
   [[nodiscard]] const std::string& address() const noexcept { return address_; }
+  [[nodiscard]] Collectives& collectives() const noexcept { return *collectives_; }
   /// Null for this member's own rank and for one out of range.
   [[nodiscard]] Slot* slot(int rank) const noexcept {
     const auto index = static_cast<std::size_t>(rank);
@@ -82,6 +85,7 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
   std::string address_;
   std::uint64_t incarnation_ = 0;
   std::vector<std::shared_ptr<Slot>> slots_;
+  std::shared_ptr<Collectives> collectives_;
   std::shared_ptr<std::atomic<int>> queued_events_ = std::make_shared<std::atomic<int>>(0);
 
   std::mutex mutex_;
