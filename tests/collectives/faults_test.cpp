@@ -138,7 +138,7 @@ TEST_P(CollectiveFaults, AFrozenRankIsGivenUpAndFailsTooWhenItWakes) {
     EXPECT_TRUE(is(failure(works[i]), Errc::peer_lost, ranks[i], 1));
   // It is the same run, and has lost its peers too: it must not carry on where it was.
   child.thaw();
-  child.write("1 1 1\n");
+  child.write(std::to_string(many) + " 1 1\n");
   EXPECT_EQ(child.read_line(patience), "peer_lost");
 }
 
