@@ -6,7 +6,7 @@
 namespace manyworld::detail {
 namespace {
 
-constexpr std::size_t chunk_bytes = Link::max_step - 64;
+constexpr std::size_t stream_chunk_bytes = Link::max_step - 64;
 constexpr std::size_t waste_bytes = std::size_t{16} << 10U;
 /// Far more than a peer that keeps to the protocol gets in before the notes are taken.
 constexpr std::size_t max_note_backlog = std::size_t{8} << 20U;
@@ -69,7 +69,7 @@ void Lane::end_abandoned(bool reading, bool writing) {
 bool Lane::load(FrameWriter& writer) {
   if (sends_.empty() || room_ == 0 || room_epoch_ != epoch_) return false;
   Bytes& rest = sends_.front()->rest;
-  const std::size_t bytes = std::min({rest.size(), chunk_bytes, room_});
+  const std::size_t bytes = std::min({rest.size(), stream_chunk_bytes, room_});
   writer.begin(FrameType::stream, bytes).put(epoch_);
   writer.end();
   writer.load();
