@@ -13,6 +13,9 @@ target_compile_options(nanobind-static PRIVATE -w)
 target_compile_definitions(manyworld_extension PRIVATE MANYWORLD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(manyworld_extension PRIVATE
                       manyworld::manyworld $<TARGET_NAME_IF_EXISTS:manyworld::serving>)
+# A RUNPATH would hide the interpreter's own RPATH. Under conda the system's libstdc++ and OpenSSL
+# would then be loaded, and be too old for a later `import torch` or `import ssl`.
+target_link_options(manyworld_extension PRIVATE LINKER:--disable-new-dtags)
 set_target_properties(manyworld_extension PROPERTIES
   OUTPUT_NAME _core
   LIBRARY_OUTPUT_DIRECTORY $<1:${CMAKE_CURRENT_BINARY_DIR}/manyworld>

@@ -296,6 +296,6 @@ def test_the_stubs_declare_what_the_extension_has():
     compare(declared(stub.body), mw._core)
 
 
-def test_importing_the_package_imports_neither_torch_nor_numpy():
-    code = "import sys, manyworld; print({'torch', 'numpy'} & sys.modules.keys())"
+def test_importing_the_package_needs_no_other_and_spoils_none():
+    code = "import sys, manyworld; print({'torch', 'numpy'} & {*sys.modules}); import ssl, torch"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
