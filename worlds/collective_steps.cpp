@@ -97,7 +97,7 @@ void Collectives::wait_for_stream(Op& op) {
   });
 }
 
-bool Collectives::nccl_can_run(const Call& call) const {
+bool Collectives::nccl_can_run(const CollectiveCall& call) const {
   const Communicator& communicator = context_->communicator;
   return call.gpu != nullptr && size_ > 1 && call.all_on(communicator.device()) &&
          communicator.nccl_serves(call.sizes) &&
@@ -107,7 +107,7 @@ bool Collectives::nccl_can_run(const Call& call) const {
 }
 
 void Collectives::enter(Op& op) {
-  const Call& call = *op.call;
+  const CollectiveCall& call = *op.call;
   const std::size_t largest = largest_piece(call.sizes);
   const Ways ways{.inlined = call.gpu == nullptr && context_->communicator.inlines(largest) &&
                              largest <= max_gate_payload_bytes &&

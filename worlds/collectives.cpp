@@ -31,7 +31,7 @@ Collectives::Collectives(std::shared_ptr<Context> context, std::uint64_t incarna
 Work<void> Collectives::start(const Request& request, const CollectiveOptions& options) {
   auto op = std::make_unique<Op>(shared_from_this(), options.timeout);
   try {
-    const Call& call = op->call.emplace(request, rank_, size_);
+    const CollectiveCall& call = op->call.emplace(request, rank_, size_);
     if (call.gpu != nullptr) op->written = call.gpu->mark(options.stream);
   } catch (const Exception& error) {
     return failed_work<void>(

@@ -73,7 +73,7 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
   void fail_here(const Op& op, const Error& failure);
   /// Null for a route that has no group in this world. The links' route is unset.
   std::shared_ptr<Group> group_on(std::optional<Route> route);
-  [[nodiscard]] bool nccl_can_run(const Call& call) const;
+  [[nodiscard]] bool nccl_can_run(const CollectiveCall& call) const;
 
   const std::shared_ptr<Context> context_;
   const int rank_;
@@ -125,7 +125,7 @@ class Collectives::Op final : public OperationOf<void> {
   }
 
   /// Unset for a regroup.
-  std::optional<Call> call;
+  std::optional<CollectiveCall> call;
   /// When the GPU has finished with its tensors; null if it had at the start.
   std::shared_ptr<const GpuEvent> written;
   const std::optional<Duration> timeout;

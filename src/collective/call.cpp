@@ -1,4 +1,5 @@
-// Call: the checked arguments of one collective, and which of them passes between which ranks.
+// CollectiveCall: the checked arguments of one collective, and which of them passes between which
+// ranks.
 #include "collective/call.hpp"
 
 #include "collective/reduction.hpp"
@@ -66,7 +67,7 @@ bool intersect(Bytes a, Bytes b) {
 
 }  // namespace
 
-Call::Call(const Request& request, int rank, int size) {
+CollectiveCall::CollectiveCall(const Request& request, int rank, int size) {
   const CollectiveKind kind = signature.kind = request.kind;
   if (has_root(kind) && (request.root < 0 || request.root >= size)) {
     throw_error(Errc::invalid_argument, "root ", request.root,
@@ -118,7 +119,7 @@ Call::Call(const Request& request, int rank, int size) {
   sizes.root = signature.root;
 }
 
-bool Call::all_on(Device side) const {
+bool CollectiveCall::all_on(Device side) const {
   const auto there = [&](const Tensor& tensor) {
     return tensor.nbytes() == 0 || same_place(tensor.device(), side);
   };
@@ -145,7 +146,8 @@ Bytes incoming(const GroupCall& call, int peer) noexcept {
   return index < 0 ? Bytes() : call.outputs[static_cast<std::size_t>(index)];
 }
 
-Staged::Staged(const Call& call, int rank, Device side, const Memory& memory) : call_(call) {
+Staged::Staged(const CollectiveCall& call, int rank, Device side, const Memory& memory)
+    : call_(call) {
   const auto room_for = [&](const Tensor& tensor) {
     if (side.type != DeviceType::cpu) return memory.on_gpu(tensor.shape(), tensor.dtype());
     return on_cpu(tensor) ? memory.on_host(tensor.shape(), tensor.dtype())

@@ -1,4 +1,5 @@
-// Call: the checked arguments of one collective, and which of them passes between which ranks.
+// CollectiveCall: the checked arguments of one collective, and which of them passes between which
+// ranks.
 #pragma once
 
 #include <vector>
@@ -17,10 +18,10 @@ struct Request {
   ReduceOp op = ReduceOp::sum;
 };
 
-struct Call {
-  Call() = default;
+struct CollectiveCall {
+  CollectiveCall() = default;
   /// Throws Exception, naming the argument that is wrong.
-  Call(const Request& request, int rank, int size);
+  CollectiveCall(const Request& request, int rank, int size);
 
   /// Whether every tensor that has elements is on `side`.
   [[nodiscard]] bool all_on(Device side) const;
@@ -48,7 +49,7 @@ Bytes incoming(const GroupCall& call, int peer) noexcept;
 /// blocks if a GPU is involved.
 class Staged {
  public:
-  Staged(const Call& call, int rank, Device side, const Memory& memory);
+  Staged(const CollectiveCall& call, int rank, Device side, const Memory& memory);
 
   [[nodiscard]] const GroupCall& memory() const noexcept { return copy_ ? *copy_ : call_.sizes; }
   /// Copies the outputs to where they were wanted.
@@ -57,7 +58,7 @@ class Staged {
  private:
   GroupCall& editable();
 
-  const Call& call_;
+  const CollectiveCall& call_;
   std::optional<GroupCall> copy_;
   std::vector<Tensor> inputs_;
   /// Each output's copy, and the output.

@@ -61,7 +61,7 @@ std::string printable(std::string_view text) {
   return out;
 }
 
-std::string quoted(std::string_view text) {
+std::string Quoted::operator()(std::string_view text) const {
   constexpr std::size_t longest = 300;
   return cat("\"", printable(text.substr(0, longest)), text.size() > longest ? "...\"" : "\"");
 }

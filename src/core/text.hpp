@@ -29,8 +29,12 @@ std::string cat(const Parts&... parts) {
 
 /// `text` with control characters and invalid UTF-8 escaped, so that it stays one harmless line.
 std::string printable(std::string_view text);
-/// The same in double quotes, cut short if it is long.
-std::string quoted(std::string_view text);
+/// The same in double quotes, cut short if it is long. It is an object, since a function would lose
+/// to std::quoted wherever that happens to be declared.
+struct Quoted {
+  std::string operator()(std::string_view text) const;
+};
+inline constexpr Quoted quoted;
 
 /// Without the white space around it.
 std::string_view trimmed(std::string_view text);
