@@ -39,7 +39,7 @@ tools::ExitStatus Remote::exit() {
 
 Result<int> Remote::try_join(const WorldOptions& options, int rank) {
   const bool has_gpu = options.device && options.device->type == DeviceType::cuda;
-  return ask("join", options.name, rank, options.address, to_string(options.backend),
+  return ask("join", options.name, rank, options.size, options.address, to_string(options.backend),
              options.timeout.value_or(long_timeout).count(), options.shared_memory,
              options.connect_early, has_gpu ? options.device->index : -1);
 }

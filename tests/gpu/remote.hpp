@@ -12,8 +12,8 @@ namespace manyworld::test {
 
 using Environment = std::map<std::string, std::string>;
 
-/// It finds CUDA and NCCL on its LD_LIBRARY_PATH. Its worlds have two ranks, and it acts in the one
-/// that it joined last or was told to "use". remote_main.cpp has the commands.
+/// It finds CUDA and NCCL on its LD_LIBRARY_PATH. It acts in the world that it joined last or was
+/// told to "use", which for messages must have two ranks. remote_main.cpp has the commands.
 class Remote {
  public:
   /// A LD_LIBRARY_PATH in `environment` goes before the usual one.

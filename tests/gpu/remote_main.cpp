@@ -1,10 +1,12 @@
 // The program behind Remote: a member that runs one command per line of input and answers each.
+#include <algorithm>
 #include <iomanip>
 #include <iostream>
 #include <map>
 #include <sstream>
 #include <utility>
 
+#include "gpu/every_collective.hpp"
 #include "support/gpus.hpp"
 #include "support/payloads.hpp"
 #include "support/usage.hpp"
@@ -26,6 +28,7 @@ class Performer {
     if (command == "receive") return number_of(world_.recv(peer()).wait().value());
     if (command == "received") return number_of(receives_.at(world_.name()).wait().value());
     if (command == "echo") return echo();
+    if (command == "summed") return summed();
     if (command == "gpu_count") return gpu_count().value();
     if (command == "gauge") return read_double(read<std::string>(arguments));
     if (command == "has_loaded") return mapping_count(read<std::string>(arguments)) > 0 ? 1 : 0;
@@ -45,6 +48,16 @@ class Performer {
       receives_[world_.name()] = world_.recv_into(kept(buffer), peer());
     } else if (command == "finish") {
       for (Work<void>& work : std::exchange(sends_, {})) work.wait().value();
+    } else if (command == "every_collective") {
+      check_every_collective(world_, device_);
+    } else if (command == "post_sum") {
+      const auto value = read<float>(arguments);
+      summand_ = kept(Tensor::full({read<std::int64_t>(arguments)}, value).to(device_));
+      sum_ = world_.all_reduce(summand_);
+    } else if (command == "cancel_sum") {
+      sum_.cancel();
+    } else if (command == "regroup") {
+      sends_.push_back(world_.regroup());
     } else if (command == "evict") {
       world_.evict(peer()).value();
     } else if (command == "closed") {
@@ -63,8 +76,8 @@ class Performer {
 
  private:
   void join(std::istream& arguments) {
-    WorldOptions options{.size = 2};
-    arguments >> options.name >> options.rank >> options.address;
+    WorldOptions options;
+    arguments >> options.name >> options.rank >> options.size >> options.address;
     options.backend = parse_backend(read<std::string>(arguments));
     options.timeout = Duration(read<Duration::rep>(arguments));
     arguments >> options.shared_memory >> options.connect_early;
@@ -82,6 +95,15 @@ class Performer {
     return on_gpu;
   }
 
+  /// The value of every element of the posted sum.
+  std::int64_t summed() {
+    sum_.wait().value();
+    const Tensor result = summand_.to({});
+    const auto [least, most] = std::ranges::minmax(result.values<float>());
+    if (least != most) give_up("the sum's elements differ");
+    return static_cast<std::int64_t>(least);
+  }
+
   static int number_of(const Message& message) { return number_in(message.tensors.at(0).to({})); }
   [[nodiscard]] int peer() const { return 1 - world_.rank(); }
   /// Freeing it would wait for the device, where a test may have stalled a transfer.
@@ -93,6 +115,8 @@ class Performer {
   Device device_;
   std::vector<Work<void>> sends_;
   std::map<std::string, Work<Message>> receives_;
+  Tensor summand_;
+  Work<void> sum_;
 };
 
 }  // namespace

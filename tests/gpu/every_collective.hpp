@@ -1,0 +1,11 @@
+// One of each collective, as the test's own process and its remote ones all run it.
+#pragma once
+
+#include "support/wait.hpp"
+
+namespace manyworld::test {
+
+/// Makes this rank's calls with tensors on `device`, and gives up at the first wrong result.
+void check_every_collective(const World& world, Device device);
+
+}  // namespace manyworld::test
