@@ -43,6 +43,8 @@ class Dial final : public Call {
     if (admit == nullptr || !welcome_ || (admit->shm.shared && !shm_link_)) {
       return fail("the handshake went out of order");
     }
+    // The eviction may have come since the welcome. The next dial tells it so.
+    if (plan_.vet(welcome_->incarnation)) return fail("it has been evicted");
     Connection connection = conclude(std::move(shm_link_), admit->shm);
     connection.incarnation = welcome_->incarnation;
     connection.pid = welcome_->pid;

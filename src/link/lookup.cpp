@@ -10,9 +10,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <charconv>
-#include <filesystem>
+#include <climits>
 
 #include "core/environment.hpp"
 #include "core/text.hpp"
@@ -23,7 +24,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::string_view marker = "manyworld";
+constexpr std::string_view listing_marker = "manyworld";
 /// How much of a file's end is read. A host whose line has dropped out of it writes it again.
 constexpr off_t tail_bytes = off_t{4} << 20U;
 constexpr std::size_t max_addresses = 32;
@@ -45,7 +46,7 @@ std::string escaped(std::string_view name) {
 }
 
 std::string line_of(const Listing& listing, const std::string& world) {
-  std::string line = cat(marker, " ", listing.manager);
+  std::string line = cat(listing_marker, " ", listing.manager);
   for (std::size_t i = 0; i < std::min(listing.addresses.size(), max_addresses); ++i) {
     line += cat(i == 0 ? " " : ",", listing.addresses[i].text());
   }
@@ -55,7 +56,7 @@ std::string line_of(const Listing& listing, const std::string& world) {
 std::optional<Listing> parse_line(std::string_view line, const std::string& world) {
   if (!line.ends_with(world)) return {};
   const std::vector<std::string_view> words = split(line, ' ');
-  if (words.size() != 4 || words[0] != marker || words[3] != world) return {};
+  if (words.size() != 4 || words[0] != listing_marker || words[3] != world) return {};
   Listing listing;
   std::from_chars(words[1].data(), words[1].data() + words[1].size(), listing.manager);
   if (listing.manager == 0) return {};
@@ -83,14 +84,15 @@ std::optional<Listing> last_listing(std::string_view text, const std::string& wo
 /// `/tmp/shared` than a relative path, so a first folder that exists at the root is taken there.
 std::string absolute_path(std::string_view path) {
   if (path.starts_with("localhost/")) path.remove_prefix(path.find('/'));
+  if (path.starts_with('/')) return std::string(path);
   const std::size_t slash = path.find('/');
-  std::error_code error;
-  if (slash != std::string_view::npos && slash != 0 && !path.starts_with('.') &&
-      std::filesystem::is_directory(cat("/", path.substr(0, slash)), error)) {
+  if (slash != std::string_view::npos && !path.starts_with('.') &&
+      access(cat("/", path.substr(0, slash + 1)).c_str(), F_OK) == 0) {
     return cat("/", path);
   }
-  const std::filesystem::path absolute = std::filesystem::absolute(path, error);
-  return error ? std::string(path) : absolute.string();
+  std::array<char, PATH_MAX> here{};
+  require_system(getcwd(here.data(), here.size()) != nullptr, "cannot find the working directory");
+  return cat(here.data(), here[1] == '\0' ? "" : "/", path);
 }
 
 }  // namespace
@@ -102,7 +104,7 @@ Lookup::Lookup(std::string_view text, std::string_view world)
   const std::string rest = colon == std::string::npos ? "" : given_.substr(colon + 3);
   if ((scheme != "file" && scheme != "store") || rest.empty() ||
       rest.find('\0') != std::string::npos) {
-    throw_error(Errc::invalid_argument, "lookup ", detail::quoted(given_),
+    throw_error(Errc::invalid_argument, "lookup ", quoted(given_),
                 " is malformed; write file://PATH or store://HOST:PORT/PREFIX");
   }
   if (scheme == "file") {
@@ -114,8 +116,7 @@ Lookup::Lookup(std::string_view text, std::string_view world)
   const std::size_t slash = std::min(rest.find('/'), rest.size());
   store_ = parse_address(rest.substr(0, slash), "the store's address");
   if (store_->port.value_or(0) == 0) {
-    throw_error(Errc::invalid_argument, "lookup ", detail::quoted(given_),
-                " needs the store's port");
+    throw_error(Errc::invalid_argument, "lookup ", quoted(given_), " needs the store's port");
   }
   path_ = rest.substr(slash);
 }
@@ -164,7 +165,7 @@ Resolution Lookup::find() const {
   return result;
 }
 
-std::string Lookup::store_key() const { return cat(marker, path_, "/", world_); }
+std::string Lookup::store_key() const { return cat(listing_marker, path_, "/", world_); }
 
 Fd Lookup::open_file(int flags, std::string_view verb) const {
   // Not inside Fd::open, which holds forks off, since a network file system can take its time.
@@ -192,9 +193,8 @@ std::string Lookup::read_file() const {
 
 void Lookup::fail(std::string_view verb, std::string_view reason) const {
   const bool as_given = given_.ends_with("//" + path_);
-  throw_error(Errc::invalid_argument, "cannot ", verb, " the file ", detail::quoted(path_),
-              as_given ? "" : cat(", which is how ", detail::quoted(given_), " was read"), ": ",
-              reason,
+  throw_error(Errc::invalid_argument, "cannot ", verb, " the file ", quoted(path_),
+              as_given ? "" : cat(", which is how ", quoted(given_), " was read"), ": ", reason,
               as_given ? "" : "; an absolute path has three slashes, as in file:///tmp/shared");
 }
 

@@ -6,7 +6,7 @@
 namespace manyworld::detail {
 namespace {
 
-constexpr Duration interval = std::chrono::milliseconds(500);
+constexpr Duration publishing_interval = std::chrono::milliseconds(500);
 
 }  // namespace
 
@@ -25,7 +25,7 @@ void Publisher::start(ControlLoop& loop, Report report) {
 
 void Publisher::set_needed(bool needed) {
   needed_ = needed;
-  if (needed_) timer_->arm(deadline_after(interval));
+  if (needed_) timer_->arm(deadline_after(publishing_interval));
 }
 
 void Publisher::publish() {

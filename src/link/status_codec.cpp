@@ -80,6 +80,8 @@ class Codec {
   template <class T>
   void field(std::vector<T>& list) {
     const std::size_t count = number(list.size());
+    if (reading_ && count > room_) ok_ = false;
+    room_ -= std::min(count, room_);
     for (std::size_t i = 0; i < count && ok_; ++i) field(reading_ ? list.emplace_back() : list[i]);
   }
 
@@ -144,6 +146,8 @@ class Codec {
   bool reading_ = false;
   std::string written_;
   std::string_view rest_;
+  /// For the entries of all lists, each of which takes far more memory than it does bytes.
+  std::size_t room_ = std::size_t{1} << 19U;
   bool ok_ = true;
 };
 

@@ -21,7 +21,7 @@ enum class Query : std::uint8_t { validate = 0, set = 1, get = 3, check = 5, wai
 constexpr std::uint32_t validation_number = 0x3C85F7CE;
 constexpr std::uint8_t key_is_ready = 0;
 constexpr std::size_t max_value_bytes = std::size_t{64} << 10U;
-constexpr Duration patience = 3s;
+constexpr Duration store_patience = 3s;
 
 void put_text(ByteWriter& out, std::string_view text) {
   out.put(std::uint64_t{text.size()});
@@ -47,7 +47,7 @@ TorchStore::TorchStore(const Address& address) : name_(address.text()) {
     socket_ = start_connecting(record.with_port(address.port.value_or(0)));
     int error = errno;
     if (socket_)
-      error = ready(POLLOUT, deadline_after(patience)) ? connect_error(socket_) : ETIMEDOUT;
+      error = ready(POLLOUT, deadline_after(store_patience)) ? connect_error(socket_) : ETIMEDOUT;
     if (error == 0) {
       const int on = 1;
       setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
@@ -101,7 +101,7 @@ bool TorchStore::ready(short events, TimePoint deadline) const {
 }
 
 void TorchStore::send(const ByteWriter& request) {
-  const TimePoint deadline = deadline_after(patience);
+  const TimePoint deadline = deadline_after(store_patience);
   for (ConstBytes rest = request.bytes(); !rest.empty();) {
     if (!ready(POLLOUT, deadline)) fail(errno_text(ETIMEDOUT));
     const ssize_t sent = ::send(socket_.get(), rest.data(), rest.size(), MSG_NOSIGNAL);
@@ -111,9 +111,9 @@ void TorchStore::send(const ByteWriter& request) {
 }
 
 void TorchStore::receive(void* data, std::size_t size) {
-  const TimePoint deadline = deadline_after(patience);
+  const TimePoint deadline = deadline_after(store_patience);
   for (Bytes rest(static_cast<std::byte*>(data), size); !rest.empty();) {
-    if (!ready(POLLIN, deadline)) fail(cat("no answer after ", patience));
+    if (!ready(POLLIN, deadline)) fail(cat("no answer after ", store_patience));
     const ssize_t got = recv(socket_.get(), rest.data(), rest.size(), 0);
     if (got == 0) fail("it hung up, as a store older than torch 2.2 or another program would");
     if (got < 0 && errno != EAGAIN) fail(errno_text(errno));

@@ -76,11 +76,11 @@ bool delivers(const World& from, const World& to) {
   return message && message->tensors.at(0).values<int>()[0] == 42;
 }
 
-WirePeer WirePeer::greet(const std::string& address, const Hello& hello) {
+WirePeer WirePeer::greet(const std::string& address, const Note& opening) {
   const Endpoint target = loopback(parse_address(address, "address").port.value_or(0));
   WirePeer peer(new_socket());
   require(connect(peer.socket_.get(), target.data(), target.size()) == 0, "connect");
-  peer.say(hello);
+  peer.say(opening);
   return peer;
 }
 

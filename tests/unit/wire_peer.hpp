@@ -39,8 +39,8 @@ class WirePeer {
  public:
   explicit WirePeer(Fd socket) : socket_(std::move(socket)) {}
 
-  /// Dials and says `hello`.
-  static WirePeer greet(const std::string& address, const Hello& hello);
+  /// Dials and says `opening`.
+  static WirePeer greet(const std::string& address, const Note& opening);
   /// The whole handshake. It returns once `world` has the session and has granted credit.
   static WirePeer join(const World& world, int rank, std::uint64_t incarnation);
 
