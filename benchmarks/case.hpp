@@ -58,6 +58,7 @@ struct Case {
 
 Case latency_case();
 Case rate_case();
+Case all_reduce_case();
 Case crash_case();
 Case freeze_case();
 Case rejoin_case();

@@ -10,10 +10,11 @@ namespace manyworld::bench {
 
 inline std::vector<Case> all_cases(bool gpu) {
   if (gpu) {
-    return {gpu_latency_case(),     gpu_throughput_case(),   gpu_rate_case(),  gpu_crash_case(),
-            gpu_crash_pause_case(), gpu_freeze_pause_case(), gpu_rejoin_case()};
+    return {gpu_latency_case(), gpu_throughput_case(),  gpu_rate_case(),         all_reduce_case(),
+            gpu_crash_case(),   gpu_crash_pause_case(), gpu_freeze_pause_case(), gpu_rejoin_case()};
   }
-  return {latency_case(), rate_case(), crash_case(), freeze_case(), rejoin_case()};
+  return {latency_case(), rate_case(),   all_reduce_case(),
+          crash_case(),   freeze_case(), rejoin_case()};
 }
 
 inline std::vector<Contender> all_contenders(bool gpu) {

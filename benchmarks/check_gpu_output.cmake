@@ -9,13 +9,14 @@ set(expected "")
 foreach(contest latency/us throughput/MB/s rate/messages/s)
   list(APPEND expected ${contest}/manyworld/nccl ${contest}/manyworld/cuda_ipc ${contest}/nccl/nccl)
 endforeach()
+list(APPEND expected all_reduce/us/manyworld/nccl all_reduce/us/nccl/nccl)
 foreach(fault crash crash_pause freeze_pause rejoin)
   list(APPEND expected ${fault}/ms/manyworld/nccl)
 endforeach()
 
 set(ENV{GPU_DOUBLE_DEVICES} 1)
 execute_process(COMMAND ${BENCH} --json ${brief} --bytes 4KiB
-                        --case latency,throughput,rate,crash,crash_pause,freeze_pause,rejoin
+                        --case latency,throughput,rate,all_reduce,crash,crash_pause,freeze_pause,rejoin
                 OUTPUT_VARIABLE output COMMAND_ERROR_IS_FATAL ANY)
 string(REGEX MATCHALL "[^\n]+" lines "${output}")
 set(found "")

@@ -10,7 +10,7 @@ if(HAS_GLOO)
 endif()
 set(expected "")
 foreach(contest latency/4/us latency/65536/us latency/4194304/us latency/67108864/us
-                rate/64/messages/s)
+                rate/64/messages/s all_reduce/4/us all_reduce/16777216/us)
   list(TRANSFORM contenders PREPEND ${contest}/ OUTPUT_VARIABLE rows)
   list(APPEND expected ${rows})
 endforeach()

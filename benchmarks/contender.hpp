@@ -27,11 +27,15 @@ class Buffer {
 /// One of the two ends of a connection. It outlives its buffers.
 class Endpoint {
  public:
+  /// Adds the other rank's values to this one's, and returns when the result is there.
+  using Sum = std::function<void()>;
+
   virtual ~Endpoint() = default;
   [[nodiscard]] virtual int rank() const = 0;
-  /// Where the memory given to `bind` must be.
+  /// Where the memory given to `bind` and `bind_sum` must be.
   [[nodiscard]] virtual Device device() const { return {}; }
   virtual std::unique_ptr<Buffer> bind(std::span<std::byte> memory) = 0;
+  virtual Sum bind_sum(std::span<float> values) = 0;
   /// Runs on both ranks after the last transfer, and returns when both may exit. Throws if the
   /// traffic took another route than the one claimed.
   virtual void finish() = 0;

@@ -1,4 +1,6 @@
-// Raw Gloo as the baseline: its own send and recv on reused unbound buffers, over loopback TCP.
+// Raw Gloo as the baseline: its own send, recv and allreduce on reused buffers, over loopback TCP.
+#include <gloo/allreduce.h>
+#include <gloo/math.h>
 #include <gloo/rendezvous/context.h>
 #include <gloo/rendezvous/store.h>
 #include <gloo/transport/tcp/device.h>
@@ -60,23 +62,32 @@ class GlooBuffer final : public Buffer {
 
 class GlooEndpoint final : public Endpoint {
  public:
-  GlooEndpoint() : context_(pair_rank(), 2) {
+  GlooEndpoint() {
     auto device = gloo::transport::tcp::CreateDevice("127.0.0.1");
     PairStore store;
-    context_.connectFullMesh(store, device);
+    context_->connectFullMesh(store, device);
   }
 
-  [[nodiscard]] int rank() const override { return context_.rank; }
+  [[nodiscard]] int rank() const override { return context_->rank; }
 
   std::unique_ptr<Buffer> bind(std::span<std::byte> memory) override {
-    return std::make_unique<GlooBuffer>(context_, memory);
+    return std::make_unique<GlooBuffer>(*context_, memory);
+  }
+
+  Sum bind_sum(std::span<float> values) override {
+    const auto options = std::make_shared<gloo::AllreduceOptions>(context_);
+    options->setOutput(values.data(), values.size());
+    void (*const add)(void*, const void*, const void*, std::size_t) = &gloo::sum<float>;
+    options->setReduceFunction(add);
+    return [options] { gloo::allreduce(*options); };
   }
 
   // Gloo closes with a reset, which would destroy what the other rank has not read yet.
   void finish() override { exchange(); }
 
  private:
-  gloo::rendezvous::Context context_;
+  std::shared_ptr<gloo::rendezvous::Context> context_ =
+      std::make_shared<gloo::rendezvous::Context>(pair_rank(), 2);
 };
 
 }  // namespace

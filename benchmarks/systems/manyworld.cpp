@@ -75,6 +75,15 @@ class WorldEndpoint final : public Endpoint {
     return std::make_unique<WorldBuffer>(world_, memory, device_, moved_);
   }
 
+  Sum bind_sum(std::span<float> values) override {
+    const Tensor tensor = Tensor::borrow(values.data(), {std::ssize(values)}, float32, {}, device_);
+    return [this, tensor] {
+      world_.all_reduce(tensor).wait().value();
+      moved_.sent += tensor.nbytes();
+      moved_.received += tensor.nbytes();
+    };
+  }
+
   void finish() override {
     exchange();
     const PeerStatus peer = world_.status().peers.at(0);

@@ -37,6 +37,7 @@ struct Api {
   BENCH_IMPORT(set_context, libcuda, cuCtxSetCurrent);
   BENCH_IMPORT(stream_create, libcuda, cuStreamCreate);
   BENCH_IMPORT(stream_destroy, libcuda, cuStreamDestroy);
+  BENCH_IMPORT(stream_synchronize, libcuda, cuStreamSynchronize);
   BENCH_IMPORT(event_create, libcuda, cuEventCreate);
   BENCH_IMPORT(event_record, libcuda, cuEventRecord);
   BENCH_IMPORT(event_synchronize, libcuda, cuEventSynchronize);
@@ -48,6 +49,7 @@ struct Api {
   BENCH_IMPORT(abort, libnccl, ncclCommAbort);
   BENCH_IMPORT(send, libnccl, ncclSend);
   BENCH_IMPORT(recv, libnccl, ncclRecv);
+  BENCH_IMPORT(all_reduce, libnccl, ncclAllReduce);
 };
 
 const Api& api() {
@@ -137,6 +139,14 @@ class NcclEndpoint final : public Endpoint {
 
   std::unique_ptr<Buffer> bind(std::span<std::byte> memory) override {
     return std::make_unique<NcclBuffer>(comm_, stream_, memory);
+  }
+
+  Sum bind_sum(std::span<float> values) override {
+    return [this, values] {
+      check(api().all_reduce(values.data(), values.data(), values.size(), ncclFloat32, ncclSum,
+                             comm_, stream_));
+      check(api().stream_synchronize(stream_));
+    };
   }
 
   void finish() override {
