@@ -30,8 +30,8 @@ using Milliseconds = std::chrono::duration<double, std::milli>;
 using tools::Child;
 
 constexpr std::size_t small_bytes = 4;
-constexpr auto watchdog_timeout = 2s;
-constexpr auto patience = 60s;
+constexpr auto gpu_watchdog_timeout = 2s;
+constexpr auto gpu_patience = 60s;
 /// How long a healthy world is watched after the loss. An abort takes about half of that.
 constexpr auto aftermath = 1s;
 
@@ -41,20 +41,20 @@ Device warm_device(int process) {
   return device;
 }
 
-WorldOptions world_options(int sender, int rank, const std::string& address, Device device) {
+WorldOptions gpu_world_options(int sender, int rank, const std::string& address, Device device) {
   return {.name = "bench" + std::to_string(sender),
           .rank = rank,
           .size = 2,
           .address = address,
           .backend = Backend::nccl,
-          .timeout = watchdog_timeout,
+          .timeout = gpu_watchdog_timeout,
           .device = device,
           .connect_early = true};
 }
 
 /// Warms up, waits for the address, and streams until it is killed. Two sends are pending, so that
 /// a transfer starts as soon as there is a receive. The metadata says when it called `join`.
-void run_sender(int sender, std::size_t bytes) {
+void gpu_run_sender(int sender, std::size_t bytes) {
   const Device device = warm_device(sender);
   const GpuPayload payload(device, bytes);
   payload.fill(static_cast<std::uint32_t>(::getpid()));
@@ -65,7 +65,7 @@ void run_sender(int sender, std::size_t bytes) {
 
   // The steady clock is the same for all processes on a machine.
   const SendOptions joined{.metadata = std::to_string(Clock::now().time_since_epoch().count())};
-  const World world = manager.join(world_options(sender, 1, address, device));
+  const World world = manager.join(gpu_world_options(sender, 1, address, device));
   for (Work<void> older = world.send(payload.tensor(), 0, joined);;) {
     std::exchange(older, world.send(payload.tensor(), 0, joined)).wait().value();
   }
@@ -84,7 +84,7 @@ class Feed {
   Feed(WorldManager& manager, Device device, int sender, std::size_t bytes)
       : number_(sender),
         payload_(device, bytes),
-        world_(manager.join(world_options(sender, 0, "127.0.0.1:0", device))) {}
+        world_(manager.join(gpu_world_options(sender, 0, "127.0.0.1:0", device))) {}
   Feed(const Feed&) = delete;
   Feed& operator=(const Feed&) = delete;
   ~Feed() { stop_ = true; }
@@ -93,7 +93,7 @@ class Feed {
   [[nodiscard]] Child warm_sender(const Trial& trial) const {
     Child child({.argv = trial.argv});
     child.write(std::to_string(number_) + " " + std::to_string(payload_.tensor().nbytes()) + "\n");
-    while (const auto line = child.read_line(patience)) {
+    while (const auto line = child.read_line(gpu_patience)) {
       if (*line == "warm") return child;
     }
     throw std::runtime_error("a sender did not warm up");
@@ -103,7 +103,7 @@ class Feed {
   Milliseconds admit(Child sender) {
     payload_.clear();
     sender.write(world_.address() + "\n");
-    world_.wait_ready({.timeout = patience}).wait().value();
+    world_.wait_ready({.timeout = gpu_patience}).wait().value();
     const Message first = receive().value();
     const Clock::time_point arrived = Clock::now();
     sender_ = std::move(sender);
@@ -160,7 +160,7 @@ class Feed {
 
  private:
   Result<Message> receive() const {
-    return world_.recv_into(payload_.tensor(), 1, {.timeout = patience}).wait();
+    return world_.recv_into(payload_.tensor(), 1, {.timeout = gpu_patience}).wait();
   }
 
   void check_delivery() const {
@@ -182,8 +182,8 @@ class Feed {
 };
 
 /// A leader whose victim has delivered its first message.
-struct Leader {
-  explicit Leader(const Trial& trial) : victim(manager, device, 1, trial.bytes) {
+struct GpuLeader {
+  explicit GpuLeader(const Trial& trial) : victim(manager, device, 1, trial.bytes) {
     victim.admit(victim.warm_sender(trial));
   }
 
@@ -199,14 +199,14 @@ struct Leader {
 };
 
 Milliseconds time_to_fail(const Trial& trial) {
-  Leader leader(trial);
+  GpuLeader leader(trial);
   leader.stream_for_a_while();
   return leader.victim.lose_sender(SIGKILL);
 }
 
 /// The replacement joins at once, while the old communicator is still being aborted.
-Milliseconds time_to_rejoin(const Trial& trial) {
-  Leader leader(trial);
+Milliseconds time_to_rejoin_on_gpu(const Trial& trial) {
+  GpuLeader leader(trial);
   Child replacement = leader.victim.warm_sender(trial);
   leader.stream_for_a_while();
   leader.victim.lose_sender(SIGKILL);
@@ -216,7 +216,7 @@ Milliseconds time_to_rejoin(const Trial& trial) {
 /// The longest gap in a healthy world's stream of small messages, from the signal until the victim
 /// has been aborted and replaced.
 Milliseconds healthy_pause(const Trial& trial, int signal) {
-  Leader leader(trial);
+  GpuLeader leader(trial);
   Child replacement = leader.victim.warm_sender(trial);
   Feed healthy(leader.manager, leader.device, 2, small_bytes);
   healthy.admit(healthy.warm_sender(trial));
@@ -230,8 +230,8 @@ Milliseconds healthy_pause(const Trial& trial, int signal) {
   return healthy.stop(struck);
 }
 
-Case fault_case(const std::string& name, std::size_t bytes, Milliseconds limit,
-                const std::function<Milliseconds(const Trial&)>& lead) {
+Case gpu_fault_case(const std::string& name, std::size_t bytes, Milliseconds limit,
+                    const std::function<Milliseconds(const Trial&)>& lead) {
   return {
       .name = name,
       .unit = "ms",
@@ -246,26 +246,28 @@ Case fault_case(const std::string& name, std::size_t bytes, Milliseconds limit,
             int process = 0;
             std::size_t sender_bytes = 0;
             std::cin >> process >> sender_bytes;
-            if (process != 0) return run_sender(process, sender_bytes);
+            if (process != 0) return gpu_run_sender(process, sender_bytes);
             print_result(lead(trial).count());
           }};
 }
 
 }  // namespace
 
-Case gpu_crash_case() { return fault_case("crash", 4 * mib, 20ms, time_to_fail); }
+Case gpu_crash_case() { return gpu_fault_case("crash", 4 * mib, 20ms, time_to_fail); }
 
 Case gpu_crash_pause_case() {
-  return fault_case("crash_pause", 4 * mib, 20ms,
-                    [](const Trial& trial) { return healthy_pause(trial, SIGKILL); });
+  return gpu_fault_case("crash_pause", 4 * mib, 20ms,
+                        [](const Trial& trial) { return healthy_pause(trial, SIGKILL); });
 }
 
 // Large, so that the stream spends most of its time in mid-transfer.
 Case gpu_freeze_pause_case() {
-  return fault_case("freeze_pause", 64 * mib, watchdog_timeout,
-                    [](const Trial& trial) { return healthy_pause(trial, SIGSTOP); });
+  return gpu_fault_case("freeze_pause", 64 * mib, gpu_watchdog_timeout,
+                        [](const Trial& trial) { return healthy_pause(trial, SIGSTOP); });
 }
 
-Case gpu_rejoin_case() { return fault_case("rejoin", small_bytes, 200ms, time_to_rejoin); }
+Case gpu_rejoin_case() {
+  return gpu_fault_case("rejoin", small_bytes, 200ms, time_to_rejoin_on_gpu);
+}
 
 }  // namespace manyworld::bench

@@ -30,7 +30,7 @@ std::vector<Slot> make_slots(Endpoint& endpoint, std::size_t bytes, std::size_t 
 // in the order of posting, so each receive is posted just after the send that brings it about.
 // Round trip 0 lines the ranks up and is not timed.
 
-Seconds ping(std::vector<Slot>& slots, std::uint32_t count) {
+Seconds gpu_ping(std::vector<Slot>& slots, std::uint32_t count) {
   Clock::time_point start;
   for (std::uint32_t i = 0; i <= count; ++i) {
     if (i == 1) start = Clock::now();
@@ -44,7 +44,7 @@ Seconds ping(std::vector<Slot>& slots, std::uint32_t count) {
   return Clock::now() - start;
 }
 
-Seconds pong(std::vector<Slot>& slots, std::uint32_t count) {
+Seconds gpu_pong(std::vector<Slot>& slots, std::uint32_t count) {
   slots[0].buffer->post_recv();
   for (std::uint32_t i = 0; i <= count; ++i) {
     Buffer& echo = *slots[i % 2].buffer;
@@ -66,7 +66,7 @@ void measure_latency(const Trial& trial) {
     for (const Slot& slot : slots) slot.payload.clear();
     if (first) slots[0].payload.fill(run);
     exchange();
-    const Seconds took = first ? ping(slots, count) : pong(slots, count);
+    const Seconds took = first ? gpu_ping(slots, count) : gpu_pong(slots, count);
     exchange();
     for (const Slot& slot : slots) slot.payload.check(run);
     return took;

@@ -31,7 +31,7 @@ Seconds pong(Payload& out, Payload& in, std::uint32_t count) {
   return {};
 }
 
-void measure(const Trial& trial) {
+void measure_round_trips(const Trial& trial) {
   const auto endpoint = trial.contender.connect();
   Payload out(*endpoint, trial.bytes);
   Payload in(*endpoint, trial.bytes);
@@ -56,7 +56,7 @@ Case latency_case() {
                       {.route = "shm", .bytes = 4 * mib, .times_better = 3},
                       {.route = "tcp", .bytes = 4 * mib, .times_better = 1},
                       {.route = "gloo", .bytes = 4 * mib, .times_better = 1 / 1.1}},
-          .in_child = measure};
+          .in_child = measure_round_trips};
 }
 
 }  // namespace manyworld::bench

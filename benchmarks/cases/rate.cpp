@@ -46,7 +46,7 @@ Seconds receive_batches(std::vector<Payload>& batch, Payload& word, std::uint32_
   return {};
 }
 
-void measure(const Trial& trial) {
+void measure_rate(const Trial& trial) {
   const auto endpoint = trial.contender.connect();
   std::vector<Payload> batch;
   batch.reserve(batch_size);
@@ -68,7 +68,7 @@ Case rate_case() {
           .sizes = {64},
           .targets = {{.route = "shm", .bytes = 64, .times_better = 20},
                       {.route = "tcp", .bytes = 64, .times_better = 2}},
-          .in_child = measure};
+          .in_child = measure_rate};
 }
 
 }  // namespace manyworld::bench

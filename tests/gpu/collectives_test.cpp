@@ -8,12 +8,12 @@
 namespace manyworld::test {
 namespace {
 
-constexpr std::int64_t bulk = mib / 2;
+constexpr std::int64_t sum_elements = mib / 2;
 
-Tensor filled(float value) { return Tensor::full({bulk}, value).to(gpu); }
+Tensor filled(float value) { return Tensor::full({sum_elements}, value).to(gpu); }
 
 bool holds(const Tensor& tensor, float value) {
-  return same_values(tensor.to(cpu), Tensor::full({bulk}, value));
+  return same_values(tensor.to(cpu), Tensor::full({sum_elements}, value));
 }
 
 /// This process is rank 0 of three.
@@ -60,7 +60,7 @@ class GpuCollectives : public GpuTest {
 
 /// Sums 1 here with 2 on each remote rank.
 void expect_sum(const World& world, const std::vector<Remote*>& remotes) {
-  for (Remote* remote : remotes) remote->run("post_sum", 2, bulk);
+  for (Remote* remote : remotes) remote->run("post_sum", 2, sum_elements);
   const Tensor tensor = filled(1);
   finish(world.all_reduce(tensor));
   const int expected = 2 * world.size() - 1;
@@ -168,7 +168,7 @@ TEST_P(GpuRoutes, ACollectiveWaitsForItsStreamWithNoKernelInFlight) {
   for (const auto in : {SlowKernel::In::own_stream, SlowKernel::In::default_stream}) {
     const Tensor tensor = filled(1);
     const Tensor result = filled(5);
-    peer.run("post_sum", 2, bulk);
+    peer.run("post_sum", 2, sum_elements);
     SlowKernel kernel(in);
     kernel.then_copy(tensor, result);
     Work<void> sum = world.all_reduce(tensor, ReduceOp::sum, {.stream = kernel.stream()});
@@ -194,7 +194,7 @@ Work<void> stall_sum(const World& world, const Tensor& tensor, Remote& victim,
                      const std::string& budget) {
   if (budget.empty()) return world.all_reduce(tensor);
   victim.run("set", budget, 0);
-  victim.run("post_sum", 2, bulk);
+  victim.run("post_sum", 2, sum_elements);
   Work<void> sum = world.all_reduce(tensor);
   until([&] { return victim.run("gauge", "held") == 1; });
   return sum;
@@ -210,7 +210,7 @@ TEST_F(GpuCollectives, ARankKilledAtAnyMomentFailsAllAndIsReplaced) {
     witness.run("ready");
     finish(world.wait_ready());
     const Tensor tensor = filled(1);
-    witness.run("post_sum", 2, bulk);
+    witness.run("post_sum", 2, sum_elements);
     Work<void> sum = stall_sum(world, tensor, victim, budget);
     victim.kill();
     EXPECT_TRUE(is(failure(sum), Errc::peer_lost));
@@ -244,7 +244,7 @@ TEST_F(GpuCollectives, AHostThatFreezesAtAnyMomentIsLostAndRegroupsWhenItWakes) 
 
     tensor.copy_from(filled(9));
     victim.thaw();
-    budget.empty() ? victim.run("post_sum", 2, bulk) : victim.run("set", budget, -1);
+    budget.empty() ? victim.run("post_sum", 2, sum_elements) : victim.run("set", budget, -1);
     EXPECT_FALSE(victim.ask("summed"));
     victim.run("regroup");
     finish(world.regroup());

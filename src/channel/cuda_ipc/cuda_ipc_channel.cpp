@@ -21,7 +21,7 @@ constexpr std::size_t min_slot_bytes = std::size_t{1} << 20U;
 /// Two processes on one GPU pay for a context switch at each hand-over, so slots are large.
 constexpr std::size_t max_slot_bytes = std::size_t{64} << 20U;
 
-enum class NoteKind : std::uint8_t {
+enum class IpcNote : std::uint8_t {
   ask_ticket,  ///< To the receiver: new staging memory is coming.
   ticket,
   staging,  ///< Its descriptor has been delivered. With its size.
@@ -95,24 +95,24 @@ class CudaIpcChannel final : public ThreadedChannel {
 
   bool on_note(ByteReader& note) override {
     const std::lock_guard lock(mutex);
-    const auto kind = note.get<NoteKind>();
-    if (kind == NoteKind::ticket) {
+    const auto kind = note.get<IpcNote>();
+    if (kind == IpcNote::ticket) {
       ticket_ = Ticket{note.get<std::uint64_t>(), note.get<std::uint64_t>(), note.get<bool>()};
       changed.notify_all();
       return true;
     }
-    if (kind == NoteKind::drained) {
+    if (kind == IpcNote::drained) {
       changed.notify_all();
       return full_slots_ != 0 && full_slots_-- != 0;
     }
     news_.push_back({kind, note.get<std::uint64_t>()});
     staff(in_, &CudaIpcChannel::receive_step);
-    return kind <= NoteKind::filled && news_.size() <= slots + 2;
+    return kind <= IpcNote::filled && news_.size() <= slots + 2;
   }
 
  private:
   struct News {
-    NoteKind kind;
+    IpcNote kind;
     std::size_t bytes;
   };
   /// Returns false when the lane has nothing to do.
@@ -150,7 +150,7 @@ class CudaIpcChannel final : public ThreadedChannel {
     const bool finished = transfer.bytes() == 0;
     if (finished) lane.transfers.pop_front();
     unlocked(lock, [&] {
-      tell(outgoing ? NoteKind::filled : NoteKind::drained, std::uint64_t{bytes});
+      tell(outgoing ? IpcNote::filled : IpcNote::drained, std::uint64_t{bytes});
       finished ? setup.host->finished(direction, id) : setup.host->progressed(direction);
     });
   }
@@ -174,7 +174,7 @@ class CudaIpcChannel final : public ThreadedChannel {
   void grow(Guard& lock, std::size_t slot_bytes) {
     const bool first = !out_.staging;
     unlocked(lock, [&] {
-      tell(NoteKind::ask_ticket, std::uint64_t{0});
+      tell(IpcNote::ask_ticket, std::uint64_t{0});
       out_.staging.reset();
       out_.staging = Staging::create(gpu_, slots * slot_bytes);
       out_.slots_used = 0;
@@ -185,7 +185,7 @@ class CudaIpcChannel final : public ThreadedChannel {
     unlocked(lock, [&] {
       Rendezvous::deliver(Rendezvous::visit(ticket, setup.socket_directory), ticket,
                           out_.staging->share());
-      tell(NoteKind::staging, std::uint64_t{out_.staging->memory().size()});
+      tell(IpcNote::staging, std::uint64_t{out_.staging->memory().size()});
       if (first) setup.host->connected();
     });
   }
@@ -194,17 +194,17 @@ class CudaIpcChannel final : public ThreadedChannel {
     if (news_.empty()) return false;
     const News news = news_.front();
     news_.pop_front();
-    if (news.kind == NoteKind::filled && !in_.transfers.empty() && news.bytes != 0 &&
+    if (news.kind == IpcNote::filled && !in_.transfers.empty() && news.bytes != 0 &&
         news.bytes <= std::min(in_.slot_bytes(), in_.transfers.front().bytes())) {
       move(lock, Direction::incoming, news.bytes);
       return true;
     }
     return unlocked(lock, [&] {
-      if (news.kind == NoteKind::ask_ticket) {
+      if (news.kind == IpcNote::ask_ticket) {
         in_.staging.reset();
         const Ticket& ticket = rendezvous_.emplace(setup.socket_directory).ticket();
-        tell(NoteKind::ticket, ticket.name, ticket.secret, ticket.in_directory);
-      } else if (news.kind == NoteKind::staging && rendezvous_) {
+        tell(IpcNote::ticket, ticket.name, ticket.secret, ticket.in_directory);
+      } else if (news.kind == IpcNote::staging && rendezvous_) {
         in_.staging = Staging::import(gpu_, rendezvous_->collect().descriptor, news.bytes);
         in_.slots_used = 0;
         rendezvous_.reset();

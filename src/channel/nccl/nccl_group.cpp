@@ -23,7 +23,7 @@ constexpr Duration launch_grace = 5ms;
 /// For this long a thread yields rather than sleeps, which would add a wake-up to each hand-off.
 constexpr Duration spin_time = 500us;
 
-enum class NoteKind : std::uint8_t { ready, id };
+enum class GroupNote : std::uint8_t { ready, id };
 
 class NcclGroup final : public ThreadedGroup {
  public:
@@ -55,10 +55,10 @@ class NcclGroup final : public ThreadedGroup {
   bool on_note(int rank, ByteReader& note) override {
     const std::lock_guard lock(mutex);
     changed.notify_all();
-    switch (note.get<NoteKind>()) {
-      case NoteKind::ready:
+    switch (note.get<GroupNote>()) {
+      case GroupNote::ready:
         return note.ok() && setup.rank == 0 && is_peer(rank) && ready_.insert(rank).second;
-      case NoteKind::id:
+      case GroupNote::id:
         return rank == 0 && is_peer(rank) && read_nccl_id(note.text(), id_);
     }
     return false;
@@ -93,7 +93,7 @@ class NcclGroup final : public ThreadedGroup {
     spawn([this](Guard& owner_lock) { own(owner_lock); });
     await(lock, [&] { return stream_ready_; });
     if (setup.rank != 0) {
-      unlocked(lock, [&] { tell(0, NoteKind::ready); });
+      unlocked(lock, [&] { tell(0, GroupNote::ready); });
     } else {
       await(lock, [&] { return std::ssize(ready_) == setup.size - 1; });
       share_id(lock);
@@ -106,7 +106,7 @@ class NcclGroup final : public ThreadedGroup {
     unlocked(lock, [&] {
       id = NcclComm::make_id();
       for (int rank = 1; rank < setup.size; ++rank) {
-        tell(rank, NoteKind::id, std::string_view(id.internal, sizeof id.internal));
+        tell(rank, GroupNote::id, std::string_view(id.internal, sizeof id.internal));
       }
     });
     id_ = id;
