@@ -25,7 +25,10 @@ std::size_t printable_length(std::string_view text) {
   const bool overlong = (byte(0) == 0xe0 && byte(1) < 0xa0) || (byte(0) == 0xf0 && byte(1) < 0x90);
   const bool no_character =
       (byte(0) == 0xed && byte(1) >= 0xa0) || (byte(0) == 0xf4 && byte(1) >= 0x90);
-  return c1_control || overlong || no_character ? 0 : length;
+  // U+2028 to U+202E and U+2066 to U+2069 break the line, or reverse what follows them.
+  const bool layout = byte(0) == 0xe2 && ((byte(1) == 0x80 && byte(2) >= 0xa8 && byte(2) <= 0xae) ||
+                                          (byte(1) == 0x81 && byte(2) >= 0xa6 && byte(2) <= 0xa9));
+  return c1_control || overlong || no_character || layout ? 0 : length;
 }
 
 }  // namespace

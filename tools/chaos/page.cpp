@@ -44,7 +44,7 @@ pre { background: var(--panel); padding: .6rem .8rem; border-radius: 4px; font-s
 .grid { top: 0; bottom: 0; border-left: 1px solid var(--line); }
 .up, .frozen, .outage { top: 22px; height: 14px; min-width: 2px; }
 .up { background: var(--up); }
-.frozen { background: repeating-linear-gradient(135deg, var(--freeze) 0 3px, var(--page) 3px 5px); }
+.frozen { background: repeating-linear-gradient(135deg, var(--freeze) 0 1px, var(--page) 1px 5px); }
 .outage { top: 45px; height: 2px; background: var(--dim); }
 .kill, .freeze, .crash, .noticed, .healed { width: 12px; height: 12px; margin-left: -6px; }
 .kill, .freeze, .crash { top: 8px; clip-path: polygon(0 0, 100% 0, 50% 100%); }

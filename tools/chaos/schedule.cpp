@@ -46,8 +46,7 @@ Schedule random_faults(int count, int senders, std::uint64_t seed) {
   return schedule;
 }
 
-EndlessSchedule::EndlessSchedule(FaultPlan plan)
-    : plan_(std::move(plan)), dice_(plan_.seed), calm_from_(plan_.warmup) {}
+EndlessSchedule::EndlessSchedule(FaultPlan plan) : plan_(std::move(plan)), dice_(plan_.seed) {}
 
 Fault EndlessSchedule::next() {
   if (round_.empty()) round_ = plan_.kinds;

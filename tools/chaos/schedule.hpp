@@ -58,8 +58,6 @@ struct FaultPlan {
   std::vector<FaultKind> kinds{};
   std::vector<int> victims{};
   std::uint64_t seed = 0;
-  /// Added to the calm before the first fault.
-  std::chrono::nanoseconds warmup{};
   /// Each calm between two faults lasts from half of this to one and a half times it.
   std::chrono::nanoseconds interval{};
   /// How long a killed rank stays away, and a frozen one frozen.
@@ -76,7 +74,7 @@ class EndlessSchedule {
  private:
   FaultPlan plan_;
   Dice dice_;
-  std::chrono::nanoseconds calm_from_;
+  std::chrono::nanoseconds calm_from_{};
   /// Each kind comes once per round, so that a short run still has them all.
   std::vector<FaultKind> round_;
 };

@@ -167,6 +167,11 @@ void Timeline::review(Time now) {
   std::erase_if(open_, [this](std::size_t i) { return incidents_[i].outcome != Outcome::open; });
 }
 
+bool Timeline::all_connected() const {
+  return std::ranges::none_of(lanes_,
+                              [](const auto& lane) { return lane.second.sessions.empty(); });
+}
+
 void Timeline::close(Time now) {
   review(now);
   for (const std::size_t index : std::exchange(open_, {})) {

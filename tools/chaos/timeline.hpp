@@ -83,6 +83,8 @@ class Timeline {
   /// Cuts the open incidents short.
   void close(Time now);
 
+  /// Whether every rank has told of a session that still lives.
+  [[nodiscard]] bool all_connected() const;
   [[nodiscard]] const std::vector<Incident>& incidents() const { return incidents_; }
   [[nodiscard]] const std::vector<Life>& lives(int rank) const { return lanes_.at(rank).lives; }
   [[nodiscard]] int first_rank() const { return lanes_.begin()->first; }

@@ -37,6 +37,7 @@ class Chronicle {
   void listen();
   /// Tells of the notices and the outcomes that are new.
   void review();
+  [[nodiscard]] bool all_connected() const { return timeline_ && timeline_->all_connected(); }
   /// Whether an injected fault still waits for its outcome.
   [[nodiscard]] bool fault_is_open() const;
 

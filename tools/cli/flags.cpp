@@ -81,7 +81,7 @@ void declare_run(Flags& flags) {
        {flags.add("--seed", "N", "Repeat the faults of an earlier run"),
         flags.add("--victims", "RANKS", "Strike only these, such as 1,2"),
         flags.add("--interval", "TIME", "The average calm between two faults", "2"),
-        flags.add("--warmup", "TIME", "More calm before the first, for a slow start", "0"),
+        flags.add("--warmup", "TIME", "The longest wait for the ranks to connect at first", "30"),
         flags.add("--down-for", "TIME", "From a kill to the restart", "0.5"),
         flags.add("--freeze-for", "TIME", "From a freeze to the thaw", "3"),
         flags.add("--patience", "TIME", "How long healing may take", "30")}) {
@@ -107,10 +107,12 @@ void declare_status(Flags& flags) {
 }
 
 tools::FaultPlan to_plan(const Flags& flags, const RunOptions& run) {
-  tools::FaultPlan plan{.warmup = flags.duration("--warmup", "0"),
-                        .interval = flags.duration("--interval", "0.001"),
+  tools::FaultPlan plan{.interval = flags.duration("--interval", "0.001"),
                         .down_for = flags.duration("--down-for", "0"),
                         .freeze_for = flags.duration("--freeze-for", "0.001")};
+  if (run.duration && !flags.has("--interval")) {
+    plan.interval = std::min(plan.interval, *run.duration / 10);
+  }
   for (const std::string& item : flags.list("--chaos")) {
     const std::string name = detail::lowercase(item);
     if (name != "kill" && name != "freeze") {
@@ -174,6 +176,9 @@ RunOptions to_run(const Flags& flags, Words words, const Words& program) {
   run.keep_going = flags.has("--keep-going");
   run.grace = flags.duration("--grace", "0");
   if (flags.has("--duration")) run.duration = flags.duration("--duration", "0.001");
+  run.warmup = flags.duration("--warmup", "0");
+  if (run.duration && !flags.has("--warmup")) run.warmup = std::min(run.warmup, *run.duration / 4);
+  if (run.ranks == 1 && !flags.has("--warmup")) run.warmup = {};
   run.patience = flags.duration("--patience", "0.001");
   run.report = flags.text("--report");
   if (flags.has("--report") && run.report.empty()) refuse("--report", "", "give a file name");

@@ -32,6 +32,8 @@ struct RunOptions {
 
   /// Its victims count from 0 on this node.
   std::optional<tools::FaultPlan> chaos;
+  /// The longest wait for the ranks to connect, before the schedule begins.
+  Duration warmup{};
   Duration patience{};
   std::string report;
   /// The command that repeats this run, with its seed.

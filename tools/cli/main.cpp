@@ -19,14 +19,28 @@ int complain(const std::string& what, int status) {
   return status;
 }
 
+int show_status(const StatusOptions& options) {
+  const Result<ManagerStatus> status = fetch_status(options.address, options.fetch);
+  if (!status) {
+    const bool usage = status.error().code == Errc::invalid_argument;
+    return complain(status.error().message(), usage ? tools::usage_status : EXIT_FAILURE);
+  }
+  if (options.format == StatusOptions::Format::json) {
+    std::cout << status_json(*status) << '\n';
+  } else if (options.format == StatusOptions::Format::prometheus) {
+    return complain("this library cannot render metrics", EXIT_FAILURE);
+  } else {
+    for (const std::string& line : status_table(*status)) std::cout << line << '\n';
+  }
+  return std::cout.flush() ? EXIT_SUCCESS : complain("cannot write the status", EXIT_FAILURE);
+}
+
 int dispatch(const std::vector<std::string>& words) {
   try {
     tools::prepare_process();
     const auto parsed = parse_flags(words);
     if (const auto* options = std::get_if<RunOptions>(&parsed)) return run(*options);
-    if (const auto* options = std::get_if<StatusOptions>(&parsed))
-      return complain("cannot ask " + options->address + ": the library has no status query yet",
-                      EXIT_FAILURE);
+    if (const auto* options = std::get_if<StatusOptions>(&parsed)) return show_status(*options);
     return std::get<int>(parsed);
   } catch (const tools::Interrupted& interrupted) {
     tools::die_of(interrupted.signal());

@@ -51,7 +51,7 @@ class Supervisor {
             [this](int rank, auto stream, const std::string& line) { print(rank, stream, line); }) {
     if (!options.master_port) free_port_.emplace();
     port_ = free_port_ ? free_port_->number() : options.master_port.value_or(0);
-    if (options.chaos) saboteur_.emplace(*options.chaos, options.duration);
+    if (options.chaos) saboteur_.emplace(*options.chaos, options.warmup, options.duration);
   }
 
   int run() {
@@ -62,6 +62,10 @@ class Supervisor {
     for (int rank = 0; rank < options_.ranks && !stopping_; ++rank) {
       start(rank);
       check_signals();
+    }
+    if (saboteur_ && !stopping_ && options_.warmup > 0s) {
+      chronicle_.tell(
+          cat("the faults begin once the ranks have connected, or after ", options_.warmup));
     }
     while (!fleet_.empty() || (!stopping_ && any_awaits_restart())) step();
 
@@ -116,8 +120,9 @@ class Supervisor {
     if (options_.duration && elapsed >= *options_.duration && !chronicle_.fault_is_open()) {
       stop(SIGTERM, "--duration has passed");
     } else if (saboteur_ && !stopping_) {
-      if (const auto fault = saboteur_->take_due(elapsed, !chronicle_.fault_is_open()))
-        strike(*fault);
+      const std::optional<tools::Fault> fault =
+          saboteur_->take_due(elapsed, chronicle_.all_connected(), !chronicle_.fault_is_open());
+      if (fault) strike(*fault);
     }
   }
 

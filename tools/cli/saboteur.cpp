@@ -6,12 +6,16 @@
 
 namespace manyworld::cli {
 
-Saboteur::Saboteur(const tools::FaultPlan& plan, std::optional<Duration> duration)
-    : schedule_(plan), next_(schedule_.next()), duration_(duration.value_or(Duration::max())) {}
+Saboteur::Saboteur(const tools::FaultPlan& plan, Duration warmup, std::optional<Duration> duration)
+    : schedule_(plan),
+      next_(schedule_.next()),
+      begin_(warmup),
+      duration_(duration.value_or(Duration::max())) {}
 
-std::optional<tools::Fault> Saboteur::take_due(Duration now, bool settled) {
+std::optional<tools::Fault> Saboteur::take_due(Duration now, bool connected, bool settled) {
+  if (connected) begin_ = std::min(begin_, now);
   if (!settled) calm_since_ = now;
-  const Duration due = std::max(next_.strike_at, calm_since_ + next_.calm / 2);
+  const Duration due = std::max(begin_ + next_.strike_at, calm_since_ + next_.calm / 2);
   if (now < due || due + (next_.restart_at - next_.strike_at) > duration_) return std::nullopt;
   calm_since_ = now;
   return std::exchange(next_, schedule_.next());

@@ -63,6 +63,7 @@ Json json_of(const WorldStatus& world) {
             {"timeout_seconds", seconds(world.timeout)},
             {"ready", world.ready},
             {"reason", world.reason},
+            {"collectives_reason", world.collectives_reason},
             {"closed", nullptr},
             {"epoch", nullptr},
             {"peers", Json::array()}};

@@ -44,6 +44,9 @@ void describe(const WorldStatus& world, std::vector<std::string>& lines) {
                       printable(world.address), ", backend ", to_string(world.backend),
                       ", timeout ", world.timeout));
   if (!world.reason.empty()) lines.push_back("  " + printable(world.reason));
+  if (!world.collectives_reason.empty()) {
+    lines.push_back("  collectives: " + printable(world.collectives_reason));
+  }
   if (world.peers.empty()) return;
 
   std::vector<tools::Row> rows{{"rank", "state", "address", "route", "pid", "sent", "received",
@@ -58,7 +61,7 @@ void describe(const WorldStatus& world, std::vector<std::string>& lines) {
       if (!why.empty()) lines.push_back(cat("  rank ", peer.rank, what, printable(why)));
     };
     if (!peer.connected) {
-      explain(": ", peer.reason);
+      if (world.reason.find(peer.reason) == std::string::npos) explain(": ", peer.reason);
       continue;
     }
     if (peer.link != Route::shm) explain(", route: ", peer.route_reason);

@@ -14,7 +14,7 @@ using namespace std::chrono_literals;
 using Clock = Child::Clock;
 
 /// So that a rank that prints without pause starves neither the others nor the caller.
-constexpr std::size_t bytes_per_turn = std::size_t{64} << 10U;
+constexpr std::size_t bytes_per_turn = std::size_t{16} << 10U;
 /// A descendant that left its rank's group can keep the pipes open, and go on writing.
 constexpr std::size_t bytes_after_the_end = std::size_t{4} << 20U;
 constexpr auto wait_after_the_end = 200ms;

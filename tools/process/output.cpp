@@ -27,6 +27,7 @@ bool await_room(int descriptor) {
       return false;
     }
   }
+  gave_up = false;
   return true;
 }
 

@@ -1,0 +1,300 @@
+// `manyworld run` and `manyworld status`, as real processes.
+#include <algorithm>
+#include <csignal>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "demos/demo.hpp"
+#include "support/usage.hpp"
+
+namespace manyworld::test {
+namespace {
+
+const std::string odd_name = "<script>alert('&')</script>\"\x1b[2J\t\n\xff \xc3\xa9";
+
+Words run(const Words& flags) { return Words{MANYWORLD_COMMAND, "run"} + flags; }
+Words shell(const std::string& script) { return {"--", "sh", "-c", script}; }
+Words idler(const Words& arguments) { return Words{"--", MANYWORLD_IDLER} + arguments; }
+
+std::string contents_of(const std::string& path) {
+  std::ostringstream text;
+  text << std::ifstream(path).rdbuf();
+  return text.str();
+}
+
+bool has(const std::string& text, const std::string& part) {
+  return text.find(part) != std::string::npos;
+}
+
+/// The number that follows `text` in the first line that has it.
+pid_t number_after(Demo& demo, const std::string& text) {
+  const std::string line = demo.await_text(text);
+  return std::stoi(line.substr(line.find(text) + text.size()));
+}
+
+/// An orphan stays a zombie if the container's first process does not reap.
+void await_death(pid_t pid) {
+  until([pid] { return state_of(pid) == 0 || state_of(pid) == 'Z'; });
+}
+
+TEST(Run, GivesEachRankItsVariablesAndPrefixesEachStream) {
+  const std::string script =
+      "echo $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $MASTER_ADDR:$MASTER_PORT \"$1\";"
+      "echo hidden >&2; cat; printf 'no newline'";
+  Demo demo(run({"-n", "2", "--nnodes", "3", "--node-rank", "1", "--master-addr", "localhost",
+                 "--master-port=010"}) +
+                shell(script) + Words{"sh", "-- status  *"},
+            tools::Capture::output);
+  EXPECT_EQ(demo.await_exit().code, 0);
+  Words lines = demo.lines();
+  std::ranges::sort(lines);
+  EXPECT_EQ(lines, (Words{"[rank 2] 2 0 6 2 localhost:10 -- status  *", "[rank 2] no newline",
+                          "[rank 3] 3 1 6 2 localhost:10 -- status  *", "[rank 3] no newline"}));
+}
+
+TEST(Run, LosesNoOutput) {
+  Demo demo(run({"-n", "2", "seq", "-s", "\n", "20000"}), tools::Capture::output);
+  EXPECT_EQ(demo.await_exit().code, 0);
+  EXPECT_EQ(demo.lines().size(), 40000U);
+  EXPECT_EQ(demo.count("[rank 1] 20000"), 1U);
+}
+
+TEST(Run, AFailureStopsTheOthersAndGivesItsStatus) {
+  Demo exits(run({"-n", "2"}) + shell("[ $RANK = 1 ] && exit 7; sleep 600"));
+  EXPECT_EQ(exits.await_exit().code, 7);
+  EXPECT_EQ(exits.count_text("rank 1 exited with status 7"), 1U);
+
+  Demo killed(run({"-n", "2", "--keep-going"}) + shell("[ $RANK = 1 ] && kill -9 $$; sleep 600"));
+  killed.await_text("the others go on");
+  ::kill(number_after(killed, "rank 0 is pid "), SIGTERM);
+  EXPECT_EQ(killed.await_exit().code, 128 + SIGKILL);
+
+  Demo missing(run({"-n", "2", "--restart", "--", "./no-such-program"}));
+  EXPECT_EQ(missing.await_exit().code, 127);
+  EXPECT_EQ(missing.count_text("cannot start ./no-such-program"), 1U);
+}
+
+TEST(Run, RestartsOnlyTheRankThatFailedWithBackoff) {
+  const Words program = shell(
+      "echo life $MANYWORLD_RESTART_COUNT $TORCHELASTIC_RESTART_COUNT;"
+      "[ $RANK = 0 -o $MANYWORLD_RESTART_COUNT = 2 ]");
+  Demo demo(run({"-n", "2", "--restart"}) + program);
+  EXPECT_EQ(demo.await_exit().code, 0);
+  EXPECT_EQ(demo.count_text("[rank 0] life"), 1U);
+  EXPECT_EQ(demo.count("[rank 1] life 2 0"), 1U);
+  EXPECT_EQ(demo.count_text("restarting it in 100 ms"), 1U);
+  EXPECT_EQ(demo.count_text("restarting it in 200 ms"), 1U);
+
+  Demo hopeless(run({"-n", "2", "--restart", "--max-restarts", "1"}) + program);
+  EXPECT_EQ(hopeless.await_exit().code, 1);
+  EXPECT_EQ(hopeless.count_text("after 1 restart in a row"), 1U);
+}
+
+TEST(Run, LeavesNoDescendantBehindHoweverItEnds) {
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGKILL}) {
+    if (signal == SIGHUP) std::signal(SIGHUP, SIG_DFL);  // Under nohup it is ignored.
+    Demo demo(run({"-n", "1", "--grace", "50ms"}) +
+              shell("trap '' INT TERM HUP; sleep 600 & echo child $!; wait"));
+    const pid_t grandchild = number_after(demo, "] child ");
+    demo.process().signal_group(signal);
+    EXPECT_EQ(demo.await_exit().signal, signal);
+    await_death(grandchild);
+  }
+  Demo finishes(run({"-n", "1"}) + shell("sleep 600 & echo child $!"));
+  EXPECT_EQ(finishes.await_exit().code, 0);
+  await_death(number_after(finishes, "] child "));
+}
+
+TEST(Run, CtrlCReachesAFrozenRankAndStillWritesTheReport) {
+  const TemporaryDirectory directory;
+  const std::string report = directory.path() + "/report.html";
+  Demo demo(run({"-n", "1", "--chaos", "freeze", "--interval", "10ms", "--freeze-for", "1h",
+                 "--grace", "1h", "--report", report, "--", "sleep", "600"}));
+  const pid_t rank = number_after(demo, "rank 0 is pid ");
+  until([rank] { return state_of(rank) == 'T'; });
+  demo.process().signal_group(SIGINT);
+  EXPECT_EQ(demo.await_exit().signal, SIGINT);
+  EXPECT_TRUE(has(contents_of(report), "class=\"frozen\" style"));
+}
+
+TEST(Run, EndsWhenItsReaderGoesOrStalls) {
+  tools::Child gone({.argv = run({"-n", "1", "yes"})});
+  ASSERT_EQ(gone.read_line(patience), "[rank 0] y");
+  gone.close_output();
+  EXPECT_EQ(gone.wait_for(patience), tools::ExitStatus{.signal = SIGPIPE});
+
+  tools::Child stalled({.argv = run({"-n", "1", "yes"})});
+  ASSERT_EQ(stalled.read_line(patience), "[rank 0] y");
+  stalled.signal(SIGTERM);
+  await_death(stalled.pid());  // Nobody reads meanwhile.
+}
+
+TEST(Run, RefusesBadFlagsByNameAndStartsNothing) {
+  const std::vector<std::pair<Words, std::string>> cases{
+      {{"-n", "0"}, "-n \"0\""},
+      {{"-n", "2x\x1b"}, "2x\\x1b"},
+      {{}, "is required"},
+      {{"-n", "2", "--restrat"}, "no such flag"},
+      {{"-n", "2", "--chaos", "kill,melt"}, "give kill, freeze"},
+      {{"-n", "2", "--seed", "1"}, "--chaos"},
+      {{"-n", "2", "--chaos", "kill", "--seed", "-1"}, "--seed"},
+      {{"-n", "2", "--chaos", "kill", "--victims", "2"}, "from 0 to 1"},
+      {{"-n", "2", "--duration", "1,5"}, "--duration"},
+      {{"-n", "2", "--duration", "nan"}, "--duration"},
+      {{"-n", "2", "--master-addr", "host:80"}, "--master-port"},
+      {{"-n", "2", "--nnodes", "2"}, "--master-addr"},
+      {{"-n", "2", "--report", "/no/such/folder/report.html"}, "no such file"}};
+  for (const auto& [flags, complaint] : cases) {
+    Demo demo(run(flags) + shell("echo started"));
+    EXPECT_EQ(demo.await_exit().code, 2) << complaint;
+    EXPECT_EQ(demo.count_text(complaint), 1U) << complaint;
+    EXPECT_EQ(demo.count_text("started"), 0U);
+  }
+}
+
+Words faults_told_by(const Demo& demo) {
+  Words faults;
+  for (const std::string& line : demo.lines()) {
+    if (has(line, ": kill rank") || has(line, ": freeze rank"))
+      faults.push_back(line.substr(line.find(']')));
+  }
+  return faults;
+}
+
+TEST(Chaos, RepeatsItsFaultsAndAdmitsThatItCannotSeeIntoOtherPrograms) {
+  const auto first_faults = [](const std::string& seed) {
+    Demo demo(
+        run({"-n", "4", "--chaos", "Freeze, kill", "--seed", seed, "--warmup", "0", "--interval",
+             "1ms", "--down-for", "0", "--freeze-for", "1ms", "--", "sleep", "600"}));
+    demo.await_text("fault 6: not observed");
+    demo.process().signal(SIGTERM);
+    demo.await_exit();
+    EXPECT_EQ(demo.count_text("NOT OBSERVED: "), 1U);
+    EXPECT_EQ(demo.count_text("PASSED"), 0U);
+    Words faults = faults_told_by(demo);
+    faults.resize(6);
+    return faults;
+  };
+  const Words faults = first_faults("7");
+  EXPECT_EQ(first_faults("7"), faults);
+  EXPECT_NE(first_faults("8"), faults);
+}
+
+TEST(Chaos, SeesAProgramNoticeAndHealAndKeepsItsNamesText) {
+  const Variable timeout("MANYWORLD_TIMEOUT", seconds(short_timeout / 4));
+  const TemporaryDirectory directory;
+  const std::string report = directory.path() + "/report.html";
+  Demo demo(
+      run({"-n", "3", "--chaos", "kill,freeze", "--seed", "1", "--interval", "0.2", "--down-for",
+           "0", "--freeze-for", seconds(short_timeout / 2), "--report", report}) +
+      idler({odd_name}));
+  demo.await_text("after the restart");
+  demo.await_text("after the thaw");
+  demo.process().signal(SIGTERM);
+  demo.await_exit();
+  EXPECT_EQ(demo.count_text("PASSED"), 1U);
+  EXPECT_GE(demo.count_text("\\x1b[2J\\x09\\x0a\\xff \xc3\xa9"), 2U);
+  EXPECT_EQ(demo.count_text("\x1b"), 0U);
+
+  const std::string page = contents_of(report);
+  for (const std::string mark : {"kill", "freeze", "noticed", "healed"}) {
+    EXPECT_TRUE(has(page, "class=\"" + mark + "\" style")) << mark;
+  }
+  EXPECT_TRUE(has(page, "<bdi>&#60;script&#62;alert(&#39;&#38;&#39;)&#60;/script&#62;&#34;\\x1b"));
+  for (const char* never : {"<script", "\x1b", "\xff", "http:", "https:", "src="}) {
+    EXPECT_FALSE(has(page, never)) << never;
+  }
+}
+
+TEST(Chaos, FailsWhenASurvivorCrashesOrAWorldDoesNotHeal) {
+  const Words kills = run({"-n", "2", "--chaos", "kill", "--victims", "1", "--interval", "0.2"});
+  Demo crashes(kills + idler({"w", "crash"}));
+  EXPECT_EQ(crashes.await_exit().code, 3);
+  EXPECT_EQ(crashes.count_text("FAILED: rank 0 exited with status 3"), 1U);
+
+  Demo leaves(kills + Words{"--patience", "0.1"} + idler({"w", "leave"}));
+  leaves.await_text("did not heal within");
+  leaves.process().signal(SIGTERM);
+  leaves.await_exit();
+  EXPECT_EQ(leaves.count_text("FAILED: rank 1 did not heal after the kill"), 1U);
+}
+
+TEST(Chaos, EndsAfterItsDurationWithTheVerdictAsItsStatus) {
+  const Words flags =
+      run({"-n", "1", "--chaos", "kill", "--interval", "1h", "--duration", "200ms"});
+  Demo quiet(flags + shell("sleep 600"));
+  EXPECT_EQ(quiet.await_exit().code, 0);
+  EXPECT_EQ(quiet.count("NOT OBSERVED: the run ended before any fault"), 1U);
+
+  Demo fails_once(run({"-n", "1", "--chaos", "kill", "--interval", "1h", "--restart"}) +
+                  shell("[ $MANYWORLD_RESTART_COUNT = 1 ]"));
+  EXPECT_EQ(fails_once.await_exit().code, 1);
+}
+
+class Status : public ::testing::Test {
+ protected:
+  Status() {
+    std::ofstream(token_file()) << "a secret\n";
+    WorldOptions options{
+        .name = odd_name, .size = 3, .address = port_.address(), .timeout = long_timeout};
+    const World host = host_.join(options);
+    options.rank = 1;
+    finish(member_.join(options).send(Tensor::of({1.0F, 2.0F}), 0));
+    until([&] { return host.status().peers[0].queued_messages == 1; });
+  }
+
+  [[nodiscard]] std::string token_file() const { return directory_.path() + "/token"; }
+  [[nodiscard]] Words command() const { return {MANYWORLD_COMMAND, "status", port_.address()}; }
+
+  std::string output_of(const Words& flags) const {
+    Demo demo(command() + Words{"--token-file", token_file()} + flags);
+    EXPECT_EQ(demo.await_exit().code, 0);
+    std::string text;
+    for (const std::string& line : demo.lines()) text += line + "\n";
+    EXPECT_FALSE(has(text, "\xff"));
+    EXPECT_FALSE(has(text, "\x1b"));
+    return text;
+  }
+
+ private:
+  TemporaryDirectory directory_;
+  Port port_;
+  WorldManager host_{{.log_level = LogLevel::off, .token = "a secret"}};
+  WorldManager member_{{.log_level = LogLevel::off, .token = "a secret"}};
+};
+
+TEST_F(Status, ShowsWorldsPeersQueuesAndReasonsInEachFormat) {
+  const std::string table = output_of({});
+  EXPECT_TRUE(has(table, "\\x1b[2J\\x09\\x0a\\xff \xc3\xa9\": NOT READY\n")) << table;
+  for (const char* part : {"rank 2 is missing", "connected", "shm", "1 ("}) {
+    EXPECT_TRUE(has(table, part)) << part;
+  }
+
+  const nlohmann::json world = nlohmann::json::parse(output_of({"--json"})).at("worlds").at(0);
+  std::string name = odd_name;
+  EXPECT_EQ(world.at("name"), name.replace(name.find('\xff'), 1, "\xef\xbf\xbd"));
+  EXPECT_EQ(world.at("ready"), false);
+  EXPECT_EQ(world.at("peers").at(0).at("pid"), ::getpid());
+  EXPECT_EQ(world.at("peers").at(0).at("queued_messages"), 1);
+  EXPECT_EQ(world.at("peers").at(1).at("connected"), false);
+
+  EXPECT_TRUE(has(output_of({"--prometheus"}), "# TYPE manyworld_"));
+}
+
+TEST_F(Status, SaysWhyThereIsNoAnswer) {
+  Demo no_token(command());
+  EXPECT_EQ(no_token.await_exit().code, 1);
+  EXPECT_EQ(no_token.count_text("token"), 1U);
+
+  const Port unused;
+  Demo nobody({MANYWORLD_COMMAND, "status", unused.address()});
+  EXPECT_EQ(nobody.await_exit().code, 1);
+  EXPECT_EQ(nobody.count_text("refused"), 1U);
+
+  Demo bad_port({MANYWORLD_COMMAND, "status", "127.0.0.1:99999"});
+  EXPECT_EQ(bad_port.await_exit().code, 2);
+}
+
+}  // namespace
+}  // namespace manyworld::test

@@ -1,0 +1,99 @@
+// Cell: the processes that share the soak's worlds on one backend, and the faults that strike them.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "chaos/schedule.hpp"
+#include "process/fleet.hpp"
+#include "process/scratch.hpp"
+#include "soak/member.hpp"
+
+namespace manyworld::soak {
+
+struct CellOptions {
+  /// What all its members share. The cell fills in the process, the directory and the addresses.
+  MemberOptions member{};
+  int worlds = 0;
+  /// Its processes' hosts in a tools::Network count from here. Unset means loopback.
+  std::optional<int> first_host{};
+  std::uint64_t seed = 0;
+  /// A wait for progress that takes longer than this is a hang.
+  Duration patience{};
+};
+
+/// One thing that process 0 holds, after each healing.
+struct Gauge {
+  std::string name;
+  std::size_t allowance = 0;
+  std::vector<std::size_t> samples{};
+  /// The median of the first quarter of the run, and what it came down to in the end.
+  std::size_t early = 0;
+  std::size_t late = 0;
+};
+
+struct Findings {
+  std::uint64_t kills = 0, freezes = 0, partitions = 0;
+  /// Those of the faults that struck before the one before them had healed.
+  std::uint64_t overlapping = 0;
+  std::uint64_t messages = 0, bytes = 0, collectives = 0, losses = 0;
+  std::set<std::string> routes;
+  std::vector<Gauge> gauges;
+  std::vector<std::string> violations;
+};
+
+/// Process 0 is never killed, so that a leak adds up there. Use a cell from one thread.
+class Cell {
+ public:
+  /// Once `abandoned` is set, each call returns soon, with a violation.
+  Cell(CellOptions options, const std::atomic<bool>& abandoned);
+
+  /// Injects this many kills and freezes, with partitions in between if there is a network.
+  Findings soak(int faults);
+  /// Injects nothing, and so takes any loss for a false alarm.
+  Findings idle(Duration duration);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  Findings conduct(const std::function<void()>& plan);
+  void start(int process);
+  void hear(int process, tools::Fleet::Stream stream, const std::string& line);
+  void poll(Duration timeout);
+  void rest(Duration duration);
+  /// Throws if `patience` passes first.
+  void await(const std::string& what, const std::function<bool()>& done);
+  void probe(int absent = -1);
+
+  void inject(const tools::Fault& fault);
+  void partition();
+  void kill(int process);
+  void check_flatness();
+
+  void note(const std::string& line);
+  void violate(const std::string& what);
+
+  CellOptions options_;
+  const std::atomic<bool>& abandoned_;
+  std::string name_;
+  tools::Dice dice_;
+  tools::TemporaryDirectory directory_;
+  std::deque<tools::Port> ports_;
+  tools::Fleet fleet_;
+  Findings findings_;
+  /// The processes that have yet to answer a probe, and those whose end is no news.
+  std::set<int> probed_;
+  std::set<int> doomed_;
+  /// What the last probe asked.
+  int absent_ = -1;
+  /// Whether every world has healed since the last fault.
+  bool whole_ = false;
+  /// The last faults and log lines, which are printed with a violation.
+  std::deque<std::string> recent_;
+  Clock::time_point start_ = Clock::now();
+};
+
+}  // namespace manyworld::soak

@@ -1,0 +1,212 @@
+// manyworld_soak: runs a cell for each backend at once, and prints the findings.
+#include <sched.h>
+
+#include <cstdlib>
+#include <future>
+#include <map>
+#include <random>
+#include <sstream>
+
+#include "chaos/network.hpp"
+#include "core/text.hpp"
+#include "process/interrupts.hpp"
+#include "process/output.hpp"
+#include "soak/cell.hpp"
+#include "support/wait.hpp"
+#include "text/arguments.hpp"
+#include "text/format.hpp"
+
+namespace manyworld::soak {
+namespace {
+
+using namespace std::chrono_literals;
+using detail::cat;
+using tools::say;
+using Words = std::vector<std::string>;
+/// Each flag that a mode takes, with its value.
+using Flags = std::map<std::string, std::string>;
+
+constexpr const char* usage =
+    "usage: manyworld_soak faults [--faults 5000] [--seed N] [--timeout 0.25] [--backends LIST]\n"
+    "                             [--sabotage corrupt|crash|hang|leak]\n"
+    "       manyworld_soak load [--duration 10m] [--busy 8] [--bytes 64MiB] [--timeout TIME]\n"
+    "                           [--backends LIST]";
+
+#if defined(MANYWORLD_TEST_GLOO)
+constexpr const char* every_backend = "auto,tcp,gloo";
+#else
+constexpr const char* every_backend = "auto,tcp";
+#endif
+
+Flags read_flags(const Words& words, Flags flags) {
+  flags["--backends"] = every_backend;
+  for (std::size_t i = 0; i < words.size(); i += 2) {
+    if (!flags.contains(words[i]) || i + 1 == words.size()) throw tools::BadArgument(usage);
+    flags[words[i]] = words[i + 1];
+  }
+  return flags;
+}
+
+std::vector<Backend> backends_in(const Flags& flags) {
+  std::vector<Backend> backends;
+  std::istringstream list(flags.at("--backends") + ",");
+  for (std::string name; std::getline(list, name, ',');) backends.push_back(parse_backend(name));
+  return backends;
+}
+
+std::vector<Findings> run_cells(const std::vector<CellOptions>& cells,
+                                const tools::Interrupts& interrupts,
+                                const std::function<Findings(Cell&)>& plan) {
+  std::atomic<bool> abandoned{false};
+  std::vector<std::future<Findings>> runs;
+  runs.reserve(cells.size());
+  for (const CellOptions& options : cells) {
+    runs.push_back(std::async(std::launch::async, [&] {
+      Cell cell(options, abandoned);
+      return plan(cell);
+    }));
+  }
+  std::vector<Findings> findings;
+  try {
+    for (std::future<Findings>& run : runs) {
+      while (run.wait_for(0s) != std::future_status::ready) interrupts.check(50ms);
+      findings.push_back(run.get());
+    }
+  } catch (...) {
+    abandoned = true;
+    throw;
+  }
+  return findings;
+}
+
+/// `row_of` gives the columns that follow those which both modes share.
+int report(const std::vector<CellOptions>& cells, const std::vector<Findings>& findings,
+           const tools::Row& heading, const std::function<tools::Row(const Findings&)>& row_of) {
+  std::vector<tools::Row> rows{{"backend", "routes", "messages", "bytes", "collectives"}};
+  rows.back().insert(rows.back().end(), heading.begin(), heading.end());
+  Words violations;
+  for (std::size_t i = 0; i < cells.size(); ++i) {
+    const Findings& found = findings[i];
+    std::string routes;
+    for (const std::string& route : found.routes) routes += (routes.empty() ? "" : "+") + route;
+    rows.push_back({cat(to_string(cells[i].member.backend)), routes, cat(found.messages),
+                    tools::format_size(found.bytes), cat(found.collectives)});
+    for (const std::string& cell : row_of(found)) rows.back().push_back(cell);
+    violations.insert(violations.end(), found.violations.begin(), found.violations.end());
+  }
+  for (const std::string& line : tools::align_columns(rows, 2)) say(line);
+  for (const std::string& violation : violations) say("FAILED: " + violation);
+  if (violations.empty()) say("PASSED");
+  return violations.empty() ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+int run_faults(const Words& words, const tools::Interrupts& interrupts) {
+  constexpr int size = 3;
+  constexpr int max_seed = 1'000'000'000;
+  const Flags flags = read_flags(words, {{"--faults", "5000"},
+                                         {"--seed", cat(std::random_device()() % max_seed)},
+                                         {"--timeout", test::sanitized ? "1" : "0.25"},
+                                         {"--sabotage", ""}});
+  const std::vector<Backend> backends = backends_in(flags);
+  const auto count = static_cast<int>(backends.size());
+  const int faults = tools::to_integer("--faults", flags.at("--faults"), 1, max_seed);
+  const int seed = tools::to_integer("--seed", flags.at("--seed"), 0, max_seed);
+  const Duration timeout = tools::to_duration("--timeout", flags.at("--timeout"), "0.01");
+  const std::string& sabotage = flags.at("--sabotage");
+
+  tools::Network network;
+  const std::optional<std::string> no_network =
+      sabotage.empty() ? network.create(count * size) : "--sabotage needs none";
+  say(cat(faults, " kills and freezes from --seed ", seed, ", ",
+          no_network ? "without partitions: " + *no_network : "and partitions between namespaces"));
+  std::vector<CellOptions> cells;
+  for (const Backend backend : backends) {
+    const auto index = static_cast<int>(cells.size());
+    cells.push_back(
+        {.member = {.size = size, .backend = backend, .timeout = timeout, .sabotage = sabotage},
+         .worlds = size,
+         .first_host = no_network ? std::nullopt : std::optional(index * size),
+         .seed = static_cast<std::uint64_t>(seed) * 16 + static_cast<std::uint64_t>(index) * 2,
+         .patience = sabotage == "hang" ? 8 * timeout : 2 * test::patience});
+  }
+  const auto findings = run_cells(
+      cells, interrupts, [&](Cell& cell) { return cell.soak((faults + count - 1) / count); });
+  return report(
+      cells, findings,
+      {"kills", "freezes", "overlapping", "partitions", "descriptors", "threads", "resident"},
+      [](const Findings& found) -> tools::Row {
+        const auto change = [&](std::size_t i) {
+          return cat(found.gauges[i].early, " -> ", found.gauges[i].late);
+        };
+        return {cat(found.kills),
+                cat(found.freezes),
+                cat(found.overlapping),
+                cat(found.partitions),
+                change(0),
+                change(1),
+                tools::format_size(found.gauges[2].early) + " -> " +
+                    tools::format_size(found.gauges[2].late)};
+      });
+}
+
+int usable_cores() {
+  cpu_set_t cores;
+  return ::sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
+
+int run_load(const Words& words, const tools::Interrupts& interrupts) {
+  const Flags flags = read_flags(
+      words, {{"--duration", "10m"}, {"--busy", "8"}, {"--bytes", "64MiB"}, {"--timeout", "0"}});
+  const Duration duration = tools::to_duration("--duration", flags.at("--duration"), "0.001");
+  const int busy = tools::to_integer("--busy", flags.at("--busy"), 0, 100) * usable_cores();
+  MemberOptions member{.size = 2,
+                       .timeout = tools::to_duration("--timeout", flags.at("--timeout"), "0"),
+                       .bytes = tools::to_bytes("--bytes", flags.at("--bytes"))};
+  std::vector<CellOptions> cells;
+  for (const Backend backend : backends_in(flags)) {
+    member.backend = backend;
+    cells.push_back({.member = member, .worlds = 1, .patience = 4 * test::patience});
+  }
+  ::unsetenv("MANYWORLD_TIMEOUT");
+  say(cat("Messages of ", tools::format_size(member.bytes), " both ways for ", duration,
+          ", beside ", busy, " busy processes on ", usable_cores(), " cores, with ",
+          member.timeout == 0s ? "the default timeout" : cat("a timeout of ", member.timeout)));
+
+  tools::Fleet crowd;
+  for (int i = 0; i < busy; ++i) {
+    crowd.add(i, tools::Child({.argv = {tools::own_executable(), "busy"},
+                               .capture = tools::Capture::nothing}));
+  }
+  const auto findings =
+      run_cells(cells, interrupts, [&](Cell& cell) { return cell.idle(duration); });
+  if (!crowd.poll(0s).empty()) throw std::runtime_error("a busy process ended early");
+  return report(cells, findings, {"false alarms"},
+                [](const Findings& found) { return tools::Row{cat(found.losses)}; });
+}
+
+int run(const std::string& mode, const Words& words) {
+  if (mode == "member") return run_member(member_options_from(words));
+  if (mode == "busy") {
+    for (std::atomic<std::uint64_t> count{0};;) ++count;
+  }
+  const tools::Interrupts interrupts;
+  if (mode == "faults") return run_faults(words, interrupts);
+  if (mode == "load") return run_load(words, interrupts);
+  throw tools::BadArgument(usage);
+}
+
+}  // namespace
+}  // namespace manyworld::soak
+
+int main(int argc, char** argv) {
+  namespace tools = manyworld::tools;
+  try {
+    tools::prepare_process();
+    return manyworld::soak::run(argc > 1 ? argv[1] : "", {argv + std::min(argc, 2), argv + argc});
+  } catch (const tools::Interrupted& interrupted) {
+    tools::die_of(interrupted.signal());
+  } catch (const std::exception& error) {
+    tools::remark(error.what());
+    return tools::usage_status;
+  }
+}
