@@ -20,6 +20,7 @@ from ._core import (
     warm_up,
 )
 from ._manager import WorldManager
+from ._regroup import regroup
 from ._types import (
     Allocator,
     Backend,
@@ -106,5 +107,6 @@ __all__ = [
     "local_rank_from_env",
     "options_from_env",
     "prometheus_content_type",
+    "regroup",
     "warm_up",
 ]

@@ -1,0 +1,507 @@
+"""The torch.distributed backend: start-up, faults, healing, and where it differs from gloo."""
+
+import contextlib
+import json
+import os
+import runpy
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+import manyworld
+import manyworld_torch
+
+torch = pytest.importorskip("torch")
+
+import torch.distributed as dist  # noqa: E402
+
+from torch_ranks import (  # noqa: E402
+    init,
+    init_all,
+    on_all,
+    rank_factory,
+    reserved_port,
+    until,
+)
+
+HERE = Path(__file__).parent
+#: In a rank: its groups and works, by name.
+kept = {}
+
+
+@pytest.fixture
+def start():
+    with rank_factory() as factory:
+        yield factory
+
+
+@pytest.fixture
+def port():
+    with reserved_port() as number:
+        yield number
+
+
+@pytest.fixture
+def tcp(port):
+    return f"tcp://127.0.0.1:{port}"
+
+
+@pytest.fixture(params=["tcp", "file"])
+def method(request, tcp, tmp_path):
+    return tcp if request.param == "tcp" else f"file://{tmp_path}/store"
+
+
+@pytest.fixture
+def trio(start, tcp):
+    ranks = [start() for _ in range(3)]
+    init_all(ranks, tcp)
+    return ranks
+
+
+# What ranks are asked to do.
+
+
+def send(value, dst, group=None, tag=0, length=1):
+    dist.send(torch.full((length,), value), dst, kept.get(group), tag)
+
+
+def recv(src=None, group=None, tag=0, length=1):
+    tensor = torch.zeros(length, dtype=torch.int64)
+    return dist.recv(tensor, src, kept.get(group), tag), tensor[-1].item()
+
+
+def post(name, src=None, tag=0):
+    tensor = torch.zeros(1, dtype=torch.int64)
+    kept[name] = dist.irecv(tensor, src, tag=tag), tensor
+
+
+def collect(name):
+    work, tensor = kept.pop(name)
+    work.wait()
+    return work._source_rank(), tensor.item()
+
+
+def total(group=None):
+    tensor = torch.tensor(10 ** dist.get_rank())
+    dist.all_reduce(tensor, group=kept.get(group))
+    return tensor.item()
+
+
+def new_group(name, ranks, **options):
+    kept[name] = dist.new_group(ranks, **options)
+
+
+def regroup_and_total(group=None):
+    manyworld.regroup(kept.get(group))
+    return total(group)
+
+
+def await_session(rank, present=True, group=None):
+    world = kept.get(group, dist.group.WORLD).world
+    until(lambda: (world.peer(rank) is not None) == present)
+
+
+# Start-up.
+
+
+def test_torchrun_and_spawn(tmp_path):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command += [HERE / "torch_launched.py", tmp_path / "store"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "MANYWORLD_TIMEOUT": "120"}
+    run = subprocess.run(command, capture_output=True, text=True, timeout=110, env=environment)
+    assert run.returncode == 0, run.stderr
+    assert sorted(run.stdout.splitlines()) == ["rank 0: [3.0, 3.0, 3.0]", "rank 1: [3.0, 3.0]"]
+
+
+def live_again(method, rank):
+    dist.destroy_process_group()
+    init(method, rank, 3)
+    return total()
+
+
+def test_a_quick_rank_does_not_join_the_group_that_a_slow_one_has_not_left(start, method):
+    ranks = [start() for _ in range(3)]
+    init_all(ranks, method)
+    for quick in (1, 0, 2):
+        ranks[quick].start(live_again, method, quick)
+        for slow in sorted({0, 1, 2} - {quick}):
+            ranks[slow].call(await_session, quick, present=False)
+            ranks[slow].start(live_again, method, slow)
+        assert [rank.result() for rank in ranks] == [111] * 3
+    assert [rank.exit() for rank in ranks] == [0] * 3
+
+
+def test_survivors_may_initialise_again_with_a_replacement(start, trio, tcp):
+    trio[2].kill()
+    for index in (0, 1):
+        trio[index].call(dist.destroy_process_group)
+    init_all(ranks := [*trio[:2], start()], tcp)
+    assert on_all(ranks, total) == [111] * 3
+
+
+def leftovers_of_a_life(method, rank):
+    before = set(os.listdir("/proc/self/fd"))
+    init(method, rank, 2)
+    new_group("pair", [0, 1])
+    assert total() == total("pair") == 11
+    dist.destroy_process_group()
+    kept.clear()
+    until(lambda: len(os.listdir("/proc/self/fd")) <= len(before))
+
+
+def test_destroying_returns_the_descriptors(start, tcp):
+    ranks = [start(), start()]
+    init_all(ranks, tcp)  # torch keeps some for good.
+    on_all(ranks, dist.destroy_process_group)
+    for rank in [rank.start(leftovers_of_a_life, tcp, i) for i, rank in enumerate(ranks)]:
+        rank.result()
+
+
+def init_on_shared_store(path, job, rank):
+    init(None, rank, 2, store=dist.PrefixStore(job, dist.FileStore(path)))
+    tensor = torch.tensor(ord(job))
+    dist.all_reduce(tensor)
+    return tensor.item()
+
+
+def test_jobs_with_their_own_prefixes_share_a_store(start, tmp_path):
+    members = [(job, rank) for job in "ab" for rank in (0, 1)]
+    ranks = [start().start(init_on_shared_store, str(tmp_path / "store"), *m) for m in members]
+    assert [rank.result() for rank in ranks] == [2 * ord(job) for job, _ in members]
+
+
+def test_groups_of_gloo_and_manyworld_mix(start, tmp_path):
+    ranks = [start(), start()]
+    for default, other in [("gloo", "manyworld"), ("manyworld", "gloo"), ("cpu:gloo", "gloo")]:
+        init_all(ranks, f"file://{tmp_path}/{default}", default)
+        on_all(ranks, new_group, "other", [0, 1], backend=other)
+        assert on_all(ranks, total) == on_all(ranks, total, "other") == [11, 11]
+        on_all(ranks, dist.destroy_process_group)
+
+
+def use_ignite():
+    import ignite.distributed as idist
+
+    gathered = idist.all_gather(idist.get_rank()).tolist()
+    return idist.backend(), idist.all_reduce(idist.get_rank() + 1), gathered
+
+
+def test_ignite_adopts_the_group(start, tcp):
+    pytest.importorskip("ignite.distributed")
+    ranks = [start(LOCAL_RANK=str(index)) for index in range(2)]
+    init_all(ranks, tcp)
+    assert on_all(ranks, use_ignite) == [("manyworld", 3, [0, 1])] * 2
+
+
+def link_of_world():
+    return dist.group.WORLD.world.status().peers[0].link
+
+
+def test_pg_options_and_failures_at_start(start, tmp_path):
+    ranks, method = [start(), start()], f"file://{tmp_path}/store"
+    with pytest.raises(dist.DistBackendError, match="rank 1"):
+        ranks[0].call(init, method, 0, 2, timeout=timedelta(milliseconds=200))
+    with pytest.raises(TypeError, match="pg_options"):
+        ranks[0].call(init, method, 0, 2, pg_options="tcp")
+    with pytest.raises(TypeError, match="bakend"):
+        ranks[0].call(init, method, 0, 2, pg_options={"bakend": "tcp"})
+    init_all(ranks, method, pg_options={"backend": "tcp", "token": "a shared secret"})
+    assert on_all(ranks, link_of_world) == ["tcp", "tcp"]
+
+
+def test_the_entry_point_survives_a_torch_that_refuses_it(monkeypatch, caplog):
+    monkeypatch.delattr(dist.Backend, "register_backend")
+    manyworld_torch.register()
+    assert "could not be registered" in caplog.text
+
+
+# Faults.
+
+
+def test_a_plain_script_outlives_its_senders(start, port, tmp_path):
+    log = tmp_path / "log"
+    log.touch()
+
+    def launch(rank):
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "3"}
+        process = start(RANK=str(rank), LEADER_LOG=str(log), MANYWORLD_TIMEOUT="2", **place)
+        return process.start(runpy.run_path, str(HERE / "torch_leader.py"))
+
+    def steps(sender):
+        lines = [line.split() for line in log.read_text().split("\n")[:-1]]
+        return [int(line[2]) for line in lines if line[1] == str(sender.process.pid)]
+
+    def await_more(sender):
+        count = len(steps(sender))
+        until(lambda: len(steps(sender)) >= count + 5)
+
+    ranks = [launch(rank) for rank in range(3)]
+    senders = ranks[1:]
+    for victim, other, fault in [(1, 2, "kill"), (2, 1, "freeze")]:
+        await_more(ranks[victim])
+        getattr(ranks[victim], fault)()
+        until(lambda: f"{victim} lost" in log.read_text())  # noqa: B023
+        await_more(ranks[other])
+        ranks[victim] = launch(victim)
+        senders.append(ranks[victim])
+        await_more(ranks[victim])
+    for sender in senders:
+        heard = steps(sender)
+        assert heard == list(range(len(heard)))
+
+
+@pytest.mark.parametrize("victim", [0, 1, 2])
+def test_any_rank_can_be_restarted(start, method, victim):
+    ranks = [start() for _ in range(3)]
+    groups = {"low": [0, 1], "high": [1, 2]}
+    init_all(ranks, method)
+    for name, members in groups.items():
+        on_all(ranks, new_group, name, members)
+    assert on_all(ranks, total) == [111] * 3
+    one, other = sorted({0, 1, 2} - {victim})
+
+    ranks[one].call(post, "pending", victim)
+    ranks[other].start(total)
+    ranks[victim].kill()
+    for fail in (ranks[other].result, lambda: ranks[one].call(collect, "pending")):
+        with pytest.raises(dist.DistBackendError, match=f"rank {victim}"):
+            fail()
+    with pytest.raises(dist.DistBackendError, match=f"rank {victim}"):
+        ranks[other].call(send, 0, victim)
+    ranks[one].call(send, 5, other)
+    assert ranks[other].call(recv, one) == (one, 5)
+
+    ranks[victim] = start()
+    ranks[victim].call(init, method, victim, 3)
+    for name, members in groups.items():
+        ranks[victim].call(new_group, name, members)
+    for survivor in (one, other):
+        ranks[survivor].call(await_session, victim)
+        ranks[victim].call(send, 6, survivor)
+        assert ranks[survivor].call(recv, victim) == (victim, 6)
+        ranks[survivor].call(send, 7, victim)
+        assert ranks[victim].call(recv, survivor) == (survivor, 7)
+    with pytest.raises(dist.DistBackendError):
+        ranks[one].call(total)
+
+    for name, members in {None: [0, 1, 2], **groups}.items():
+        for index in members:
+            lost_nobody = index == victim or victim not in members
+            ranks[index].start(total if lost_nobody else regroup_and_total, name)
+        assert {ranks[i].result() for i in members} == {sum(10**i for i in members)}
+    on_all(ranks, new_group, "later", [0, 1, 2])
+    assert on_all(ranks, total, "later") == [111] * 3
+
+
+def test_a_group_is_found_again_after_rank_0_and_its_store_were_replaced(start, trio, tcp):
+    on_all(trio, new_group, "high", [1, 2])
+    for victim in (0, 2):
+        trio[victim].kill()
+        trio[victim] = start()
+        trio[victim].call(init, tcp, victim, 3)
+        trio[victim].call(new_group, "high", [1, 2])
+    trio[1].start(regroup_and_total, "high")
+    assert trio[2].call(total, "high") == trio[1].result() == 110
+
+
+def test_a_replacement_does_not_wait_for_another_dead_rank(start, trio, tcp):
+    trio[1].kill()
+    trio[2].kill()
+    with pytest.raises(dist.DistBackendError, match="new_group needs rank 1"):
+        trio[0].call(new_group, "doomed", [0, 1])
+    replacement = start(MANYWORLD_TIMEOUT="2")
+    replacement.call(init, tcp, 2, 3)
+    replacement.call(send, 4, 0)
+    with pytest.raises(dist.DistBackendError, match="rank 2"):
+        trio[0].call(recv, 2)  # No loss goes unseen.
+    assert trio[0].call(recv, 2) == (2, 4)
+
+
+def build_ddp():
+    kept["ddp"] = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+
+
+def ddp_step():
+    kept["ddp"](torch.full((1, 2), float(dist.get_rank()))).sum().backward()
+    return kept["ddp"].module.weight.grad.tolist()
+
+
+def test_ddp_raises_for_a_lost_rank_and_can_be_built_again(start, trio, tcp):
+    on_all(trio, build_ddp)
+    trio[0].start(ddp_step)
+    trio[1].start(ddp_step)
+    trio[2].kill()
+    for survivor in trio[:2]:
+        with pytest.raises(RuntimeError, match=r"DistBackendError.*rank 2"):
+            survivor.result()
+        survivor.start(manyworld.regroup)
+    trio[2] = start()
+    trio[2].call(init, tcp, 2, 3)
+    trio[2].start(build_ddp)
+    for survivor in trio[:2]:
+        survivor.result()
+    on_all(trio[:2], build_ddp)
+    trio[2].result()
+    assert on_all(trio, ddp_step) == [[[1.0, 1.0]]] * 3
+
+
+# Receives from any source.
+
+
+def test_any_source_reports_a_loss_once_and_hears_the_replacement(start, trio, tcp):
+    leader = trio[0]
+    leader.call(post, "pending")
+    trio[1].kill()
+    with pytest.raises(dist.DistBackendError, match="rank 1"):
+        leader.call(collect, "pending")
+    trio[2].call(send, 1, 0)
+    assert leader.call(recv) == (2, 1)
+
+    leader.start(recv)
+    replacement = start()
+    replacement.call(init, tcp, 1, 3)
+    replacement.call(send, 2, 0)
+    assert leader.result() == (1, 2)
+
+    leader.start(recv)
+    assert trio[2].exit() == 0
+    replacement.call(send, 3, 0)
+    assert leader.result() == (1, 3)
+    assert replacement.exit() == 0
+    with pytest.raises(dist.DistBackendError, match="left"):
+        leader.call(recv)
+
+
+def send_many(count):
+    for number in range(count):
+        dist.send(torch.full((20_000,), number), 0)
+
+
+def receive_mixed(count):
+    """Each sender's numbers, in the order in which the receives were posted."""
+    heard = {1: [], 2: []}
+    while (left := 2 * count - len(heard[1]) - len(heard[2])) > 0:
+        sources = [None, None, 1, None, 2] if max(map(len, heard.values())) < count - 4 else [None]
+        tensors = [torch.zeros(20_000, dtype=torch.int64) for _ in sources[:left]]
+        works = [dist.irecv(tensor, src) for tensor, src in zip(tensors, sources, strict=False)]
+        for work, tensor in zip(works, tensors, strict=True):
+            work.wait()
+            heard[work._source_rank()].append(tensor[-1].item())
+    until(lambda: not dist.group.WORLD.receiver.lines)
+    return heard
+
+
+def test_any_source_keeps_each_senders_order_among_receives_by_rank(trio):
+    for sender in trio[1:]:
+        sender.start(send_many, 200)
+    assert trio[0].call(receive_mixed, 200) == {1: list(range(200)), 2: list(range(200))}
+
+
+def give_up_receiving(src):
+    with pytest.raises(dist.DistBackendError, match=r"timed out after 0\.05 s"):
+        dist.irecv(torch.zeros(1, dtype=torch.int64), src).wait(timedelta(milliseconds=50))
+    dist.irecv(torch.zeros(1, dtype=torch.int64), src)  # And this one is dropped.
+
+
+@pytest.mark.parametrize("src", [1, None])
+def test_a_receive_that_fails_takes_no_message(trio, src):
+    trio[0].call(give_up_receiving, src)
+    trio[1].call(send, 9, 0)
+    with pytest.raises(dist.DistBackendError, match="int64"):
+        trio[0].call(recv, src, length=2)
+    assert trio[0].call(recv, src) == (1, 9)
+
+
+# What gloo lacks or refuses.
+
+
+def beyond_gloo():
+    rank = dist.get_rank()
+    following, previous = (rank + 1) % 3, (rank - 1) % 3
+    values = torch.arange(6.0).view(2, 3)
+    for src in (previous, None):
+        canvas = torch.zeros(3, 4)
+        work = dist.irecv(canvas[:, ::2], src)
+        dist.send(values.clone().requires_grad_().t(), following)
+        until(work.is_completed)
+        assert canvas[:, ::2].equal(values.t()) and not canvas[:, 1::2].any()
+        dist.barrier()
+
+    uneven = [torch.zeros(length) for length in range(3)]
+    dist.all_gather(uneven, torch.full((rank,), float(rank)))
+    assert [tensor.tolist() for tensor in uneven] == [[], [1.0], [2.0, 2.0]]
+
+    got = torch.zeros(2, 3)
+    with dist.distributed_c10d._coalescing_manager(device=torch.device("cpu")):
+        dist.irecv(got, previous)
+        dist.isend(values, following)
+    assert got.equal(values)
+
+
+def test_views_uneven_gathers_and_coalesced_messages(trio):
+    on_all(trio, beyond_gloo)
+
+
+def make_bad_calls():
+    one, group = torch.ones(3), dist.group.WORLD
+    sparse, meta = torch.eye(2).to_sparse(), torch.ones(2, 2, device="meta")
+    for src in (1, None):
+        for tensor, why in [(sparse, "sparse"), (meta, "meta"), (one.expand(2, 3), "overlap")]:
+            with pytest.raises((TypeError, ValueError), match=why):
+                dist.recv(tensor, src)
+        with pytest.raises((TypeError, ValueError), match="tag"):
+            dist.recv(one, src, tag=-1)
+    for call, kind, why in [
+        (lambda: dist.send(sparse, 1), TypeError, "sparse"),
+        (lambda: dist.send(meta, 1), ValueError, "meta"),
+        (lambda: dist.send(one, 7), ValueError, "7"),
+        (lambda: dist.all_reduce(sparse), TypeError, "sparse"),
+        (lambda: dist.all_reduce(one, dist.ReduceOp.BAND), ValueError, "bit_and"),
+        (lambda: dist.broadcast(one, 3), ValueError, "3"),
+        (lambda: dist.all_gather_into_tensor(torch.ones(8), one), ValueError, "output_tensor"),
+        (lambda: dist.all_to_all_single(one, one + 1, [1, 1, 2]), ValueError, "split sizes"),
+        (lambda: dist.all_reduce(one, dist._make_nccl_premul_sum(2.0)), RuntimeError, "PREMUL_SUM"),
+        (lambda: group.allreduce([one, one]), NotImplementedError, "all_reduce with 2"),
+        (lambda: group.monitored_barrier(), NotImplementedError, "monitored_barrier"),
+        (lambda: group.split_group([0]), NotImplementedError, "split_group"),
+        (lambda: manyworld.regroup("all"), TypeError, "group"),
+    ]:
+        with pytest.raises(kind, match=why):
+            call()
+
+
+def reduce_own_length():
+    with pytest.raises(dist.DistBackendError, match="all_reduce") as caught:
+        dist.all_reduce(torch.ones(1 + dist.get_rank()))
+    return type(caught.value.__cause__)
+
+
+def test_bad_calls_are_named_and_harm_nothing(trio):
+    trio[0].call(make_bad_calls)
+    assert on_all(trio, total) == [111] * 3
+    assert on_all(trio, reduce_own_length) == [manyworld.MismatchError] * 3
+    with pytest.raises(dist.DistBackendError):
+        trio[0].call(manyworld.regroup, timeout=0.05)
+    assert on_all(trio, regroup_and_total) == [111] * 3
+
+
+def run_benchmark(path):
+    sys.argv = ["torch_latency.py", "--json", "--rounds=1", "--seconds=0.01", "--bytes=4"]
+    with open(path, "w") as output, contextlib.redirect_stdout(output):
+        runpy.run_path(str(HERE.parents[1] / "benchmarks/torch_latency.py"), run_name="__main__")
+
+
+def test_the_benchmark_reports_every_system(start, tmp_path):
+    start().call(run_benchmark, tmp_path / "rows")
+    rows = [json.loads(line) for line in (tmp_path / "rows").read_text().splitlines()]
+    assert {row["system"]: row["target"] for row in rows} == {
+        "torch_gloo": None,
+        "manyworld_api": 5,
+        "manyworld_backend": 2,
+    }
+    for row in rows:
+        assert row["times_better"] * row["value"] == pytest.approx(rows[0]["value"])
