@@ -14,7 +14,7 @@ namespace manyworld::detail {
 namespace {
 
 using namespace std::chrono_literals;
-using Stage = SendOp::Stage;
+using SendStage = SendOp::Stage;
 
 /// Events are polled, since a thread that waits for one would hold up sends on other streams.
 constexpr std::size_t max_polled_sends = 64;
@@ -64,7 +64,7 @@ void Outbound::look_at_held_sends() {
 
 void Outbound::let_depart(SendOp& op, Device side) {
   const bool on_gpu = side.type != DeviceType::cpu;
-  op.stage = Stage::queued;
+  op.stage = SendStage::queued;
   op.on_gpu = on_gpu;
   op.price(!on_gpu && session_.context().communicator.inlines(op.payload_bytes));
   queue_.unhold(op);
@@ -103,7 +103,7 @@ bool Outbound::try_to_prepare(SendOp& op) {
   session_.with_lock([&] {
     wanted = !op.ended();
     if (!wanted) return;
-    op.stage = Stage::copying;
+    op.stage = SendStage::copying;
     copying_ = &op;
     session_.hold();
   });
@@ -117,9 +117,12 @@ bool Outbound::try_to_prepare(SendOp& op) {
   session_.with_lock([&] {
     if (!session_.ended()) {
       copying_ = nullptr;
-      if (op.withdrawing || failure) queue_.remove(op);
+      const bool too_large = !op.size.within(peer_limits_);
+      if (op.withdrawing || failure || too_large) queue_.remove(op);
       if (op.withdrawing) {
         give_up(op, *op.withdrawing);
+      } else if (too_large) {
+        refuse(op);
       } else if (failure) {
         fail_alone(op, session_.error(failure->code, "cannot send to rank ", session_.rank(), ": ",
                                       failure->cause));

@@ -6,8 +6,15 @@
 #include "worlds/session.hpp"
 
 namespace manyworld::detail {
+namespace {
 
 using Stage = Parcel::Stage;
+
+void time_delivery(const Parcel& parcel, Tally& tally) {
+  if (parcel.arrived != never) record_since(parcel.arrived, tally.latencies.delivery);
+}
+
+}  // namespace
 
 Inbound::~Inbound() {
   while (Arrival* arrival = matcher_.queued().first()) {
@@ -128,6 +135,7 @@ void Inbound::deliver(Parcel& first) {
     Parcel& current = *std::exchange(parcel, static_cast<Parcel*>(Matcher::successor(*parcel)));
     RecvOp& op = *current.op();
     matcher_.finish(current);
+    if (!op.returns_message) time_delivery(current, session_.tally());
     current.fill(op.value, op.provenance);
     recycle(current);
     if (op.returns_message) {
@@ -158,6 +166,7 @@ void Inbound::take_for_inbox(Message& message, Provenance& provenance) {
   auto& parcel = static_cast<Parcel&>(*matcher_.queued().first());
   unqueue(parcel);
   matcher_.drop(parcel);
+  time_delivery(parcel, session_.tally());
   parcel.fill(message, provenance);
   message.from = session_.peer();
   recycle(parcel);
@@ -253,7 +262,16 @@ bool Inbound::on_header(const FrameHeader& header, ByteReader& body) {
     valid = parcel.offer != 0 && (parcel.route == routes.host || parcel.route == routes.gpu.route);
   }
   parcel.cost = message_overhead + body.remaining() + header.payload_bytes;
-  valid = valid && decode_description(body, parcel.description);
+  const MessageSize limits = limits_of(session_.context().settings.options);
+  const Decoded decoded = decode_description(body, parcel.description, limits);
+  if (!decoded.size.within(limits)) {
+    recycle(parcel);
+    // It knew the limits, and skipping its message would leave a gap.
+    session_.lose("it broke the protocol: " +
+                  describe_excess(decoded.size, limits, "this member's"));
+    return true;
+  }
+  valid = valid && decoded.ok;
   const std::size_t bytes = parcel.description.payload_bytes;
   parcel.tag = parcel.description.tag;
   valid = valid && (offered ? bytes != 0 : bytes == header.payload_bytes);
@@ -261,6 +279,7 @@ bool Inbound::on_header(const FrameHeader& header, ByteReader& body) {
     recycle(parcel);
     return false;
   }
+  if (session_.tally().deliveries.picks()) parcel.arrived = Clock::now();
   for (TensorSpec& spec : parcel.description.specs) {
     if (spec.device.type != DeviceType::cpu) spec.device = session_.context().communicator.device();
   }

@@ -1,6 +1,8 @@
 // The sends and receives of a session, and how the API's arguments become one.
 #include "worlds/operations.hpp"
 
+#include <algorithm>
+
 #include "core/layout.hpp"
 #include "link/description.hpp"
 #include "worlds/session.hpp"
@@ -10,10 +12,6 @@ namespace {
 
 /// Returns the GPU that some of them have elements on, or null. Throws Exception.
 const Gpu* check_tensors(std::span<const Tensor> tensors) {
-  if (tensors.size() > max_tensors) {
-    throw_error(Errc::invalid_argument, "a message has at most ", max_tensors, " tensors, not ",
-                tensors.size());
-  }
   const Gpu* gpu = nullptr;
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const Tensor& tensor = tensors[i];
@@ -30,12 +28,23 @@ const Gpu* check_tensors(std::span<const Tensor> tensors) {
   return gpu;
 }
 
-Tensor packed(const Tensor& tensor, const Memory& memory) {
-  if (tensor.is_contiguous() || !on_cpu(tensor)) return tensor;
-  Tensor copy = memory.on_host(tensor.shape(), tensor.dtype());
-  copy_elements(copy, tensor);
-  return copy;
+/// Throws Exception.
+void check_size(const MessageSize& size, const Context& context) {
+  const MessageSize limits = limits_of(context.settings.options);
+  if (size.within(limits)) return;
+  // No option can allow these, so the call itself is wrong.
+  if (size.tensors > max_tensors) {
+    throw_error(Errc::invalid_argument, "a message has at most ", max_tensors, " tensors, not ",
+                size.tensors);
+  }
+  if (size.metadata_bytes > max_metadata_bytes) {
+    throw_error(Errc::invalid_argument, "metadata has at most ", max_metadata_bytes, " bytes, not ",
+                size.metadata_bytes);
+  }
+  throw_error(Errc::too_large, describe_excess(size, limits, "this member's"));
 }
+
+bool needs_packing(const Tensor& tensor) { return !tensor.is_contiguous() && on_cpu(tensor); }
 
 std::unique_ptr<Error> refusal_of(const Context& context, std::string_view action, int rank,
                                   const Exception& cause) {
@@ -49,31 +58,53 @@ SendOp::SendOp(const Context& context, int rank, std::span<const Tensor> given,
                const SendOptions& options) {
   tag = options.tag;
   deadline = deadline_after(options.timeout);
+  size = size_of(options.metadata, given);
   try {
+    check_size(size, context);
     if (const Gpu* gpu = check_tensors(given)) {
       written = gpu->mark(options.stream);
       held = true;
-    }
-    if (options.metadata.size() > max_metadata_bytes) {
-      throw_error(Errc::invalid_argument, "metadata has at most ", max_metadata_bytes,
-                  " bytes, not ", options.metadata.size());
-    }
-    if (given.size() == 1) {
-      only_ = packed(given[0], context.memory);
-      tensors = {&only_, 1};
-    } else {
-      several_.reserve(given.size());
-      for (const Tensor& tensor : given) several_.push_back(packed(tensor, context.memory));
-      tensors = several_;
     }
   } catch (const Exception& error) {
     refusal = refusal_of(context, "send to", rank, error);
     return;
   }
+  if (given.size() == 1) {
+    only_ = given[0];
+    tensors = {&only_, 1};
+  } else {
+    several_.assign(given.begin(), given.end());
+    tensors = several_;
+  }
+  strided = std::ranges::any_of(tensors, needs_packing);
   if (!options.metadata.empty()) metadata = options.metadata;
-  for (const Tensor& tensor : tensors) payload_bytes += tensor.nbytes();
+  payload_bytes = size.bytes;
   payload = tensors;
   price(context.communicator.inlines(payload_bytes));
+}
+
+void SendOp::pack(const Context& context, int rank, const MessageSize& peer_limits) {
+  if (!size.within(peer_limits)) {
+    refusal = std::make_unique<Error>(refusal_by_peer(context, rank, peer_limits));
+    return;
+  }
+  started = Clock::now();
+  try {
+    for (Tensor& tensor : several_.empty() ? std::span(&only_, 1) : std::span(several_)) {
+      if (!needs_packing(tensor)) continue;
+      Tensor copy = context.memory.on_host(tensor.shape(), tensor.dtype());
+      copy_elements(copy, tensor);
+      tensor = std::move(copy);
+    }
+  } catch (const Exception& error) {
+    refusal = refusal_of(context, "send to", rank, error);
+  }
+}
+
+Error SendOp::refusal_by_peer(const Context& context, int rank,
+                              const MessageSize& peer_limits) const {
+  return context.error(Errc::too_large, rank, "cannot send to rank ", rank, ": ",
+                       describe_excess(size, peer_limits, "that rank's"));
 }
 
 void SendOp::price(bool with_header) {
@@ -105,6 +136,7 @@ RecvOp::RecvOp(const Context& context, int rank, std::optional<std::span<const T
     return;
   }
   try {
+    check_size(size_of({}, *buffers), context);
     if (const Gpu* gpu = check_tensors(*buffers)) buffers_free = gpu->mark(options.stream);
     if (overlaps(*buffers)) {
       throw_error(Errc::invalid_argument, "some elements of the buffers overlap in memory");

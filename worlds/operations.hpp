@@ -9,13 +9,21 @@
 
 #include "core/operation.hpp"
 #include "gpu/gpu.hpp"
+#include "link/message_size.hpp"
 #include "link/wire.hpp"
 #include "manyworld/message.hpp"
+#include "manyworld/options.hpp"
+#include "manyworld/status.hpp"
 #include "worlds/matcher.hpp"
 
 namespace manyworld::detail {
 
 struct Context;
+
+inline MessageSize limits_of(const WorldOptions& options) noexcept {
+  return {options.max_message_bytes, options.max_tensors, options.max_dimensions,
+          options.max_metadata_bytes};
+}
 
 /// A place in the packed bytes of some contiguous tensors.
 class PayloadCursor {
@@ -60,10 +68,16 @@ class SendOp final : public OperationOf<void>, public Send, public Pending {
  public:
   enum class Stage { queued, copying, writing, offered, accepted };
 
-  /// Checks the arguments and packs strided CPU tensors. If that fails, `refusal` is set.
+  /// Checks the arguments. If they are wrong, `refusal` is set.
   SendOp(const Context& context, int rank, std::span<const Tensor> given,
          const SendOptions& options);
 
+  /// For a `strided` send, before it is posted: copies its CPU tensors together, unless the peer
+  /// would not take them. If it does not, `refusal` is set.
+  void pack(const Context& context, int rank, const MessageSize& peer_limits);
+  /// Why the peer would not take it.
+  [[nodiscard]] Error refusal_by_peer(const Context& context, int rank,
+                                      const MessageSize& peer_limits) const;
   /// Settles whether it travels with its header, and so what it costs.
   void price(bool with_header);
   void replace_payload(std::vector<Tensor> copies);
@@ -76,10 +90,15 @@ class SendOp final : public OperationOf<void>, public Send, public Pending {
   std::span<const Tensor> payload;
   /// When the GPU has finished writing `tensors`; null if it had at the start.
   std::shared_ptr<const GpuEvent> written;
+  bool strided = false;
   bool on_gpu = false;
   bool inlined = false;
   std::string metadata;
   std::size_t payload_bytes = 0;
+  MessageSize size;
+  /// Where its latency goes; null if it is not timed.
+  Histogram* timed_in = nullptr;
+  TimePoint started = never;
 
   Stage stage = Stage::queued;
   std::uint64_t offer = 0;

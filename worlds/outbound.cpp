@@ -3,13 +3,12 @@
 
 #include <algorithm>
 
-#include "link/description.hpp"
 #include "worlds/session.hpp"
 
 namespace manyworld::detail {
 namespace {
 
-using Stage = SendOp::Stage;
+using SendStage = SendOp::Stage;
 
 /// Other messages and heartbeats can go between chunks.
 constexpr std::size_t chunk_bytes = Link::max_step - 64;
@@ -23,11 +22,20 @@ void add_payload(FrameWriter& writer, SendOp& op, std::size_t bytes) {
   }
 }
 
+void start_timing(SendOp& op, Tally& tally) {
+  const bool small = op.inlined && !op.held;
+  if (small && !tally.small_sends.picks()) return;
+  op.timed_in = small ? &tally.latencies.small_send : &tally.latencies.large_send;
+  if (op.started == never) op.started = Clock::now();
+}
+
 }  // namespace
 
 void Outbound::post(SendOp& op) {
+  if (!op.size.within(peer_limits_)) return refuse(op);
   const std::size_t limit = session_.context().settings.options.max_pending_sends;
   if (unfinished() < limit) {
+    start_timing(op, session_.tally());
     if (op.held) newly_held_.emplace_back(op);
     return queue_.push(op);
   }
@@ -35,18 +43,40 @@ void Outbound::post(SendOp& op) {
                                    " are unfinished; wait for some, or raise max_pending_sends"));
 }
 
+void Outbound::refuse(SendOp& op) {
+  ++session_.tally().sends_refused;
+  Error error = op.refusal_by_peer(session_.context(), session_.rank(), peer_limits_);
+  error.peer = session_.peer();
+  fail_alone(op, error);
+}
+
+void Outbound::on_limits(const MessageSize& limits) {
+  peer_limits_ = limits;
+  // These were posted before the peer had said. One that a worker is copying is looked at there.
+  std::vector<Ref<SendOp>> beyond;
+  queue_.queued().for_each([&](Send& send) {
+    auto& op = static_cast<SendOp&>(send);
+    if (op.stage == SendStage::queued && !op.size.within(limits)) beyond.emplace_back(op);
+  });
+  for (const Ref<SendOp>& op : beyond) {
+    if (op->ended()) continue;  // A detached one has ended the session.
+    queue_.remove(*op);
+    refuse(*op);
+  }
+}
+
 void Outbound::cancel(SendOp& op, Errc why) {
   op.deadline = never;
-  if (op.stage == Stage::queued) {
+  if (op.stage == SendStage::queued) {
     queue_.remove(op);
     give_up(op, why);
-  } else if (op.stage == Stage::copying) {
+  } else if (op.stage == SendStage::copying) {
     op.withdrawing = op.withdrawing.value_or(why);
-  } else if (op.stage == Stage::offered && op.abandoned && why == Errc::timeout) {
+  } else if (op.stage == SendStage::offered && op.abandoned && why == Errc::timeout) {
     // A withdrawal would let later messages close the gap before the session ends.
     offers_.erase(op.offer);
     give_up(op, why);
-  } else if (op.stage == Stage::offered && !op.withdrawing) {
+  } else if (op.stage == SendStage::offered && !op.withdrawing) {
     op.withdrawing = why;
     session_.writer().queue(FrameType::withdraw, op.offer);
   }
@@ -98,10 +128,10 @@ bool Outbound::load_header(FrameWriter& writer) {
   ByteWriter& body = inlined ? writer.begin(FrameType::message, op.payload_bytes)
                              : writer.begin(FrameType::offer, 0);
   if (inlined) {
-    op.stage = Stage::writing;
+    op.stage = SendStage::writing;
     writing_ = &op;
   } else {
-    op.stage = Stage::offered;
+    op.stage = SendStage::offered;
     op.offer = ++last_offer_;
     offers_.emplace(op.offer, &op);
     body.put(op.offer, route_of(op));
@@ -150,12 +180,19 @@ void Outbound::succeed(SendOp& op, std::optional<Route> route) {
   Tally& tally = session_.tally();
   ++tally.messages_sent;
   if (route) tally.on(*route).sent += op.payload_bytes;
+  if (op.timed_in != nullptr) record_since(op.started, *op.timed_in);
   session_.succeed(op);
 }
 
 bool Outbound::on_frame(FrameType type, ByteReader& body) {
   if (type == FrameType::credit) {
     queue_.grant(body.get<std::uint32_t>());
+    return true;
+  }
+  if (type == FrameType::limits) {
+    const MessageSize limits{body.get<std::uint64_t>(), body.get<std::uint64_t>(),
+                             body.get<std::uint64_t>(), body.get<std::uint64_t>()};
+    if (body.ok()) on_limits(limits);
     return true;
   }
   const auto id = body.get<std::uint64_t>();
@@ -174,14 +211,14 @@ bool Outbound::on_frame(FrameType type, ByteReader& body) {
 }
 
 bool Outbound::on_answer(FrameType type, SendOp& op) {
-  if (op.stage == Stage::accepted) {
+  if (op.stage == SendStage::accepted) {
     if (type != FrameType::done) return false;
     op.acknowledged = true;
     end_if_complete(op);
     return true;
   }
   if (type == FrameType::accept) {
-    op.stage = Stage::accepted;
+    op.stage = SendStage::accepted;
     if (!session_.channels().start(route_of(op), Direction::outgoing, op.offer, op.payload))
       moving_.push_back(&op);
     return true;
@@ -209,7 +246,7 @@ void Outbound::end() {
   newly_held_.clear();
   held_.clear();
   std::erase_if(offers_, [&](const auto& entry) {
-    const bool untouched = entry.second->stage == Stage::offered;
+    const bool untouched = entry.second->stage == SendStage::offered;
     if (untouched) session_.fail_with_loss(*entry.second);
     return untouched;
   });
@@ -229,7 +266,7 @@ void Outbound::release() {
 
 bool Outbound::has_unanswered_offer() const {
   return std::any_of(offers_.begin(), offers_.end(),
-                     [](const auto& entry) { return entry.second->stage == Stage::offered; });
+                     [](const auto& entry) { return entry.second->stage == SendStage::offered; });
 }
 
 }  // namespace manyworld::detail

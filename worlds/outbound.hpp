@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "link/description.hpp"
 #include "link/frame.hpp"
 #include "worlds/operations.hpp"
 
@@ -45,11 +46,16 @@ class Outbound {
     return queue_.blocked() && !queue_.queued().empty();
   }
   [[nodiscard]] bool has_unanswered_offer() const;
+  /// The wire's own, until the peer has said.
+  [[nodiscard]] const MessageSize& peer_limits() const noexcept { return peer_limits_; }
 
  private:
   bool load_header(FrameWriter& writer);
   bool load_chunk(FrameWriter& writer);
   bool on_answer(FrameType type, SendOp& op);
+  void on_limits(const MessageSize& limits);
+  /// Fails a send that is beyond the peer's limits, and is not in the queue.
+  void refuse(SendOp& op);
   void succeed(SendOp& op, std::optional<Route> route);
   void give_up(SendOp& op, Errc why);
   /// Fails a send that never left, while the session goes on if the program will know.
@@ -66,6 +72,7 @@ class Outbound {
 
   Session& session_;
   SendQueue queue_;
+  MessageSize peer_limits_ = wire_limits;
   std::unordered_map<std::uint64_t, SendOp*> offers_;
   std::uint64_t last_offer_ = 0;
   /// Accepted offers whose payload is still to be put on the link, in the order of their accepts.

@@ -92,6 +92,7 @@ void Parcel::reset() noexcept {
   made_by = nullptr;
   in_place = prefetched = discarded = withdraw_asked = false;
   cursor = {};
+  arrived = never;
 }
 
 }  // namespace manyworld::detail

@@ -64,6 +64,8 @@ struct Parcel : Arrival {
   /// The sender asked too late, which counts after all if the match comes undone.
   bool withdraw_asked = false;
   PayloadCursor cursor;
+  /// Set if its delivery is timed.
+  TimePoint arrived = never;
 };
 
 }  // namespace manyworld::detail

@@ -53,6 +53,14 @@ void Session::on_ready() {
   slot_->settle(lock);
 }
 
+void Session::on_death() {
+  Lock lock(mutex_);
+  if (!live()) return;
+  link_->note_death();
+  read(lock, nullptr);
+  slot_->settle(lock);
+}
+
 void Session::on_timer() {
   Lock lock(mutex_);
   read(lock, nullptr);
@@ -171,11 +179,14 @@ bool Session::on_frame(const FrameHeader& header, ByteReader& body) {
     case FrameType::credit:
     case FrameType::want:
     case FrameType::unwant:
+    case FrameType::limits:
       return outbound_.on_frame(header.type, body);
     case FrameType::gate:
     case FrameType::room:
     case FrameType::stream:
       return lane_.on_frame(header, body);
+    case FrameType::death_watch:
+      return death_watch_->on_frame(body, writer_);
     case FrameType::heartbeat:
       return true;
     case FrameType::channel:

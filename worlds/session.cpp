@@ -38,6 +38,17 @@ void Session::attach(Connection connection) {
   liveness_ =
       Liveness({settings.timeout, connection.timeout, settings.transfer_timeout, coarse_lag()},
                Clock::now());
+  death_watch_ = std::make_unique<DeathWatch>(
+      settings.options.socket_directory,
+      [loop = context_.loop, job = weakly(weak_from_this(), &Session::on_death)] {
+        loop->post(job);
+      });
+  // No send may go before the first credit, so the peer always knows the limits in time.
+  const MessageSize limits = limits_of(settings.options);
+  writer_.queue(FrameType::limits, limits.bytes, limits.tensors, limits.dimensions,
+                limits.metadata_bytes);
+  reader_ = FrameReader(max_description_bytes(limits));
+  death_watch_->begin(writer_);
   link_ = std::move(connection.link);
   ++slot_->context()->resources;
   link_->start(*context_.loop, weakly(weak_from_this(), &Session::on_ready));
@@ -61,7 +72,13 @@ bool Session::inbox_active() const noexcept { return context_.settings.inbox->ac
 
 void Session::settle_slot(Lock& lock) { slot_->settle(lock); }
 
+MessageSize Session::peer_limits() {
+  const Lock lock(mutex_);
+  return outbound_.peer_limits();
+}
+
 Work<void> Session::send(std::unique_ptr<SendOp> op) {
+  if (op->strided) op->pack(context_, rank_, peer_limits());
   Lock lock(mutex_);
   return post(std::move(op), lock);
 }
@@ -88,6 +105,7 @@ bool Session::admit(Op& op) {
 Work<void> Session::post(std::unique_ptr<SendOp> owned, Lock& lock) {
   SendOp& op = *owned;
   Work<void> work(owned.release());
+  if (op.refusal && op.refusal->code == Errc::too_large) ++tally().sends_refused;
   if (!admit(op)) return work;
   if (ended()) {
     fail_with_loss(op);
@@ -286,7 +304,9 @@ void Session::release_if_idle() {
   outbound_.release();
   if (!link_) return;
   link_.reset();
-  reader_ = {};
+  if (death_watch_->has_threads()) retire(std::move(death_watch_));
+  death_watch_.reset();
+  reader_ = FrameReader();
   writer_ = {};
   --slot_->context()->resources;
   context_.tell_owner([](SessionOwner& owner) { owner.review_closing(); });

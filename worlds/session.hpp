@@ -4,12 +4,12 @@
 // the I/O, which any thread may do.
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <memory>
 #include <optional>
 
 #include "core/user_code.hpp"
+#include "link/death_watch.hpp"
 #include "link/exchange.hpp"
 #include "watchdog/liveness.hpp"
 #include "watchdog/watchdog.hpp"
@@ -18,21 +18,11 @@
 #include "worlds/inbound.hpp"
 #include "worlds/lane.hpp"
 #include "worlds/outbound.hpp"
+#include "worlds/tally.hpp"
 
 namespace manyworld::detail {
 
 class Slot;
-
-/// Counters, in a form that is cheap to update.
-struct Tally {
-  RouteBytes& on(Route route) noexcept { return bytes[static_cast<std::size_t>(route)]; }
-
-  std::uint64_t messages_sent = 0;
-  std::uint64_t messages_received = 0;
-  std::uint64_t sessions = 0;
-  std::uint64_t losses = 0;
-  std::array<RouteBytes, 8> bytes{};
-};
 
 /// Who is at the other end. It is fixed before any Peer exists.
 struct Identity {
@@ -82,6 +72,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   std::size_t discard(Tag tag);
   void evict(std::string_view reason);
   void send_roster(const Roster& roster);
+  [[nodiscard]] MessageSize peer_limits();
 
   /// For the operations' Works.
   Poll poll(const Operation& awaited);
@@ -165,6 +156,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   /// Empty if the session was never attached.
   [[nodiscard]] Peer peer();
   [[nodiscard]] bool inbox_active() const noexcept;
+  [[nodiscard]] bool death_watched() const noexcept { return live() && death_watch_->watching(); }
   FrameWriter& writer() noexcept { return writer_; }
   Tally& tally() noexcept;
   Inbound& inbound() noexcept { return inbound_; }
@@ -192,6 +184,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   Poll poll(Lock& lock, const Operation& awaited);
   void on_ready();
   void on_timer();
+  void on_death();
   /// Reads a bounded amount, and stops early once `awaited` has ended.
   void read(Lock& lock, const Operation* awaited);
   std::size_t read_step(Lock& lock);
@@ -213,6 +206,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   std::optional<Error> loss_;
 
   std::unique_ptr<Link> link_;
+  std::unique_ptr<DeathWatch> death_watch_;
   Channels channels_{*this};
   FrameReader reader_;
   FrameWriter writer_;

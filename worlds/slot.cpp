@@ -36,6 +36,10 @@ Work<T> Slot::refuse() {
 }
 
 Work<void> Slot::send(std::unique_ptr<SendOp> op) {
+  if (op->strided) {
+    const auto session = live_session();
+    op->pack(*context_, rank_, session ? session->peer_limits() : wire_limits);
+  }
   Lock lock(mutex_);
   const auto session = op->refusal && current_ ? current_ : target(nullptr);
   return session ? session->post(std::move(op), lock) : refuse<void>();
@@ -98,6 +102,9 @@ PeerStatus Slot::status() {
 
   status.counters = {tally_.messages_sent, tally_.messages_received, tally_.sessions,
                      tally_.losses};
+  status.counters.sends_refused = tally_.sends_refused;
+  status.latencies = tally_.latencies;
+  status.death_watched = current_ && current_->death_watched();
   for (std::size_t route = 0; route < tally_.bytes.size(); ++route) {
     const RouteBytes& bytes = tally_.bytes[route];
     if (bytes.sent + bytes.received != 0) status.counters.bytes[static_cast<Route>(route)] = bytes;
@@ -117,13 +124,17 @@ std::shared_ptr<Session> Slot::attach(Connection connection) {
   session->attach(std::move(connection));
   identity_ = session->identity();
   ++tally_.sessions;
+  if (lost_at_ != never) record_since(std::exchange(lost_at_, never), tally_.latencies.recovery);
   settle(lock);
   return session;
 }
 
 void Slot::on_session_ended(const std::shared_ptr<Session>& session) {
   const Error loss = session->loss();
-  if (loss.peer && loss.code != Errc::peer_left && loss.code != Errc::closed) ++tally_.losses;
+  if (loss.peer && loss.code != Errc::peer_left && loss.code != Errc::closed) {
+    ++tally_.losses;
+    lost_at_ = Clock::now();
+  }
   last_loss_ = loss.cause;
   current_.reset();
   last_ = session;

@@ -98,6 +98,8 @@ class Slot : public std::enable_shared_from_this<Slot> {
   bool goodbye_due_ = false;
   Identity identity_;
   std::string last_loss_;
+  /// Set from a loss until the next session.
+  TimePoint lost_at_ = never;
   Tally tally_;
 };
 

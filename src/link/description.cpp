@@ -1,8 +1,6 @@
 // What a message says about itself: its tag, metadata, dtypes and shapes.
 #include "link/description.hpp"
 
-#include "core/layout.hpp"
-
 namespace manyworld::detail {
 namespace {
 
@@ -29,31 +27,35 @@ void encode_description(ByteWriter& out, Tag tag, std::string_view metadata,
   }
 }
 
-bool decode_description(ByteReader& in, Description& description) {
+std::size_t max_description_bytes(const MessageSize& limits) {
+  return fixed_bytes + limits.metadata_bytes +
+         limits.tensors * (fixed_bytes_per_tensor + limits.dimensions * sizeof(std::int64_t));
+}
+
+Decoded decode_description(ByteReader& in, Description& description, const MessageSize& limits) {
   description.tag = in.get<Tag>();
   const std::string_view metadata = in.text();
-  const std::size_t count = in.get<std::uint32_t>();
-  if (metadata.size() > max_metadata_bytes || count > max_tensors ||
-      count > in.remaining() / fixed_bytes_per_tensor) {
-    return false;
+  MessageSize size{.tensors = in.get<std::uint32_t>(), .metadata_bytes = metadata.size()};
+  if (!size.within(limits) || size.tensors > in.remaining() / fixed_bytes_per_tensor) {
+    return {false, size};
   }
   description.metadata.clear();
   if (!metadata.empty()) description.metadata = metadata;
-  description.specs.resize(count);
-  description.payload_bytes = 0;
+  description.specs.resize(size.tensors);
   for (TensorSpec& spec : description.specs) {
     spec.dtype = {in.get<DTypeCode>(), in.get<std::uint8_t>(), in.get<std::uint16_t>()};
     spec.device = in.get<bool>() ? cuda() : Device{};
     const std::size_t dimensions = in.get<std::uint8_t>();
-    if (dimensions > max_dimensions || dimensions > in.remaining() / 8) return false;
+    size.dimensions = std::max(size.dimensions, dimensions);
+    if (dimensions > limits.dimensions || dimensions > in.remaining() / 8) return {false, size};
     spec.shape.resize(dimensions);
-    for (std::int64_t& size : spec.shape) size = in.get<std::int64_t>();
+    for (std::int64_t& length : spec.shape) length = in.get<std::int64_t>();
     const std::optional<Extent> extent = extent_of(spec.shape, spec.dtype);
-    if (!extent) return false;
-    description.payload_bytes += extent->nbytes;
-    if (description.payload_bytes > (std::size_t{1} << 60U)) return false;
+    if (extent) size.bytes += extent->nbytes;
+    if (!extent || size.bytes > limits.bytes) return {false, size};
   }
-  return in.ok() && in.remaining() == 0;
+  description.payload_bytes = size.bytes;
+  return {in.ok() && in.remaining() == 0, size};
 }
 
 }  // namespace manyworld::detail

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "core/layout.hpp"
+#include "link/message_size.hpp"
 #include "link/wire.hpp"
 #include "manyworld/tensor.hpp"
 
@@ -11,6 +13,9 @@ namespace manyworld::detail {
 
 inline constexpr std::size_t max_tensors = 65536;
 inline constexpr std::size_t max_metadata_bytes = std::size_t{16} << 20U;
+/// The most that any member's options can allow.
+inline constexpr MessageSize wire_limits{std::size_t{1} << 60U, max_tensors, max_dimensions,
+                                         max_metadata_bytes};
 
 struct Description {
   Tag tag = 0;
@@ -24,7 +29,18 @@ struct Description {
 std::size_t description_bytes(std::string_view metadata, std::span<const Tensor> tensors);
 void encode_description(ByteWriter& out, Tag tag, std::string_view metadata,
                         std::span<const Tensor> tensors);
-/// Reuses the memory of `description`. False if the bytes are malformed or beyond the limits.
-bool decode_description(ByteReader& in, Description& description);
+/// The most bytes that it writes for a message within `limits`.
+std::size_t max_description_bytes(const MessageSize& limits);
+
+struct Decoded {
+  /// False if the bytes are malformed or beyond the limits.
+  bool ok = false;
+  /// As far as it was read.
+  MessageSize size{};
+};
+
+/// Reuses the memory of `description`, and checks each limit before it takes more.
+Decoded decode_description(ByteReader& in, Description& description,
+                           const MessageSize& limits = wire_limits);
 
 }  // namespace manyworld::detail

@@ -38,7 +38,9 @@ FrameReader::Step FrameReader::read_from(Link& link) {
     if (header_read_ < sizeof header_) return moved == 0 ? Step::dry : Step::partial;
     if (body_.size() > body_step) body_ = std::vector<std::byte>();
   }
-  if (header_.body_bytes > max_body_bytes || header_.payload_bytes > max_inline_bytes) {
+  const bool describes = header_.type == FrameType::message || header_.type == FrameType::offer;
+  const std::size_t limit = max_body_bytes + (describes ? max_description_bytes_ : 0);
+  if (header_.body_bytes > limit || header_.payload_bytes > max_inline_bytes) {
     return Step::malformed;
   }
   if (body_read_ < header_.body_bytes) {

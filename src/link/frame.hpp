@@ -27,9 +27,11 @@ enum class FrameType : std::uint32_t {
   roster,   ///< from the host
   evicted,  ///< reason
   goodbye,
-  gate,    ///< a note about collectives
-  room,    ///< epoch, bytes: that much more of the collectives' stream may come
-  stream,  ///< epoch; then the next part of the collectives' stream
+  gate,         ///< a note about collectives
+  room,         ///< epoch, bytes: that much more of the collectives' stream may come
+  stream,       ///< epoch; then the next part of the collectives' stream
+  limits,       ///< bytes, tensors, dimensions, metadata bytes: the most that one message may have
+  death_watch,  ///< a step of swapping beacons
 };
 
 struct FrameHeader {
@@ -38,7 +40,8 @@ struct FrameHeader {
   std::uint32_t payload_bytes = 0;
 };
 
-inline constexpr std::size_t max_body_bytes = std::size_t{64} << 20U;
+/// A full roster fits. Only a description can be longer.
+inline constexpr std::size_t max_body_bytes = std::size_t{2} << 20U;
 inline constexpr std::size_t max_inline_bytes = std::size_t{16} << 20U;
 
 /// Frames are queued under the session's lock, and written one batch at a time, so that none can
@@ -96,6 +99,9 @@ class FrameReader {
  public:
   enum class Step { dry, partial, complete, malformed };
 
+  explicit FrameReader(std::size_t max_description_bytes = 0)
+      : max_description_bytes_(max_description_bytes) {}
+
   Step read_from(Link& link);
 
   /// After `complete`, until the next `read_from`.
@@ -103,6 +109,7 @@ class FrameReader {
   [[nodiscard]] ConstBytes body() const noexcept { return {body_.data(), header_.body_bytes}; }
 
  private:
+  std::size_t max_description_bytes_;
   FrameHeader header_;
   std::size_t header_read_ = 0;
   std::vector<std::byte> body_;

@@ -10,6 +10,8 @@
 
 namespace manyworld::detail {
 
+inline constexpr std::string_view death_reason = "its process died";
+
 /// No call blocks, and each moves a bounded number of bytes. One thread may be in `read` and one in
 /// `write` without the session's lock. Every other call is made with the lock, and never about a
 /// direction that another thread is in.
@@ -39,6 +41,9 @@ class Link {
   virtual void park() = 0;
   virtual void acknowledge() = 0;
   virtual void shut_down_writing() = 0;
+  /// The peer's process has died, though its sockets may stay open for long. The link ends once
+  /// what the peer wrote has been read.
+  virtual void note_death() = 0;
 };
 
 }  // namespace manyworld::detail

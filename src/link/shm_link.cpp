@@ -7,8 +7,8 @@
 #include <array>
 #include <cerrno>
 
-#include "core/text.hpp"
 #include "link/ring.hpp"
+#include "link/shared_memory.hpp"
 
 namespace manyworld::detail {
 namespace {
@@ -74,7 +74,8 @@ class ShmLink final : public Link {
 
   std::optional<std::string> end_reason() override {
     if (reader_.corrupt()) return "its shared memory is corrupt";
-    if (hung_up_ && !reader_.readable()) return "connection closed";
+    if (hung_up_ && !reader_.readable())
+      return std::string(died_ ? death_reason : "connection closed");
     return {};
   }
 
@@ -102,6 +103,7 @@ class ShmLink final : public Link {
   }
 
   void shut_down_writing() override { shutdown(socket_.get(), SHUT_WR); }
+  void note_death() override { hung_up_ = died_ = true; }
 
  private:
   /// If the socket is full, the peer has rings to wake it already.
@@ -114,6 +116,7 @@ class ShmLink final : public Link {
   Job on_ready_;
   bool posted_ = false;
   bool hung_up_ = false;
+  bool died_ = false;
   RingReader reader_;
   RingWriter writer_;
 };
@@ -123,10 +126,8 @@ class ShmLink final : public Link {
 std::size_t shm_segment_bytes() { return segment_bytes; }
 
 std::unique_ptr<Link> make_shm_link(const Fd& memory, Fd socket, bool dialer) {
-  void* start = mmap(nullptr, segment_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
-  if (start == MAP_FAILED) throw_error(Errc::resource_exhausted, "mmap: ", errno_text(errno));
-  Mapping mapping(static_cast<std::byte*>(start));
-  madvise(start, segment_bytes, MADV_DONTFORK);
+  Mapping mapping(
+      static_cast<std::byte*>(map_shared(memory, segment_bytes, PROT_READ | PROT_WRITE)));
   return std::make_unique<ShmLink>(std::move(mapping), std::move(socket), dialer);
 }
 

@@ -1,6 +1,9 @@
 // The link over a TCP socket.
 #include "link/tcp_link.hpp"
 
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 
@@ -50,6 +53,7 @@ class TcpLink final : public Link {
 
   std::optional<std::string> end_reason() override {
     drained_ = false;
+    if (quiet_timer_ && !ended_ && has_fallen_quiet()) ended_ = death_reason;
     return buffered_.empty() ? ended_ : std::nullopt;
   }
 
@@ -65,16 +69,38 @@ class TcpLink final : public Link {
   void acknowledge() override { posted_ = false; }
   void shut_down_writing() override { shutdown(socket_.get(), SHUT_WR); }
 
+  void note_death() override {
+    quiet_timer_.emplace(*loop_, on_ready_);
+    quiet_at_ = Clock::now() + quiet_period;
+  }
+
  private:
+  /// A dead process's kernel goes on sending what it wrote, as fast as this side reads.
+  static constexpr Duration quiet_period = std::chrono::milliseconds(5);
   using Buffer = std::array<std::byte, std::size_t{16} << 10U>;
   /// Reads of this size go straight to their destination.
   static constexpr std::size_t direct_bytes = 4096;
   /// Below this, copying the parts together is cheaper than sendmsg's vector.
   static constexpr std::size_t flat_bytes = 1024;
 
+  bool has_fallen_quiet() {
+    const TimePoint now = Clock::now();
+    int unread = 0;
+    ioctl(socket_.get(), FIONREAD, &unread);
+    if (std::exchange(received_, false) || unread != 0) {
+      quiet_at_ = now + quiet_period;
+      // The rest may be waiting for an acknowledgement, which must not be delayed.
+      const int on = 1;
+      setsockopt(socket_.get(), IPPROTO_TCP, TCP_QUICKACK, &on, sizeof on);
+    }
+    if (now < quiet_at_) quiet_timer_->arm(quiet_at_);
+    return now >= quiet_at_;
+  }
+
   std::size_t receive(Bytes into) {
     const ssize_t got = recv(socket_.get(), into.data(), into.size(), 0);
     if (got > 0) {
+      received_ = true;
       drained_ = static_cast<std::size_t>(got) < into.size();
       return static_cast<std::size_t>(got);
     }
@@ -122,6 +148,11 @@ class TcpLink final : public Link {
   bool drained_ = false;
   std::optional<std::string> ended_;
   bool write_failed_ = false;
+
+  /// Set once the peer has died.
+  std::optional<Timer> quiet_timer_;
+  TimePoint quiet_at_ = never;
+  bool received_ = false;
 };
 
 }  // namespace

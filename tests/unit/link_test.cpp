@@ -200,6 +200,7 @@ class Loop final : public Link {
   void park() override {}
   void acknowledge() override {}
   void shut_down_writing() override {}
+  void note_death() override {}
 
  private:
   std::size_t step_;
@@ -247,11 +248,11 @@ TEST(Frame, LengthsBeyondTheLimitsAreMalformed) {
     const FrameHeader header{FrameType::message, body_bytes, payload_bytes};
     Loop link(sizeof header);
     link.write(std::array<ConstBytes, 1>{std::as_bytes(std::span(&header, 1))});
-    FrameReader reader;
+    FrameReader reader(100);
     return read_frame(reader, link);
   };
-  EXPECT_EQ(outcome(max_body_bytes, max_inline_bytes), FrameReader::Step::dry);
-  EXPECT_EQ(outcome(max_body_bytes + 1, 0), FrameReader::Step::malformed);
+  EXPECT_EQ(outcome(max_body_bytes + 100, max_inline_bytes), FrameReader::Step::dry);
+  EXPECT_EQ(outcome(max_body_bytes + 101, 0), FrameReader::Step::malformed);
   EXPECT_EQ(outcome(0, max_inline_bytes + 1), FrameReader::Step::malformed);
 }
 
@@ -264,7 +265,7 @@ Buffer describe(const std::string& metadata, const std::vector<Tensor>& tensors)
 
 bool decodes(ConstBytes bytes, Description& description) {
   ByteReader in(bytes);
-  return decode_description(in, description);
+  return decode_description(in, description).ok;
 }
 
 TEST(Description, RoundTripsAndLeavesNothingOfTheLastOne) {

@@ -51,6 +51,13 @@ std::map<std::string, void (*)(const WirePeer&)> protocol_faults() {
          encode_description(body, 0, "", {&tensor, 1});
          p.frame_with(Type::message, body, tensor.bytes().first(4));
        }},
+      {"limits that are cut short", [](P p) { p.frame(Type::limits, id); }},
+      {"an unknown step of the death watch",
+       [](P p) { p.frame(Type::death_watch, std::uint8_t{3}); }},
+      {"a step of the death watch twice",
+       [](P p) {
+         for (int i = 0; i < 2; ++i) p.frame(Type::death_watch, std::uint8_t{2}, false);
+       }},
       {"a want that nobody made",
        [](P p) {
          p.frame(Type::wanted, id);
@@ -92,6 +99,40 @@ TEST_F(Frames, SendingWithoutCreditEndsTheSession) {
   peer.await_hang_up();
   EXPECT_TRUE(outcome(world.recv(1)));
   EXPECT_EQ(outcome(world.recv(1)).error().code, Errc::peer_lost);
+}
+
+TEST_F(Frames, IgnoringTheLimitsEndsTheSessionBeforeAnythingIsAllocated) {
+  std::uint8_t byte = 0;
+  const Tensor vast = Tensor::borrow(&byte, {std::int64_t{1} << 55U}, uint8, {0});
+  WorldOptions options = hosting();
+  options.max_tensors = options.max_dimensions = options.max_metadata_bytes = 1;
+  const World world = manager.join(options);
+  const auto cause_after = [&](const std::function<void(const WirePeer&)>& commit) {
+    const WirePeer peer = WirePeer::join(world, 1, first_run);
+    commit(peer);
+    peer.message(Tensor::of({1}));
+    const Error error = outcome(world.recv(1)).error();
+    EXPECT_EQ(error.code, Errc::peer_lost);
+    return error.cause;
+  };
+  const auto offer = [&](const std::string& metadata, const std::vector<Tensor>& tensors) {
+    return cause_after([&](const WirePeer& peer) {
+      ByteWriter body;
+      body.put(std::uint64_t{1}, Route::tcp);
+      encode_description(body, 0, metadata, tensors);
+      peer.frame_with(FrameType::offer, body);
+    });
+  };
+  const Tensor one = Tensor::of({1});
+  constexpr auto npos = std::string::npos;
+  EXPECT_NE(offer("", {vast}).find("max_message_bytes"), npos);
+  EXPECT_NE(offer("", {one, one}).find("max_tensors"), npos);
+  EXPECT_NE(offer("", {one.view({1, 1})}).find("max_dimensions"), npos);
+  EXPECT_NE(offer("xx", {one}).find("max_metadata_bytes"), npos);
+  const auto long_body = [](const WirePeer& peer) {
+    send_header(peer, {FrameType::message, 2 * max_body_bytes, 0});
+  };
+  EXPECT_NE(cause_after(long_body).find("broke the protocol"), npos);
 }
 
 TEST_F(Frames, DataBeyondTheOfferNeverReachesTheBuffer) {

@@ -1,0 +1,83 @@
+// DeathWatch: how the two ends of a session, if they are on one machine, swap their beacons.
+#include "link/death_watch.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "link/beacon.hpp"
+#include "link/lookout.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+/// It only saves attempts that are bound to fail, so it need not be trusted. A pid would not do for
+/// `process`, since each container has its own.
+struct Whereabouts {
+  /// Empty if it is unknown.
+  std::string machine = boot_id();
+  std::uint64_t process = random_id();
+
+  static std::string boot_id() {
+    const Fd file =
+        Fd::open([] { return open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC); });
+    std::array<char, 36> text{};
+    const ssize_t got = file ? read(file.get(), text.data(), text.size()) : 0;
+    return {text.data(), static_cast<std::size_t>(std::max<ssize_t>(got, 0))};
+  }
+};
+
+}  // namespace
+
+DeathWatch::DeathWatch(std::string socket_directory, Job on_death)
+    : socket_directory_(std::move(socket_directory)), on_death_(std::move(on_death)) {}
+
+DeathWatch::~DeathWatch() = default;
+
+void DeathWatch::begin(FrameWriter& writer) {
+  const auto& own = per_process<Whereabouts>();
+  writer.queue(FrameType::death_watch, Step::here, own.machine, own.process);
+}
+
+bool DeathWatch::on_frame(ByteReader& body, FrameWriter& writer) {
+  const auto step = body.get<Step>();
+  if (step > Step::delivered || step <= last_step_) return false;
+  last_step_ = step;
+  try {
+    if (step == Step::here) on_here(body, writer);
+    if (step == Step::ask) on_ask(body, writer);
+    if (step == Step::delivered) on_delivered(body);
+  } catch (const std::runtime_error&) {
+    // Another network namespace, an old kernel, or a lack of descriptors or threads.
+    if (step == Step::ask) writer.queue(FrameType::death_watch, Step::delivered, false);
+  }
+  if (step == Step::delivered) rendezvous_.reset();
+  return true;
+}
+
+void DeathWatch::on_here(ByteReader& body, FrameWriter& writer) {
+  const auto& own = per_process<Whereabouts>();
+  const std::string_view machine = body.text();
+  const bool elsewhere = !machine.empty() && !own.machine.empty() && machine != own.machine;
+  if (body.get<std::uint64_t>() == own.process || elsewhere) return;
+  const Ticket& ticket = rendezvous_.emplace(socket_directory_).ticket();
+  writer.queue(FrameType::death_watch, Step::ask, ticket.name, ticket.secret, ticket.in_directory);
+}
+
+void DeathWatch::on_ask(ByteReader& body, FrameWriter& writer) {
+  const Ticket ticket{body.get<std::uint64_t>(), body.get<std::uint64_t>(), body.get<bool>()};
+  const Fd socket = Rendezvous::visit(ticket, socket_directory_);
+  beacon_ = Beacon::share();
+  Rendezvous::deliver(socket, ticket, beacon_->memory());
+  writer.queue(FrameType::death_watch, Step::delivered, true);
+}
+
+void DeathWatch::on_delivered(ByteReader& body) {
+  if (!body.get<bool>() || !rendezvous_) return;
+  lookout_ = std::make_unique<Lookout>(rendezvous_->collect().descriptor, on_death_);
+}
+
+bool DeathWatch::watching() const noexcept { return lookout_ && lookout_->lit(); }
+
+}  // namespace manyworld::detail

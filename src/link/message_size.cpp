@@ -1,0 +1,39 @@
+// The measures of a message that have limits, and the words for going beyond one.
+#include "link/message_size.hpp"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/text.hpp"
+
+namespace manyworld::detail {
+
+MessageSize size_of(std::string_view metadata, std::span<const Tensor> tensors) noexcept {
+  MessageSize size{.tensors = tensors.size(), .metadata_bytes = metadata.size()};
+  for (const Tensor& tensor : tensors) {
+    size.bytes += std::min(tensor.nbytes(), SIZE_MAX - size.bytes);
+    size.dimensions = std::max(size.dimensions, tensor.shape().size());
+  }
+  return size;
+}
+
+std::string describe_excess(const MessageSize& size, const MessageSize& limits,
+                            std::string_view whose) {
+  struct Measure {
+    std::size_t MessageSize::*field;
+    std::string_view unit;
+    std::string_view option;
+  };
+  for (const auto& [field, unit, option] :
+       {Measure{&MessageSize::bytes, "bytes", "max_message_bytes"},
+        Measure{&MessageSize::tensors, "tensors", "max_tensors"},
+        Measure{&MessageSize::dimensions, "dimensions in one tensor", "max_dimensions"},
+        Measure{&MessageSize::metadata_bytes, "bytes of metadata", "max_metadata_bytes"}}) {
+    if (size.*field <= limits.*field) continue;
+    return cat("the message has ", size.*field, " ", unit, ", and ", whose, " ", option, " is ",
+               limits.*field);
+  }
+  return {};
+}
+
+}  // namespace manyworld::detail

@@ -1,0 +1,34 @@
+// The measures of a message that have limits, and the words for going beyond one.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "manyworld/tensor.hpp"
+
+namespace manyworld::detail {
+
+/// How large one message is, or may be.
+struct MessageSize {
+  std::size_t bytes = 0;
+  std::size_t tensors = 0;
+  /// Of the tensor that has the most.
+  std::size_t dimensions = 0;
+  std::size_t metadata_bytes = 0;
+
+  [[nodiscard]] bool within(const MessageSize& limits) const noexcept {
+    return bytes <= limits.bytes && tensors <= limits.tensors && dimensions <= limits.dimensions &&
+           metadata_bytes <= limits.metadata_bytes;
+  }
+};
+
+/// Its `bytes` stop at SIZE_MAX, which views of very little memory can reach.
+MessageSize size_of(std::string_view metadata, std::span<const Tensor> tensors) noexcept;
+
+/// Names the option that `size` goes beyond, as `whose` option; empty if there is none.
+std::string describe_excess(const MessageSize& size, const MessageSize& limits,
+                            std::string_view whose);
+
+}  // namespace manyworld::detail
