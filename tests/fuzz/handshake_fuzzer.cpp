@@ -1,0 +1,133 @@
+// Fuzzes all that a stranger can send to the port or answer from it: notes, seals and a status.
+//
+// An input's first byte is the size of the socket's reads, or 0 if the rest is a status.
+#include <algorithm>
+
+#include "harness.hpp"
+#include "link/handshake.hpp"
+#include "link/status_codec.hpp"
+#include "link/token.hpp"
+#include "manyworld/metrics.hpp"
+
+namespace manyworld::detail::fuzz {
+namespace {
+
+/// Longer text may be cut short when it is encoded again.
+constexpr std::size_t unclipped_bytes = 500;
+
+Buffer encoded(const Note& note) {
+  ByteWriter out;
+  encode_note(out, note);
+  return copy_of(out.bytes());
+}
+
+Seal seal_of(Seal::Side side, std::string_view listener_nonce = "listener") {
+  static const Token token = *Token::find("the token", "");
+  return {token, side, "dialer", listener_nonce};
+}
+
+/// The seeds' signatures are from another connection, so none is good here.
+void check_seal(const Sealed& sealed) {
+  require(!seal_of(Seal::Side::listener).verify(sealed.content, sealed.signature),
+          "a seal is not forged or replayed");
+  const std::string signature = seal_of(Seal::Side::dialer).sign(sealed.content);
+  require(seal_of(Seal::Side::listener).verify(sealed.content, signature), "a true seal holds");
+  require(!seal_of(Seal::Side::dialer).verify(sealed.content, signature), "no seal is reflected");
+}
+
+void check_note(const Note& note, ConstBytes bytes) {
+  const Buffer once = encoded(note);
+  const std::optional<Note> whole = decode_note(bytes);
+  require(whole && encoded(*whole) == once, "a note is the same however it is split");
+  const std::optional<Note> again = decode_note(once);
+  require(again && again->index() == note.index(), "a note's own encoding is accepted");
+  require(bytes.size() > unclipped_bytes || encoded(*again) == once, "a note round-trips");
+  std::visit(
+      [](const auto& each) {
+        if constexpr (requires { each.text; }) require(harmless(each.text), "text is harmless");
+        if constexpr (requires { each.shm; }) require(harmless(each.shm.reason), "so are reasons");
+      },
+      note);
+  if (const auto* sealed = std::get_if<Sealed>(&note)) {
+    check_seal(*sealed);
+    const ConstBytes content = bytes_of(sealed->content);
+    if (const std::optional<Note> inner = decode_note(content)) check_note(*inner, content);
+  }
+}
+
+void check_stream(ConstBytes stream, std::size_t step) {
+  NoteReader reader;
+  std::size_t note_start = 0;
+  for (std::size_t at = 0; at < stream.size() && !reader.malformed();) {
+    const Bytes space = reader.space();
+    require(!space.empty() && space.size() <= NoteReader::max_note_bytes, "a note is bounded");
+    const std::size_t count = std::min({space.size(), step, stream.size() - at});
+    std::copy_n(stream.subspan(at).begin(), count, space.begin());
+    at += count;
+    const std::optional<Note> note = [&] {
+      const AllocationBound bound(32 * NoteReader::max_note_bytes);
+      return reader.advance(count);
+    }();
+    if (!note) continue;
+    require(!reader.malformed(), "nothing comes of a malformed stream");
+    check_note(*note, stream.subspan(note_start, at - note_start));
+    note_start = at;
+  }
+}
+
+void check_status(std::string_view bytes) {
+  const std::optional<ManagerStatus> status = [&] {
+    const AllocationBound bound(8192 + 128 * bytes.size());
+    return decode_status(bytes);
+  }();
+  if (!status) return;
+  const std::string once = encode_status(*status);
+  const std::optional<ManagerStatus> again = decode_status(once);
+  require(again && encode_status(*again) == once, "a status round-trips");
+  for (const WorldStatus& world : status->worlds) {
+    require(harmless(world.reason) && harmless(world.address), "a world's text is harmless");
+    for (const PeerStatus& peer : world.peers) require(harmless(peer.reason), "and a peer's");
+  }
+  if (status->worlds.size() > 2) return;  // More only take longer.
+  const std::string page = to_prometheus(*status);
+  for (std::string_view rest = page; !rest.empty(); rest.remove_prefix(rest.find('\n') + 1)) {
+    require(rest.starts_with("manyworld_") || rest.starts_with("# HELP manyworld_") ||
+                rest.starts_with("# TYPE manyworld_"),
+            "no name adds a line to the metrics");
+  }
+}
+
+Buffer seed(std::uint8_t first, ConstBytes rest) {
+  Buffer bytes = copy_of(rest);
+  bytes.insert(bytes.begin(), std::byte{first});
+  return bytes;
+}
+
+}  // namespace
+
+std::vector<Buffer> seeds() {
+  const Hello hello{.world = "w", .size = 2, .rank = 1, .address = "[::1]:1", .profile = "p"};
+  const std::string content(text_of(encoded(hello)));
+  const Sealed sealed{content, seal_of(Seal::Side::dialer, "another").sign(content)};
+  std::vector<Buffer> all;
+  for (const Note& note : std::initializer_list<Note>{
+           hello, sealed, Refusal{RefusalCode::evicted, "why"}, Welcome{.shm = {false, "why"}},
+           Confirm{}, Admit{}, Challenge{"nonce"}, Proof{}, StatusPart{true, "part"},
+           Knock{1, "nonce"}, StatusQuery{}}) {
+    all.push_back(seed(255, encoded(note)));
+  }
+  PeerStatus peer{.rank = 1, .reason = "away", .gpu_route = Route::nccl};
+  peer.counters.bytes[Route::tcp] = {1, 300};
+  const WorldStatus world{.name = "w\n", .closed = Error{}, .epoch = Epoch{1, 2}, .peers = {peer}};
+  all.push_back(seed(0, bytes_of(encode_status({{world}, {"127.0.0.1:1"}}))));
+  return all;
+}
+
+void test_one(ConstBytes input) {
+  if (input.empty()) return;
+  const auto step = static_cast<std::size_t>(input.front());
+  if (step == 0) return check_status(text_of(input.subspan(1)));
+  check_stream(input.subspan(1), step);
+}
+
+}  // namespace manyworld::detail::fuzz
