@@ -28,7 +28,7 @@ int show_status(const StatusOptions& options) {
   if (options.format == StatusOptions::Format::json) {
     std::cout << status_json(*status) << '\n';
   } else if (options.format == StatusOptions::Format::prometheus) {
-    return complain("this library cannot render metrics", EXIT_FAILURE);
+    std::cout << to_prometheus(*status);
   } else {
     for (const std::string& line : status_table(*status)) std::cout << line << '\n';
   }
