@@ -9,6 +9,7 @@ option(MANYWORLD_BUILD_COMMAND "Build the manyworld command" ${PROJECT_IS_TOP_LE
 option(MANYWORLD_BUILD_PYTHON "Build the Python extension" OFF)
 option(MANYWORLD_WITH_GLOO "Build the Gloo module if Gloo is found" ON)
 option(MANYWORLD_WITH_CUDA "Build GPU support if the CUDA toolkit and nccl.h are found" ON)
+option(MANYWORLD_UNITY "Compile each target's sources together" ON)
 option(MANYWORLD_WERROR "Treat warnings as errors" OFF)
 set(MANYWORLD_SANITIZE "" CACHE STRING "The value of -fsanitize=, such as address,undefined or thread")
 
@@ -18,7 +19,13 @@ endif()
 
 include(GNUInstallDirs)
 include(cmake/Settings.cmake)
+# Most of a source's time goes to the same few headers, so compiling sources together is several times
+# faster. It means that file-local names must differ within a target.
+set(CMAKE_UNITY_BUILD ${MANYWORLD_UNITY})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 14)
 include(cmake/Library.cmake)
+set(CMAKE_UNITY_BUILD OFF)
+set_source_files_properties(worlds/departure.cpp worlds/outbound.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 include(cmake/Install.cmake)
 
 add_subdirectory(serving)

@@ -46,6 +46,8 @@ void Collectives::step(Op& op) {
     if (gate_.state() == State::open) step_in_epoch(op);
   } catch (const Exception& error) {
     fail_here(op, error.error());
+  } catch (const std::exception& error) {
+    fail_here(op, {.code = Errc::resource_exhausted, .cause = printable(error.what())});
   }
   if (gate_.state() == State::broken && !op.ended()) fail(op);
   send_notes();

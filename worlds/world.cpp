@@ -14,7 +14,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration release_grace = 500ms;
-constexpr int max_queued_events = 4096;
+constexpr int max_events_behind = 4096;
 constexpr std::string_view not_joined = "it has not joined yet";
 
 std::string reason_not_ready(const std::vector<PeerStatus>& peers) {
@@ -164,7 +164,7 @@ void WorldImpl::on_doomed(Error error) {
 void WorldImpl::emit(EventKind kind, Peer peer, std::optional<Error> error) {
   record_event(services_, *context_, incarnation_, kind, peer, error);
   if (!services_.on_event) return;
-  if (*queued_events_ >= max_queued_events && kind != EventKind::closed) {
+  if (*queued_events_ >= max_events_behind && kind != EventKind::closed) {
     return context_->write_log(LogLevel::warning, "a ", to_string(kind),
                                " event was dropped, because on_event is far behind");
   }
