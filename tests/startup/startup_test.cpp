@@ -1,4 +1,5 @@
 // Start-up: what the variables and init methods mean, how hosts are found, and real launchers.
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -251,6 +252,33 @@ TEST_F(Startup, AMemberWhoseLookupFailsDialsTheLastAddressThatItKnew) {
   process.join(options, 0);
   await_peer(member, 0, old);
 }
+
+#if defined(MANYWORLD_TEST_GLOO)
+int ipv4_sockets() {
+  int count = 0;
+  for (int fd = 0; fd < 1024; ++fd) {
+    sockaddr_storage address{};
+    socklen_t size = sizeof address;
+    getpeername(fd, reinterpret_cast<sockaddr*>(&address), &size);
+    count += address.ss_family == AF_INET ? 1 : 0;
+  }
+  return count;
+}
+
+TEST_F(Startup, GlooUsesTheNamedInterfaceAndNotTheHostsAddress) {
+  if (!has_ipv6()) GTEST_SKIP() << "this machine has no ::1";
+  for (const std::string name : {"", "lo"}) {
+    set({{"GLOO_SOCKET_IFNAME", name}});
+    WorldOptions options = options_from_env("tcp://" + reserve_port().address("[::1]"), 0, 2);
+    options.backend = Backend::gloo;
+    options.timeout = long_timeout;
+    const int before = ipv4_sockets();
+    const auto [host, member] = form_pair(options);
+    talk(host, member);
+    EXPECT_EQ(ipv4_sockets() - before, name.empty() ? 0 : 2);
+  }
+}
+#endif
 
 /// Runs the commands at the same time, and returns what they printed. All must succeed.
 std::string run(const std::vector<Words>& commands, const Variables& variables) {
