@@ -3,7 +3,7 @@
 import ctypes as c
 import sys
 import threading
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
@@ -42,7 +42,8 @@ def to_dlpack(_):
     return capsule
 
 
-sys.modules["torch"] = SimpleNamespace(
+torch = sys.modules["torch"] = ModuleType("torch")
+vars(torch).update(
     Tensor=GpuTensor,
     strided="strided",
     utils=SimpleNamespace(dlpack=SimpleNamespace(to_dlpack=to_dlpack)),

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import weakref
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -81,13 +82,13 @@ def test_callbacks_outlive_the_work_and_each_other(pair, caplog):
     a, b = pair
     results = queue.Queue()
     work = b.recv(0)
-    work.add_done_callback(lambda _: 1 / 0)
+    work.add_done_callback(partial(divmod, 1))
     work.add_done_callback(lambda ended: results.put(ended.wait().tag))
     alive = weakref.ref(work)
     del work
     a.send(ONE, 1)
     assert results.get(timeout=PATIENCE) == 0
-    assert "ZeroDivisionError" in caplog.text
+    assert "TypeError" in caplog.text
     eventually(lambda: alive() is None)
 
 
