@@ -14,6 +14,7 @@
 #include "manyworld/metrics.hpp"
 #include "manyworld/options.hpp"
 #include "manyworld/peer.hpp"
+#include "manyworld/promise.hpp"
 #include "manyworld/result.hpp"
 #include "manyworld/startup.hpp"
 #include "manyworld/status.hpp"

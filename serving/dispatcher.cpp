@@ -1,0 +1,323 @@
+// The rules for routing, retrying, isolating, draining and evicting.
+#include "dispatcher.hpp"
+
+#include <algorithm>
+#include <tuple>
+
+namespace manyworld::serving {
+namespace {
+
+using Kind = Dispatcher::Action::Kind;
+
+constexpr std::uint64_t bit(std::size_t stage) { return std::uint64_t{1} << stage; }
+
+}  // namespace
+
+bool Dispatcher::Attempt::is_open(std::size_t stage) const noexcept {
+  return stage < route.size() && (open & bit(stage)) != 0;
+}
+
+bool Dispatcher::Attempt::depends_on(Id replica, std::size_t stage) const noexcept {
+  return request != 0 && route[stage] == replica && (is_open(stage) || is_open(stage + 1));
+}
+
+void Dispatcher::submit(Id request, TimePoint deadline, bool retry) {
+  if (!has_room()) {
+    return fail(request, {.code = Errc::queue_full,
+                          .cause = "max_queued (" + std::to_string(settings_.max_queued) +
+                                   ") requests wait for a replica already; use wait_for_room"});
+  }
+  requests_[request] = {deadline, retry};
+  queue_.insert(request);
+  if (deadline != never) deadlines_.emplace(deadline, request);
+  alarm_ = std::min(alarm_, deadline);
+}
+
+void Dispatcher::cancel(Id request) {
+  const auto found = requests_.find(request);
+  if (found == requests_.end()) return;
+  if (const Id attempt = found->second.attempt) abandon(attempt, attempts_.at(attempt));
+  forget_request(request);
+}
+
+bool Dispatcher::on_ready(Id replica, std::size_t stage) {
+  if (replica == 0 || stage >= stages_.size() || replicas_.contains(replica)) return false;
+  replicas_[replica].stage = stage;
+  stages_[stage].insert(replica);
+  for (const auto& [id, other] : replicas_) {
+    if (other.stage + 1 == stage) actions_.push_back({Kind::link, id, replica});
+    if (other.stage == stage + 1) actions_.push_back({Kind::link, replica, id});
+  }
+  return true;
+}
+
+void Dispatcher::on_draining(Id replica) {
+  if (!replicas_.contains(replica)) return;
+  replicas_.at(replica).draining = true;
+  draining_.insert(replica);
+}
+
+void Dispatcher::on_lost(Id replica, const Error& cause) {
+  if (!replicas_.contains(replica)) return;
+  ++replicas_lost_;
+  const std::size_t stage = replicas_.at(replica).stage;
+  // All are judged before any hop closes, so that the last is not taken for having been alone.
+  for (auto& [id, attempt] : attempts_) {
+    if (attempt.depends_on(replica, stage)) recover(id, attempt, stage, cause);
+  }
+  for (auto& [id, attempt] : attempts_) {
+    if (attempt.route[stage] == replica) close_hop(attempt, stage);
+  }
+  std::erase_if(attempts_, [](const auto& each) { return each.second.open == 0; });
+  forget_replica(replica);
+}
+
+void Dispatcher::on_linked(Id from, Id to) {
+  if (!replicas_.contains(from) || !replicas_.contains(to)) return;
+  Replica& sender = replicas_.at(from);
+  if (sender.stage + 1 == replicas_.at(to).stage) sender.links.insert(to);
+}
+
+void Dispatcher::on_unlinked(Id from, Id to, const Error& cause) {
+  if (!replicas_.contains(from) || replicas_.at(from).links.erase(to) == 0) return;
+  // This is often the first news of the receiver's death, so it counts as that would.
+  const std::size_t stage = replicas_.at(to).stage;
+  for (auto& [id, attempt] : attempts_) {
+    const bool crosses = attempt.route[stage - 1] == from && attempt.route[stage] == to;
+    if (crosses && attempt.request != 0 && attempt.is_open(stage)) recover(id, attempt, stage, cause);
+  }
+}
+
+Id Dispatcher::on_report(Id replica, Id attempt, Outcome outcome) {
+  const auto found = attempts_.find(attempt);
+  if (found == attempts_.end() || !replicas_.contains(replica)) return 0;
+  Attempt& reported = found->second;
+  Replica& reporter = replicas_.at(replica);
+  if (reported.route[reporter.stage] != replica || !reported.is_open(reporter.stage)) return 0;
+
+  // What a replica has run has left the earlier stages, whose own reports may be slower.
+  const std::size_t first = outcome == Outcome::dropped ? reporter.stage : 0;
+  for (std::size_t stage = first; stage <= reporter.stage; ++stage) {
+    if (outcome != Outcome::dropped && reported.is_open(stage)) {
+      ++replicas_.at(reported.route[stage]).served;
+    }
+    close_hop(reported, stage);
+  }
+  Id answered = 0;
+  if (outcome == Outcome::answered) {
+    answered = abandon(attempt, reported);
+    forget_request(answered);
+  } else if (reported.request != 0 && (outcome == Outcome::dropped || reported.open == 0)) {
+    // Only a faulty replica says this of an attempt that is still wanted.
+    fail(abandon(attempt, reported),
+         {.code = Errc::internal, .cause = "a replica gave the request up without an answer"});
+  }
+  if (reported.open == 0) attempts_.erase(found);
+  return answered;
+}
+
+void Dispatcher::settle(TimePoint now, std::vector<Action>& actions) {
+  const auto restart_clocks = [&] {
+    for (const Id id : progressed_) {
+      if (const auto found = replicas_.find(id); found != replicas_.end()) {
+        found->second.progressed_at = now;
+      }
+      alarm_ = std::min(alarm_, after(now, settings_.handler_timeout));
+    }
+    progressed_.clear();
+  };
+  restart_clocks();
+  if (now >= alarm_) expire(now);
+  dismiss_drained();
+  start_queued();
+  restart_clocks();
+  actions.clear();
+  actions.swap(actions_);
+}
+
+template <class Usable>
+std::vector<Id> Dispatcher::find_route(const Usable& usable) const {
+  std::vector<Id> route;
+  std::set<Id> dead_ends;
+  while (route.size() < stages_.size()) {
+    const std::set<Id>& choices = route.empty() ? stages_[0] : replicas_.at(route.back()).links;
+    Id best = 0;
+    std::pair<std::size_t, Id> least;
+    for (const Id id : choices) {
+      const Replica& replica = replicas_.at(id);
+      if (replica.draining || !usable(replica) || dead_ends.contains(id)) continue;
+      // Among equals, the one that has waited longest.
+      const std::pair rank{replica.load, replica.last_attempt};
+      if (best == 0 || rank < least) std::tie(best, least) = std::pair{id, rank};
+    }
+    if (best != 0) {
+      route.push_back(best);
+    } else if (route.empty()) {
+      break;
+    } else {
+      dead_ends.insert(route.back());
+      route.pop_back();
+    }
+  }
+  return route;
+}
+
+// Nothing overtakes a suspect that waits. So the first replica to run dry is the suspect's.
+void Dispatcher::start_queued() {
+  while (!queue_.empty()) {
+    const Id request = *queue_.begin();
+    Request& next = requests_.at(request);
+    std::vector<Id> route = find_route([&](const Replica& replica) {
+      if ((next.suspect & bit(replica.stage)) != 0) return replica.load == 0;
+      return !replica.reserved && replica.holding < settings_.max_in_flight;
+    });
+    if (route.empty()) return;
+
+    queue_.erase(queue_.begin());
+    next.attempt = ++last_attempt_;
+    Attempt& attempt = attempts_[next.attempt] = {request, route};
+    for (const Id id : route) {
+      Replica& replica = replicas_.at(id);
+      attempt.open |= bit(replica.stage);
+      ++replica.load;
+      replica.reserved = (next.suspect & bit(replica.stage)) != 0;
+      replica.last_attempt = next.attempt;
+    }
+    const Id first = route.front();
+    if (replicas_.at(first).holding++ == 0) progressed_.push_back(first);
+    actions_.push_back({Kind::run, first, next.attempt, request, std::move(route)});
+  }
+}
+
+void Dispatcher::close_hop(Attempt& attempt, std::size_t stage) {
+  if (!attempt.is_open(stage)) return;
+  attempt.open &= ~bit(stage);
+  Replica& replica = replicas_.at(attempt.route[stage]);
+  --replica.load;
+  replica.reserved = false;
+  if (stage == 0 || !attempt.is_open(stage - 1)) --replica.holding;
+  progressed_.push_back(attempt.route[stage]);
+  if (!attempt.is_open(stage + 1)) return;
+  const Id next = attempt.route[stage + 1];
+  if (replicas_.at(next).holding++ == 0) progressed_.push_back(next);
+}
+
+Id Dispatcher::abandon(Id id, Attempt& attempt) {
+  if (attempt.request == 0) return 0;
+  for (std::size_t stage = 0; stage < attempt.route.size(); ++stage) {
+    if (attempt.is_open(stage)) actions_.push_back({Kind::drop, attempt.route[stage], id});
+  }
+  return std::exchange(attempt.request, 0);
+}
+
+void Dispatcher::recover(Id id, Attempt& attempt, std::size_t stage, const Error& cause) {
+  const Id wanted = abandon(id, attempt);
+  Request& request = requests_.at(wanted);
+  request.attempt = 0;
+  const auto give_up = [&](Errc code, const std::string& why) {
+    Error error = cause;
+    error.code = code;
+    error.cause = why + cause.cause;
+    fail(wanted, std::move(error));
+  };
+  if (!request.retry) return give_up(Errc::peer_lost, "the request was not to be retried: ");
+
+  // Also if it is not known to have got there, since that news can be slower than the death.
+  if (attempt.is_open(stage)) {
+    request.suspect |= bit(stage);
+    const bool alone = replicas_.at(attempt.route[stage]).load == 1;
+    if (++request.losses >= settings_.max_attempts && alone) {
+      return give_up(Errc::too_many_attempts,
+                     "the request met " + std::to_string(request.losses) +
+                         " losses and may be their cause; the last, at stage " +
+                         std::to_string(stage) + ": ");
+    }
+  }
+  ++retries_;
+  queue_.insert(wanted);
+}
+
+void Dispatcher::fail(Id request, Error error) {
+  forget_request(request);
+  actions_.push_back({.kind = Kind::fail, .request = request, .error = std::move(error)});
+}
+
+void Dispatcher::forget_request(Id request) {
+  const auto entry = requests_.extract(request);
+  if (entry.empty()) return;
+  queue_.erase(request);
+  deadlines_.erase({entry.mapped().deadline, request});
+}
+
+void Dispatcher::forget_replica(Id id) {
+  const std::size_t stage = replicas_.extract(id).mapped().stage;
+  stages_[stage].erase(id);
+  draining_.erase(id);
+  std::erase_if(actions_, [&](const Action& action) {
+    return action.replica == id || (action.kind == Kind::link && action.id == id);
+  });
+  if (stage == 0) return;
+  for (const Id sender : stages_[stage - 1]) {
+    replicas_.at(sender).links.erase(id);
+    actions_.push_back({Kind::unlink, sender, id});
+  }
+}
+
+void Dispatcher::expire(TimePoint now) {
+  while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
+    const Id request = deadlines_.begin()->second;
+    std::string state = queue_.contains(request) ? obstacle() : "a replica still had it";
+    if (state.empty()) state = "it was queued, with all replicas busy";
+    cancel(request);
+    fail(request, {.code = Errc::timeout, .cause = "the request timed out: " + state});
+  }
+  alarm_ = deadlines_.empty() ? never : deadlines_.begin()->first;
+
+  // Last stage first: a stuck replica also holds up those that send to it, and they are innocent.
+  for (std::size_t stage = stages_.size(); stage-- > 0;) {
+    for (const Id id : std::set(stages_[stage])) {
+      const Replica& replica = replicas_.at(id);
+      if (replica.holding == 0) continue;
+      const TimePoint due = after(replica.progressed_at, settings_.handler_timeout);
+      if (due > now) {
+        alarm_ = std::min(alarm_, due);
+        continue;
+      }
+      for (const auto& [number, attempt] : attempts_) {
+        if (stage == 0 || attempt.route[stage] != id || !attempt.is_open(stage - 1)) continue;
+        replicas_.at(attempt.route[stage - 1]).progressed_at = now;
+      }
+      const auto limit = std::chrono::round<std::chrono::milliseconds>(settings_.handler_timeout);
+      const Error cause{.code = Errc::peer_lost,
+                        .cause = "a replica finished no request within handler_timeout (" +
+                                 std::to_string(limit.count()) + " ms)"};
+      on_lost(id, cause);
+      actions_.push_back({.kind = Kind::evict, .replica = id, .error = cause});
+    }
+  }
+}
+
+void Dispatcher::dismiss_drained() {
+  for (const Id id : std::set(draining_)) {
+    const Replica& replica = replicas_.at(id);
+    const auto needs_it = [&](const auto& each) {
+      return each.second.depends_on(id, replica.stage);
+    };
+    if (replica.load != 0 || std::ranges::any_of(attempts_, needs_it)) continue;
+    forget_replica(id);
+    actions_.push_back({Kind::dismiss, id});
+  }
+}
+
+std::string Dispatcher::obstacle() const {
+  if (!find_route([](const Replica&) { return true; }).empty()) return {};
+  for (std::size_t stage = 0; stage < stages_.size(); ++stage) {
+    if (std::ranges::all_of(stages_[stage], [&](Id id) { return draining_.contains(id); })) {
+      return stages_.size() == 1 ? "there is no replica"
+                                 : "stage " + std::to_string(stage) + " has no replica";
+    }
+  }
+  return "the replicas of some stage cannot reach those of the next; see advertise_address";
+}
+
+}  // namespace manyworld::serving

@@ -1,0 +1,199 @@
+// The leader's side of the protocol: notes go into the Dispatcher, and its actions come out.
+#include "leader.hpp"
+
+#include <algorithm>
+
+#include "note.hpp"
+
+namespace manyworld::serving {
+namespace {
+
+using namespace std::chrono_literals;
+using Outcome = Dispatcher::Outcome;
+
+Dispatcher::Settings checked(const PoolOptions& options) {
+  const auto require = [](bool condition, const char* rule) {
+    if (!condition) throw Exception({.code = Errc::invalid_argument, .cause = rule});
+  };
+  require(options.stages >= 1 && options.stages <= 64, "stages must be from 1 to 64");
+  require(options.max_in_flight >= 1 && options.max_in_flight <= 1024,
+          "max_in_flight must be from 1 to 1024");
+  require(options.max_queued >= 1, "max_queued must be at least 1");
+  require(options.max_attempts >= 1, "max_attempts must be at least 1");
+  require(options.handler_timeout >= 1ms, "handler_timeout must be at least 1 ms");
+  return {static_cast<std::size_t>(options.stages), options.max_in_flight, options.max_queued,
+          options.max_attempts, options.handler_timeout};
+}
+
+ManagerOptions welcoming(ManagerOptions options, std::uint64_t stages) {
+  options.on_event = [stages, users = std::move(options.on_event)](const Event& event) {
+    if (event.kind == EventKind::peer_joined && event.world.name().starts_with(replica_prefix)) {
+      const std::string seen_at = event.world.status().peers.at(0).address;
+      send(event.peer, {.kind = Note::Kind::welcome, .number = stages}, seen_at).detach();
+    }
+    if (users) users(event);
+  };
+  return options;
+}
+
+/// What a replica says went wrong. Its text may end up in a log or on a terminal.
+Error error_from(const Message& message, Errc code) {
+  std::string cause = message.metadata.substr(0, 4096);
+  std::ranges::replace_if(
+      cause, [](unsigned char c) { return c < ' ' || c == 0x7f; }, ' ');
+  return {code, message.from.world_name(), message.from.rank(), std::move(cause), message.from};
+}
+
+}  // namespace
+
+Leader::Leader(PoolOptions options)
+    : dispatcher_(checked(options)),
+      manager_(welcoming(std::move(options.manager), options.stages)),
+      inbox_(manager_.make_inbox()) {
+  options.world.inbox = inbox_;
+  options.world.lookup = {};
+  acceptor_ = manager_.accept({.pattern = std::string(replica_prefix) + "*",
+                               .size = 2,
+                               .address = options.address,
+                               .world = std::move(options.world)});
+}
+
+void Leader::receive(const Error& error) {
+  if (error.code == Errc::closed && error.world.empty()) {
+    // Somebody has closed `manager()`.
+    end_all();
+  }
+  const auto found = ids_.find(error.peer);
+  if (found == ids_.end()) return;
+  dispatcher_.on_lost(found->second, error);
+  forget(found->second);
+}
+
+void Leader::receive(Message& message) {
+  const auto refuse = [&](const char* why) { static_cast<void>(message.from.evict(why)); };
+  const std::optional<Note> note = take_note(message);
+  if (!note) return refuse("it is not a replica of this version");
+  const auto found = ids_.find(message.from);
+  if (found == ids_.end()) {
+    if (note->kind != Note::Kind::ready) return;
+    if (!dispatcher_.on_ready(note->id, note->number)) return refuse("its id or stage is wrong");
+    ids_[message.from] = note->id;
+    members_[note->id] = {message.from, std::move(message.metadata)};
+    return;
+  }
+
+  const Id from = found->second;
+  const auto report = [&](Outcome what) { return dispatcher_.on_report(from, note->id, what); };
+  switch (note->kind) {
+    case Note::Kind::result:
+      message.tag = note->number;
+      // A late duplicate stays with the caller, who drops it outside the lock.
+      if (const Id request = report(Outcome::answered)) end(request, std::move(message));
+      return;
+    case Note::Kind::failed:
+      return end(report(Outcome::answered), error_from(message, static_cast<Errc>(note->number)));
+    case Note::Kind::passed:
+      return static_cast<void>(report(Outcome::passed));
+    case Note::Kind::dropped:
+      return static_cast<void>(report(Outcome::dropped));
+    case Note::Kind::linked:
+      return dispatcher_.on_linked(from, note->id);
+    case Note::Kind::unlinked:
+      return dispatcher_.on_unlinked(from, note->id, error_from(message, Errc::peer_lost));
+    case Note::Kind::draining:
+      return dispatcher_.on_draining(from);
+    default:
+      return refuse("it sent what only a leader may");
+  }
+}
+
+void Leader::settle(Lock& lock) {
+  const TimePoint now = Clock::now();
+  for (bool again = !closed_; again;) {
+    dispatcher_.settle(now, actions_);
+    again = false;
+    for (const Action& action : actions_) again = !perform(action) || again;
+  }
+  watches_.remove_if([&](const Watch& watch) { return review(watch, now); });
+  if (blocked_until_ && alarm() < *blocked_until_) next_.cancel();
+
+  // Outside the lock, since a tensor's deleter may block.
+  const std::vector<Request> ended = std::exchange(ended_, {});
+  lock.unlock();
+  for (const Request& request : ended) {
+    for (const Work<void>& sent : request.sends) sent.cancel();
+  }
+}
+
+bool Leader::perform(const Action& action) {
+  const auto tell = [&](Note::Kind kind, std::string text = {}) {
+    send(members_.at(action.replica).peer, {kind, action.id}, std::move(text)).detach();
+  };
+  switch (action.kind) {
+    case Action::Kind::run:
+      return run(action);
+    case Action::Kind::drop:
+      tell(Note::Kind::drop);
+      break;
+    case Action::Kind::link:
+      tell(Note::Kind::link, members_.at(action.id).door);
+      break;
+    case Action::Kind::unlink:
+      tell(Note::Kind::unlink);
+      break;
+    case Action::Kind::dismiss:
+      tell(Note::Kind::dismiss);
+      forget(action.replica);
+      break;
+    case Action::Kind::evict:
+      static_cast<void>(members_.at(action.replica).peer.evict(action.error.cause));
+      forget(action.replica);
+      break;
+    case Action::Kind::fail:
+      end(action.request, action.error);
+      break;
+  }
+  return true;
+}
+
+bool Leader::run(const Action& action) {
+  Request& request = requests_.at(action.request);
+  const Message& message = request.message;
+  Work<void> sent = send(members_.at(action.replica).peer,
+                         {Note::Kind::run, action.id, message.tag, action.route},
+                         message.metadata, message.tensors, request.stream);
+  if (sent.done()) return on_sent(action.replica, action.id, sent.wait());
+  sent.on_done(weakly([replica = action.replica, attempt = action.id,
+                       held = request.answer](Leader& self, const Result<void>& result) {
+    if (result) return;
+    Lock lock(self.mutex_);
+    self.on_sent(replica, attempt, result);
+    self.settle(lock);
+  }));
+  request.sends.push_back(std::move(sent));
+  return true;
+}
+
+bool Leader::on_sent(Id replica, Id attempt, const Result<void>& result) {
+  // A loss comes through the inbox.
+  if (result || is_loss(result.error()) || result.error().code == Errc::cancelled) return true;
+  end(dispatcher_.on_report(replica, attempt, Outcome::answered), result.error());
+  return false;
+}
+
+void Leader::end(Id id, Result<Message> result) {
+  auto entry = requests_.extract(id);
+  if (entry.empty()) return;
+  entry.mapped().answer->result = std::move(result);
+  if (entry.mapped().attended) --attended_;
+  if (id == reading_for_ && blocked_until_) next_.cancel();
+  ended_.push_back(std::move(entry.mapped()));
+}
+
+void Leader::end_all() {
+  closed_ = true;
+  while (!requests_.empty()) end(requests_.begin()->first, closed_error());
+  wake_pump_.notify_one();
+}
+
+}  // namespace manyworld::serving

@@ -1,0 +1,57 @@
+// Note: what the leader and the replicas tell each other. It rides behind a message's metadata.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common.hpp"
+#include "manyworld/message.hpp"
+#include "manyworld/work.hpp"
+
+namespace manyworld::serving {
+
+/// The name of each world between the leader and a replica starts with this.
+inline constexpr std::string_view replica_prefix = "replica/";
+
+struct Note {
+  /// "Text" is the metadata that is left in front of the note.
+  enum class Kind : std::uint64_t {
+    // To a replica.
+    welcome,  ///< A session has begun. `number` stages; the text is where the replica is seen.
+    run,      ///< Run attempt `id`, and pass it on along `route`. `number` is the user's tag.
+    drop,     ///< Do not run attempt `id`.
+    link,     ///< Connect to replica `id` of the next stage, at the address in the text.
+    unlink,   ///< Replica `id` is gone.
+    dismiss,  ///< Nothing depends on this draining replica any more.
+    // To the leader.
+    ready,     ///< This is replica `id` of stage `number`, which listens at the address in the text.
+    linked,    ///< There is a session with replica `id`.
+    unlinked,  ///< That session has ended, for the reason in the text.
+    draining,
+    // To the leader, as a replica's last word on attempt `id`.
+    passed,       ///< It has been sent to the next stage.
+    result,       ///< `number` is the user's tag.
+    failed,       ///< `number` is the Errc, and the text the cause.
+    dropped,  ///< It was called off, or the link that it needed has been reported as `unlinked`.
+  };
+
+  Kind kind = Kind::welcome;
+  Id id = 0;
+  std::uint64_t number = 0;
+  /// A replica for each stage.
+  std::vector<Id> route{};
+};
+
+/// Notes all have one tag, so that they keep their order.
+Work<void> send(const Peer& to, const Note& note, std::string text = {},
+                const TensorList& tensors = {}, Stream stream = {});
+
+/// Takes the note off the metadata. Empty if the sender does not speak this version.
+std::optional<Note> take_note(Message& message);
+
+/// Whether a send failed because of its session, and not because of its message.
+bool is_loss(const Error& error);
+
+}  // namespace manyworld::serving

@@ -1,0 +1,32 @@
+# Pools and pipelines: the dispatcher alone, replicas on threads, and replicas as processes.
+
+manyworld_add_test(NAME manyworld_serving_test
+  SOURCES dispatcher_test.cpp pool_test.cpp
+  LIBRARIES manyworld_test_support manyworld::serving)
+target_include_directories(manyworld_serving_test PRIVATE ${PROJECT_SOURCE_DIR}/serving)
+
+find_package(CLI11 REQUIRED)
+add_executable(manyworld_serving_chaos chaos_main.cpp)
+target_link_libraries(manyworld_serving_chaos PRIVATE
+  manyworld::serving manyworld_gpu_tools manyworld_process CLI11::CLI11)
+target_compile_options(manyworld_serving_chaos PRIVATE -O0)
+
+function(add_serving_run name)
+  add_test(NAME ${name} COMMAND manyworld_serving_chaos ${ARGN})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+endfunction()
+
+add_serving_run(ServingChaos.KillsAndFreezes --requests 3000 --kills 10 --freezes 2)
+add_serving_run(ServingChaos.OverTcp --requests 1500 --kills 6 --freezes 0 --backend tcp)
+add_serving_run(ServingChaos.RollingReplacement --requests 3000 --roll)
+
+if(MANYWORLD_HAS_CUDA)
+  set(on_gpu --requests 300 --kills 4 --freezes 1 --gpu)
+  add_dependencies(manyworld_serving_chaos manyworld_double_nccl)
+  add_serving_run(ServingChaos.OnTheGpuDouble ${on_gpu})
+  set_tests_properties(ServingChaos.OnTheGpuDouble PROPERTIES
+    ENVIRONMENT LD_LIBRARY_PATH=$<TARGET_FILE_DIR:manyworld_double_cuda>)
+  add_serving_run(RealGpu.Serving ${on_gpu})
+  set_tests_properties(RealGpu.Serving PROPERTIES
+    LABELS real-gpu SKIP_RETURN_CODE 77 RESOURCE_LOCK gpu)
+endif()
