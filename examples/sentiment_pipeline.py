@@ -309,7 +309,9 @@ def main() -> None:
         if options.join is None:
             lead(options)
         else:
-            serve_stage(load(options.model, options.threads)[0], options.stage, options.join, options)
+            serve_stage(
+                load(options.model, options.threads)[0], options.stage, options.join, options
+            )
     except (ProblemError, mw.Error) as error:
         sys.exit(f"{Path(sys.argv[0]).name}: {error}")
     except KeyboardInterrupt:

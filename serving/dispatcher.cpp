@@ -7,7 +7,7 @@
 namespace manyworld::serving {
 namespace {
 
-using Kind = Dispatcher::Action::Kind;
+using Do = Dispatcher::Action::Kind;
 
 constexpr std::uint64_t bit(std::size_t stage) { return std::uint64_t{1} << stage; }
 
@@ -45,8 +45,8 @@ bool Dispatcher::on_ready(Id replica, std::size_t stage) {
   replicas_[replica].stage = stage;
   stages_[stage].insert(replica);
   for (const auto& [id, other] : replicas_) {
-    if (other.stage + 1 == stage) actions_.push_back({Kind::link, id, replica});
-    if (other.stage == stage + 1) actions_.push_back({Kind::link, replica, id});
+    if (other.stage + 1 == stage) actions_.push_back({Do::link, id, replica});
+    if (other.stage == stage + 1) actions_.push_back({Do::link, replica, id});
   }
   return true;
 }
@@ -84,7 +84,8 @@ void Dispatcher::on_unlinked(Id from, Id to, const Error& cause) {
   const std::size_t stage = replicas_.at(to).stage;
   for (auto& [id, attempt] : attempts_) {
     const bool crosses = attempt.route[stage - 1] == from && attempt.route[stage] == to;
-    if (crosses && attempt.request != 0 && attempt.is_open(stage)) recover(id, attempt, stage, cause);
+    if (crosses && attempt.request != 0 && attempt.is_open(stage))
+      recover(id, attempt, stage, cause);
   }
 }
 
@@ -185,7 +186,7 @@ void Dispatcher::start_queued() {
     }
     const Id first = route.front();
     if (replicas_.at(first).holding++ == 0) progressed_.push_back(first);
-    actions_.push_back({Kind::run, first, next.attempt, request, std::move(route)});
+    actions_.push_back({Do::run, first, next.attempt, request, std::move(route)});
   }
 }
 
@@ -205,7 +206,7 @@ void Dispatcher::close_hop(Attempt& attempt, std::size_t stage) {
 Id Dispatcher::abandon(Id id, Attempt& attempt) {
   if (attempt.request == 0) return 0;
   for (std::size_t stage = 0; stage < attempt.route.size(); ++stage) {
-    if (attempt.is_open(stage)) actions_.push_back({Kind::drop, attempt.route[stage], id});
+    if (attempt.is_open(stage)) actions_.push_back({Do::drop, attempt.route[stage], id});
   }
   return std::exchange(attempt.request, 0);
 }
@@ -239,7 +240,7 @@ void Dispatcher::recover(Id id, Attempt& attempt, std::size_t stage, const Error
 
 void Dispatcher::fail(Id request, Error error) {
   forget_request(request);
-  actions_.push_back({.kind = Kind::fail, .request = request, .error = std::move(error)});
+  actions_.push_back({.kind = Do::fail, .request = request, .error = std::move(error)});
 }
 
 void Dispatcher::forget_request(Id request) {
@@ -254,12 +255,12 @@ void Dispatcher::forget_replica(Id id) {
   stages_[stage].erase(id);
   draining_.erase(id);
   std::erase_if(actions_, [&](const Action& action) {
-    return action.replica == id || (action.kind == Kind::link && action.id == id);
+    return action.replica == id || (action.kind == Do::link && action.id == id);
   });
   if (stage == 0) return;
   for (const Id sender : stages_[stage - 1]) {
     replicas_.at(sender).links.erase(id);
-    actions_.push_back({Kind::unlink, sender, id});
+    actions_.push_back({Do::unlink, sender, id});
   }
 }
 
@@ -292,7 +293,7 @@ void Dispatcher::expire(TimePoint now) {
                         .cause = "a replica finished no request within handler_timeout (" +
                                  std::to_string(limit.count()) + " ms)"};
       on_lost(id, cause);
-      actions_.push_back({.kind = Kind::evict, .replica = id, .error = cause});
+      actions_.push_back({.kind = Do::evict, .replica = id, .error = cause});
     }
   }
 }
@@ -305,7 +306,7 @@ void Dispatcher::dismiss_drained() {
     };
     if (replica.load != 0 || std::ranges::any_of(attempts_, needs_it)) continue;
     forget_replica(id);
-    actions_.push_back({Kind::dismiss, id});
+    actions_.push_back({Do::dismiss, id});
   }
 }
 

@@ -160,11 +160,11 @@ bool Leader::run(const Action& action) {
   Request& request = requests_.at(action.request);
   const Message& message = request.message;
   Work<void> sent = send(members_.at(action.replica).peer,
-                         {Note::Kind::run, action.id, message.tag, action.route},
-                         message.metadata, message.tensors, request.stream);
+                         {Note::Kind::run, action.id, message.tag, action.route}, message.metadata,
+                         message.tensors, request.stream);
   if (sent.done()) return on_sent(action.replica, action.id, sent.wait());
-  sent.on_done(weakly([replica = action.replica, attempt = action.id,
-                       held = request.answer](Leader& self, const Result<void>& result) {
+  sent.on_done(weakly([replica = action.replica, attempt = action.id, held = request.answer](
+                          Leader& self, const Result<void>& result) {
     if (result) return;
     Lock lock(self.mutex_);
     self.on_sent(replica, attempt, result);

@@ -29,15 +29,15 @@ class Leader : public std::enable_shared_from_this<Leader> {
   using Lock = std::unique_lock<std::mutex>;
   using Action = Dispatcher::Action;
 
-/// A request's result, which its Work gets when the last holder lets go. Unfinished sends are
-/// holders, so nothing reads the tensors of a request that has ended.
-struct Answer {
-  explicit Answer(PromiseOptions options) : promise(std::move(options)) {}
-  ~Answer() { promise.set(result ? std::move(*result) : closed_error()); }
+  /// A request's result, which its Work gets when the last holder lets go. Unfinished sends are
+  /// holders, so nothing reads the tensors of a request that has ended.
+  struct Answer {
+    explicit Answer(PromiseOptions options) : promise(std::move(options)) {}
+    ~Answer() { promise.set(result ? std::move(*result) : closed_error()); }
 
-  Promise<Message> promise;
-  std::optional<Result<Message>> result;
-};
+    Promise<Message> promise;
+    std::optional<Result<Message>> result;
+  };
 
   struct Request {
     std::shared_ptr<Answer> answer;

@@ -26,14 +26,14 @@ struct Note {
     unlink,   ///< Replica `id` is gone.
     dismiss,  ///< Nothing depends on this draining replica any more.
     // To the leader.
-    ready,     ///< This is replica `id` of stage `number`, which listens at the address in the text.
-    linked,    ///< There is a session with replica `id`.
+    ready,   ///< This is replica `id` of stage `number`, which listens at the address in the text.
+    linked,  ///< There is a session with replica `id`.
     unlinked,  ///< That session has ended, for the reason in the text.
     draining,
     // To the leader, as a replica's last word on attempt `id`.
-    passed,       ///< It has been sent to the next stage.
-    result,       ///< `number` is the user's tag.
-    failed,       ///< `number` is the Errc, and the text the cause.
+    passed,   ///< It has been sent to the next stage.
+    result,   ///< `number` is the user's tag.
+    failed,   ///< `number` is the Errc, and the text the cause.
     dropped,  ///< It was called off, or the link that it needed has been reported as `unlinked`.
   };
 

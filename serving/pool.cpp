@@ -58,7 +58,10 @@ PoolStatus Leader::status() {
   if (inherited()) return {};
   const Lock lock(mutex_);
   if (closed_) return {{}, 0, 0, dispatcher_.retries(), dispatcher_.replicas_lost()};
-  PoolStatus status{{}, dispatcher_.queued(), dispatcher_.in_flight(), dispatcher_.retries(),
+  PoolStatus status{{},
+                    dispatcher_.queued(),
+                    dispatcher_.in_flight(),
+                    dispatcher_.retries(),
                     dispatcher_.replicas_lost()};
   for (const auto& [id, replica] : dispatcher_.replicas()) {
     const Peer& peer = members_.at(id).peer;

@@ -38,7 +38,8 @@ std::string door_address(const std::string& advertised, const std::string& seen_
 
 void report_failure(const Peer& leader, Id attempt, Errc code, std::string cause) {
   cause.resize(std::min<std::size_t>(cause.size(), 4096));
-  send(leader, {Kind::failed, attempt, static_cast<std::uint64_t>(code)}, std::move(cause)).detach();
+  send(leader, {Kind::failed, attempt, static_cast<std::uint64_t>(code)}, std::move(cause))
+      .detach();
 }
 
 }  // namespace
@@ -141,7 +142,8 @@ class Server : public std::enable_shared_from_this<Server> {
     for (auto& [id, each] : links_) {
       if (each.peer != lost) continue;
       each.peer = {};
-      send(leader_, {Kind::unlinked, id}, "the link to the next stage ended: " + error.cause).detach();
+      send(leader_, {Kind::unlinked, id}, "the link to the next stage ended: " + error.cause)
+          .detach();
     }
   }
 

@@ -114,9 +114,9 @@ struct ReplicaOptions {
   /// Runs on a worker once the pool has evicted this replica. The handler may never return, so this
   /// is the place to end the process.
   std::function<void(const Error&)> on_evicted{};
-  /// For all its worlds. Their name, rank, size, address, lookup and inbox are ignored. `listen_address` and
-  /// `advertise_address` say where the previous stage dials this replica; by default that is a free
-  /// port at the address that the leader sees it at.
+  /// For all its worlds. Their name, rank, size, address, lookup and inbox are ignored.
+  /// `listen_address` and `advertise_address` say where the previous stage dials this replica; by
+  /// default that is a free port at the address that the leader sees it at.
   WorldOptions world{};
   ManagerOptions manager{};
 };

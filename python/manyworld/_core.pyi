@@ -289,6 +289,46 @@ class World:
     def __exit__(self, *exception: object) -> None: ...
 
 @final
+class Pool:
+    def __init__(
+        self,
+        own: dict[str, Any],
+        world: dict[str, Any],
+        log: Callable[[int, str], object],
+        manager: dict[str, Any],
+        /,
+    ) -> None: ...
+    def submit(
+        self,
+        tensors: Tensors,
+        tag: int,
+        metadata: Metadata,
+        timeout: Seconds | None,
+        retry: bool,
+        stream: StreamLike | None,
+    ) -> Work[Message]: ...
+    def wait(self, for_room: bool, timeout: Seconds | None) -> Work[None]: ...
+    def status(self) -> tuple[list[tuple[Any, ...]], int, int, int, int]: ...
+    def metrics(self) -> str: ...
+    def address(self) -> str: ...
+    def close(self) -> None: ...
+
+@final
+class Replica:
+    def __init__(
+        self,
+        address: str,
+        stage: int,
+        on_evicted: Callable[[Any], object] | None,
+        world: dict[str, Any],
+        log: Callable[[int, str], object],
+        manager: dict[str, Any],
+    ) -> None: ...
+    def run(self, handler: Callable[[Message], tuple[Tensors, int, Metadata]], /) -> None: ...
+    def drain(self) -> None: ...
+    def close(self) -> None: ...
+
+@final
 class Manager:
     """What `WorldManager` wraps."""
 

@@ -163,6 +163,18 @@ class TooLargeError(Error):
     code = "too_large"
 
 
+class HandlerFailedError(Error):
+    """A replica's handler raised an exception."""
+
+    code = "handler_failed"
+
+
+class TooManyAttemptsError(Error):
+    """A request has lost too many replicas, and is not tried again."""
+
+    code = "too_many_attempts"
+
+
 def _make(
     code: str, message: str, world: str, rank: int | None, cause: str, peer: Peer | None
 ) -> Error:

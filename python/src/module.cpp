@@ -31,6 +31,7 @@ void bind(nb::module_& module) {
   bind_world(module);
   bind_manager(module);
   bind_status(module);
+  bind_serving(module);
 
   module.def("gpu_count", [] { return without_gil([] { return gpu_count().value(); }); });
   module.def(

@@ -12,6 +12,7 @@ void bind_world(nb::module_& module);
 void bind_collectives(nb::class_<World>& world);
 void bind_manager(nb::module_& module);
 void bind_status(nb::module_& module);
+void bind_serving(nb::module_& module);
 
 nb::object to_python(const WorldStatus& status);
 nb::object to_python(const ManagerStatus& status);

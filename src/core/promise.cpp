@@ -1,7 +1,13 @@
 // The operation behind a Promise, which passes on to its maker what happens to the Work.
-#include "manyworld/promise.hpp"
+#include "manyworld/export.hpp"
+
+// Before its definition. Otherwise Promise<Message> would be as hidden as this struct.
+namespace manyworld {
+struct MANYWORLD_API Message;
+}
 
 #include "core/operation.hpp"
+#include "manyworld/promise.hpp"
 
 namespace manyworld {
 namespace detail {

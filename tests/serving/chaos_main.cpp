@@ -63,7 +63,9 @@ std::uint64_t step(std::uint64_t value, int stage) {
 }
 
 /// One in sixteen is too large to travel with its header, so faults also hit transfers.
-std::int64_t length_of(std::int64_t request) { return request % 16 == 0 ? 12'000 : 1 + request % 50; }
+std::int64_t length_of(std::int64_t request) {
+  return request % 16 == 0 ? 12'000 : 1 + request % 50;
+}
 
 std::uint64_t input_at(std::int64_t request, std::size_t index) {
   return (static_cast<std::uint64_t>(request) << 20U) + index;

@@ -44,7 +44,8 @@ class Script : public Dispatcher {
       if (action.kind == Kind::evict) text += " evict " + std::to_string(action.replica);
       if (action.kind == Kind::dismiss) text += " dismiss " + std::to_string(action.replica);
       if (action.kind != Kind::fail) continue;
-      text += " " + std::string(to_string(action.error.code)) + " " + std::to_string(action.request);
+      text +=
+          " " + std::string(to_string(action.error.code)) + " " + std::to_string(action.request);
     }
     return text.empty() ? text : text.substr(1);
   }
@@ -105,9 +106,9 @@ TEST(Dispatcher, KeepsADrainingReplicaUntilWhatItSentHasArrived) {
 }
 
 TEST(Dispatcher, EvictsTheStuckReplicaAndNotTheOneThatItHoldsUp) {
-  Script script({.stages = 2, .max_in_flight = 2, .max_queued = 2, .max_attempts = 3,
-                 .handler_timeout = 10s},
-                {11, 21});
+  Script script(
+      {.stages = 2, .max_in_flight = 2, .max_queued = 2, .max_attempts = 3, .handler_timeout = 10s},
+      {11, 21});
   script.submit_all(1, 2);
   script.at(0s);
   script.on_report(11, 1, Outcome::passed);

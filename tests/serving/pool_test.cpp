@@ -80,7 +80,9 @@ TEST_F(Serving, RequestsWaitForAReplicaAndCarryTensorsTagAndMetadata) {
   EXPECT_TRUE(contains(late.cause, "there is no replica"));
   EXPECT_TRUE(is(failure(pool->wait_ready({.timeout = moment})), Errc::timeout));
 
-  add([](Message input) { return Message{{input.tensors[1]}, input.tag + 1, input.metadata + "!"}; });
+  add([](Message input) {
+    return Message{{input.tensors[1]}, input.tag + 1, input.metadata + "!"};
+  });
   const Message result = finish(early);
   EXPECT_EQ(number_in(result), 2);
   EXPECT_EQ(result.tag, 8);
@@ -147,7 +149,8 @@ TEST_F(Serving, CancelsAndDeadlinesEndRequestsWhileTheHandlerIsBusy) {
   EXPECT_FALSE(running.wait_for(moment));
   held.cancel();
   EXPECT_TRUE(is(waiter.get(), Errc::cancelled));
-  EXPECT_TRUE(is(failure(pool->submit({{numbered(1, large)}}, {.timeout = moment})), Errc::timeout));
+  EXPECT_TRUE(
+      is(failure(pool->submit({{numbered(1, large)}}, {.timeout = moment})), Errc::timeout));
   static_cast<void>(pool->submit({}));
   EXPECT_EQ(pool->status().in_flight, 1);
   gate.open();
