@@ -5,7 +5,7 @@ find_package(CLI11 REQUIRED)
 add_executable(manyworld_bench
   gpu_payload.cpp gpu_setup.cpp main.cpp pair.cpp report.cpp transfer.cpp
   cases/all_reduce.cpp cases/faults.cpp cases/gpu_faults.cpp cases/gpu_transfers.cpp
-  cases/latency.cpp cases/rate.cpp
+  cases/large_crash.cpp cases/latency.cpp cases/rate.cpp
   systems/manyworld.cpp)
 target_include_directories(manyworld_bench PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(manyworld_bench

@@ -62,6 +62,7 @@ Case all_reduce_case();
 Case crash_case();
 Case freeze_case();
 Case rejoin_case();
+Case large_crash_case();
 
 Case gpu_latency_case();
 Case gpu_throughput_case();

@@ -140,7 +140,7 @@ void declare_options(CLI::App& app, Options& options) {
       ->check(CLI::IsMember(routes));
   add_list("--bytes", options.sizes, "Only these sizes, such as 4 or 4MiB; with --case, any size")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/false).description(""))
-      ->check(CLI::Range(Payload::min_bytes, 1024 * mib));
+      ->check(CLI::Range(Payload::min_bytes, 4096 * mib));
   app.add_option("--rounds", options.rounds, "Samples per median")->check(CLI::Range(1, 10000));
   app.add_option("--seconds", options.seconds, "How long each timed loop runs")
       ->check(CLI::Range(0.001, 60.0));
