@@ -5,12 +5,12 @@ if(MANYWORLD_SANITIZE MATCHES thread)
   return()
 endif()
 
-# This archive also holds the library's own object files. The linker takes only the cores from it,
-# and prefers a copy with a planted fault to the real one.
+# This archive also holds the library's own object files, which is where the cores come from.
 add_library(manyworld_simulation STATIC
   collectives.cpp faults.cpp network.cpp node.cpp program.cpp referee.cpp schedule.cpp session.cpp
   slot.cpp stage.cpp)
 target_link_libraries(manyworld_simulation PUBLIC ${MANYWORLD_LAYERS})
+set_target_properties(manyworld_simulation PROPERTIES UNITY_BUILD ${MANYWORLD_UNITY})
 
 add_library(manyworld_sim_main OBJECT main.cpp)
 target_link_libraries(manyworld_sim_main PUBLIC manyworld_simulation)
@@ -24,8 +24,6 @@ endfunction()
 manyworld_add_simulator(manyworld_sim)
 
 if(MANYWORLD_SANITIZE)
-  # Several times quicker to compile. clang-tidy needs the files one by one, in the plain build.
-  set_target_properties(manyworld_simulation PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   set(schedules 3000)
 else()
   set(schedules 20000)

@@ -17,6 +17,8 @@ function(manyworld_plant name promise source right wrong)
 
   manyworld_add_simulator(planted_${name} ${copy})
   target_compile_options(planted_${name} PRIVATE -O0 -w)
+  # The real core may share an object file with others. The copy comes first, and so it wins.
+  target_link_options(planted_${name} PRIVATE LINKER:--allow-multiple-definition)
   add_dependencies(planted_faults planted_${name})
   add_test(NAME Planted.${name} COMMAND planted_${name} --count 20000)
   set_tests_properties(Planted.${name} PROPERTIES
