@@ -289,9 +289,14 @@ TEST_F(CollectiveArithmetic, RoundsEveryHalfToTheNearestAndKeepsNaN) {
             static_cast<std::uint16_t>(i % 2 == 0 ? i + i % 1031 : i * 40503);
       }
       const Tensor result = left.clone();
-      Work<void> other = one.reduce(right, 0, op);
-      finish(zero.reduce(result, 0, op));
-      finish(other);
+      // The processor converts runs of eight, and the portable code what is left.
+      const std::int64_t run = dtype == float16 && op == ReduceOp::sum ? 7 : 65536;
+      for (std::int64_t first = 0; first < 65536; first += run) {
+        const Shape shape{std::min(run, 65536 - first)};
+        Work<void> other = one.reduce(right.view(shape, {}, first), 0, op);
+        finish(zero.reduce(result.view(shape, {}, first), 0, op));
+        finish(other);
+      }
       for (std::size_t at = 0; at < result.nbytes(); at += 2) {
         const double a = value_of(&left.bytes()[at], dtype);
         const double b = value_of(&right.bytes()[at], dtype);
