@@ -10,6 +10,8 @@ add_executable(manyworld_bench
 target_include_directories(manyworld_bench PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(manyworld_bench
   PRIVATE manyworld::manyworld manyworld_gpu_tools manyworld_process CLI11::CLI11)
+target_sources(manyworld_bench PRIVATE cases/serving.cpp)
+target_link_libraries(manyworld_bench PRIVATE manyworld::serving)
 
 # Nothing in main.cpp is timed, and optimising CLI11 would double the time to build it.
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)

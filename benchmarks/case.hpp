@@ -34,7 +34,7 @@ struct Target {
   std::size_t bytes = 0;
   /// At least this many times better than the baseline.
   std::optional<double> times_better{};
-  /// At most this value, in the case's unit.
+  /// No worse than this value, in the case's unit.
   std::optional<double> limit{};
 };
 
@@ -63,6 +63,10 @@ Case crash_case();
 Case freeze_case();
 Case rejoin_case();
 Case large_crash_case();
+
+Case serving_overhead_case();
+Case serving_kill_case();
+Case serving_scale_case();
 
 Case gpu_latency_case();
 Case gpu_throughput_case();

@@ -38,12 +38,13 @@ std::string format_size(std::size_t bytes) {
   return std::to_string(bytes) + " B";
 }
 
-std::string format_target(const Target& target, const std::string& unit, double median,
+std::string format_target(const Target& target, const Case& measured, double median,
                           std::optional<double> times_better) {
   const auto verdict = [](bool met) { return met ? ": met" : ": MISSED"; };
   if (target.limit) {
-    return "at most " + format_number(*target.limit) + " " + unit +
-           verdict(median <= *target.limit);
+    const bool floor = measured.higher_is_better;
+    return (floor ? "at least " : "at most ") + format_number(*target.limit) + " " + measured.unit +
+           verdict(floor ? median >= *target.limit : median <= *target.limit);
   }
   if (!target.times_better || !times_better) return "";
   return "at least " + format_number(*target.times_better) + "x" +
@@ -102,7 +103,7 @@ void print_table_rows(const Case& measured, std::size_t bytes, const std::vector
     for (const Target& target : measured.targets) {
       if (contender.system == "manyworld" && target.route == contender.route &&
           target.bytes == bytes) {
-        target_text = format_target(target, measured.unit, summary.median, times_better);
+        target_text = format_target(target, measured, summary.median, times_better);
       }
     }
     print_row({measured.name, format_size(bytes), contender.system, contender.route,

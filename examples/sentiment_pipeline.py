@@ -127,7 +127,7 @@ def serve_stage(model: Any, stage: int, address: str, options: argparse.Namespac
 
 
 class Fleet:
-    """The replicas on this machine. They are forked, so they share the weights and start at once."""
+    """The replicas on this machine. Being forked, they share the weights and start at once."""
 
     def __init__(self, model: Any, pool: Pool, options: argparse.Namespace) -> None:
         self.model, self.pool, self.options = model, pool, options
@@ -253,6 +253,7 @@ def lead(options: argparse.Namespace) -> None:
         pool = stack.enter_context(Pool(options.listen, stages=STAGES, max_attempts=attempts))
         fleet = Fleet(model, pool, options)
         stack.callback(fleet.close)
+        stack.callback(pool.close)  # First, so that it does not report their end as losses.
         if options.replicas == 0:
             note(f"waiting for replicas: --join {pool.address} --stage 0, and --stage 1")
         logits = classify(texts, tokenizer, fleet, options)

@@ -1,1 +1,11 @@
-# The serving examples.
+# The serving example, where there is a libtorch.
+
+include(${PROJECT_SOURCE_DIR}/cmake/Torch.cmake)
+if(NOT TARGET manyworld_libtorch)
+  return()
+endif()
+
+add_executable(torch_pipeline torch_pipeline.cpp)
+target_link_libraries(torch_pipeline PRIVATE manyworld::serving manyworld_libtorch manyworld_process)
+# The work is done inside libtorch, and optimising its headers takes long.
+target_compile_options(torch_pipeline PRIVATE -O0)

@@ -30,3 +30,9 @@ if(MANYWORLD_HAS_CUDA)
   set_tests_properties(RealGpu.Serving PROPERTIES
     LABELS real-gpu SKIP_RETURN_CODE 77 RESOURCE_LOCK gpu)
 endif()
+
+if(TARGET torch_pipeline)
+  add_test(NAME ServingExample.Libtorch COMMAND torch_pipeline)
+  set_tests_properties(ServingExample.Libtorch PROPERTIES TIMEOUT 300
+    PASS_REGULAR_EXPRESSION "\n0 requests ran twice.*all 700 results equal")
+endif()
