@@ -256,7 +256,8 @@ class Replica(_Member):
 
         def work() -> None:
             try:
-                ended.set_result(self.run(relay))
+                self.run(relay)
+                ended.set_result(None)
             except BaseException as error:
                 ended.set_exception(error)
 
