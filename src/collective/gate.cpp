@@ -44,11 +44,17 @@ void Gate::on_parted(int rank, Cause cause, Actions& actions) {
   Other& gone = other(rank);
   roster_ -= scrambled(std::exchange(gone.incarnation, 0));
   gone.in_epoch = false;
+  gone.losses = 0;
   gone.last_opened = 0;
   gone.asked.reset();
   cause.witness = rank_;
   last_loss_ = cause;
-  if (++missing_ == 1) withdraw(actions);
+  // Even an ask that was given up may yet be answered. The same incarnation can be back by then,
+  // with its first notes of the epoch lost, so the answer must show that it predates the loss.
+  const bool may_be_answered = state_ == State::asking || state_ == State::broken;
+  if (++missing_ == 1 && may_be_answered && other(0).incarnation != 0) {
+    actions.push_back({0, {Kind::withdraw, 0, ++other(0).losses}});
+  }
   // One that has said how far it got fails only what comes after that.
   if (newcomer() || (state_ == State::open && gone.ended.epoch != epoch_)) {
     stop(std::move(cause), actions);
@@ -66,6 +72,7 @@ bool Gate::on_note(int rank, const GateNote& note, Actions& actions) {
       return rank_ == 0;
     case Kind::withdraw:
       sender.asked.reset();
+      sender.losses = static_cast<std::uint32_t>(note.number);
       return rank_ == 0;
     case Kind::open:
       if (rank != 0 || note.epoch == 0 || state_ == State::open) return false;
@@ -122,14 +129,14 @@ void Gate::ask(Actions& actions) {
   for (int rank = 1; rank < size(); ++rank) {
     other(rank).asked.reset();
     other(rank).last_opened = epoch;
-    actions.push_back({rank, {Kind::open, epoch, roster_}});
+    actions.push_back({rank, {Kind::open, epoch, other(rank).losses}});
   }
   open(epoch, actions);
 }
 
 void Gate::withdraw(Actions& actions) {
   if (state_ == State::asking && rank_ != 0 && other(0).incarnation != 0) {
-    actions.push_back({0, {Kind::withdraw}});
+    actions.push_back({0, {Kind::withdraw, 0, other(0).losses}});
   }
 }
 
@@ -140,7 +147,7 @@ void Gate::on_open(const GateNote& note, Actions& actions) {
   std::optional<Cause> trouble;
   if (state_ != State::asking) {
     trouble = cause_;
-  } else if (note.number != roster_) {
+  } else if (note.number != other(0).losses) {
     trouble = last_loss_;
   }
   open(note.epoch, actions);

@@ -88,6 +88,8 @@ class Gate {
     std::uint64_t incarnation = 0;
     /// Its session is the one that it had when the epoch opened.
     bool in_epoch = false;
+    /// Between the host and a member: the losses that the member has reported over this session.
+    std::uint32_t losses = 0;
     /// The last epoch that the host opened over this session.
     std::uint64_t last_opened = 0;
     /// At the host: the roster of its standing ask.

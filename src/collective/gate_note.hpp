@@ -69,8 +69,8 @@ struct GateNote {
   /// The numbers are on the wire.
   enum class Kind : std::uint8_t {
     ask,       ///< To the host. `epoch` is the last one that it opened, and `number` the roster.
-    withdraw,  ///< To the host: the ask no longer stands.
-    open,      ///< From the host. `number` is the roster.
+    withdraw,  ///< To the host: the ask no longer stands. `number` counts the sender's losses.
+    open,      ///< From the host. `number` is that of the last withdraw that it got.
     enter,     ///< Collective `number`, with `entry` and `payload`.
     confirm,   ///< The sender's group has run collective `number`.
     end,       ///< The sender will not finish collective `number`, for `cause`. Epoch 0 is none.
