@@ -71,7 +71,7 @@ def _only_list(lists: Sequence[Any], call: str) -> list[Tensor]:
 def _shares(tensor: Tensor, name: str, count: int, rows: Sequence[int] = ()) -> list[Tensor]:
     """Views of `tensor` for `count` ranks: equal ones, or with these numbers of rows."""
     if tensor.layout is not torch.strided:
-        raise TypeError(f"{name} must be dense, and has the layout {tensor.layout}")
+        raise ValueError(f"{name} must be dense, and has the layout {tensor.layout}")
     tensor = tensor.detach()
     if not rows and tensor.is_contiguous():
         tensor = tensor.view(-1)
@@ -95,7 +95,7 @@ class Group(dist.ProcessGroup):
     supports_splitting = supports_coalescing = False
     supports_shrinking = supports_time_estimate = False
 
-    def __init__(self, world: World, timeout: timedelta, on_close: Callable[[], None]) -> None:
+    def __init__(self, world: World, description: Any, on_close: Callable[[], None]) -> None:
         super().__init__(world.rank, world.size)  # type: ignore[call-arg]
         self.world = world
         self.receiver = Receiver(world)
@@ -103,7 +103,8 @@ class Group(dist.ProcessGroup):
         self._on_close = on_close
         self._name = self._description = ""
         self._coalesced: list[Operation] | None = None
-        self.set_timeout(timeout)
+        self._store = description.store
+        self.set_timeout(description.timeout)
 
     def __repr__(self) -> str:
         return f"<manyworld group {self.world.name!r}, rank {self.rank()} of {self.size()}>"
@@ -123,6 +124,9 @@ class Group(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    def get_group_store(self) -> Any:
+        return self._store
+
     def _get_backend(self, device: torch.device) -> Any:
         return self
 
@@ -140,6 +144,7 @@ class Group(dist.ProcessGroup):
         # It fails if it had to cut something off, and has left all the same.
         with contextlib.suppress(Error):
             self.world.leave(timeout=timeout).wait()
+        self._store = None  # On rank 0 it holds the port.
         self._on_close()
 
     def regroup(self, timeout: Seconds | None) -> None:

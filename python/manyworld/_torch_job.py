@@ -92,10 +92,9 @@ class Job:
 
     def make_group(self, description: Any, options: dict[str, Any]) -> Group:
         ranks = list(description.global_ranks_in_group)
+        digest = hashlib.sha256(str(ranks).encode()).hexdigest()[:8]
         # torch gives the same id again to a group that has been destroyed.
-        identity = (
-            f"{description.group_id}/{hashlib.sha256(bytes(str(ranks), 'ascii')).hexdigest()[:8]}"
-        )
+        identity = f"{description.group_id}/{digest}"
         self._names[identity] += 1
         name = f"{identity}/{self._names[identity]}"
         world = self._join(name, description, {**self._options, **options})
@@ -162,7 +161,7 @@ class Job:
         return True
 
     def _adopt(self, world: World, description: Any) -> Group:
-        group = Group(world, description.timeout, partial(self._forget, world.name))
+        group = Group(world, description, partial(self._forget, world.name))
         self._groups[world.name] = group
         return group
 

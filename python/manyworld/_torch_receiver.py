@@ -36,7 +36,7 @@ class Destination:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         if tensor.layout is not torch.strided or tensor.is_nested:
-            raise TypeError(f"tensor must be dense, and has the layout {tensor.layout}")
+            raise ValueError(f"tensor must be dense, and has the layout {tensor.layout}")
         if not (tensor.is_cpu or tensor.is_cuda):
             raise ValueError(f"tensor must be on cpu or cuda, and is on {tensor.device}")
         if any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True)):

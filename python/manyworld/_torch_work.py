@@ -78,7 +78,7 @@ _completing = _Completing()
 
 
 class Work(dist.Work):
-    """A collective. Its group's timeout is the operation's own."""
+    """A collective, which times out by itself, waited for or not."""
 
     def __init__(self, operation: Operation, results: list[torch.Tensor], timeout: float) -> None:
         dist.Work.__init__(self)
@@ -156,6 +156,9 @@ class Work(dist.Work):
 class Transfer(Work):
     """A send or a receive. As with Gloo, its timeout starts when it is waited for."""
 
+    #: The sender's rank in the group, if the receive names it.
+    source: int | None = None
+
     def wait(self, timeout: timedelta | None = None) -> bool:
         operation = self.operation
         seconds = timeout.total_seconds() if timeout else self._timeout
@@ -169,12 +172,9 @@ class Transfer(Work):
             raise torch_error(error) from error
         return True
 
-    #: The sender's rank in the group, if the receive names it.
-    source: int | None = None
-
     def _source_rank(self) -> int:
         self.wait()
-        source = self.source if self.source is not None else self.operation.wait()
+        source: int | None = self.source if self.source is not None else self.operation.wait()
         if source is None:
             raise ValueError("only a receive has a source rank")
         return source

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import runpy
+import socket
 import subprocess
 import sys
 from datetime import timedelta
@@ -174,6 +175,25 @@ def test_jobs_with_their_own_prefixes_share_a_store(start, tmp_path):
     assert [rank.result() for rank in ranks] == [2 * ord(job) for job, _ in members]
 
 
+class OwnStore(dist.Store):
+    def __init__(self, path):
+        super().__init__()
+        inner = dist.FileStore(path)
+        self.set, self.get, self.add = inner.set, inner.get, inner.add
+
+
+def init_on_own_store(path, rank):
+    socket.gethostname = lambda: "127.0.0.1"
+    kept["store"] = OwnStore(path)
+    init(None, rank, 2, store=kept["store"])
+    return total()
+
+
+def test_a_store_of_another_kind(start, tmp_path):
+    ranks = [start().start(init_on_own_store, str(tmp_path / "store"), rank) for rank in (0, 1)]
+    assert [rank.result() for rank in ranks] == [11, 11]
+
+
 def test_groups_of_gloo_and_manyworld_mix(start, tmp_path):
     ranks = [start(), start()]
     for default, other in [("gloo", "manyworld"), ("manyworld", "gloo"), ("cpu:gloo", "gloo")]:
@@ -186,7 +206,7 @@ def test_groups_of_gloo_and_manyworld_mix(start, tmp_path):
 def use_ignite():
     import ignite.distributed as idist
 
-    gathered = idist.all_gather(idist.get_rank()).tolist()
+    gathered = idist.all_gather(idist.get_rank())
     return idist.backend(), idist.all_reduce(idist.get_rank() + 1), gathered
 
 
@@ -270,6 +290,7 @@ def test_any_rank_can_be_restarted(start, method, victim):
     for fail in (ranks[other].result, lambda: ranks[one].call(collect, "pending")):
         with pytest.raises(dist.DistBackendError, match=f"rank {victim}"):
             fail()
+    ranks[other].call(await_session, victim, present=False)
     with pytest.raises(dist.DistBackendError, match=f"rank {victim}"):
         ranks[other].call(send, 0, victim)
     ranks[one].call(send, 5, other)
@@ -451,15 +472,15 @@ def make_bad_calls():
     sparse, meta = torch.eye(2).to_sparse(), torch.ones(2, 2, device="meta")
     for src in (1, None):
         for tensor, why in [(sparse, "sparse"), (meta, "meta"), (one.expand(2, 3), "overlap")]:
-            with pytest.raises((TypeError, ValueError), match=why):
+            with pytest.raises(ValueError, match=why):
                 dist.recv(tensor, src)
         with pytest.raises((TypeError, ValueError), match="tag"):
             dist.recv(one, src, tag=-1)
     for call, kind, why in [
-        (lambda: dist.send(sparse, 1), TypeError, "sparse"),
+        (lambda: dist.send(sparse, 1), ValueError, "sparse"),
         (lambda: dist.send(meta, 1), ValueError, "meta"),
         (lambda: dist.send(one, 7), ValueError, "7"),
-        (lambda: dist.all_reduce(sparse), TypeError, "sparse"),
+        (lambda: dist.all_reduce(sparse), ValueError, "sparse"),
         (lambda: dist.all_reduce(one, dist.ReduceOp.BAND), ValueError, "bit_and"),
         (lambda: dist.broadcast(one, 3), ValueError, "3"),
         (lambda: dist.all_gather_into_tensor(torch.ones(8), one), ValueError, "output_tensor"),

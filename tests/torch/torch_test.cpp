@@ -107,6 +107,19 @@ TEST_P(TorchRoutes, ALostPeerIsAnErrorAndItsReplacementIsHeard) {
 
 class Torch : public WorldTest {};
 
+TEST_F(Torch, CollectivesRunOnEveryRoute) {
+  for (const RouteCase& route : every_route()) {
+    const auto [one, other] = form_pair(options_on(route));
+    const at::Tensor left = counting(600, 500);
+    const at::Tensor right = counting(500, 600).t();
+    const at::Tensor sum = left.add(right);
+    Work<void> first = one.all_reduce(torch_buffer(left));
+    finish(other.all_reduce(torch_buffer(right)));
+    finish(first);
+    EXPECT_TRUE(left.equal(sum) && right.equal(sum)) << route.name;
+  }
+}
+
 TEST_F(Torch, ConversionsShareMemory) {
   const at::Tensor view = counting(4, 6).t().slice(0, 1, 3);
   const Tensor ours = from_torch(view);
