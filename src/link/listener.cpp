@@ -43,12 +43,18 @@ class Listener::Answer final : public Exchange {
   /// Whether the dialer has proved the token, or without one has said what it wants.
   [[nodiscard]] bool known() const noexcept { return proven_ || hello_ || status_seat_; }
 
+  /// Out of turn, so the dialer would look for the seal of a later place and take it for a forgery.
+  void interrupt(const Refusal& refusal) {
+    send_unsealed(refusal);
+    finish();
+  }
+
+ private:
   void refuse(const Refusal& refusal) {
     proven_ ? send(refusal) : send_unsealed(refusal);
     finish();
   }
 
- private:
   // Strays are not logged, since anybody could fill the log with them.
   void on_failure(const std::string& /*reason*/) override { finish(); }
 
@@ -302,8 +308,8 @@ void Listener::on_ready() {
 void Listener::make_room() {
   const auto stranger = std::ranges::find(answers_, false, &Answer::known);
   const std::shared_ptr<Answer> oldest = stranger != answers_.end() ? *stranger : answers_.front();
-  oldest->refuse({RefusalCode::busy, cat("it has max_handshakes (", guard_.max_handshakes,
-                                         ") half-finished handshakes already")});
+  oldest->interrupt({RefusalCode::busy, cat("it has max_handshakes (", guard_.max_handshakes,
+                                            ") half-finished handshakes already")});
 }
 
 void Listener::log_refusal(const Endpoint& remote, const std::string& reason) {

@@ -339,6 +339,13 @@ TEST_F(Guarded, OneHandshakeTooManyDisplacesTheOldestStranger) {
   EXPECT_EQ(unwrap<Welcome>(seal, member.hear<Sealed>()).pid, getpid());
 }
 
+TEST_F(Guarded, AMemberThatIsDisplacedAfterItsProofIsNotToldOfAWrongToken) {
+  const World world = start({.token = token, .max_handshakes = 1}).join(options_for("w", 0, 2));
+  const WirePeer member = proven(world).first;
+  WirePeer::greet(world.address(), Knock{}).hear<Challenge>();
+  EXPECT_EQ(member.hear<Refusal>().code, RefusalCode::busy);
+}
+
 TEST_F(Guarded, NamesAndAcceptedWorldsAreLimited) {
   WorldManager& host = start({.token = token, .max_name_bytes = 4000});
   WorldManager& guests = start({.token = token, .max_name_bytes = 4096});
