@@ -23,6 +23,8 @@ using tools::Network;
 constexpr std::size_t max_violations = 20;
 constexpr std::size_t max_recent_lines = 60;
 constexpr int progress_every = 100;
+/// More than half are felt, so this many cannot all be missed by chance.
+constexpr std::uint64_t enough_partitions = 30;
 
 }  // namespace
 
@@ -78,6 +80,9 @@ Findings Cell::soak(int faults) {
                        ", ", tools::count_of(findings_.violations.size(), "violation")));
       }
     }
+    if (findings_.partitions >= enough_partitions && findings_.felt_partitions == 0) {
+      violate("no partition ended a session, so they cut nothing");
+    }
     check_flatness();
   });
 }
@@ -117,6 +122,8 @@ void Cell::inject(const tools::Fault& fault) {
 void Cell::partition() {
   const int process = dice_.below(options_.member.size);
   const int host = options_.first_host.value_or(0) + process;
+  const bool was_whole = whole_;
+  const std::uint64_t losses_before = findings_.losses;
   ++findings_.partitions;
   note(cat("cut off process ", process));
   Network::cut(host);
@@ -124,6 +131,7 @@ void Cell::partition() {
   note(cat("reconnect process ", process));
   Network::heal(host);
   probe();
+  if (was_whole && findings_.losses != losses_before) ++findings_.felt_partitions;
 }
 
 void Cell::kill(int process) {

@@ -39,6 +39,8 @@ struct Findings {
   std::uint64_t kills = 0, freezes = 0, partitions = 0;
   /// Those of the faults that struck before the one before them had healed.
   std::uint64_t overlapping = 0;
+  /// Those of the partitions that struck a whole cell and cost it a session.
+  std::uint64_t felt_partitions = 0;
   std::uint64_t messages = 0, bytes = 0, collectives = 0, losses = 0;
   std::set<std::string> routes;
   std::vector<Gauge> gauges;

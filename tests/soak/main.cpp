@@ -5,6 +5,7 @@
 #include <future>
 #include <map>
 #include <random>
+#include <set>
 #include <sstream>
 
 #include "chaos/network.hpp"
@@ -113,6 +114,9 @@ int run_faults(const Words& words, const tools::Interrupts& interrupts) {
   const int seed = tools::to_integer("--seed", flags.at("--seed"), 0, max_seed);
   const Duration timeout = tools::to_duration("--timeout", flags.at("--timeout"), "0.01");
   const std::string& sabotage = flags.at("--sabotage");
+  if (!std::set<std::string>{"", "corrupt", "crash", "hang", "leak"}.contains(sabotage)) {
+    tools::refuse("--sabotage", sabotage, "give corrupt, crash, hang or leak");
+  }
 
   tools::Network network;
   const std::optional<std::string> no_network =
@@ -131,22 +135,22 @@ int run_faults(const Words& words, const tools::Interrupts& interrupts) {
   }
   const auto findings = run_cells(
       cells, interrupts, [&](Cell& cell) { return cell.soak((faults + count - 1) / count); });
-  return report(
-      cells, findings,
-      {"kills", "freezes", "overlapping", "partitions", "descriptors", "threads", "resident"},
-      [](const Findings& found) -> tools::Row {
-        const auto change = [&](std::size_t i) {
-          return cat(found.gauges[i].early, " -> ", found.gauges[i].late);
-        };
-        return {cat(found.kills),
-                cat(found.freezes),
-                cat(found.overlapping),
-                cat(found.partitions),
-                change(0),
-                change(1),
-                tools::format_size(found.gauges[2].early) + " -> " +
-                    tools::format_size(found.gauges[2].late)};
-      });
+  return report(cells, findings,
+                {"kills", "freezes", "overlapping", "partitions (felt)", "descriptors", "threads",
+                 "resident"},
+                [](const Findings& found) -> tools::Row {
+                  const auto change = [&](std::size_t i) {
+                    return cat(found.gauges[i].early, " -> ", found.gauges[i].late);
+                  };
+                  return {cat(found.kills),
+                          cat(found.freezes),
+                          cat(found.overlapping),
+                          cat(found.partitions, " (", found.felt_partitions, ")"),
+                          change(0),
+                          change(1),
+                          tools::format_size(found.gauges[2].early) + " -> " +
+                              tools::format_size(found.gauges[2].late)};
+                });
 }
 
 int usable_cores() {
