@@ -1,5 +1,10 @@
 // manyworld_sim: plays a range of seeds, and reports the first broken promise or what was covered.
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
 #include <charconv>
+#include <csignal>
 #include <ctime>
 #include <iomanip>
 #include <iostream>
@@ -61,10 +66,35 @@ bool report(const Options& options, Coverage& coverage) {
   return covered;
 }
 
+std::atomic<std::uint64_t> seed_in_play{0};
+
+/// A crash or an uncaught exception is a failure too, and no use without its seed.
+void name_the_seed(int signal) {
+  std::array<char, 64> line{"The simulation crashed with --seed "};
+  char* end = line.data() + std::string_view(line.data()).size();
+  end = std::to_chars(end, &line.back(), seed_in_play.load()).ptr;
+  *end++ = '\n';
+  [[maybe_unused]] const ssize_t written =
+      write(STDERR_FILENO, line.data(), static_cast<std::size_t>(end - line.data()));
+  std::signal(signal, SIG_DFL);
+  std::raise(signal);
+}
+
+void watch_for_crashes() {
+  for (const int signal : {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV}) {
+    struct sigaction before {};
+    sigaction(signal, nullptr, &before);
+    // A sanitizer's own handler says more.
+    if (before.sa_handler == SIG_DFL) std::signal(signal, name_the_seed);
+  }
+}
+
 int run(const Options& options, std::string_view program) {
+  watch_for_crashes();
   Coverage coverage;
   for (std::uint64_t played = 0; played < options.count; ++played) {
     const std::uint64_t seed = options.seed + played;
+    seed_in_play = seed;
     std::string trace;
     const auto violation = play(seed, coverage, options.trace ? &trace : nullptr);
     if (violation && !options.trace) play(seed, coverage, &trace);
