@@ -232,6 +232,15 @@ TEST(Chaos, EndsAfterItsDurationWithTheVerdictAsItsStatus) {
   EXPECT_EQ(fails_once.await_exit().code, 1);
 }
 
+TEST(Chaos, FailsWhenARankCrashesWhileItStops) {
+  Demo demo(run({"-n", "1", "--chaos", "kill", "--interval", "1h"}) +
+            shell("ulimit -c 0; trap 'kill -SEGV $$' TERM; echo armed; while :; do sleep 1; done"));
+  demo.await_text("] armed");
+  demo.process().signal(SIGTERM);
+  demo.await_exit();
+  EXPECT_EQ(demo.count_text("FAILED: rank 0 was killed by signal 11"), 1U);
+}
+
 class Status : public ::testing::Test {
  protected:
   Status() {

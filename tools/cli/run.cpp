@@ -199,6 +199,7 @@ class Supervisor {
     } else if (!stopping_ && !one.restart_at) {
       chronicle_.tell(name(rank) + " has finished");
     } else if (stopping_ && crashed_on_the_way_out(status)) {
+      chronicle_.failed(rank, status);
       chronicle_.tell(cat(name(rank), " ", to_string(status), " while it was stopping"));
       if (status_ == 0) status_ = shell_status(status);
     }
