@@ -263,7 +263,9 @@ def lead(options: argparse.Namespace) -> None:
                 results.append(next(logits))
                 label = model.config.id2label[int(results[-1].argmax())]
             if sys.stdout.isatty():
-                tqdm.write(label + "\t" + re.sub(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]", "\ufffd", line))
+                shown = re.sub(r"[\x00-\x08\x0a-\x1f\x7f-\x9f]", "?", line)
+                encoding = sys.stdout.encoding
+                tqdm.write(f"{label}\t{shown.encode(encoding, 'replace').decode(encoding)}")
             else:
                 sys.stdout.buffer.write(f"{label}\t{line}\n".encode())
                 sys.stdout.flush()
