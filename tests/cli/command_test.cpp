@@ -136,6 +136,7 @@ TEST(Run, RefusesBadFlagsByNameAndStartsNothing) {
       {{"-n", "2x\x1b"}, "2x\\x1b"},
       {{}, "is required"},
       {{"-n", "2", "--restrat"}, "no such flag"},
+      {{"-n", "2", "--restart=false"}, "restart"},
       {{"-n", "2", "--chaos", "kill,melt"}, "give kill, freeze"},
       {{"-n", "2", "--seed", "1"}, "--chaos"},
       {{"-n", "2", "--chaos", "kill", "--seed", "-1"}, "--seed"},
@@ -225,6 +226,7 @@ TEST(Chaos, EndsAfterItsDurationWithTheVerdictAsItsStatus) {
       run({"-n", "1", "--chaos", "kill", "--interval", "1h", "--duration", "200ms"});
   Demo quiet(flags + shell("sleep 600"));
   EXPECT_EQ(quiet.await_exit().code, 0);
+  EXPECT_EQ(quiet.count_text("no kill fits into --duration"), 1U);
   EXPECT_EQ(quiet.count("NOT OBSERVED: the run ended before any fault"), 1U);
 
   Demo fails_once(run({"-n", "1", "--chaos", "kill", "--interval", "1h", "--restart"}) +

@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <filesystem>
 #include <fstream>
+#include <system_error>
 
 #include "chaos/page.hpp"
 #include "chaos/summary.hpp"
@@ -52,7 +53,11 @@ Chronicle::Chronicle(const RunOptions& options) : options_(options) {
   if (!options.report.empty()) check_writable(options.report);
   if (!options.chaos && options.report.empty()) return;
   timeline_.emplace(options.global_rank(0), options.ranks, start_, options.patience);
-  directory_.emplace();
+  try {
+    directory_.emplace();
+  } catch (const std::system_error& error) {
+    tools::fail(error.code().value(), "cannot keep the ranks' events in TMPDIR or /tmp");
+  }
 }
 
 void Chronicle::tell(const std::string& text) const {

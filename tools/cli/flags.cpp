@@ -27,7 +27,10 @@ constexpr int max_ranks = 4096;
 /// The flags of one subcommand, whose values are kept as text and read by name.
 class Flags {
  public:
-  explicit Flags(CLI::App* command) : app(*command) { app.option_defaults()->take_last(); }
+  explicit Flags(CLI::App* command) : app(*command) {
+    // Only a flag's presence is read, so `--restart=false` would switch it on.
+    app.option_defaults()->take_last()->disable_flag_override();
+  }
 
   CLI::Option* add(const std::string& names, const char* type, const char* help,
                    const std::string& fallback = {}) {

@@ -67,6 +67,7 @@ class Supervisor {
       chronicle_.tell(
           cat("the faults begin once the ranks have connected, or after ", options_.warmup));
     }
+    if (saboteur_ && !stopping_) warn_of_faults_that_cannot_fit();
     while (!fleet_.empty() || (!stopping_ && any_awaits_restart())) step();
 
     const bool passed = chronicle_.conclude();
@@ -98,6 +99,17 @@ class Supervisor {
   void print(int rank, tools::Fleet::Stream stream, const std::string& line) const {
     const auto write = stream == tools::Fleet::Stream::output ? tools::say : tools::remark;
     write(cat("[", name(rank), "] ", line));
+  }
+
+  void warn_of_faults_that_cannot_fit() const {
+    if (!options_.chaos || !options_.duration) return;
+    for (const FaultKind kind : options_.chaos->kinds) {
+      const bool kill = kind == FaultKind::kill;
+      if ((kill ? options_.chaos->down_for : options_.chaos->freeze_for) < *options_.duration)
+        continue;
+      chronicle_.tell(cat("no ", to_string(kind), " fits into --duration; shorten ",
+                          kill ? "--down-for" : "--freeze-for"));
+    }
   }
 
   void step() {
