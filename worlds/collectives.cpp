@@ -95,6 +95,15 @@ void Collectives::attend(Op& op) {
   if (queue_.front()->stage != Op::Stage::running) unpark_all(*circle_);
 }
 
+// One that fails at once has ended before it can be detached, so its report is taken back.
+void Collectives::abandon(Op& op) {
+  const Lock lock(mutex_);
+  op.abandoned = true;
+  if (op.reports_in != blame_epoch_ || !blamed_ || --reporters_ != 0) return;
+  if (blame_ == Blame::settled) blamed_->with_lock([&] { --blamed_->notice.reports; });
+  blame_ = Blame::assigned;
+}
+
 void Collectives::wake_at(TimePoint deadline) {
   if (deadline >= next_deadline_ || closed_) return;
   next_deadline_ = deadline;
@@ -271,7 +280,14 @@ void Collectives::fail(Op& op) {
                                 "; collectives fail until regroup()");
   if (blamed_ && blamed_->rank() == cause.rank) {
     error.peer = Access::handle<Peer>(blamed_);
-    if (blame_ == Blame::assigned && !op.abandoned) blame_ = Blame::told;
+    if (!op.abandoned) {
+      op.reports_in = blame_epoch_;
+      ++reporters_;
+    }
+    if (blame_ == Blame::assigned && !op.abandoned) {
+      blame_ = Blame::told;
+      told_at_ = Clock::now();
+    }
   }
   // Before the program can go on to talk to the replacement.
   settle_blame();
@@ -284,6 +300,7 @@ void Collectives::settle_blame() {
   if (std::exchange(blame_epoch_, gate_.epoch()) != gate_.epoch()) {
     blame_ = Blame::unassigned;
     blamed_.reset();
+    reporters_ = 0;
   }
   const Cause& cause = gate_.cause();
   if (gate_.state() == State::broken && blame_ == Blame::unassigned) {
@@ -292,8 +309,10 @@ void Collectives::settle_blame() {
     blame_ = blamed_ ? Blame::assigned : Blame::settled;
   }
   if (blame_ == Blame::told && blamed_ && blamed_->ended()) {
-    blamed_->with_lock([&] { ++blamed_->notice.reports; });
     blame_ = Blame::settled;
+    // A session that outlived the word by so long has ended for a new cause, which is news.
+    if (Clock::now() - told_at_ > 2 * context_->settings.timeout) return blamed_.reset();
+    blamed_->with_lock([&] { ++blamed_->notice.reports; });
   }
 }
 

@@ -44,6 +44,7 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
   }
   Poll poll(Op& op);
   void attend(Op& op);
+  void abandon(Op& op);
   void on_timer();
 
   // These need the mutex held.
@@ -97,6 +98,9 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
   std::shared_ptr<Session> blamed_;
   std::uint64_t blame_epoch_ = 0;
   enum class Blame { unassigned, assigned, told, settled } blame_ = Blame::unassigned;
+  TimePoint told_at_{};
+  /// The ops that have failed with that loss, less those whose Works were dropped unread.
+  std::size_t reporters_ = 0;
 
   // Kept for their memory.
   Gate::Actions actions_;
@@ -142,13 +146,15 @@ class Collectives::Op final : public OperationOf<void> {
   TimePoint stalls_at = never;
   std::string stall;
   bool attended = false;
-  std::atomic<bool> abandoned{false};
+  bool abandoned = false;
+  /// The epoch whose loss its error reports.
+  std::optional<std::uint64_t> reports_in;
 
  private:
   Poll poll() override { return owner_->poll(*this); }
   void attend() override { owner_->attend(*this); }
   void request_cancel() override;
-  void abandon(bool /*detached*/) override { abandoned = true; }
+  void abandon(bool /*detached*/) override { owner_->abandon(*this); }
   [[nodiscard]] SerialQueue* callback_queue() const override {
     return owner_->context_->callbacks.get();
   }

@@ -351,6 +351,27 @@ TEST_F(CollectiveRules, ACutBetweenTwoMembersEndsTheEpochForTheHostToo) {
   expect_sums(ranks);
 }
 
+TEST_F(CollectiveRules, ALossIsReportedOnlyByOneWhoseErrorCanBeRead) {
+  for (const bool read : {false, true}) {
+    const WorldOptions shared = options();
+    const Ranks ranks = form(shared);
+    expect_sums(ranks);
+    const Peer old = ranks[0].peer(1);
+    finish(ranks[1].leave());
+    await_end(old);
+    const World replacement = join(shared, 1);
+    await_peer(ranks[0], 1, old);
+    ranks[0].barrier().detach();
+    if (read) {
+      EXPECT_TRUE(is(failure(ranks[0].barrier()), Errc::peer_left));
+      ranks[0].barrier().detach();
+    } else {
+      EXPECT_TRUE(is(failure(ranks[0].send(Tensor::of({1.0F}), 1)), Errc::peer_left));
+    }
+    talk(ranks[0], replacement);
+  }
+}
+
 TEST_F(CollectiveRules, RanksMayDifferInTheirInlineLimit) {
   WorldOptions shared = options(2);
   const World zero = join(shared, 0);
