@@ -24,8 +24,6 @@ include(cmake/Settings.cmake)
 set(CMAKE_UNITY_BUILD ${MANYWORLD_UNITY})
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 14)
 include(cmake/Library.cmake)
-set(CMAKE_UNITY_BUILD OFF)
-set_source_files_properties(worlds/departure.cpp worlds/outbound.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 include(cmake/Install.cmake)
 
 add_subdirectory(serving)

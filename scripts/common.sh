@@ -133,10 +133,19 @@ configure() {
   cmake -S "$root" --preset "$preset" --log-level=WARNING "$@" | sed '/^Preset CMake\|^  [A-Z_]*[:=]\|^$/d' >&2
 }
 
-# is_compiled FILE: whether build/ compiles that source, given relative to the project.
-is_compiled() { grep -qF "\"file\": \"$root/${1#./}\"" "$root/build/compile_commands.json"; }
+# compiled_as FILE: the file that build/ compiles for that source, which is given relative to the
+# project: itself, or the unity source that includes it. Nothing if it is not compiled.
+compiled_as() {
+  local source=$root/${1#./} units
+  mapfile -t units < <(sed -n 's/^  "file": "\(.*\)",\?$/\1/p' "$root/build/compile_commands.json")
+  if [[ " ${units[*]} " == *" $source "* ]]; then
+    echo "$source"
+  else
+    printf '%s\0' "${units[@]}" | grep -z /Unity/ | xargs -0r grep -lF "\"$source\"" | sed -n 1p || true
+  fi
+}
 
-has_cuda_headers() { is_compiled src/gpu/cuda/driver.cpp; }
+has_cuda_headers() { [[ -n $(compiled_as src/gpu/cuda/driver.cpp) ]]; }
 
 # build PRESET [TARGET...]
 build() {

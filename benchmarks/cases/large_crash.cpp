@@ -21,12 +21,12 @@ using namespace std::chrono_literals;
 
 constexpr std::size_t resident_bytes = 4096 * mib;
 constexpr double limit_ms = 20;
-constexpr auto patience = 120s;
+constexpr auto time_to_grow = 120s;
 
 /// Its watchdog cannot be what reports the loss.
 WorldOptions options_for(const Trial& trial, int rank, const std::string& address) {
   const Backend backend = trial.contender.route == "tcp" ? Backend::tcp : Backend::automatic;
-  return {"large", rank, 2, address, backend, 2 * patience};
+  return {"large", rank, 2, address, backend, 2 * time_to_grow};
 }
 
 /// Joins, fills its memory, says so, and idles until it is killed.
@@ -59,13 +59,13 @@ double time_to_report(const Trial& trial) {
   const World world = manager.join(options_for(trial, 0, "127.0.0.1:0"));
   tools::Child victim({.argv = trial.argv});
   victim.write(world.address() + "\n");
-  world.recv(1, {.timeout = patience}).wait().value();
+  world.recv(1, {.timeout = time_to_grow}).wait().value();
   if (to_string(world.status().peers.at(0).link) != trial.contender.route ||
       resident_bytes_of(victim.pid()) < trial.bytes) {
     throw std::runtime_error("the victim is on another link, or its memory is not resident");
   }
 
-  Work<Message> pending = world.recv(1, {.timeout = patience});
+  Work<Message> pending = world.recv(1, {.timeout = time_to_grow});
   if (pending.wait_for(10ms)) throw std::runtime_error("the victim was lost before the signal");
   const Clock::time_point killed = Clock::now();
   victim.signal(SIGKILL);

@@ -20,7 +20,7 @@ class Peer;
 class Tensor;
 class TensorList;
 class World;
-struct Message;
+struct MANYWORLD_API Message;
 struct RecvOptions;
 struct SendOptions;
 template <class T>

@@ -10,7 +10,7 @@
 
 namespace manyworld {
 
-struct Message {
+struct MANYWORLD_API Message {
   /// Contiguous, except that after `recv_into` they are the buffers that were given.
   std::vector<Tensor> tensors{};
   Tag tag = 0;

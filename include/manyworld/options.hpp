@@ -76,7 +76,8 @@ struct WorldOptions {
   /// `listen_address` leave that open. Of a list with commas, the first that has an address counts.
   std::string network_interface{};
 
-  /// Limits on one message, sent or received. Beyond them an operation fails with `too_large`.
+  /// Limits on one message, sent or received. Beyond them an operation fails with `too_large`,
+  /// and beyond the most that they can be set to with `invalid_argument`.
   /// The bytes of all its tensors: 1 to 2^60.
   std::size_t max_message_bytes = std::size_t{256} << 30U;
   /// 1 to 65,536.
