@@ -12,7 +12,7 @@
 namespace manyworld::detail {
 namespace {
 
-using Kind = FlowAction::Kind;
+using Flow = FlowAction::Kind;
 using Plan = std::vector<FlowAction>;
 using Sequences = std::vector<std::uint64_t>;
 
@@ -93,7 +93,7 @@ class Matching : public testing::Test {
  protected:
   static constexpr bool partial = false;
 
-  void SetUp() override { ASSERT_EQ(plan(), (Plan{{Kind::credit, window}})); }
+  void SetUp() override { ASSERT_EQ(plan(), (Plan{{Flow::credit, window}})); }
 
   Plan plan(std::size_t leftovers = 0) {
     Plan actions;
@@ -147,14 +147,14 @@ TEST_F(Matching, CreditComesBackInBatchesAsMessagesAreTaken) {
   match(first);
   EXPECT_EQ(plan(), Plan{});
   matcher.drop(second);
-  EXPECT_EQ(plan(), (Plan{{Kind::credit, 1200}}));
+  EXPECT_EQ(plan(), (Plan{{Flow::credit, 1200}}));
 }
 
 TEST_F(Matching, LeftoversOfEarlierSessionsCountAgainstTheWindow) {
   match(arrive(1, window));
   EXPECT_EQ(plan(window), Plan{});
-  EXPECT_EQ(plan(1000), (Plan{{Kind::credit, 3000}}));
-  EXPECT_EQ(plan(), (Plan{{Kind::credit, 1000}}));
+  EXPECT_EQ(plan(1000), (Plan{{Flow::credit, 3000}}));
+  EXPECT_EQ(plan(), (Plan{{Flow::credit, 1000}}));
 }
 
 TEST_F(Matching, AMessageWithNeitherCreditNorWantIsRefused) {
@@ -169,7 +169,7 @@ TEST_F(Matching, AReceiveAsksOnceAndOnlyWhenOtherTagsFillTheWindow) {
   arrive(1, window - 1);
   EXPECT_EQ(plan(), Plan{});
   arrive(1, 1);
-  EXPECT_EQ(plan(), (Plan{{Kind::want, 1, 2}}));
+  EXPECT_EQ(plan(), (Plan{{Flow::want, 1, 2}}));
   EXPECT_EQ(plan(), Plan{});
   EXPECT_TRUE(matcher.arrive(header(2, 1), 1));
   EXPECT_FALSE(matcher.arrive(header(2, 1), 1));
@@ -180,7 +180,7 @@ TEST_F(Matching, ACancelledReceiveWithdrawsItsWantButAMessageOnItsWayIsTaken) {
   Receive& receive = wait_for(2);
   plan();
   matcher.stop_waiting(receive);
-  EXPECT_EQ(plan(), (Plan{{Kind::unwant, 1}}));
+  EXPECT_EQ(plan(), (Plan{{Flow::unwant, 1}}));
   EXPECT_TRUE(matcher.arrive(header(2, 1), 1));
 }
 
@@ -188,12 +188,12 @@ TEST_F(Matching, AReceiveAsksAgainIfAnEarlierOneTookItsMessage) {
   arrive(1, window);
   Receive& earlier = wait_for(2);
   wait_for(2);
-  EXPECT_EQ(plan(), (Plan{{Kind::want, 1, 2}, {Kind::want, 2, 2}}));
+  EXPECT_EQ(plan(), (Plan{{Flow::want, 1, 2}, {Flow::want, 2, 2}}));
   Arrival& arrival = header(2, 1);
   ASSERT_TRUE(matcher.arrive(arrival, 2));
   matcher.stop_waiting(earlier);
   matcher.match(arrival, earlier);
-  EXPECT_EQ(plan(), (Plan{{Kind::unwant, 1}, {Kind::want, 3, 2}}));
+  EXPECT_EQ(plan(), (Plan{{Flow::unwant, 1}, {Flow::want, 3, 2}}));
 }
 
 TEST_F(Matching, ASmallMessageWaitsForALargeOneOfItsTagAlone) {
@@ -336,9 +336,9 @@ class PairModel {
     if (flow_.empty()) return;
     const FlowAction action = flow_.front();
     flow_.erase(flow_.begin());
-    if (action.kind == Kind::credit) queue_.grant(static_cast<std::uint32_t>(action.value));
-    if (action.kind == Kind::want) queue_.want(action.value, action.tag);
-    if (action.kind == Kind::unwant) queue_.unwant(action.value);
+    if (action.kind == Flow::credit) queue_.grant(static_cast<std::uint32_t>(action.value));
+    if (action.kind == Flow::want) queue_.want(action.value, action.tag);
+    if (action.kind == Flow::unwant) queue_.unwant(action.value);
   }
 
   void post_receive(std::optional<Tag> tag) {
