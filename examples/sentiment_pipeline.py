@@ -217,7 +217,7 @@ def classify(
 
 def verify(model: Any, tokenizer: Any, texts: list[str], results: list[torch.Tensor]) -> None:
     """Runs the unsplit model here, on each text by itself."""
-    from tqdm import tqdm
+    from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
     limit = model.config.max_position_embeddings
     worst, other_labels = 0.0, 0
@@ -238,7 +238,7 @@ def lead(options: argparse.Namespace) -> None:
     lines = read_lines(options.file)
     # One thread, since a pool of them would not survive the fork.
     model, tokenizer = load(options.model, threads=1)
-    from tqdm import tqdm
+    from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
     limit = model.config.max_position_embeddings
     texts = [line.strip()[:MAX_CHARACTERS] for line in lines if line.strip()]
