@@ -39,6 +39,9 @@ Number parse_number(std::string_view text, std::string source) {
   const char* const end = digits.data() + digits.size();
   int value = 0;
   const auto parsed = std::from_chars(digits.data(), end, value);
+  if (parsed.ec == std::errc::result_out_of_range) {
+    throw_error(Errc::invalid_argument, source, " is ", quoted(text), ", which is out of range");
+  }
   if (parsed.ec != std::errc() || parsed.ptr != end || value < 0) {
     throw_error(Errc::invalid_argument, source, " is ", quoted(text),
                 ", which is not a whole number from 0 up");
@@ -123,7 +126,7 @@ std::string required_variable(const char* name, std::string_view meaning) {
               ", or give an init_method such as tcp://HOST:PORT");
 }
 
-Address address_from_env(std::string_view given) {
+Address address_from_env(std::string_view given, int size) {
   Address address =
       given.empty()
           ? parse_address(required_variable("MASTER_ADDR", "the host of rank 0"), "MASTER_ADDR")
@@ -132,8 +135,9 @@ Address address_from_env(std::string_view given) {
 
   const int port =
       parse_number(required_variable("MASTER_PORT", "a free port of rank 0"), "MASTER_PORT").value;
-  if (port > UINT16_MAX) {
-    throw_error(Errc::invalid_argument, "MASTER_PORT is ", port, ", but ports end at 65535");
+  // With 0, rank 0 would wait on a port that no other rank knows.
+  if (port > UINT16_MAX || (port == 0 && size > 1)) {
+    throw_error(Errc::invalid_argument, "MASTER_PORT is ", port, ", but ports go from 1 to 65535");
   }
   if (address.port && address.port != port) {
     throw_error(Errc::invalid_argument, "MASTER_ADDR has the port ", *address.port,
@@ -150,7 +154,7 @@ void locate_host(const InitMethod& method, std::string_view given_address, World
   }
   std::string_view place = method.place;
   if (place.ends_with('/')) place.remove_suffix(1);
-  const Address address = method.scheme == "env" ? address_from_env(given_address)
+  const Address address = method.scheme == "env" ? address_from_env(given_address, options.size)
                                                  : parse_address(place, "init_method's address");
   if (!address.port) {
     throw_error(Errc::invalid_argument, "init_method ", quoted(cat("tcp://", place)),

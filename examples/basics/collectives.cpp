@@ -16,6 +16,8 @@ void collectives(const mw::WorldOptions& options) {
   const auto rank = static_cast<float>(world.rank());
 
   world.wait_ready({.timeout = 60s}).wait().value();
+  // Without this, a rank that was restarted while the others waited would fail the barrier.
+  world.regroup({.timeout = 60s}).wait().value();
   world.barrier().wait().value();
   say() << "passed the barrier of " << world.size() << " ranks\n";
 

@@ -19,10 +19,12 @@ namespace tools = manyworld::tools;
 void fork_ranks(int size, const std::string& init_method) {
   const tools::Port free_port;
   tools::ChildOptions options{.argv = {tools::own_executable(), "--init_method", init_method},
-                              .environment = {{"WORLD_SIZE", std::to_string(size)}},
+                              .environment = {{"WORLD_SIZE", std::to_string(size)},
+                                              {"LOCAL_WORLD_SIZE", std::to_string(size)}},
                               .capture = tools::Capture::nothing};
   const auto by_default = [&](const char* variable, const std::string& value) {
-    if (std::getenv(variable) == nullptr) options.environment[variable] = value;
+    const char* given = std::getenv(variable);
+    if (given == nullptr || *given == '\0') options.environment[variable] = value;
   };
   by_default("MASTER_ADDR", "127.0.0.1");
   by_default("MASTER_PORT", std::to_string(free_port.number()));

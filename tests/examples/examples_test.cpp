@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 
 #include "process/child.hpp"
 #include "process/scratch.hpp"
@@ -115,7 +116,8 @@ TEST(Smoke, LogsItsVariablesAndGetsEachWorkersSquares) {
 }
 
 TEST(CollectivesExample, ForksItsOwnRanksWithEachInitMethod) {
-  expect_collectives_of_four(finish(start({example("collectives"), "--ws", "4"})));
+  expect_collectives_of_four(
+      finish(start({example("collectives"), "--ws", "4"}, {{"MASTER_PORT", ""}})));
   const Port port;
   const TemporaryDirectory folder;
   const std::string file = "file://" + folder.path() + "/shared";
@@ -125,6 +127,13 @@ TEST(CollectivesExample, ForksItsOwnRanksWithEachInitMethod) {
     expect_collectives_of_four(
         finish(start({example("collectives"), "--init_method", method, "--ws", "4"})));
   }
+  // Ranks on one machine need no other interface.
+  std::ifstream listings(folder.path() + "/shared");
+  std::string marker;
+  std::string id;
+  std::string addresses;
+  listings >> marker >> id >> addresses;
+  EXPECT_TRUE(addresses.starts_with("127.0.0.1:")) << addresses;
 }
 
 TEST(CollectivesExample, RunsWhenStartedByHandWithEachInitMethod) {
@@ -142,6 +151,21 @@ TEST(CollectivesExample, RunsWhenStartedByHandWithEachInitMethod) {
           {example("collectives"), "--init_method", method, "--rank", rank, "--world_size", "4"});
     });
   }
+}
+
+TEST(CollectivesExample, RidesOutARestartOfRankZero) {
+  const TemporaryDirectory folder;
+  const auto start_rank = [&](const char* rank) {
+    return start({example("collectives"), "--init_method", "file://" + folder.path() + "/f",
+                  "--rank", rank, "--world_size", "4"},
+                 {{"GLOO_SOCKET_IFNAME", "lo"}, {"MANYWORLD_LOG", "info"}});
+  };
+  Child first_host = start_rank("0");
+  Child early = start_rank("1");
+  for (std::string line; !mentions({line}, "rank 0 joined");) line = early.read_line(90s).value();
+  first_host.kill();
+  expect_collectives_by_hand(
+      [&](const char* rank) { return *rank == '1' ? std::move(early) : start_rank(rank); });
 }
 
 TEST(CollectivesExample, RunsUnderTorchrun) {

@@ -133,6 +133,7 @@ TEST_F(Startup, NamesWhatIsMissingOrWrong) {
                                              {"WORLD_SIZE", "4294967300", "WORLD_SIZE is \""},
                                              {"MASTER_PORT", "http", "MASTER_PORT is \"http\""},
                                              {"MASTER_PORT", "65536", "MASTER_PORT is 65536"},
+                                             {"MASTER_PORT", "0", "MASTER_PORT is 0"},
                                              {"MASTER_ADDR", "a b", "MASTER_ADDR \"a b\""},
                                              {"MASTER_ADDR", "a:1", "but MASTER_PORT is 23456"}}) {
     set({{row[0], row[1]}}, usual);
