@@ -7,7 +7,3 @@ set_target_properties(manyworld_serving PROPERTIES EXPORT_NAME serving POSITION_
 
 install(TARGETS manyworld_serving EXPORT manyworldTargets
         ARCHIVE DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT manyworld_development)
-
-# It must see Message before any other file of the library has defined it.
-set_source_files_properties(${PROJECT_SOURCE_DIR}/src/core/promise.cpp
-  DIRECTORY ${PROJECT_SOURCE_DIR} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

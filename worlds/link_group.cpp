@@ -20,6 +20,8 @@ class CircleOp final : public LaneOp {
 
  private:
   Poll poll() override { return poll_all(circle_, *this); }
+  /// The peers are known to be at work on their own chunks.
+  [[nodiscard]] Duration least_spin() const override { return std::chrono::milliseconds(1); }
   void attend() override { unpark_all(circle_); }
 
   const Circle& circle_;

@@ -63,8 +63,10 @@ void Session::on_death() {
 
 void Session::on_timer() {
   Lock lock(mutex_);
-  read(lock, nullptr);
-  if (const TimePoint now = Clock::now(); now >= next_deadline_ && !ended()) {
+  const TimePoint now = Clock::now();
+  // A thread that is polling would only have to wait while this one did its reading.
+  if (!parked_ || !polled_ || now >= next_deadline_) read(lock, nullptr);
+  if (now >= next_deadline_ && !ended()) {
     const TimePoint next_receive = inbound_.expire(now);
     next_deadline_ = std::min(next_receive, outbound_.expire(now));
   }

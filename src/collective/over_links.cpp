@@ -12,9 +12,10 @@
 namespace manyworld::detail {
 namespace {
 
-/// A reduction's chunks in flight, and their total size, which should stay in the cache.
-constexpr std::size_t reduction_depth = 2;
-constexpr std::size_t reduction_bytes = std::size_t{1} << 20U;
+/// A reduction's chunks in flight, and their total size. Shared memory is faster with less, which
+/// stays in the cache, and TCP with more, but all ranks must cut alike whatever their links are.
+constexpr std::size_t reduction_depth = 4;
+constexpr std::size_t reduction_bytes = std::size_t{4} << 20U;
 constexpr std::size_t smallest_chunk = std::size_t{16} << 10U;
 constexpr std::size_t relay_chunk = std::size_t{1} << 20U;
 /// A multiple of every element's size.

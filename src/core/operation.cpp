@@ -101,7 +101,8 @@ Poll Operation::spin(TimePoint start, TimePoint deadline) {
       progressed_at = now;
       budget = longest_spin;
     } else if (now - progressed_at > shortest_spin || history.core_shared) {
-      if (now - progressed_at > budget || now < history.contended_until) return outcome;
+      const bool spent = now - progressed_at > std::max(budget, least_spin());
+      if (spent || now < history.contended_until) return outcome;
       yield(now);
       yielded = true;
     }

@@ -45,6 +45,8 @@ class Operation {
  protected:
   /// Does a bounded amount of the operation's I/O on the waiting thread.
   virtual Poll poll() { return Poll::pointless; }
+  /// How long to go on polling an idle link, whatever this thread's recent waits say.
+  [[nodiscard]] virtual Duration least_spin() const { return {}; }
   /// Somebody now sleeps on the operation or has a callback: the control thread must do its I/O.
   virtual void attend() {}
   virtual void request_cancel() {}

@@ -1,13 +1,6 @@
 // The operation behind a Promise, which passes on to its maker what happens to the Work.
-#include "manyworld/export.hpp"
-
-// Before its definition. Otherwise Promise<Message> would be as hidden as this struct.
-namespace manyworld {
-struct MANYWORLD_API Message;
-}
-
-#include "core/operation.hpp"
 #include "manyworld/promise.hpp"
+#include "core/operation.hpp"
 
 namespace manyworld {
 namespace detail {

@@ -139,8 +139,11 @@ class CollectiveResults : public WorldTest,
 TEST_P(CollectiveResults, EqualTheReference) {
   const std::vector<World> ranks = form(options(size()));
   // Around the sizes at which payloads leave their entries, and reductions take several chunks.
-  const std::vector<std::size_t> sizes{
-      0, 16, 16, 1000, 1000, 1000, 32 * kib, 32 * kib + 16, 70 * kib, 1200 * kib / ranks.size()};
+  const std::vector<std::size_t> sizes{0,        16,
+                                       16,       1000,
+                                       1000,     1000,
+                                       32 * kib, 32 * kib + 16,
+                                       70 * kib, 4800 * kib / ranks.size() / ranks.size()};
   const bool thin = !full() && (sanitized || route().on_gpu || size() > 3);
   for (const std::string& kind : kinds) {
     for (const DType dtype : usual_dtypes()) {
