@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 namespace manyworld::serving {
 namespace {
@@ -10,6 +11,12 @@ namespace {
 using Do = Dispatcher::Action::Kind;
 
 constexpr std::uint64_t bit(std::size_t stage) { return std::uint64_t{1} << stage; }
+
+/// A roll call is a `drop` of an attempt that does not exist: its number with this bit.
+constexpr Id roll_call_mark = bit(63);
+
+/// A leader that is this late for an alarm was not running.
+constexpr Duration leader_stall = std::chrono::milliseconds(100);
 
 }  // namespace
 
@@ -42,7 +49,7 @@ void Dispatcher::cancel(Id request) {
 
 bool Dispatcher::on_ready(Id replica, std::size_t stage) {
   if (replica == 0 || stage >= stages_.size() || replicas_.contains(replica)) return false;
-  replicas_[replica].stage = stage;
+  replicas_[replica] = {.stage = stage, .answered = roll_call_};
   stages_[stage].insert(replica);
   for (const auto& [id, other] : replicas_) {
     if (other.stage + 1 == stage) actions_.push_back({Do::link, id, replica});
@@ -90,10 +97,12 @@ void Dispatcher::on_unlinked(Id from, Id to, const Error& cause) {
 }
 
 Id Dispatcher::on_report(Id replica, Id attempt, Outcome outcome) {
-  const auto found = attempts_.find(attempt);
-  if (found == attempts_.end() || !replicas_.contains(replica)) return 0;
-  Attempt& reported = found->second;
+  if (!replicas_.contains(replica)) return 0;
   Replica& reporter = replicas_.at(replica);
+  if ((attempt & roll_call_mark) != 0) reporter.answered = attempt & ~roll_call_mark;
+  const auto found = attempts_.find(attempt);
+  if (found == attempts_.end()) return 0;
+  Attempt& reported = found->second;
   if (reported.route[reporter.stage] != replica || !reported.is_open(reporter.stage)) return 0;
 
   // What a replica has run has left the earlier stages, whose own reports may be slower.
@@ -130,6 +139,7 @@ void Dispatcher::settle(TimePoint now, std::vector<Action>& actions) {
   restart_clocks();
   if (now >= alarm_) expire(now);
   dismiss_drained();
+  if (std::exchange(roll_call_due_, false)) call_roll();
   start_queued();
   restart_clocks();
   actions.clear();
@@ -163,12 +173,21 @@ std::vector<Id> Dispatcher::find_route(const Usable& usable) const {
   return route;
 }
 
+// Replicas often die together, with their machine, and the news comes one by one. Without this, a
+// request could use up its attempts on replicas that were dead before it got to them.
+void Dispatcher::call_roll() {
+  for (const auto& [id, replica] : replicas_) {
+    actions_.push_back({Do::drop, id, roll_call_ | roll_call_mark});
+  }
+}
+
 // Nothing overtakes a suspect that waits. So the first replica to run dry is the suspect's.
 void Dispatcher::start_queued() {
   while (!queue_.empty()) {
     const Id request = *queue_.begin();
     Request& next = requests_.at(request);
     std::vector<Id> route = find_route([&](const Replica& replica) {
+      if (replica.answered < next.roll_call) return false;
       if ((next.suspect & bit(replica.stage)) != 0) return replica.load == 0;
       return !replica.reserved && replica.holding < settings_.max_in_flight;
     });
@@ -233,6 +252,10 @@ void Dispatcher::recover(Id id, Attempt& attempt, std::size_t stage, const Error
                          " losses and may be their cause; the last, at stage " +
                          std::to_string(stage) + ": ");
     }
+    if (request.losses + 1 >= settings_.max_attempts) {
+      request.roll_call = ++roll_call_;
+      roll_call_due_ = true;
+    }
   }
   ++retries_;
   queue_.insert(wanted);
@@ -277,9 +300,14 @@ void Dispatcher::expire(TimePoint now) {
   // Last stage first: a stuck replica also holds up those that send to it, and they are innocent.
   for (std::size_t stage = stages_.size(); stage-- > 0;) {
     for (const Id id : std::set(stages_[stage])) {
-      const Replica& replica = replicas_.at(id);
+      Replica& replica = replicas_.at(id);
       if (replica.holding == 0) continue;
-      const TimePoint due = after(replica.progressed_at, settings_.handler_timeout);
+      TimePoint due = after(replica.progressed_at, settings_.handler_timeout);
+      if (due < now - leader_stall) {
+        // Its results may be waiting here unread, and an eviction is for good.
+        replica.progressed_at = now;
+        due = after(now, settings_.handler_timeout);
+      }
       if (due > now) {
         alarm_ = std::min(alarm_, due);
         continue;

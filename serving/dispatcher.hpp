@@ -31,7 +31,7 @@ class Dispatcher {
   struct Action {
     enum class Kind {
       run,      ///< Send `request` to `replica` as attempt `id`, with `route`.
-      drop,     ///< Tell `replica` not to run attempt `id`.
+      drop,     ///< Tell `replica` not to run attempt `id`. It answers even if there is none.
       link,     ///< Tell `replica` to connect to replica `id`.
       unlink,   ///< Tell `replica` that replica `id` is gone.
       dismiss,  ///< Let `replica` leave. It is forgotten.
@@ -62,6 +62,8 @@ class Dispatcher {
     TimePoint progressed_at{};
     Id last_attempt = 0;
     std::uint64_t served = 0;
+    /// The last roll call that it has answered, or that came before it did.
+    Id answered = 0;
   };
 
   explicit Dispatcher(const Settings& settings) : settings_(settings), stages_(settings.stages) {}
@@ -109,6 +111,8 @@ class Dispatcher {
     int losses = 0;
     /// Where it met them, and so must now run alone.
     Stages suspect = 0;
+    /// Its next attempt may be its last, and goes only to replicas that have answered this.
+    Id roll_call = 0;
   };
 
   struct Attempt {
@@ -124,6 +128,7 @@ class Dispatcher {
 
   template <class Usable>
   [[nodiscard]] std::vector<Id> find_route(const Usable& usable) const;
+  void call_roll();
   void start_queued();
   void close_hop(Attempt& attempt, std::size_t stage);
   /// Returns the request that wanted it.
@@ -149,6 +154,8 @@ class Dispatcher {
   std::vector<Action> actions_;
   TimePoint alarm_ = never;
   Id last_attempt_ = 0;
+  Id roll_call_ = 0;
+  bool roll_call_due_ = false;
   std::uint64_t retries_ = 0;
   std::uint64_t replicas_lost_ = 0;
 };

@@ -21,6 +21,7 @@ Dispatcher::Settings checked(const PoolOptions& options) {
   require(options.max_queued >= 1, "max_queued must be at least 1");
   require(options.max_attempts >= 1, "max_attempts must be at least 1");
   require(options.handler_timeout >= 1ms, "handler_timeout must be at least 1 ms");
+  require_room_for_notes(options.world);
   return {static_cast<std::size_t>(options.stages), options.max_in_flight, options.max_queued,
           options.max_attempts, options.handler_timeout};
 }
@@ -38,7 +39,7 @@ ManagerOptions welcoming(ManagerOptions options, std::uint64_t stages) {
 
 /// What a replica says went wrong. Its text may end up in a log or on a terminal.
 Error error_from(const Message& message, Errc code) {
-  std::string cause = message.metadata.substr(0, 4096);
+  std::string cause = message.metadata.substr(0, max_cause_bytes);
   std::ranges::replace_if(
       cause, [](unsigned char c) { return c < ' ' || c == 0x7f; }, ' ');
   return {code, message.from.world_name(), message.from.rank(), std::move(cause), message.from};

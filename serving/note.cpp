@@ -50,6 +50,14 @@ std::optional<Note> take_note(Message& message) {
   return note;
 }
 
+void require_room_for_notes(const WorldOptions& world) {
+  constexpr std::size_t least = 2 * max_cause_bytes;
+  if (world.max_metadata_bytes >= least) return;
+  throw Exception({.code = Errc::invalid_argument,
+                   .cause = "serving needs a max_metadata_bytes of at least " +
+                            std::to_string(least) + ", since its own notes travel as metadata"});
+}
+
 bool is_loss(const Error& error) {
   return error.code == Errc::peer_lost || error.code == Errc::peer_left ||
          error.code == Errc::closed || error.code == Errc::evicted;

@@ -8,12 +8,16 @@
 
 #include "common.hpp"
 #include "manyworld/message.hpp"
+#include "manyworld/options.hpp"
 #include "manyworld/work.hpp"
 
 namespace manyworld::serving {
 
 /// The name of each world between the leader and a replica starts with this.
 inline constexpr std::string_view replica_prefix = "replica/";
+
+/// The longest cause of a failure that is passed on.
+inline constexpr std::size_t max_cause_bytes = 4096;
 
 struct Note {
   /// "Text" is the metadata that is left in front of the note.
@@ -50,6 +54,9 @@ Work<void> send(const Peer& to, const Note& note, std::string text = {},
 
 /// Takes the note off the metadata. Empty if the sender does not speak this version.
 std::optional<Note> take_note(Message& message);
+
+/// Throws Exception if such a world could refuse a note, which would end its session.
+void require_room_for_notes(const WorldOptions& world);
 
 /// Whether a send failed because of its session, and not because of its message.
 bool is_loss(const Error& error);

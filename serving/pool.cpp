@@ -112,7 +112,11 @@ void Leader::read_for(Id id, Duration timeout) {
   if (reading_) return;
   reading_ = true;
   reading_for_ = id;
-  while (requests_.contains(id) && Clock::now() < until) read(lock, until);
+  // At least once, since the pump stands back even for a thread whose waits are very short.
+  while (requests_.contains(id)) {
+    read(lock, until);
+    if (Clock::now() >= until) break;
+  }
   reading_ = false;
   if (attended_ != 0 || pump_asleep_) wake_pump_.notify_one();
 }

@@ -37,7 +37,7 @@ std::string door_address(const std::string& advertised, const std::string& seen_
 }
 
 void report_failure(const Peer& leader, Id attempt, Errc code, std::string cause) {
-  cause.resize(std::min<std::size_t>(cause.size(), 4096));
+  cause.resize(std::min(cause.size(), max_cause_bytes));
   send(leader, {Kind::failed, attempt, static_cast<std::uint64_t>(code)}, std::move(cause))
       .detach();
 }
@@ -52,6 +52,7 @@ class Server : public std::enable_shared_from_this<Server> {
     if (options_.stage < 0) {
       throw Exception({.code = Errc::invalid_argument, .cause = "stage must not be negative"});
     }
+    require_room_for_notes(options_.world);
     stage_ = static_cast<std::size_t>(options_.stage);
     options_.world.inbox = {};
     options_.world.lookup = {};

@@ -240,9 +240,14 @@ class Replica(_Member):
         calls: set[asyncio.Task[Any] | None] = set()
 
         async def call(request: Message) -> Output:
-            calls.add(asyncio.current_task())
+            task = asyncio.current_task()
+            calls.add(task)
             try:
                 return await handler(request)
+            except asyncio.CancelledError as error:
+                if task and task.cancelling():
+                    raise
+                raise RuntimeError("the handler awaited something that was cancelled") from error
             finally:
                 calls.clear()
 

@@ -99,6 +99,10 @@ def test_bad_arguments_are_named(stack):
 def test_asyncio_on_both_sides():
     async def negate(request):
         await asyncio.sleep(0)
+        if request.metadata == b"cancelled":
+            lookup = asyncio.get_running_loop().create_future()
+            lookup.cancel()
+            await lookup
         return -request.tensor.numpy()
 
     async def main():
@@ -121,6 +125,8 @@ def test_asyncio_on_both_sides():
             running = asyncio.create_task(replica.run_async(negate))
             results = await asyncio.gather(*works)
             assert [r.tensor.numpy()[0] for r in results] == [-i for i in range(50)]
+            with pytest.raises(HandlerFailedError, match="cancelled"):
+                await pool.submit(metadata="cancelled")
             replica.drain()
             await running
 

@@ -39,6 +39,7 @@ class Script : public Dispatcher {
     settle(serving::TimePoint(time), actions);
     std::string text;
     for (const Action& action : actions) {
+      if (action.kind == Kind::drop) drops_[action.replica].push_back(action.id);
       if (action.kind == Kind::run) text += " run " + std::to_string(action.request);
       for (const Id id : action.route) text += ">" + std::to_string(id);
       if (action.kind == Kind::evict) text += " evict " + std::to_string(action.replica);
@@ -49,6 +50,13 @@ class Script : public Dispatcher {
     }
     return text.empty() ? text : text.substr(1);
   }
+
+  void answer_drops(Id replica) {
+    for (const Id id : std::exchange(drops_[replica], {})) on_report(replica, id, Outcome::dropped);
+  }
+
+ private:
+  std::map<Id, std::vector<Id>> drops_;
 };
 
 TEST(Dispatcher, FillsTheLeastLoadedReplicaUpToItsLimit) {
@@ -80,6 +88,20 @@ TEST(Dispatcher, DoesNotFailRequestsThatWereLostTogether) {
   script.on_lost(11, lost());
   EXPECT_EQ(script.at(0s), "");
   EXPECT_EQ(script.queued(), 2);
+}
+
+TEST(Dispatcher, SpendsNoLastAttemptOnAReplicaThatDiedWithTheOthers) {
+  Script script({.max_attempts = 3}, {11, 12, 13, 14});
+  script.submit_all(1, 1);
+  EXPECT_EQ(script.at(0s), "run 1>11");
+  script.on_lost(11, lost());
+  EXPECT_EQ(script.at(0s), "run 1>12");
+  script.on_lost(12, lost());
+  EXPECT_EQ(script.at(0s), "");
+  script.answer_drops(14);
+  EXPECT_EQ(script.at(0s), "run 1>14");
+  script.on_lost(13, lost());
+  EXPECT_EQ(script.on_report(14, 3, Outcome::answered), 1);
 }
 
 TEST(Dispatcher, RetriesWhatALostSenderMayNotHaveDeliveredAndDropsTheDuplicate) {
@@ -115,6 +137,15 @@ TEST(Dispatcher, EvictsTheStuckReplicaAndNotTheOneThatItHoldsUp) {
   EXPECT_EQ(script.at(5s), "");
   EXPECT_EQ(script.at(14s), "");
   EXPECT_EQ(script.at(15s), "evict 21");
+}
+
+TEST(Dispatcher, BlamesNoReplicaForTheTimeThatTheLeaderWasPaused) {
+  Script script({.max_queued = 2, .max_attempts = 3, .handler_timeout = 10s}, {11, 12});
+  script.submit_all(1, 2);
+  script.at(0s);
+  EXPECT_EQ(script.at(30s), "");
+  EXPECT_EQ(script.on_report(11, 1, Outcome::answered), 1);
+  EXPECT_EQ(script.at(40s), "evict 12 run 2>11");
 }
 
 /// Replicas whose every message, and every death, takes its own time to arrive.

@@ -280,6 +280,9 @@ TEST_F(Serving, ALossBetweenTwoStagesIsRetriedThoughTheLeaderHasLostNobody) {
 TEST_F(Serving, BadOptionsAndStrangersAreNamed) {
   EXPECT_TRUE(contains(thrown_by([&] { lead({.stages = 0}); }).cause, "stages"));
   EXPECT_TRUE(contains(thrown_by([&] { lead({.max_in_flight = 0}); }).cause, "max_in_flight"));
+  const WorldOptions tight{.max_metadata_bytes = 1024};
+  EXPECT_TRUE(contains(thrown_by([&] { lead({.world = tight}); }).cause, "max_metadata_bytes"));
+  EXPECT_TRUE(contains(thrown_by([&] { add(echo, {.world = tight}); }).cause, "at least 8192"));
   EXPECT_TRUE(contains(thrown_by([] { Replica({}); }).cause, "address"));
   lead({.stages = 2});
   EXPECT_TRUE(contains(serve(port.address(), echo, 2).error().cause, "stages 0 to 1"));
