@@ -127,6 +127,10 @@ class Group(dist.ProcessGroup):
     def get_group_store(self) -> Any:
         return self._store
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), torch.device("cuda")]
+
     def _get_backend(self, device: torch.device) -> Any:
         return self
 
@@ -185,8 +189,8 @@ class Group(dist.ProcessGroup):
     # Collectives.
 
     def _limit(self, opts: Any) -> float:
-        given = getattr(opts, "timeout", None)
-        seconds: float = given.total_seconds() if given else 0.0
+        given = getattr(opts, "timeout", opts)
+        seconds = given.total_seconds() if isinstance(given, timedelta) else 0.0
         return seconds if seconds > 0 else self._timeout
 
     def _work(self, results: Sequence[Tensor], *operations: Operation) -> Work:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import socket
@@ -93,16 +94,18 @@ class Job:
     def make_group(self, description: Any, options: dict[str, Any]) -> Group:
         ranks = list(description.global_ranks_in_group)
         digest = hashlib.sha256(str(ranks).encode()).hexdigest()[:8]
-        # torch gives the same id again to a group that has been destroyed.
-        identity = f"{description.group_id}/{digest}"
-        self._names[identity] += 1
-        name = f"{identity}/{self._names[identity]}"
+        # torch's own id also counts the calls that failed, which a replacement has not made.
+        name = f"{digest}/{self._names[digest] + 1}"
+        # Before joining, since the others would take a rank that tries again for a loss.
+        self._require([rank for r, rank in enumerate(ranks) if r != description.group_rank])
         world = self._join(name, description, {**self._options, **options})
         try:
             self._await_members(world, description.timeout, lambda: False, ranks)
         except BaseException:
-            world.leave(timeout=0).detach()
+            with contextlib.suppress(Error):
+                world.leave(timeout=0).wait()  # The next call needs the name.
             raise
+        self._names[digest] += 1
         return self._adopt(world, description)
 
     def close_if_empty(self) -> None:
@@ -144,21 +147,27 @@ class Job:
         while not ready.wait_for(_POLL_SECONDS):
             if superseded():
                 return False
-            present = _sessions(self._default) if self._default else None
             met = _sessions(world)
             missing = [r for r in range(world.size) if r != world.rank and r not in met]
             if not missing:
                 return True  # One has come and gone before another came.
-            away = [ranks[r] for r in missing if ranks and present and not present.get(ranks[r])]
+            wanted = [ranks[r] for r in missing] if ranks else []
             if not self._rejoining:
-                if away:
-                    raise dist.DistBackendError(f"new_group needs rank {away[0]}, which is lost")
-            elif len(away) == len(missing):
+                self._require(wanted)
+            elif len(self._away(wanted)) == len(missing):
                 return True
             elif (met or ranks) and time.monotonic() - started > world.status().timeout:
                 return True  # Those who are away must not keep a replacement from the others.
         ready.wait()
         return True
+
+    def _away(self, ranks: list[int]) -> list[int]:
+        present = _sessions(self._default) if self._default else None
+        return [rank for rank in ranks if present and not present.get(rank)]
+
+    def _require(self, ranks: list[int]) -> None:
+        if not self._rejoining and (away := self._away(ranks)):
+            raise dist.DistBackendError(f"new_group needs rank {away[0]}, which is lost")
 
     def _adopt(self, world: World, description: Any) -> Group:
         group = Group(world, description, partial(self._forget, world.name))

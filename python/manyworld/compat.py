@@ -63,10 +63,13 @@ def _operator(op: Any) -> mw.ReduceOp:
     return _OPERATORS[name.upper()]
 
 
+def _is_dense(tensor: Any) -> bool:
+    return str(getattr(tensor, "layout", "")) == "torch.strided" and not tensor.is_nested
+
+
 def _flat(tensor: Any) -> Any:
     """torch matches a receive by size alone. What is no tensor passes, for the API to refuse."""
-    dense = hasattr(tensor, "is_contiguous") and str(tensor.layout) == "torch.strided"
-    return tensor.detach().reshape(-1) if dense else tensor
+    return tensor.detach().reshape(-1) if _is_dense(tensor) else tensor
 
 
 class WorldCommunicator:
@@ -91,10 +94,14 @@ class WorldCommunicator:
         await self._run(world_name, lambda world: world.send(_flat(tensor), dst))
 
     async def recv(self, tensor: Any, src: int, world_name: str = DEFAULT_WORLD_NAME) -> None:
-        flat = _flat(tensor)
-        await self._run(world_name, lambda world: world.recv_into(flat, src))
-        if flat is not tensor and flat.data_ptr() != tensor.data_ptr():
-            tensor.detach().copy_(flat.view(tensor.shape))
+        if not _is_dense(tensor) or tensor.is_contiguous():
+            await self._run(world_name, lambda world: world.recv_into(_flat(tensor), src))
+            return
+        from ._torch_receiver import Destination  # It imports torch.
+
+        destination, packed = Destination(tensor), tensor.new_empty(tensor.numel())
+        await self._run(world_name, lambda world: world.recv_into(packed, src))
+        destination.fill(packed)
 
     async def broadcast(self, tensor: Any, src: int, world_name: str = DEFAULT_WORLD_NAME) -> None:
         await self._run(world_name, lambda world: world.broadcast(tensor, src))

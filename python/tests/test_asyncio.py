@@ -133,6 +133,8 @@ def test_compat_operations(managers):
 
         got = torch.zeros(2, 2).T
         await communicator.send(torch.arange(4.0) + rank, (rank + 1) % 3, "w")
+        with pytest.raises(ValueError, match="overlap"):
+            await communicator.recv(torch.zeros(2).expand(2, 2), (rank - 1) % 3, "w")
         await communicator.recv(got, (rank - 1) % 3, "w")
         assert (got - (rank - 1) % 3).tolist() == [[0, 1], [2, 3]]
 

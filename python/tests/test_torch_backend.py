@@ -342,6 +342,21 @@ def test_a_replacement_does_not_wait_for_another_dead_rank(start, trio, tcp):
     assert trio[0].call(recv, 2) == (2, 4)
 
 
+def test_new_group_can_be_called_again_once_the_lost_rank_is_back(start, method):
+    ranks = [start() for _ in range(3)]
+    init_all(ranks, method)
+    ranks[2].kill()
+    for survivor, attempts in zip(ranks, (2, 1), strict=False):
+        for _ in range(attempts):
+            with pytest.raises(dist.DistBackendError, match="new_group needs rank 2"):
+                survivor.call(new_group, "all", [0, 1, 2])
+    ranks[2] = start()
+    ranks[2].call(init, method, 2, 3)
+    on_all(ranks[:2], await_session, 2)
+    on_all(ranks, new_group, "all", [0, 1, 2])
+    assert on_all(ranks, total, "all") == [111] * 3
+
+
 def build_ddp():
     kept["ddp"] = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
 
@@ -508,6 +523,15 @@ def test_bad_calls_are_named_and_harm_nothing(trio):
     with pytest.raises(dist.DistBackendError):
         trio[0].call(manyworld.regroup, timeout=0.05)
     assert on_all(trio, regroup_and_total) == [111] * 3
+
+
+def barrier_within(timeout):
+    dist.group.WORLD.barrier(timeout).wait()
+
+
+def test_a_bare_timeout_limits_a_collective(trio):
+    with pytest.raises(dist.DistBackendError, match="timed out"):
+        trio[0].call(barrier_within, timedelta(milliseconds=50))
 
 
 def run_benchmark(path):

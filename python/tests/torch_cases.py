@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.distributed_c10d import _coalescing_manager
 from torch.nn.parallel import DistributedDataParallel
@@ -255,6 +256,15 @@ def device_mesh(t):
         functional.broadcast(t.new(2), 1, group),
     ]
     return [functional.wait_tensor(result) + 0 for result in results]
+
+
+@case
+def state_dict_from_rank_0(t):
+    torch.manual_seed(t.rank)
+    model = torch.nn.Linear(3, 2).to(t.device)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, model.state_dict() if t.rank == 0 else {}, options=options)
+    return dict(model.state_dict())
 
 
 def train(t, hook=None, state=None, **options):
