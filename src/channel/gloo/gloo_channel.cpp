@@ -34,7 +34,7 @@ class GlooChannel final : public ThreadedChannel {
   }
   GlooChannel(const GlooChannel&) = delete;
   GlooChannel& operator=(const GlooChannel&) = delete;
-  /// A worker that is connecting has to time out first.
+
   ~GlooChannel() override { join_workers(); }
 
   void start(Direction direction, Transfer transfer) override {
@@ -80,7 +80,15 @@ class GlooChannel final : public ThreadedChannel {
     changed.wait(lock, [&] { return aborted || peer_address_; });
     if (aborted) return;
     connected_ = unlocked(lock, [&] {
-      context_->getPair(peer())->connect(*peer_address_);
+      connect_or_leave_behind(
+          setup.run_on_worker,
+          [context = context_, rank = peer(), address = *peer_address_] {
+            context->getPair(rank)->connect(address);
+          },
+          [this] {
+            const std::lock_guard look(mutex);
+            return aborted;
+          });
       setup.host->connected();
     });
     staff(Direction::outgoing);

@@ -24,6 +24,14 @@ inline std::chrono::milliseconds gloo_timeout(Duration timeout) {
       std::min<Duration>(timeout, gloo_no_deadline));
 }
 
+using WorkerJob = std::function<void()>;
+
+/// Runs `connect`, which owns what it uses, and throws what it throws. Gloo cannot interrupt a
+/// connect and a peer that has aborted never answers it, so shortly after `aborted()` this throws
+/// and leaves it to time out on its worker.
+void connect_or_leave_behind(const std::function<void(WorkerJob)>& run_on_worker, WorkerJob connect,
+                             const std::function<bool()>& aborted);
+
 /// A world's Gloo devices, one per local address. Each costs a thread, so it lives only as long as
 /// some channel or group uses it.
 class GlooDevices {

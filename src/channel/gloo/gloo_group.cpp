@@ -53,7 +53,16 @@ class GlooGroup final : public ThreadedGroup {
     spawn([this](Guard& worker_lock) {
       // Every rank goes in the order of ranks, so the waits form no cycle.
       for (const auto& entry : addresses_) {
-        if (!failed()) unlocked(worker_lock, [&] { mesh_->connect(entry.first, entry.second); });
+        if (failed()) break;
+        unlocked(worker_lock, [&] {
+          connect_or_leave_behind(
+              setup.run_on_worker,
+              [shared = mesh_, entry] { shared->connect(entry.first, entry.second); },
+              [this] {
+                const std::lock_guard look(mutex);
+                return failed();
+              });
+        });
       }
       connected_ = true;
     });

@@ -28,6 +28,26 @@ std::shared_ptr<gloo::transport::Device> make_device(const std::string& local_ho
 
 }  // namespace
 
+void connect_or_leave_behind(const std::function<void(WorkerJob)>& run_on_worker, WorkerJob connect,
+                             const std::function<bool()>& aborted) {
+  const auto promise = std::make_shared<std::promise<void>>();
+  std::future<void> outcome = promise->get_future();
+  run_on_worker([promise, connect = std::move(connect)]() mutable {
+    try {
+      std::exchange(connect, nullptr)();
+      promise->set_value();
+    } catch (const std::exception&) {
+      promise->set_exception(std::current_exception());
+    }
+  });
+  for (bool last_chance = false;
+       outcome.wait_for(std::chrono::milliseconds(200)) != std::future_status::ready;
+       last_chance = aborted()) {
+    if (last_chance) throw std::runtime_error("the connect was given up");
+  }
+  outcome.get();
+}
+
 std::shared_ptr<gloo::transport::Device> GlooDevices::at(const std::string& local_host) {
   const std::lock_guard lock(mutex_);
   std::erase_if(devices_, [](const auto& entry) { return entry.second.expired(); });
