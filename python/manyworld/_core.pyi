@@ -389,5 +389,8 @@ def warm_up(device: DeviceLike) -> None:
 def _shut_out_threads() -> None: ...
 def _forget_threads() -> None: ...
 def _know_torch(
-    tensor_type: type, to_dlpack: Callable[[Any], Any], is_neg: Callable[[Any], bool]
+    tensor_type: type,
+    to_dlpack: Callable[[Any], Any],
+    is_neg: Callable[[Any], bool],
+    detach: Callable[[Any], Any],
 ) -> None: ...

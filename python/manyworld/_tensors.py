@@ -88,7 +88,7 @@ def _export_numpy(array: Any, name: str, written: bool) -> object:
 def _torch_exporter(torch: Any) -> Any:
     # Tensor.__dlpack__ is Python code that takes longer than a whole small message.
     to_dlpack = torch.utils.dlpack.to_dlpack
-    _core._know_torch(torch.Tensor, to_dlpack, torch.Tensor.is_neg)
+    _core._know_torch(torch.Tensor, to_dlpack, torch.Tensor.is_neg, torch.Tensor.detach)
     return to_dlpack
 
 
@@ -115,7 +115,7 @@ def _export_torch(
         with _on_stream(torch, tensor, stream):
             tensor = tensor.detach().resolve_conj().resolve_neg()
     try:
-        return _torch_exporter(torch)(tensor), stream
+        return _torch_exporter(torch)(tensor.detach()), stream
     except (BufferError, RuntimeError) as error:
         raise ValueError(f"{name} cannot be used: {error}") from error
 

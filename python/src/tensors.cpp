@@ -18,19 +18,23 @@ struct Torch {
   nb::handle tensor_type;
   nb::handle to_dlpack;
   nb::handle is_neg;
+  nb::handle detach;
 };
 Torch torch;
 
 /// A plain real torch tensor on the CPU, without running Python code; anything else is undefined.
 Tensor import_quickly(nb::handle object) {
   if (!object.type().is(torch.tensor_type)) return {};
-  const auto apply = [&](nb::handle function) {
-    nb::object result = nb::steal(PyObject_CallOneArg(function.ptr(), object.ptr()));
+  const auto apply = [](nb::handle function, nb::handle tensor) {
+    nb::object result = nb::steal(PyObject_CallOneArg(function.ptr(), tensor.ptr()));
     if (!result.is_valid()) PyErr_Clear();
     return result;
   };
-  if (apply(torch.is_neg).ptr() != Py_False) return {};
-  const nb::object capsule = apply(torch.to_dlpack);
+  if (apply(torch.is_neg, object).ptr() != Py_False) return {};
+  // A capsule holds the tensor and not its memory, which assigning to `.data` would free.
+  const nb::object twin = apply(torch.detach, object);
+  if (!twin.is_valid()) return {};
+  const nb::object capsule = apply(torch.to_dlpack, twin);
   if (!capsule.is_valid()) return {};
   Tensor tensor = unpack(capsule).tensor;
   const bool plain =
@@ -189,9 +193,10 @@ void bind_tensor(nb::module_& module) {
       .def("__repr__", [](const Tensor& self) {
         return to_python("<manyworld.Tensor " + to_string(self.spec()) + ">");
       });
-  module.def("_know_torch", [](nb::object type, nb::object exporter, nb::object is_neg) {
-    torch = {type.release(), exporter.release(), is_neg.release()};
-  });
+  module.def("_know_torch",
+             [](nb::object type, nb::object exporter, nb::object is_neg, nb::object detach) {
+               torch = {type.release(), exporter.release(), is_neg.release(), detach.release()};
+             });
 }
 
 }  // namespace manyworld::python

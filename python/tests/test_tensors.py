@@ -27,6 +27,15 @@ def carry(worlds, tensor, **options):
     return worlds[1].recv(0, timeout=PATIENCE, **options).wait().tensor
 
 
+@pytest.mark.parametrize("make", [lambda tensor: tensor, torch.nn.Parameter])
+def test_a_send_keeps_the_memory_when_the_tensor_gets_other_data(worlds, make):
+    tensor = make(torch.full((10_000_000,), 3.0))
+    sent = worlds[0].send(tensor, 1)
+    tensor.data = torch.zeros(1)
+    assert bool((worlds[1].recv(0, timeout=PATIENCE).wait().tensor.torch() == 3).all())
+    sent.wait()
+
+
 def read_only(array):
     array.flags.writeable = False
     return array

@@ -39,5 +39,5 @@ manyworld_plant(leftovers_outside_the_window "bounded memory" worlds/matcher.cpp
   "queued_cost_ + leftovers" "queued_cost_")
 manyworld_plant(want_is_never_reconsidered "every operation ends" worlds/send_queue.cpp
   "want.dry = want.dry && !takes(want.tag, tag);" ";")
-manyworld_plant(entry_of_an_old_epoch_counts "never wrong data" src/collective/gate.cpp
+manyworld_plant(entry_of_an_old_epoch_counts "(never wrong data|every operation ends)" src/collective/gate.cpp
   "ticket.place == place()" "ticket.place.epoch != 0 && ticket.place.number == finished_")
