@@ -130,7 +130,7 @@ void bind_serving(nb::module_& module) {
   nb::class_<Replica>(module, "Replica")
       .def("__init__", &construct_replica, required("address"), required("stage"),
            required("on_evicted"), nb::arg("world"), nb::arg("log"), nb::arg("manager"))
-      .def("run", &run)
+      .def("run", &run, nb::arg("handler"))
       .def("drain", &Replica::drain, Released())
       .def("close", &Replica::close, Released());
 }

@@ -105,8 +105,8 @@ class Trial {
     const bool own_gpu = ranks_[rank].status().backend == Backend::nccl;
     const Device device = own_gpu ? cuda(static_cast<int>(rank)) : device_;
     const bool strided = count < 20'000 && pick(8) == 0;
-    const Tensor made = strided ? Tensor::empty({count * 2}, dtype_, device).view({count}, {2})
-                                : Tensor::empty({count}, dtype_, device);
+    Tensor made = strided ? Tensor::empty({count * 2}, dtype_, device).view({count}, {2})
+                          : Tensor::empty({count}, dtype_, device);
     fill_with(made, before);
     expectations_.push_back({rank, made, after});
     return made;

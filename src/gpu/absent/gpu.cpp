@@ -1,6 +1,6 @@
 // The GPU layer of a build that had no CUDA toolkit.
-#include "core/text.hpp"
 #include "gpu/gpu.hpp"
+#include "core/text.hpp"
 
 namespace manyworld::detail {
 namespace {
