@@ -31,6 +31,9 @@ class GpuTensor:
     __torch_dispatch__ = None
     is_neg = staticmethod(lambda _: False)
 
+    def detach(self):
+        return self
+
 
 def to_dlpack(_):
     """NumPy's capsule, pointed at the GPU: DLTensor starts with the address and the device type."""
