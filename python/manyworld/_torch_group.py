@@ -17,20 +17,10 @@ from torch import Tensor
 from ._core import World
 from ._torch_receiver import Receiver, flat
 from ._torch_work import Batch, Operation, Transfer, Work, torch_error
-from ._types import ReduceOp, Seconds
+from ._types import TORCH_OPERATORS, ReduceOp, Seconds
 from .errors import Error
 
-_OPERATORS: dict[str, ReduceOp] = {
-    "SUM": "sum",
-    "PRODUCT": "product",
-    "MIN": "min",
-    "MAX": "max",
-    "AVG": "average",
-    "BAND": "bit_and",
-    "BOR": "bit_or",
-    "BXOR": "bit_xor",
-}
-_BY_TYPE = {getattr(dist.ReduceOp, name): ours for name, ours in _OPERATORS.items()}
+_BY_TYPE = {getattr(dist.ReduceOp, name): ours for name, ours in TORCH_OPERATORS.items()}
 
 
 def _unsupported(what: str) -> NoReturn:

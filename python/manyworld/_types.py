@@ -105,3 +105,16 @@ class JoinOptions(TypedDict):
     lookup: NotRequired[str]
     listen_address: NotRequired[str]
     network_interface: NotRequired[str]
+
+
+# By the names in torch.distributed.ReduceOp.
+TORCH_OPERATORS: dict[str, ReduceOp] = {
+    "SUM": "sum",
+    "PRODUCT": "product",
+    "MIN": "min",
+    "MAX": "max",
+    "AVG": "average",
+    "BAND": "bit_and",
+    "BOR": "bit_or",
+    "BXOR": "bit_xor",
+}

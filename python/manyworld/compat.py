@@ -14,21 +14,13 @@ from typing import Any
 
 import manyworld as mw
 
+from ._types import TORCH_OPERATORS
+
 __all__ = ["DEFAULT_WORLD_NAME", "BrokenWorldException", "WorldCommunicator", "WorldManager"]
 
 DEFAULT_WORLD_NAME = ""
 
 _BREAKING = (mw.PeerError, mw.ClosedError, mw.EvictedError, mw.ReplacedError, mw.IncompatibleError)
-_OPERATORS: dict[str, mw.ReduceOp] = {
-    "SUM": "sum",
-    "PRODUCT": "product",
-    "MIN": "min",
-    "MAX": "max",
-    "AVG": "average",
-    "BAND": "bit_and",
-    "BOR": "bit_or",
-    "BXOR": "bit_xor",
-}
 _UNMONITORED_TIMEOUT = 365 * 24 * 3600
 
 
@@ -58,9 +50,9 @@ def _named(world_name: str) -> str:
 def _operator(op: Any) -> mw.ReduceOp:
     """From a torch.distributed.ReduceOp, which may wrap its enumerator, or from its name."""
     name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", "")
-    if name.upper() not in _OPERATORS:
-        raise ValueError(f"op must be one of ReduceOp.{', '.join(_OPERATORS)}, not {op!r}")
-    return _OPERATORS[name.upper()]
+    if name.upper() not in TORCH_OPERATORS:
+        raise ValueError(f"op must be one of ReduceOp.{', '.join(TORCH_OPERATORS)}, not {op!r}")
+    return TORCH_OPERATORS[name.upper()]
 
 
 def _is_dense(tensor: Any) -> bool:

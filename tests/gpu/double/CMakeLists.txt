@@ -18,3 +18,6 @@ foreach(target manyworld_double_cuda manyworld_double_nccl)
   # Their detached threads must outlive a dlclose.
   target_link_options(${target} PRIVATE LINKER:-z,nodelete)
 endforeach()
+
+# clang-tidy looks for its settings above the unity sources.
+configure_file(.clang-tidy .clang-tidy COPYONLY)
