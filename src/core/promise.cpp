@@ -43,7 +43,7 @@ class PromisedOperation final : public OperationOf<T> {
 
  private:
   /// What the Work sees: the operation, except that a wait first goes to `on_wait`.
-  class Front final : public Source<T> {
+  class Front final : public Source<T> {  // NOLINT(*-virtual-class-destructor): it is final.
    public:
     explicit Front(PromisedOperation& operation) : operation_(operation) {}
 

@@ -101,11 +101,11 @@ TEST_P(CollectiveFaults, ARankKilledDuringOneFailsItForEverySurvivor) {
     const int rounds_before = victim == 1 ? 0 : 2;
     child.write(std::to_string(many) + " 1 1000\n");
     std::vector<Tensor> sums;
-    std::vector<Works> rounds;
-    for (int round = 0; round < 8; ++round) {
-      rounds.push_back(on_all(ranks, [&](const World& world) {
+    std::array<Works, 8> rounds;
+    for (Works& round : rounds) {
+      round = on_all(ranks, [&](const World& world) {
         return world.all_reduce(sums.emplace_back(Tensor::full({many}, 1.0F)));
-      }));
+      });
     }
     for (int round = 0; round < rounds_before; ++round) {
       ASSERT_TRUE(rounds[static_cast<std::size_t>(round)][0].wait_for(patience));
@@ -231,8 +231,8 @@ TEST_P(CollectiveFaults, EveryRankSeesBothCallsOfAMismatch) {
 TEST_P(CollectiveFaults, AGoodbyeFailsOnlyWhatTheLeaverHadNotFinished) {
   for (const std::int64_t count : {std::int64_t{2}, many}) {
     const Ranks ranks = form(options(4));
-    std::vector<Tensor> gathered;
-    for (int rank = 0; rank < 4; ++rank) gathered.push_back(Tensor::zeros({count}, int32));
+    std::vector<Tensor> gathered(4);
+    for (Tensor& each : gathered) each = Tensor::zeros({count}, int32);
     Works works = on_all(ranks, [&](const World& world) {
       return world.gather(Tensor::full({count}, world.rank()), gathered, 0);
     });

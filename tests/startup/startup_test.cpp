@@ -22,8 +22,8 @@ const Variables usual{
 
 class Startup : public WorldTest {
  protected:
-  Startup() { std::filesystem::create_directory(folder); }
-  ~Startup() override {
+  void SetUp() override { std::filesystem::create_directory(folder); }
+  void TearDown() override {
     std::filesystem::remove_all(folder);
     set({});
   }
@@ -89,7 +89,7 @@ TEST_F(Startup, ReadsEachLaunchersVariablesAndPrefersTheInnermost) {
     const std::string digit = std::to_string(++rank);
     variables.insert({{names[0], digit}, {names[1], "1" + digit}, {names[2], digit}});
     set(variables);
-    EXPECT_EQ(summary(), digit + ("/1" + digit) + " [::1]:7");
+    EXPECT_EQ(summary(), std::string(digit).append("/1").append(digit).append(" [::1]:7"));
     EXPECT_EQ(local_rank_from_env(), rank);
   }
   set({{"RANK", ""}, {"SLURM_PROCID", "3"}, {"SLURM_NTASKS", "99"}}, usual);
