@@ -133,7 +133,7 @@ std::vector<Buffer> seeds() {
   for (const std::uint8_t peer : {0, 1}) member.add(Step::join_or_part, peer);
   member.add(Step::begin);
   const std::uint64_t roster = member.script.last_said().number;
-  member.add(Step::note, 1, encoded({Kind::open, 7, roster}));
+  member.add(Step::note, 1, encoded({Kind::open, 7, 0}));
   member.add(Step::enter);
   const GateNote entry = member.script.last_said();
   for (const std::uint8_t peer : {0, 1}) member.add(Step::note, peer, encoded(entry));
