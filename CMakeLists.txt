@@ -9,6 +9,7 @@ option(MANYWORLD_BUILD_COMMAND "Build the manyworld command" ${PROJECT_IS_TOP_LE
 option(MANYWORLD_BUILD_PYTHON "Build the Python extension" OFF)
 option(MANYWORLD_WITH_GLOO "Build the Gloo module if Gloo is found" ON)
 option(MANYWORLD_WITH_CUDA "Build GPU support if the CUDA toolkit and nccl.h are found" ON)
+option(MANYWORLD_WITH_MPI "Let manyworld_bench compare with Open MPI if it is found" ON)
 option(MANYWORLD_UNITY "Compile each target's sources together" ON)
 option(MANYWORLD_WERROR "Treat warnings as errors" OFF)
 set(MANYWORLD_SANITIZE "" CACHE STRING "The value of -fsanitize=, such as address,undefined or thread")

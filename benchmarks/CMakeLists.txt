@@ -6,7 +6,7 @@ add_executable(manyworld_bench
   gpu_payload.cpp gpu_setup.cpp main.cpp pair.cpp report.cpp transfer.cpp
   cases/all_reduce.cpp cases/faults.cpp cases/gpu_faults.cpp cases/gpu_transfers.cpp
   cases/large_crash.cpp cases/latency.cpp cases/rate.cpp
-  systems/manyworld.cpp)
+  systems/bare_ring.cpp systems/bare_socket.cpp systems/manyworld.cpp)
 target_include_directories(manyworld_bench PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(manyworld_bench
   PRIVATE manyworld::manyworld manyworld_gpu_tools manyworld_process CLI11::CLI11)
@@ -24,6 +24,40 @@ if(TARGET manyworld_gloo)
   target_link_libraries(manyworld_bench PRIVATE manyworld_gloo_library)
 endif()
 
+# The sanitizers would report Open MPI's own leaks and threads.
+set(has_mpi FALSE)
+if(MANYWORLD_WITH_MPI AND NOT MANYWORLD_SANITIZE)
+  set(MPI_CXX_SKIP_MPICXX TRUE)
+  find_package(MPI QUIET COMPONENTS CXX)
+  if(MPI_CXX_FOUND AND MPIEXEC_EXECUTABLE)
+    # The options that the benchmark gives to mpirun are Open MPI's own.
+    include(CheckCXXSymbolExists)
+    include(CMakePushCheckState)
+    cmake_push_check_state(RESET)
+    set(CMAKE_REQUIRED_LIBRARIES MPI::MPI_CXX)
+    check_cxx_symbol_exists(OPEN_MPI mpi.h MANYWORLD_MPI_IS_OPEN_MPI)
+    cmake_pop_check_state()
+    if(MANYWORLD_MPI_IS_OPEN_MPI)
+      set(has_mpi TRUE)
+    endif()
+  endif()
+  if(NOT has_mpi)
+    message(STATUS "Open MPI was not found (libopenmpi-dev): manyworld_bench will leave it out")
+  endif()
+endif()
+if(has_mpi)
+  add_library(manyworld_bench_mpi MODULE systems/mpi_module.cpp)
+  target_include_directories(manyworld_bench_mpi PRIVATE ${CMAKE_CURRENT_SOURCE_DIR}
+    $<TARGET_PROPERTY:manyworld::manyworld,INTERFACE_INCLUDE_DIRECTORIES>)
+  target_link_libraries(manyworld_bench_mpi PRIVATE MPI::MPI_CXX)
+  add_dependencies(manyworld_bench manyworld_bench_mpi)
+  target_sources(manyworld_bench PRIVATE systems/mpi.cpp)
+  target_compile_definitions(manyworld_bench PRIVATE
+    MANYWORLD_BENCH_MPIRUN="${MPIEXEC_EXECUTABLE}"
+    MANYWORLD_BENCH_MPI_MODULE="$<TARGET_FILE:manyworld_bench_mpi>")
+  target_link_libraries(manyworld_bench PRIVATE ${CMAKE_DL_LIBS})
+endif()
+
 if(MANYWORLD_HAS_CUDA)
   target_sources(manyworld_bench PRIVATE systems/nccl.cpp)
   target_compile_definitions(manyworld_bench PRIVATE MANYWORLD_BENCH_NCCL)
@@ -34,7 +68,7 @@ if(MANYWORLD_BUILD_TESTS)
   enable_testing()
   add_test(NAME Benchmark.ReportsEveryCase
            COMMAND ${CMAKE_COMMAND} -DBENCH=$<TARGET_FILE:manyworld_bench> -DHAS_GLOO=${has_gloo}
-                   -P ${CMAKE_CURRENT_SOURCE_DIR}/check_output.cmake)
+                   -DHAS_MPI=${has_mpi} -P ${CMAKE_CURRENT_SOURCE_DIR}/check_output.cmake)
   set_tests_properties(Benchmark.ReportsEveryCase PROPERTIES TIMEOUT 120 PROCESSORS 2)
   if(MANYWORLD_HAS_CUDA)
     add_test(NAME Benchmark.ReportsEveryGpuCase

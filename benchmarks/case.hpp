@@ -32,7 +32,9 @@ struct Trial {
 struct Target {
   std::string route{};
   std::size_t bytes = 0;
-  /// At least this many times better than the baseline.
+  /// The system that `times_better` refers to, on the same route. Empty means the baseline.
+  std::string peer{};
+  /// At least this many times better than the peer.
   std::optional<double> times_better{};
   /// No worse than this value, in the case's unit.
   std::optional<double> limit{};

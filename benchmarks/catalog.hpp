@@ -1,6 +1,9 @@
 // Lists every case and contender, in the order of the report.
 #pragma once
 
+#include <algorithm>
+#include <iterator>
+#include <string>
 #include <vector>
 
 #include "case.hpp"
@@ -23,10 +26,20 @@ inline std::vector<Contender> all_contenders(bool gpu) {
 #ifdef MANYWORLD_BENCH_GLOO
   if (!gpu) contenders.push_back(gloo_contender());
 #endif
+#ifdef MANYWORLD_BENCH_MPIRUN
+  if (!gpu) std::ranges::copy(mpi_contenders(), std::back_inserter(contenders));
+#endif
+  if (!gpu) contenders.insert(contenders.end(), {bare_ring_contender(), bare_socket_contender()});
 #ifdef MANYWORLD_BENCH_NCCL
   if (gpu) contenders.push_back(nccl_contender());
 #endif
   return contenders;
+}
+
+/// The systems that the table gives ratios to.
+inline std::vector<std::string> all_peers(bool gpu) {
+  if (gpu) return {"nccl"};
+  return {"gloo", "mpi"};
 }
 
 }  // namespace manyworld::bench

@@ -55,5 +55,8 @@ struct Contender {
 std::vector<Contender> manyworld_contenders(bool gpu);
 Contender gloo_contender();
 Contender nccl_contender();
+std::vector<Contender> mpi_contenders();
+Contender bare_ring_contender();
+Contender bare_socket_contender();
 
 }  // namespace manyworld::bench

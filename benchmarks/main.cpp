@@ -108,10 +108,15 @@ void run(const Options& options) {
     return;
   }
   if (options.gpu) (options.json ? std::cerr : std::cout) << describe_gpus() << std::endl;
-  if (!options.json) print_table_heading(options.gpu ? "nccl" : "gloo");
-  const auto print = options.json ? print_json : print_table_rows;
+  const std::vector<std::string> peers = all_peers(options.gpu);
+  if (!options.json) print_table_heading(peers);
   for (const Contest& contest : contests) {
-    print(contest.measured, contest.bytes, hold(options, contest));
+    const std::vector<Series> all = hold(options, contest);
+    if (options.json) {
+      print_json(contest.measured, contest.bytes, all);
+    } else {
+      print_table_rows(peers, contest.measured, contest.bytes, all);
+    }
   }
 }
 
@@ -133,7 +138,7 @@ void declare_options(CLI::App& app, Options& options) {
   app.add_flag("--gpu", options.gpu, "Tensors on GPUs: the routes nccl and cuda_ipc, and raw NCCL");
   app.add_flag("--json", options.json, "Print one JSON object per line instead of a table");
   app.add_flag("--quick", options.quick,
-               "Fewer and shorter runs: without --gpu, under a minute in all");
+               "Fewer and shorter runs: without --gpu, about a minute in all");
   add_list("--case", options.cases, "Only these cases")->check(CLI::IsMember(cases));
   add_list("--system", options.systems, "Only these systems")->check(CLI::IsMember(systems));
   add_list("--route", options.routes, "Only these routes, and raw Gloo or NCCL to compare with")
@@ -153,7 +158,8 @@ void declare_options(CLI::App& app, Options& options) {
 int main(int argc, char** argv) {
   try {
     CLI::App app(
-        "Times Manyworld and raw Gloo or NCCL alternately, between processes on this host.");
+        "Times Manyworld alternately with raw Gloo, Open MPI and a bare ring and socket, or with "
+        "raw NCCL, between processes on this host.");
     manyworld::bench::Options options;
     declare_options(app, options);
     CLI11_PARSE(app, argc, argv);

@@ -63,8 +63,9 @@ double run_pair(const std::vector<std::string>& argv) {
   }
 }
 
-double run_alone(const std::vector<std::string>& argv, const std::string& input) {
-  tools::Child child({.argv = argv});
+double run_alone(const std::vector<std::string>& argv, const std::string& input,
+                 const std::map<std::string, std::string>& environment) {
+  tools::Child child({.argv = argv, .environment = environment});
   child.write(input);
   std::optional<double> result;
   if (next_exchange(child, 0, result) || !result) throw std::runtime_error("there is no result");

@@ -1,6 +1,7 @@
 // Runs two ranks as fresh processes, and lets them meet through their standard streams.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -11,7 +12,8 @@ namespace manyworld::bench {
 double run_pair(const std::vector<std::string>& argv);
 
 /// Starts `argv` once, writes `input` to it and returns what it gave to `print_result`.
-double run_alone(const std::vector<std::string>& argv, const std::string& input);
+double run_alone(const std::vector<std::string>& argv, const std::string& input,
+                 const std::map<std::string, std::string>& environment = {});
 
 /// In a process that `run_pair` started: 0 or 1.
 int pair_rank();

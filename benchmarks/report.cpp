@@ -5,9 +5,9 @@
 #include <array>
 #include <cstdio>
 #include <iomanip>
-#include <optional>
 #include <sstream>
 #include <string>
+#include <vector>
 
 namespace manyworld::bench {
 namespace {
@@ -38,28 +38,94 @@ std::string format_size(std::size_t bytes) {
   return std::to_string(bytes) + " B";
 }
 
-std::string format_target(const Target& target, const Case& measured, double median,
-                          std::optional<double> times_better) {
-  const auto verdict = [](bool met) { return met ? ": met" : ": MISSED"; };
-  if (target.limit) {
-    const bool floor = measured.higher_is_better;
-    return (floor ? "at least " : "at most ") + format_number(*target.limit) + " " + measured.unit +
-           verdict(floor ? median >= *target.limit : median <= *target.limit);
-  }
-  if (!target.times_better || !times_better) return "";
-  return "at least " + format_number(*target.times_better) + "x" +
-         verdict(*times_better >= *target.times_better);
+/// The series of `system` that `series` is held against, if it was measured. An empty name means
+/// the baseline.
+const Series* find_peer(const std::string& system, const Series& series,
+                        const std::vector<Series>& all) {
+  if (series.contender.baseline) return nullptr;
+  const auto found = std::ranges::find_if(all, [&](const Series& other) {
+    const Contender& peer = other.contender;
+    if (peer.baseline) return system.empty() || peer.system == system;
+    return peer.system == system && peer.route == series.contender.route;
+  });
+  return found == all.end() || &*found == &series ? nullptr : &*found;
 }
 
-void print_row(const std::array<std::string, 9>& cells) {
+double times_better(const Case& measured, const Series& series, const Series& peer) {
+  const double ratio = summarize(series.samples).median / summarize(peer.samples).median;
+  return measured.higher_is_better ? ratio : 1 / ratio;
+}
+
+struct Verdict {
+  /// The system that `bound` is a ratio to. Empty if `bound` is a limit in the case's unit.
+  std::string peer{};
+  double bound = 0;
+  bool met = false;
+};
+
+/// One for each target of the series, except those whose peer was not measured.
+std::vector<Verdict> judge(const Case& measured, std::size_t bytes, const Series& series,
+                           const std::vector<Series>& all) {
+  std::vector<Verdict> verdicts;
+  if (series.contender.system != "manyworld") return verdicts;
+  const double median = summarize(series.samples).median;
+  for (const Target& target : measured.targets) {
+    if (target.route != series.contender.route || target.bytes != bytes) continue;
+    const Series* const peer = find_peer(target.peer, series, all);
+    if (target.limit) {
+      verdicts.push_back(
+          {.bound = *target.limit,
+           .met = measured.higher_is_better ? median >= *target.limit : median <= *target.limit});
+    } else if (target.times_better && peer != nullptr) {
+      verdicts.push_back({.peer = peer->contender.system,
+                          .bound = *target.times_better,
+                          .met = times_better(measured, series, *peer) >= *target.times_better});
+    }
+  }
+  return verdicts;
+}
+
+std::string format_verdicts(const Case& measured, const std::vector<Verdict>& verdicts) {
+  std::ostringstream text;
+  for (const Verdict& verdict : verdicts) {
+    const bool is_ratio = !verdict.peer.empty();
+    text << (&verdict == verdicts.data() ? "" : "; ")
+         << (is_ratio || measured.higher_is_better ? "at least " : "at most ")
+         << format_number(verdict.bound) << (is_ratio ? "x " + verdict.peer : " " + measured.unit)
+         << (verdict.met ? ": met" : ": MISSED");
+  }
+  return text.str();
+}
+
+std::string verdicts_as_json(const std::vector<Verdict>& verdicts) {
+  std::ostringstream text;
+  text << std::boolalpha << std::setprecision(9) << '[';
+  for (const Verdict& verdict : verdicts) {
+    text << (&verdict == verdicts.data() ? "{" : ", {");
+    if (verdict.peer.empty()) {
+      text << R"("limit": )";
+    } else {
+      text << R"("peer": ")" << verdict.peer << R"(", "times_better": )";
+    }
+    text << verdict.bound << R"(, "met": )" << verdict.met << '}';
+  }
+  text << ']';
+  return text.str();
+}
+
+void print_row(const std::array<std::string, 7>& cells, const std::vector<std::string>& ratios,
+               const std::string& targets) {
   // Negative widths align to the left.
-  constexpr std::array widths{-12, 7, -9, -8, 9, -10, 19, 8, 0};
+  constexpr std::array widths{-12, 7, -9, -8, 9, -10, 19};
+  constexpr int ratio_width = 8;
   std::ostringstream row;
   for (std::size_t i = 0; i < cells.size(); ++i) {
     row << (widths[i] < 0 ? std::left : std::right) << std::setw(std::abs(widths[i])) << cells[i]
         << "  ";
   }
-  const std::string text = row.str();
+  for (const std::string& ratio : ratios)
+    row << std::right << std::setw(ratio_width) << ratio << "  ";
+  const std::string text = row.str() + targets;
   std::puts(text.substr(0, text.find_last_not_of(' ') + 1).c_str());
   std::fflush(stdout);
 }
@@ -70,46 +136,43 @@ void print_json(const Case& measured, std::size_t bytes, const std::vector<Serie
   for (const Series& series : all) {
     const Summary summary = summarize(series.samples);
     std::printf(R"({"case": "%s", "system": "%s", "route": "%s", "bytes": %zu, "value": %.9g, )"
-                R"("unit": "%s", "min": %.9g, "max": %.9g, "samples": %zu})"
+                R"("unit": "%s", "min": %.9g, "max": %.9g, "samples": %zu, )"
+                R"("higher_is_better": %s, "targets": %s})"
                 "\n",
                 measured.name.c_str(), series.contender.system.c_str(),
                 series.contender.route.c_str(), bytes, summary.median, measured.unit.c_str(),
-                summary.min, summary.max, series.samples.size());
+                summary.min, summary.max, series.samples.size(),
+                measured.higher_is_better ? "true" : "false",
+                verdicts_as_json(judge(measured, bytes, series, all)).c_str());
   }
   std::fflush(stdout);
 }
 
-void print_table_heading(const std::string& baseline) {
-  std::printf("Medians of alternating runs. \"vs %s\" is how many times better than raw %s.\n\n",
-              baseline.c_str(), baseline.c_str());
-  print_row(
-      {"case", "size", "system", "route", "median", "unit", "range", "vs " + baseline, "target"});
+void print_table_heading(const std::vector<std::string>& peers) {
+  std::puts(
+      "Medians of alternating runs. \"vs\" is how many times better than that system, which is\n"
+      "on the same route if it has several.\n");
+  std::vector<std::string> ratios;
+  ratios.reserve(peers.size());
+  for (const std::string& peer : peers) ratios.push_back("vs " + peer);
+  print_row({"case", "size", "system", "route", "median", "unit", "range"}, ratios, "target");
 }
 
-void print_table_rows(const Case& measured, std::size_t bytes, const std::vector<Series>& all) {
-  const auto baseline = std::find_if(
-      all.begin(), all.end(), [](const Series& series) { return series.contender.baseline; });
+void print_table_rows(const std::vector<std::string>& peers, const Case& measured,
+                      std::size_t bytes, const std::vector<Series>& all) {
   std::puts("");
   for (const Series& series : all) {
-    const Contender& contender = series.contender;
+    std::vector<std::string> ratios;
+    for (const std::string& system : peers) {
+      const Series* const peer = find_peer(system, series, all);
+      ratios.push_back(peer != nullptr ? format_number(times_better(measured, series, *peer)) + "x"
+                                       : "");
+    }
     const Summary summary = summarize(series.samples);
-
-    std::optional<double> times_better;
-    if (baseline != all.end() && !contender.baseline) {
-      const double ratio = summary.median / summarize(baseline->samples).median;
-      times_better = measured.higher_is_better ? ratio : 1 / ratio;
-    }
-    std::string target_text;
-    for (const Target& target : measured.targets) {
-      if (contender.system == "manyworld" && target.route == contender.route &&
-          target.bytes == bytes) {
-        target_text = format_target(target, measured, summary.median, times_better);
-      }
-    }
-    print_row({measured.name, format_size(bytes), contender.system, contender.route,
+    print_row({measured.name, format_size(bytes), series.contender.system, series.contender.route,
                format_number(summary.median), measured.unit,
-               format_number(summary.min) + " - " + format_number(summary.max),
-               times_better ? format_number(*times_better) + "x" : "", target_text});
+               format_number(summary.min) + " - " + format_number(summary.max)},
+              ratios, format_verdicts(measured, judge(measured, bytes, series, all)));
   }
 }
 

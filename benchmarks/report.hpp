@@ -17,8 +17,9 @@ struct Series {
 
 void print_json(const Case& measured, std::size_t bytes, const std::vector<Series>& all);
 
-/// `baseline` is the system that the ratios refer to.
-void print_table_heading(const std::string& baseline);
-void print_table_rows(const Case& measured, std::size_t bytes, const std::vector<Series>& all);
+/// `peers` are the systems that get a column of ratios: the baseline, or one on the row's route.
+void print_table_heading(const std::vector<std::string>& peers);
+void print_table_rows(const std::vector<std::string>& peers, const Case& measured,
+                      std::size_t bytes, const std::vector<Series>& all);
 
 }  // namespace manyworld::bench

@@ -65,18 +65,20 @@ void measure_sums(const Trial& trial) {
 }  // namespace
 
 Case all_reduce_case() {
-  return {.name = "all_reduce",
-          .unit = "us",
-          .sizes = {4, 16 * mib},
-          .targets = {{.route = "shm", .bytes = 4, .times_better = 20},
-                      {.route = "tcp", .bytes = 4, .times_better = 2},
-                      {.route = "shm", .bytes = 16 * mib, .times_better = 2},
-                      {.route = "tcp", .bytes = 16 * mib, .times_better = 1},
-                      {.route = "gloo", .bytes = 16 * mib, .times_better = 1 / 1.1},
-                      {.route = "nccl", .bytes = 16 * mib, .times_better = 1 / 1.1}},
-          // CUDA IPC has no collectives.
-          .applies_to = [](const Contender& contender) { return contender.route != "cuda_ipc"; },
-          .in_child = measure_sums};
+  return {
+      .name = "all_reduce",
+      .unit = "us",
+      .sizes = {4, 16 * mib},
+      .targets = {{.route = "shm", .bytes = 4, .times_better = 20},
+                  {.route = "tcp", .bytes = 4, .times_better = 2},
+                  {.route = "shm", .bytes = 16 * mib, .times_better = 2},
+                  {.route = "tcp", .bytes = 16 * mib, .times_better = 1},
+                  {.route = "gloo", .bytes = 16 * mib, .times_better = 1 / 1.1},
+                  {.route = "nccl", .bytes = 16 * mib, .times_better = 1 / 1.1},
+                  {.route = "shm", .bytes = 16 * mib, .peer = "mpi", .times_better = 1}},
+      // CUDA IPC and the bare streams have no collectives.
+      .applies_to = [](const Contender& c) { return c.route != "cuda_ipc" && c.system != "bare"; },
+      .in_child = measure_sums};
 }
 
 }  // namespace manyworld::bench

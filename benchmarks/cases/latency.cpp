@@ -55,7 +55,14 @@ Case latency_case() {
                       {.route = "tcp", .bytes = 4, .times_better = 2},
                       {.route = "shm", .bytes = 4 * mib, .times_better = 3},
                       {.route = "tcp", .bytes = 4 * mib, .times_better = 1},
-                      {.route = "gloo", .bytes = 4 * mib, .times_better = 1 / 1.1}},
+                      {.route = "gloo", .bytes = 4 * mib, .times_better = 1 / 1.1},
+                      {.route = "shm", .bytes = 4, .peer = "mpi", .times_better = 1 / 2.0},
+                      {.route = "shm", .bytes = 64 * kib, .peer = "mpi", .times_better = 1 / 0.7},
+                      {.route = "shm", .bytes = 4 * mib, .peer = "mpi", .times_better = 1 / 0.7},
+                      {.route = "shm", .bytes = 64 * mib, .peer = "mpi", .times_better = 1 / 0.7},
+                      {.route = "tcp", .bytes = 4, .peer = "mpi", .times_better = 1 / 1.2},
+                      {.route = "tcp", .bytes = 4 * mib, .peer = "mpi", .times_better = 1 / 1.1},
+                      {.route = "tcp", .bytes = 64 * mib, .peer = "mpi", .times_better = 1 / 1.1}},
           .in_child = measure_round_trips};
 }
 

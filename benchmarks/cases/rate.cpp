@@ -67,7 +67,9 @@ Case rate_case() {
           .higher_is_better = true,
           .sizes = {64},
           .targets = {{.route = "shm", .bytes = 64, .times_better = 20},
-                      {.route = "tcp", .bytes = 64, .times_better = 2}},
+                      {.route = "tcp", .bytes = 64, .times_better = 2},
+                      {.route = "shm", .bytes = 64, .peer = "mpi", .times_better = 0.5},
+                      {.route = "tcp", .bytes = 64, .peer = "mpi", .times_better = 2}},
           .in_child = measure_rate};
 }
 

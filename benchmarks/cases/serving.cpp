@@ -167,15 +167,16 @@ double requests_per_second(const Trial& trial, std::size_t replicas) {
 }
 
 Case part(std::string unit, double limit, std::function<double(const Trial&)> sample) {
-  return {.name = "serving",
-          .unit = std::move(unit),
-          .sizes = {request_bytes},
-          .targets = {{.route = "shm", .bytes = request_bytes, .limit = limit},
-                      {.route = "tcp", .bytes = request_bytes, .limit = limit}},
-          .quick_rounds = 3,
-          .applies_to = [](const Contender& c) { return c.route == "shm" || c.route == "tcp"; },
-          .sample = std::move(sample),
-          .in_child = run_replica};
+  return {
+      .name = "serving",
+      .unit = std::move(unit),
+      .sizes = {request_bytes},
+      .targets = {{.route = "shm", .bytes = request_bytes, .limit = limit},
+                  {.route = "tcp", .bytes = request_bytes, .limit = limit}},
+      .quick_rounds = 3,
+      .applies_to = [](const Contender& c) { return c.system == "manyworld" && c.route != "gloo"; },
+      .sample = std::move(sample),
+      .in_child = run_replica};
 }
 
 }  // namespace
