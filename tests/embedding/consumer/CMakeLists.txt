@@ -9,16 +9,14 @@ function(describe_settings out)
 endfunction()
 describe_settings(before)
 
-if(MANYWORLD_SOURCE_DIR)
-  add_subdirectory(${MANYWORLD_SOURCE_DIR} manyworld EXCLUDE_FROM_ALL)
-elseif(MANYWORLD_WITH_GLOO)
+add_executable(app main.cpp)
+include(${SAMPLE})
+
+if(WAY STREQUAL find_package AND MANYWORLD_WITH_GLOO)
   find_package(manyworld 0.1 REQUIRED COMPONENTS gloo)
-else()
+elseif(WAY STREQUAL find_package)
   find_package(manyworld 0.1 REQUIRED)
 endif()
-
-add_executable(consumer main.cpp)
-target_link_libraries(consumer PRIVATE manyworld::manyworld)
 
 # The rest checks that Manyworld was a good guest.
 foreach(target multi_world manyworld_bench manyworld_process)
