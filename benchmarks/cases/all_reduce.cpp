@@ -76,6 +76,7 @@ Case all_reduce_case() {
                   {.route = "gloo", .bytes = 16 * mib, .times_better = 1 / 1.1},
                   {.route = "nccl", .bytes = 16 * mib, .times_better = 1 / 1.1},
                   {.route = "shm", .bytes = 16 * mib, .peer = "mpi", .times_better = 1}},
+      .quick_rounds = 3,
       // CUDA IPC and the bare streams have no collectives.
       .applies_to = [](const Contender& c) { return c.route != "cuda_ipc" && c.system != "bare"; },
       .in_child = measure_sums};

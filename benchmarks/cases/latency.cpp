@@ -63,6 +63,7 @@ Case latency_case() {
                       {.route = "tcp", .bytes = 4, .peer = "mpi", .times_better = 1 / 1.2},
                       {.route = "tcp", .bytes = 4 * mib, .peer = "mpi", .times_better = 1 / 1.1},
                       {.route = "tcp", .bytes = 64 * mib, .peer = "mpi", .times_better = 1 / 1.1}},
+          .quick_rounds = 3,
           .in_child = measure_round_trips};
 }
 

@@ -70,6 +70,7 @@ Case rate_case() {
                       {.route = "tcp", .bytes = 64, .times_better = 2},
                       {.route = "shm", .bytes = 64, .peer = "mpi", .times_better = 0.5},
                       {.route = "tcp", .bytes = 64, .peer = "mpi", .times_better = 2}},
+          .quick_rounds = 3,
           .in_child = measure_rate};
 }
 

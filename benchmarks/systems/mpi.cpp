@@ -44,9 +44,11 @@ double run_under_mpirun(const std::string& btl, const std::vector<std::string>& 
                    {{"OMPI_MCA_pml", "ob1"},
                     {"OMPI_MCA_btl", "self," + btl},
                     {"OMPI_MCA_mpi_yield_when_idle", ranks_share_a_core() ? "1" : "0"},
+                    // mpirun's own channel is left alone: on one host it carries nothing, and
+                    // version 5 refuses to put it on loopback.
                     {"OMPI_MCA_btl_tcp_if_include", "lo"},
-                    {"OMPI_MCA_oob_tcp_if_include", "lo"},
-                    {"PRTE_MCA_prte_if_include", "lo"},
+                    // Otherwise hwloc looks for GPUs by connecting to X displays.
+                    {"HWLOC_COMPONENTS", "-gl,-opencl"},
                     // mpirun refuses to start without a remote shell, though it uses none here.
                     {"OMPI_MCA_plm_rsh_agent", "false"},
                     {"PRTE_MCA_plm_ssh_agent", "false"}});
