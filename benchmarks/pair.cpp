@@ -1,7 +1,6 @@
 // Runs two ranks as fresh processes, and lets them meet through their standard streams.
 #include "pair.hpp"
 
-#include <array>
 #include <chrono>
 #include <iomanip>
 #include <iostream>
@@ -46,20 +45,28 @@ std::optional<std::string> next_exchange(tools::Child& child, int rank,
 
 }  // namespace
 
-double run_pair(const std::vector<std::string>& argv) {
-  std::array ranks{tools::Child({.argv = argv}), tools::Child({.argv = argv})};
-  ranks[0].write("0\n");
-  ranks[1].write("1\n");
+double run_pair(const std::vector<std::string>& argv) { return run_pairs(argv, 1).front(); }
+
+std::vector<double> run_pairs(const std::vector<std::string>& argv, std::size_t pairs) {
+  // Each rank 0 is at an even index, and its rank 1 follows.
+  std::vector<tools::Child> ranks;
+  for (std::size_t i = 0; i < 2 * pairs; ++i) {
+    ranks.emplace_back(tools::ChildOptions{.argv = argv}).write(std::to_string(i % 2) + "\n");
+  }
 
   // This process sleeps on a pipe while the ranks are timed.
-  std::optional<double> result;
+  std::vector<double> results;
   for (;;) {
-    const auto first = next_exchange(ranks[0], 0, result);
-    const auto second = next_exchange(ranks[1], 1, result);
-    if (!first && !second && result) return *result;
-    if (!first || !second) throw std::runtime_error("a rank ended early");
-    ranks[0].write(*second + "\n");
-    ranks[1].write(*first + "\n");
+    std::vector<std::string> lines;
+    for (std::size_t i = 0; i < ranks.size(); ++i) {
+      std::optional<double> result;
+      const auto line = next_exchange(ranks[i], static_cast<int>(i % 2), result);
+      if (line) lines.push_back(*line);
+      if (result) results.push_back(*result);
+    }
+    if (lines.empty() && results.size() == pairs) return results;
+    if (lines.size() != ranks.size()) throw std::runtime_error("a rank ended early");
+    for (std::size_t i = 0; i < ranks.size(); ++i) ranks[i].write(lines[i ^ 1U] + "\n");
   }
 }
 

@@ -1,6 +1,7 @@
 // Runs two ranks as fresh processes, and lets them meet through their standard streams.
 #pragma once
 
+#include <cstddef>
 #include <map>
 #include <string>
 #include <vector>
@@ -10,6 +11,9 @@ namespace manyworld::bench {
 /// Starts `argv` twice, relays `exchange` and returns what rank 0 gave to `print_result`. Throws if
 /// either process fails or hangs.
 double run_pair(const std::vector<std::string>& argv);
+
+/// The same for several pairs at once, among which each `exchange` is a barrier too.
+std::vector<double> run_pairs(const std::vector<std::string>& argv, std::size_t pairs);
 
 /// Starts `argv` once, writes `input` to it and returns what it gave to `print_result`.
 double run_alone(const std::vector<std::string>& argv, const std::string& input,

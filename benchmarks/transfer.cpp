@@ -1,4 +1,4 @@
-// What the cases that move data share: payloads that can be checked, and the timing of a loop.
+// What the cases that move data share: checked payloads, ping-pong and the timing of a loop.
 #include "transfer.hpp"
 
 #include <algorithm>
@@ -23,23 +23,6 @@ std::byte pattern_at(std::size_t offset) {
   return static_cast<std::byte>((static_cast<std::uint32_t>(offset) * 2654435761U >> 24U) | 1U);
 }
 
-/// Rank 0's `count`, on both ranks.
-std::uint32_t agree(Endpoint& endpoint, std::uint32_t count) {
-  if (endpoint.device().type != DeviceType::cpu) {
-    const std::string other = exchange(std::to_string(count));
-    return endpoint.rank() == 0 ? count : static_cast<std::uint32_t>(std::stoul(other));
-  }
-  const auto buffer = endpoint.bind(std::as_writable_bytes(std::span(&count, 1)));
-  if (endpoint.rank() == 0) {
-    buffer->post_send();
-    buffer->wait_send();
-  } else {
-    buffer->post_recv();
-    buffer->wait_recv();
-  }
-  return count;
-}
-
 }  // namespace
 
 // Small payloads are not padded to pages, where they would all compete for the same cache lines.
@@ -62,6 +45,45 @@ void Payload::check_pattern() const {
 }
 
 void Payload::throw_corrupt() { throw std::runtime_error("a payload arrived wrong"); }
+
+Seconds ping(Payload& out, Payload& in, std::uint32_t count) {
+  Clock::time_point start;
+  for (std::uint32_t i = 0; i <= count; ++i) {
+    if (i == 1) start = Clock::now();
+    in.post_recv();
+    out.post_send(2 * i);
+    out.wait_send();
+    in.wait_recv(2 * i + 1);
+  }
+  return Clock::now() - start;
+}
+
+Seconds pong(Payload& out, Payload& in, std::uint32_t count) {
+  in.post_recv();
+  for (std::uint32_t i = 0; i <= count; ++i) {
+    in.wait_recv(2 * i);
+    if (i < count) in.post_recv();
+    out.post_send(2 * i + 1);
+    out.wait_send();
+  }
+  return {};
+}
+
+std::uint32_t agree(Endpoint& endpoint, std::uint32_t count) {
+  if (endpoint.device().type != DeviceType::cpu) {
+    const std::string other = exchange(std::to_string(count));
+    return endpoint.rank() == 0 ? count : static_cast<std::uint32_t>(std::stoul(other));
+  }
+  const auto buffer = endpoint.bind(std::as_writable_bytes(std::span(&count, 1)));
+  if (endpoint.rank() == 0) {
+    buffer->post_send();
+    buffer->wait_send();
+  } else {
+    buffer->post_recv();
+    buffer->wait_recv();
+  }
+  return count;
+}
 
 Seconds time_per_step(Endpoint& endpoint, Seconds duration, const Loop& loop) {
   if (endpoint.rank() != 0) {

@@ -1,4 +1,4 @@
-// What the cases that move data share: payloads that can be checked, and the timing of a loop.
+// What the cases that move data share: checked payloads, ping-pong and the timing of a loop.
 #pragma once
 
 #include <cstddef>
@@ -53,6 +53,15 @@ class Payload {
   std::size_t tail_;
   std::unique_ptr<Buffer> buffer_;
 };
+
+/// The two ends of `count + 1` round trips. The first lines the ranks up, and `ping` returns how
+/// long the others took. A receive is posted before the message that will bring about its send, so
+/// no system waits for one.
+Seconds ping(Payload& out, Payload& in, std::uint32_t count);
+Seconds pong(Payload& out, Payload& in, std::uint32_t count);
+
+/// Rank 0's `count`, on both ranks.
+std::uint32_t agree(Endpoint& endpoint, std::uint32_t count);
 
 /// Runs `count` steps on both ranks. On rank 0 it returns how long they took.
 using Loop = std::function<Seconds(std::uint32_t count)>;

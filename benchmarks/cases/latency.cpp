@@ -5,32 +5,6 @@
 namespace manyworld::bench {
 namespace {
 
-// In both loops a receive is posted before the message that will bring about its send, so no system
-// waits for one. Round trip 0 lines the ranks up and is not timed.
-
-Seconds ping(Payload& out, Payload& in, std::uint32_t count) {
-  Clock::time_point start;
-  for (std::uint32_t i = 0; i <= count; ++i) {
-    if (i == 1) start = Clock::now();
-    in.post_recv();
-    out.post_send(2 * i);
-    out.wait_send();
-    in.wait_recv(2 * i + 1);
-  }
-  return Clock::now() - start;
-}
-
-Seconds pong(Payload& out, Payload& in, std::uint32_t count) {
-  in.post_recv();
-  for (std::uint32_t i = 0; i <= count; ++i) {
-    in.wait_recv(2 * i);
-    if (i < count) in.post_recv();
-    out.post_send(2 * i + 1);
-    out.wait_send();
-  }
-  return {};
-}
-
 void measure_round_trips(const Trial& trial) {
   const auto endpoint = trial.contender.connect();
   Payload out(*endpoint, trial.bytes);
