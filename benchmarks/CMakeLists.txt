@@ -3,9 +3,11 @@
 find_package(CLI11 REQUIRED)
 
 add_executable(manyworld_bench
-  gpu_payload.cpp gpu_setup.cpp main.cpp pair.cpp report.cpp transfer.cpp
-  cases/all_reduce.cpp cases/faults.cpp cases/gpu_faults.cpp cases/gpu_transfers.cpp
-  cases/large_crash.cpp cases/latency.cpp cases/rate.cpp
+  feed.cpp gpu_payload.cpp gpu_setup.cpp helper.cpp main.cpp pair.cpp rally.cpp report.cpp
+  transfer.cpp two_ranks.cpp usage.cpp
+  cases/all_reduce.cpp cases/bulk.cpp cases/churn.cpp cases/faults.cpp cases/gpu_faults.cpp
+  cases/gpu_transfers.cpp cases/large_crash.cpp cases/latency.cpp cases/oversubscribed.cpp
+  cases/rate.cpp cases/receive.cpp cases/sparse.cpp cases/worlds.cpp
   systems/bare_ring.cpp systems/bare_socket.cpp systems/manyworld.cpp)
 target_include_directories(manyworld_bench PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(manyworld_bench

@@ -1,4 +1,4 @@
-// Case: one quantity to measure, how to take a sample of it, and what it should come to.
+// Case: what to measure, how to take a sample of it, and what it should come to.
 #pragma once
 
 #include <chrono>
@@ -26,6 +26,8 @@ struct Trial {
   Seconds duration{};
   /// The command that runs the case's `in_child` with this same trial.
   std::vector<std::string> argv{};
+  /// One of the case's `world_counts`, or 0 if it has none.
+  std::size_t worlds = 0;
 };
 
 /// What Manyworld aims for on one route at one size: a ratio, or else a limit.
@@ -37,6 +39,15 @@ struct Target {
   /// At least this many times better than the peer.
   std::optional<double> times_better{};
   /// No worse than this value, in the case's unit.
+  std::optional<double> limit{};
+};
+
+/// One of several quantities that a single sample yields.
+struct Figure {
+  std::string name{};
+  std::string unit{};
+  bool higher_is_better = false;
+  /// Manyworld's target, on every route and at every size.
   std::optional<double> limit{};
 };
 
@@ -56,6 +67,12 @@ struct Case {
   };
   /// Runs in each process that `sample` starts.
   std::function<void(const Trial&)> in_child{};
+  /// If there are any, they replace `unit`, `higher_is_better` and `targets`, and `sample_figures`
+  /// replaces `sample`. It returns their values in the same order.
+  std::vector<Figure> figures{};
+  std::function<std::vector<double>(const Trial&)> sample_figures{};
+  /// If there are any, the case is measured with each of these numbers of worlds.
+  std::vector<std::size_t> world_counts{};
 };
 
 Case latency_case();
@@ -65,6 +82,13 @@ Case crash_case();
 Case freeze_case();
 Case rejoin_case();
 Case large_crash_case();
+
+Case receive_case();
+Case worlds_case();
+Case churn_case();
+Case bulk_case();
+Case sparse_case();
+Case oversubscribed_case();
 
 Case serving_overhead_case();
 Case serving_kill_case();

@@ -22,6 +22,7 @@ struct Options {
   std::vector<std::string> systems;
   std::vector<std::string> routes;
   std::vector<std::size_t> sizes;
+  std::vector<std::size_t> world_counts;
   bool gpu = false;
   bool json = false;
   bool quick = false;
@@ -31,16 +32,22 @@ struct Options {
   double seconds = 0;
 };
 
-/// One case at one size, and who takes part.
+/// One case at one size and number of worlds, and who takes part.
 struct Contest {
   Case measured;
   std::size_t bytes = 0;
+  std::size_t worlds = 0;
   std::vector<Contender> contenders;
 };
 
 template <class T>
 bool passes(const std::vector<T>& filter, const T& value) {
   return filter.empty() || std::find(filter.begin(), filter.end(), value) != filter.end();
+}
+
+std::vector<std::size_t> choose_world_counts(const Options& options, const Case& measured) {
+  if (measured.world_counts.empty()) return {0};
+  return options.world_counts.empty() ? measured.world_counts : options.world_counts;
 }
 
 std::vector<Contest> choose_contests(const Options& options) {
@@ -55,7 +62,10 @@ std::vector<Contest> choose_contests(const Options& options) {
 
     const bool any_size = !options.cases.empty() && !options.sizes.empty();
     for (const std::size_t bytes : any_size ? options.sizes : measured.sizes) {
-      if (passes(options.sizes, bytes)) contests.push_back({measured, bytes, contenders});
+      if (!passes(options.sizes, bytes)) continue;
+      for (const std::size_t worlds : choose_world_counts(options, measured)) {
+        contests.push_back({measured, bytes, worlds, contenders});
+      }
     }
   }
   if (contests.empty()) throw std::runtime_error("no case matches the filters; see --help");
@@ -70,31 +80,68 @@ Trial make_trial(const Options& options, const Contest& contest, const Contender
       .duration = Seconds(seconds),
       .argv = {tools::own_executable(), "--child", "--case=" + contest.measured.name,
                "--system=" + contender.system, "--route=" + contender.route,
-               "--bytes=" + std::to_string(contest.bytes), "--seconds=" + std::to_string(seconds)}};
+               "--bytes=" + std::to_string(contest.bytes), "--seconds=" + std::to_string(seconds)},
+      .worlds = contest.worlds};
+  if (contest.worlds != 0) trial.argv.push_back("--worlds=" + std::to_string(contest.worlds));
   if (options.gpu) trial.argv.emplace_back("--gpu");
   return trial;
 }
 
+/// In the order of the values that `take_sample` returns.
+std::vector<Quantity> quantities_of(const Contest& contest) {
+  const Case& measured = contest.measured;
+  const Quantity whole{.name = measured.name,
+                       .unit = measured.unit,
+                       .higher_is_better = measured.higher_is_better,
+                       .bytes = contest.bytes,
+                       .worlds = contest.worlds,
+                       .targets = measured.targets};
+  if (measured.figures.empty()) return {whole};
+
+  std::vector<Quantity> quantities;
+  for (const Figure& figure : measured.figures) {
+    Quantity& part = quantities.emplace_back(whole);
+    part.figure = figure.name;
+    part.unit = figure.unit;
+    part.higher_is_better = figure.higher_is_better;
+    if (!figure.limit) continue;
+    for (const Contender& contender : contest.contenders) {
+      part.targets.push_back(
+          {.route = contender.route, .bytes = part.bytes, .limit = figure.limit});
+    }
+  }
+  return quantities;
+}
+
+std::vector<double> take_sample(const Case& measured, const Trial& trial) {
+  try {
+    if (measured.figures.empty()) return {measured.sample(trial)};
+    return measured.sample_figures(trial);
+  } catch (const std::exception& error) {
+    throw std::runtime_error(measured.name + " of " + trial.contender.system + " on " +
+                             trial.contender.route + " at " + std::to_string(trial.bytes) +
+                             " bytes failed: " + error.what());
+  }
+}
+
 /// Every round samples each contender once, starting one further along, so that neither a drift in
-/// the machine's speed nor a place in the order favours any of them.
-std::vector<Series> hold(const Options& options, const Contest& contest) {
+/// the machine's speed nor a place in the order favours any of them. Returns the series of each
+/// quantity.
+std::vector<std::vector<Series>> hold(const Options& options, const Contest& contest) {
   const Case& measured = contest.measured;
   const int default_rounds = options.quick ? measured.quick_rounds : measured.rounds;
   const int rounds = options.rounds > 0 ? options.rounds : default_rounds;
 
-  std::vector<Series> all;
-  all.reserve(contest.contenders.size());
-  for (const Contender& contender : contest.contenders) all.push_back({.contender = contender});
+  const std::vector<Contender>& contenders = contest.contenders;
+  std::vector<std::vector<Series>> all(quantities_of(contest).size());
+  for (std::vector<Series>& of_quantity : all) {
+    for (const Contender& contender : contenders) of_quantity.push_back({.contender = contender});
+  }
   for (int round = 0; round < rounds; ++round) {
-    for (std::size_t turn = 0; turn < all.size(); ++turn) {
-      Series& series = all[(round + turn) % all.size()];
-      try {
-        series.samples.push_back(measured.sample(make_trial(options, contest, series.contender)));
-      } catch (const std::exception& error) {
-        throw std::runtime_error(measured.name + " of " + series.contender.system + " on " +
-                                 series.contender.route + " at " + std::to_string(contest.bytes) +
-                                 " bytes failed: " + error.what());
-      }
+    for (std::size_t turn = 0; turn < contenders.size(); ++turn) {
+      const std::size_t next = (round + turn) % contenders.size();
+      const auto values = take_sample(measured, make_trial(options, contest, contenders[next]));
+      for (std::size_t i = 0; i < all.size(); ++i) all[i][next].samples.push_back(values.at(i));
     }
   }
   return all;
@@ -111,11 +158,14 @@ void run(const Options& options) {
   const std::vector<std::string> peers = all_peers(options.gpu);
   if (!options.json) print_table_heading(peers);
   for (const Contest& contest : contests) {
-    const std::vector<Series> all = hold(options, contest);
-    if (options.json) {
-      print_json(contest.measured, contest.bytes, all);
-    } else {
-      print_table_rows(peers, contest.measured, contest.bytes, all);
+    const std::vector<Quantity> quantities = quantities_of(contest);
+    const std::vector<std::vector<Series>> all = hold(options, contest);
+    for (std::size_t i = 0; i < quantities.size(); ++i) {
+      if (options.json) {
+        print_json(quantities[i], all[i]);
+      } else {
+        print_table_rows(peers, quantities[i], all[i]);
+      }
     }
   }
 }
@@ -138,7 +188,7 @@ void declare_options(CLI::App& app, Options& options) {
   app.add_flag("--gpu", options.gpu, "Tensors on GPUs: the routes nccl and cuda_ipc, and raw NCCL");
   app.add_flag("--json", options.json, "Print one JSON object per line instead of a table");
   app.add_flag("--quick", options.quick,
-               "Fewer and shorter runs: without --gpu, about a minute in all");
+               "Fewer and shorter runs: without --gpu, about two minutes in all");
   add_list("--case", options.cases, "Only these cases")->check(CLI::IsMember(cases));
   add_list("--system", options.systems, "Only these systems")->check(CLI::IsMember(systems));
   add_list("--route", options.routes, "Only these routes, and raw Gloo or NCCL to compare with")
@@ -146,6 +196,8 @@ void declare_options(CLI::App& app, Options& options) {
   add_list("--bytes", options.sizes, "Only these sizes, such as 4 or 4MiB; with --case, any size")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/false).description(""))
       ->check(CLI::Range(Payload::min_bytes, 4096 * mib));
+  add_list("--worlds", options.world_counts, "These numbers of idle worlds in the case `worlds`")
+      ->check(CLI::Range(1, 16384));
   app.add_option("--rounds", options.rounds, "Samples per median")->check(CLI::Range(1, 10000));
   app.add_option("--seconds", options.seconds, "How long each timed loop runs")
       ->check(CLI::Range(0.001, 60.0));

@@ -38,6 +38,20 @@ std::string format_size(std::size_t bytes) {
   return std::to_string(bytes) + " B";
 }
 
+std::string format_name(const Quantity& measured) {
+  std::string name = measured.name;
+  if (measured.worlds != 0) name += " " + std::to_string(measured.worlds);
+  if (!measured.figure.empty()) name += " " + measured.figure;
+  return name;
+}
+
+std::string optional_fields(const Quantity& measured) {
+  std::string json;
+  if (!measured.figure.empty()) json += R"(, "figure": ")" + measured.figure + '"';
+  if (measured.worlds != 0) json += R"(, "worlds": )" + std::to_string(measured.worlds);
+  return json;
+}
+
 /// The series of `system` that `series` is held against, if it was measured. An empty name means
 /// the baseline.
 const Series* find_peer(const std::string& system, const Series& series,
@@ -51,7 +65,7 @@ const Series* find_peer(const std::string& system, const Series& series,
   return found == all.end() || &*found == &series ? nullptr : &*found;
 }
 
-double times_better(const Case& measured, const Series& series, const Series& peer) {
+double times_better(const Quantity& measured, const Series& series, const Series& peer) {
   const double ratio = summarize(series.samples).median / summarize(peer.samples).median;
   return measured.higher_is_better ? ratio : 1 / ratio;
 }
@@ -64,13 +78,13 @@ struct Verdict {
 };
 
 /// One for each target of the series, except those whose peer was not measured.
-std::vector<Verdict> judge(const Case& measured, std::size_t bytes, const Series& series,
+std::vector<Verdict> judge(const Quantity& measured, const Series& series,
                            const std::vector<Series>& all) {
   std::vector<Verdict> verdicts;
   if (series.contender.system != "manyworld") return verdicts;
   const double median = summarize(series.samples).median;
   for (const Target& target : measured.targets) {
-    if (target.route != series.contender.route || target.bytes != bytes) continue;
+    if (target.route != series.contender.route || target.bytes != measured.bytes) continue;
     const Series* const peer = find_peer(target.peer, series, all);
     if (target.limit) {
       verdicts.push_back(
@@ -85,7 +99,7 @@ std::vector<Verdict> judge(const Case& measured, std::size_t bytes, const Series
   return verdicts;
 }
 
-std::string format_verdicts(const Case& measured, const std::vector<Verdict>& verdicts) {
+std::string format_verdicts(const Quantity& measured, const std::vector<Verdict>& verdicts) {
   std::ostringstream text;
   for (const Verdict& verdict : verdicts) {
     const bool is_ratio = !verdict.peer.empty();
@@ -116,7 +130,7 @@ std::string verdicts_as_json(const std::vector<Verdict>& verdicts) {
 void print_row(const std::array<std::string, 7>& cells, const std::vector<std::string>& ratios,
                const std::string& targets) {
   // Negative widths align to the left.
-  constexpr std::array widths{-12, 7, -9, -8, 9, -10, 19};
+  constexpr std::array widths{-25, 7, -9, -8, 9, -10, 19};
   constexpr int ratio_width = 8;
   std::ostringstream row;
   for (std::size_t i = 0; i < cells.size(); ++i) {
@@ -132,18 +146,18 @@ void print_row(const std::array<std::string, 7>& cells, const std::vector<std::s
 
 }  // namespace
 
-void print_json(const Case& measured, std::size_t bytes, const std::vector<Series>& all) {
+void print_json(const Quantity& measured, const std::vector<Series>& all) {
   for (const Series& series : all) {
     const Summary summary = summarize(series.samples);
-    std::printf(R"({"case": "%s", "system": "%s", "route": "%s", "bytes": %zu, "value": %.9g, )"
-                R"("unit": "%s", "min": %.9g, "max": %.9g, "samples": %zu, )"
-                R"("higher_is_better": %s, "targets": %s})"
-                "\n",
-                measured.name.c_str(), series.contender.system.c_str(),
-                series.contender.route.c_str(), bytes, summary.median, measured.unit.c_str(),
-                summary.min, summary.max, series.samples.size(),
-                measured.higher_is_better ? "true" : "false",
-                verdicts_as_json(judge(measured, bytes, series, all)).c_str());
+    std::printf(
+        R"({"case": "%s", "system": "%s", "route": "%s", "bytes": %zu, "value": %.9g, )"
+        R"("unit": "%s", "min": %.9g, "max": %.9g, "samples": %zu, )"
+        R"("higher_is_better": %s, "targets": %s%s})"
+        "\n",
+        measured.name.c_str(), series.contender.system.c_str(), series.contender.route.c_str(),
+        measured.bytes, summary.median, measured.unit.c_str(), summary.min, summary.max,
+        series.samples.size(), measured.higher_is_better ? "true" : "false",
+        verdicts_as_json(judge(measured, series, all)).c_str(), optional_fields(measured).c_str());
   }
   std::fflush(stdout);
 }
@@ -158,8 +172,8 @@ void print_table_heading(const std::vector<std::string>& peers) {
   print_row({"case", "size", "system", "route", "median", "unit", "range"}, ratios, "target");
 }
 
-void print_table_rows(const std::vector<std::string>& peers, const Case& measured,
-                      std::size_t bytes, const std::vector<Series>& all) {
+void print_table_rows(const std::vector<std::string>& peers, const Quantity& measured,
+                      const std::vector<Series>& all) {
   std::puts("");
   for (const Series& series : all) {
     std::vector<std::string> ratios;
@@ -169,10 +183,10 @@ void print_table_rows(const std::vector<std::string>& peers, const Case& measure
                                        : "");
     }
     const Summary summary = summarize(series.samples);
-    print_row({measured.name, format_size(bytes), series.contender.system, series.contender.route,
-               format_number(summary.median), measured.unit,
+    print_row({format_name(measured), format_size(measured.bytes), series.contender.system,
+               series.contender.route, format_number(summary.median), measured.unit,
                format_number(summary.min) + " - " + format_number(summary.max)},
-              ratios, format_verdicts(measured, judge(measured, bytes, series, all)));
+              ratios, format_verdicts(measured, judge(measured, series, all)));
   }
 }
 

@@ -9,17 +9,31 @@
 
 namespace manyworld::bench {
 
-/// One contender's samples of one case at one size. There is at least one.
+/// One figure of one case, at one size and number of worlds.
+struct Quantity {
+  /// The case's.
+  std::string name{};
+  /// Empty if the case has only one.
+  std::string figure{};
+  std::string unit{};
+  bool higher_is_better = false;
+  std::size_t bytes = 0;
+  /// 0 if the case does not vary it.
+  std::size_t worlds = 0;
+  std::vector<Target> targets{};
+};
+
+/// One contender's samples of one quantity. There is at least one.
 struct Series {
   Contender contender{};
   std::vector<double> samples{};
 };
 
-void print_json(const Case& measured, std::size_t bytes, const std::vector<Series>& all);
+void print_json(const Quantity& measured, const std::vector<Series>& all);
 
 /// `peers` are the systems that get a column of ratios: the baseline, or one on the row's route.
 void print_table_heading(const std::vector<std::string>& peers);
-void print_table_rows(const std::vector<std::string>& peers, const Case& measured,
-                      std::size_t bytes, const std::vector<Series>& all);
+void print_table_rows(const std::vector<std::string>& peers, const Quantity& measured,
+                      const std::vector<Series>& all);
 
 }  // namespace manyworld::bench

@@ -13,6 +13,7 @@
 
 #include "case.hpp"
 #include "process/child.hpp"
+#include "two_ranks.hpp"
 
 namespace manyworld::bench {
 namespace {
@@ -80,17 +81,16 @@ double time_to_report(const Trial& trial) {
 Case large_crash_case() {
   // A small machine gets a smaller victim, and no verdict.
   const auto installed = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * getpagesize());
-  return {
-      .name = "large_crash",
-      .unit = "ms",
-      .sizes = {std::min(resident_bytes, std::bit_floor(installed / 3))},
-      .targets = {{.route = "shm", .bytes = resident_bytes, .limit = limit_ms},
-                  {.route = "tcp", .bytes = resident_bytes, .limit = limit_ms}},
-      .rounds = 9,
-      .quick_rounds = 1,
-      .applies_to = [](const Contender& c) { return c.system == "manyworld" && c.route != "gloo"; },
-      .sample = time_to_report,
-      .in_child = run_victim};
+  return {.name = "large_crash",
+          .unit = "ms",
+          .sizes = {std::min(resident_bytes, std::bit_floor(installed / 3))},
+          .targets = {{.route = "shm", .bytes = resident_bytes, .limit = limit_ms},
+                      {.route = "tcp", .bytes = resident_bytes, .limit = limit_ms}},
+          .rounds = 9,
+          .quick_rounds = 1,
+          .applies_to = is_manyworld_link,
+          .sample = time_to_report,
+          .in_child = run_victim};
 }
 
 }  // namespace manyworld::bench

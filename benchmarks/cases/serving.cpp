@@ -9,6 +9,7 @@
 
 #include "case.hpp"
 #include "process/child.hpp"
+#include "two_ranks.hpp"
 
 namespace manyworld::bench {
 namespace {
@@ -20,19 +21,6 @@ constexpr auto nap = 10ms;
 constexpr WaitOptions unless_hung{.timeout = 60s};
 constexpr Tag end_of_bare_trips = 1;
 
-WorldOptions world_options(const Trial& trial) {
-  return {.backend = trial.contender.route == "tcp" ? Backend::tcp : Backend::automatic};
-}
-
-World join_bare(WorldManager& manager, const Trial& trial, int rank, const std::string& address) {
-  WorldOptions options = world_options(trial);
-  options.name = "bare";
-  options.rank = rank;
-  options.size = 2;
-  options.address = address;
-  return manager.join(options);
-}
-
 /// Reads its role and the leader's address, and serves until it is killed.
 void run_replica(const Trial& trial) {
   std::string role;
@@ -40,7 +28,7 @@ void run_replica(const Trial& trial) {
   std::cin >> role >> address;
   WorldManager manager;
   if (role == "echo") {
-    const World bare = join_bare(manager, trial, 1, address);
+    const World bare = join_as(1, manager, trial, "bare", address);
     for (;;) {
       const Message message = bare.recv(0, {.tag = any_tag}).wait().value();
       if (message.tag == end_of_bare_trips) break;
@@ -54,7 +42,7 @@ void run_replica(const Trial& trial) {
     message.tag = static_cast<Tag>((Clock::now() - start).count());
     return message;
   };
-  Replica({.address = address, .world = world_options(trial)}).run(handler).value();
+  Replica({.address = address, .world = options_on_route(trial)}).run(handler).value();
 }
 
 /// A pool in this process, and its replicas.
@@ -63,7 +51,7 @@ class Service {
   explicit Service(const Trial& trial)
       : pool({.address = "127.0.0.1:0",
               .max_queued = 1U << 20U,
-              .world = world_options(trial),
+              .world = options_on_route(trial),
               .manager = {.log_level = LogLevel::error}}),
         payload(Tensor::zeros({static_cast<std::int64_t>(trial.bytes)}, uint8)),
         trial_(trial) {}
@@ -119,7 +107,7 @@ Seconds time_per_trip(const Tensor& payload, Seconds duration, const F& trip) {
 /// Both kinds of round trip are between the same two processes.
 double added_microseconds(const Trial& trial) {
   Service service(trial);
-  const World bare = join_bare(service.pool.manager(), trial, 0, service.pool.address());
+  const World bare = join_as(0, service.pool.manager(), trial, "bare", service.pool.address());
   service.start("echo");
   bare.wait_ready(unless_hung).wait().value();
   const Seconds without = time_per_trip(service.payload, trial.duration, [&] {
@@ -167,16 +155,15 @@ double requests_per_second(const Trial& trial, std::size_t replicas) {
 }
 
 Case part(std::string unit, double limit, std::function<double(const Trial&)> sample) {
-  return {
-      .name = "serving",
-      .unit = std::move(unit),
-      .sizes = {request_bytes},
-      .targets = {{.route = "shm", .bytes = request_bytes, .limit = limit},
-                  {.route = "tcp", .bytes = request_bytes, .limit = limit}},
-      .quick_rounds = 3,
-      .applies_to = [](const Contender& c) { return c.system == "manyworld" && c.route != "gloo"; },
-      .sample = std::move(sample),
-      .in_child = run_replica};
+  return {.name = "serving",
+          .unit = std::move(unit),
+          .sizes = {request_bytes},
+          .targets = {{.route = "shm", .bytes = request_bytes, .limit = limit},
+                      {.route = "tcp", .bytes = request_bytes, .limit = limit}},
+          .quick_rounds = 3,
+          .applies_to = is_manyworld_link,
+          .sample = std::move(sample),
+          .in_child = run_replica};
 }
 
 }  // namespace

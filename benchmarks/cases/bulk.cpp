@@ -1,0 +1,180 @@
+// The `bulk` case: a healthy world's tail latency beside a world that streams huge messages.
+#include <algorithm>
+#include <atomic>
+#include <functional>
+#include <future>
+#include <stdexcept>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "case.hpp"
+#include "feed.hpp"
+#include "helper.hpp"
+#include "two_ranks.hpp"
+
+namespace manyworld::bench {
+namespace {
+
+/// Back to back, the many quick trips between two stalls would push those out of the percentile.
+constexpr std::chrono::microseconds probe_pause(250);
+constexpr std::size_t probe_bytes = 4;
+
+/// At each word, times round trips to the leader, ends them with a message without tensors, and
+/// answers with the 99th percentile of their halves.
+void run_prober(const Trial& trial) {
+  const Tensor request = filled_tensor(probe_bytes);
+  WorldManager manager;
+  const World world = join_as(1, manager, trial, "probe", hear());
+  while (!hear().empty()) {
+    std::vector<Seconds> trips;
+    const Clock::time_point start = Clock::now();
+    do {
+      std::this_thread::sleep_for(probe_pause);
+      const Clock::time_point sent = Clock::now();
+      Work<Message> reply = world.recv(0);
+      world.send(request, 0).wait().value();
+      reply.wait().value();
+      trips.emplace_back(Clock::now() - sent);
+    } while (Clock::now() - start < trial.duration * 4);
+    world.send({}, 0).wait().value();
+    std::ranges::sort(trips);
+    answer({trips[trips.size() * 99 / 100] / 2 / std::chrono::microseconds(1)});
+  }
+}
+
+/// Takes one more message, so that only whole ones are timed.
+double megabytes_per_second(Feed& feed, const Inbox& inbox, const Trial& trial) {
+  feed.take(inbox.recv_any().wait().value());
+  return static_cast<double>(feed.counted() * trial.bytes) / 1e6 / feed.counted_for().count();
+}
+
+/// Drains a feed on a second thread while `activity` runs, and returns its MB/s.
+double drain_during(WorldManager& manager, const Trial& trial,
+                    const std::function<void()>& activity) {
+  const Inbox inbox = manager.make_inbox();
+  Feed feed(manager, inbox, trial);
+  std::atomic<bool> over = false;
+  std::future<double> load = std::async(std::launch::async, [&] {
+    while (!over) feed.take(inbox.recv_any().wait().value());
+    return megabytes_per_second(feed, inbox, trial);
+  });
+  try {
+    activity();
+  } catch (...) {
+    over = true;
+    throw;
+  }
+  over = true;
+  return load.get();
+}
+
+void run_unrelated_leader(const Trial& trial) {
+  WorldManager manager({.log_level = LogLevel::error});
+  answer({drain_during(manager, trial, [] {
+    answer();
+    hear();
+  })});
+}
+
+void play_bulk_role(const Trial& trial) {
+  const std::string role = hear();
+  if (role == Feed::role) Feed::run_sender(trial);
+  if (role == "prober") run_prober(trial);
+  if (role == "neighbour") run_unrelated_leader(trial);
+}
+
+struct TailUnderLoad {
+  double p99_us = 0;
+  double megabytes_per_second = 0;
+};
+
+/// Answers one prober from a `recv_any` loop, with the feed in each of three places.
+class BulkLeader {
+ public:
+  explicit BulkLeader(const Trial& trial) : trial_(trial) {
+    prober_.tell(probed_.address());
+    await_on_route(probed_, trial);
+  }
+
+  TailUnderLoad with_feed_apart() {
+    Helper neighbour(trial_, "neighbour");
+    neighbour.await_answer();
+    const double p99 = serve_probes(nullptr);
+    neighbour.tell("stop");
+    const double load = neighbour.await_answer().at(0);
+    neighbour.dismiss();
+    return {p99, load};
+  }
+
+  TailUnderLoad with_feed_on_thread() {
+    double p99 = 0;
+    const double load = drain_during(manager_, trial_, [&] { p99 = serve_probes(nullptr); });
+    return {p99, load};
+  }
+
+  /// This must come last, since it leaves the loss of the feed in the inbox.
+  TailUnderLoad with_feed_in_inbox() {
+    Feed feed(manager_, manager_.inbox(), trial_);
+    const double p99 = serve_probes(&feed);
+    return {p99, megabytes_per_second(feed, manager_.inbox(), trial_)};
+  }
+
+ private:
+  double serve_probes(Feed* feed_in_inbox) {
+    const Peer prober = probed_.peer(1);
+    prober_.tell("probe");
+    for (;;) {
+      const Message message = manager_.recv_any().wait().value();
+      if (feed_in_inbox != nullptr && message.from != prober) {
+        feed_in_inbox->take(message);
+      } else if (message.tensors.empty()) {
+        return prober_.await_answer().at(0);
+      } else {
+        prober.send(message.tensors).wait().value();
+      }
+    }
+  }
+
+  const Trial& trial_;
+  WorldManager manager_{ManagerOptions{.log_level = LogLevel::error}};
+  World probed_ = join_as(0, manager_, trial_, "probe");
+  Helper prober_{trial_, "prober"};
+};
+
+std::vector<double> sample_bulk(const Trial& trial) {
+  BulkLeader leader(trial);
+  const TailUnderLoad apart = leader.with_feed_apart();
+  const TailUnderLoad thread = leader.with_feed_on_thread();
+  const TailUnderLoad inbox = leader.with_feed_in_inbox();
+  return {apart.p99_us,
+          thread.p99_us,
+          inbox.p99_us,
+          thread.p99_us / apart.p99_us,
+          inbox.p99_us / apart.p99_us,
+          apart.megabytes_per_second,
+          thread.megabytes_per_second,
+          inbox.megabytes_per_second};
+}
+
+}  // namespace
+
+Case bulk_case() {
+  return {.name = "bulk",
+          .sizes = {256 * mib},
+          .rounds = 7,
+          .quick_rounds = 1,
+          .applies_to = is_manyworld_link,
+          .in_child = play_bulk_role,
+          .figures = {{.name = "p99_apart", .unit = "us"},
+                      {.name = "p99_thread", .unit = "us"},
+                      {.name = "p99_inbox", .unit = "us"},
+                      {.name = "thread_ratio", .unit = "x", .limit = 2},
+                      {.name = "inbox_ratio", .unit = "x", .limit = 2},
+                      {.name = "load_apart", .unit = "MB/s"},
+                      {.name = "load_thread", .unit = "MB/s"},
+                      {.name = "load_inbox", .unit = "MB/s"}},
+          .sample_figures = sample_bulk};
+}
+
+}  // namespace manyworld::bench

@@ -1,0 +1,138 @@
+// The `churn` case: a healthy world's throughput while another is killed and rejoined.
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <thread>
+
+#include "case.hpp"
+#include "feed.hpp"
+#include "helper.hpp"
+#include "two_ranks.hpp"
+
+namespace manyworld::bench {
+namespace {
+
+constexpr std::chrono::milliseconds kill_period(100);
+
+/// Joins, swaps messages without tensors with the leader, and idles until it is killed.
+void run_churn_victim(const Trial& trial) {
+  WorldManager manager;
+  const World world = join_as(1, manager, trial, "victim", hear());
+  world.send({}, 0).wait().value();
+  world.recv(0).wait().value();
+  answer();
+  hear();
+}
+
+/// Starts a victim and, at the word, replaces it that many times. It is a process of its own
+/// because a fork would stall the leader, and make its pages fault afterwards.
+void run_killer(const Trial& trial) {
+  const std::string address = hear();
+  std::optional<Helper> victim;
+  const auto replace = [&] {
+    victim.emplace(trial, "victim").tell(address);  // Destroying the last one sends it SIGKILL.
+    victim->await_answer();
+  };
+  replace();
+  const int kills = std::stoi(hear());
+  const Clock::time_point start = Clock::now();
+  for (int i = 0; i < kills; ++i) {
+    std::this_thread::sleep_until(start + i * kill_period);
+    replace();
+  }
+  hear();
+}
+
+void play_churn_role(const Trial& trial) {
+  const std::string role = hear();
+  if (role == Feed::role) Feed::run_sender(trial);
+  if (role == "killer") run_killer(trial);
+  if (role == "victim") run_churn_victim(trial);
+}
+
+/// Serves both worlds from one `recv_any` loop.
+class ChurnLeader {
+ public:
+  explicit ChurnLeader(const Trial& trial) : trial_(trial) {
+    killer_.tell(victims_.address());
+    await_on_route(victims_, trial);
+  }
+
+  /// Has the victim replaced `kills` times, and serves until all have joined and `length` is over.
+  /// Returns the healthy world's messages per second.
+  double serve(Seconds length, int kills = 0) {
+    if (kills > 0) killer_.tell(std::to_string(kills));
+    kills_ += kills;
+    feed_.restart_count();
+    // Reading the clock would show in the rate of small messages.
+    const int batch = trial_.bytes < mib ? 64 : 1;
+    do {
+      for (int i = 0; i < batch; ++i) serve_one();
+      if (feed_.counted_for() > length + *setup_limit.timeout) {
+        throw std::runtime_error("a victim did not rejoin");
+      }
+    } while (feed_.counted_for() < length || joins_ <= kills_ || feed_.counted() == 0);
+    if (losses_ != kills_) throw std::runtime_error("the losses do not match the kills");
+    return static_cast<double>(feed_.counted()) / feed_.counted_for().count();
+  }
+
+  void finish() { killer_.dismiss(); }
+
+ private:
+  void serve_one() {
+    const Result<Message> message = manager_.recv_any().wait();
+    if (!message) {
+      const Error& error = message.error();
+      if (error.code != Errc::peer_lost || error.world != victims_.name()) throw Exception(error);
+      ++losses_;
+    } else if (message->tensors.empty()) {
+      ++joins_;
+      message->from.send({}).detach();
+    } else {
+      feed_.take(*message);
+    }
+  }
+
+  const Trial& trial_;
+  WorldManager manager_{ManagerOptions{.log_level = LogLevel::error}};
+  Feed feed_{manager_, manager_.inbox(), trial_};
+  World victims_ = join_as(0, manager_, trial_, "victim");
+  Helper killer_{trial_, "killer"};
+  int kills_ = 0;
+  int losses_ = 0;
+  int joins_ = 0;
+};
+
+/// The calm is timed before and after the kills, between the same two processes.
+std::vector<double> sample_churn(const Trial& trial) {
+  const int kills = std::max(1, static_cast<int>(std::lround(trial.duration * 4 / kill_period)));
+  ChurnLeader leader(trial);
+  leader.serve(trial.duration);
+  const double before = leader.serve(trial.duration * 2);
+  const Clock::time_point start = Clock::now();
+  const double churning = leader.serve(kills * kill_period, kills);
+  const double rejoins = kills / Seconds(Clock::now() - start).count();
+  const double calm = (before + leader.serve(trial.duration * 2)) / 2;
+  leader.finish();
+  return {calm, churning, churning / calm, rejoins};
+}
+
+}  // namespace
+
+Case churn_case() {
+  return {.name = "churn",
+          .sizes = {64, 4 * mib},
+          .rounds = 7,
+          .quick_rounds = 1,
+          .applies_to = is_manyworld_link,
+          .in_child = play_churn_role,
+          .figures = {{.name = "calm", .unit = "messages/s"},
+                      {.name = "churning", .unit = "messages/s"},
+                      {.name = "ratio", .unit = "x", .higher_is_better = true, .limit = 0.9},
+                      {.name = "rejoins", .unit = "1/s"}},
+          .sample_figures = sample_churn};
+}
+
+}  // namespace manyworld::bench

@@ -1,0 +1,50 @@
+// Helper: another process of the benchmark, which plays a role and is spoken to in lines.
+#include "helper.hpp"
+
+#include <iomanip>
+#include <iostream>
+#include <iterator>
+#include <sstream>
+#include <stdexcept>
+
+namespace manyworld::bench {
+namespace {
+
+/// Beyond the longest that `--seconds` can make a step.
+constexpr std::chrono::minutes helper_patience(15);
+
+}  // namespace
+
+Helper::Helper(const Trial& trial, const std::string& role)
+    : role_(role), child_({.argv = trial.argv}) {
+  tell(role);
+}
+
+void Helper::tell(const std::string& words) { child_.write(words + "\n"); }
+
+std::vector<double> Helper::await_answer() {
+  const auto line = child_.read_line(helper_patience);
+  if (!line) throw std::runtime_error("the " + role_ + " did not answer");
+  std::istringstream values(*line);
+  return {std::istream_iterator<double>(values), std::istream_iterator<double>()};
+}
+
+void Helper::dismiss() {
+  child_.close_input();
+  const auto status = child_.wait_for(helper_patience);
+  if (status && status->success()) return;
+  throw std::runtime_error("the " + role_ + " " + (status ? to_string(*status) : "hangs"));
+}
+
+std::string hear() {
+  std::string word;
+  std::cin >> word;
+  return word;
+}
+
+void answer(const std::vector<double>& values) {
+  for (const double value : values) std::cout << std::setprecision(12) << value << ' ';
+  std::cout << std::endl;
+}
+
+}  // namespace manyworld::bench
