@@ -3,10 +3,12 @@
 
 #include <sys/resource.h>
 
+#include <cerrno>
 #include <ctime>
 #include <fstream>
 #include <stdexcept>
 #include <string>
+#include <system_error>
 
 #include "case.hpp"
 
@@ -15,6 +17,7 @@ namespace {
 
 std::size_t number_after(const std::string& key, const std::string& path) {
   std::ifstream file(path);
+  if (!file) throw std::system_error(errno, std::generic_category(), "cannot open " + path);
   for (std::string line; std::getline(file, line);) {
     if (line.starts_with(key)) return std::stoull(line.substr(key.size()));
   }
