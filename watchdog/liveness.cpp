@@ -5,8 +5,13 @@
 namespace manyworld::detail {
 
 Liveness::Liveness(const Limits& limits, TimePoint now)
-    : limits_(limits), heard_(now), transferred_(now) {
+    : limits_(limits), heard_(now), looked_(now), transferred_(now) {
   schedule_heartbeat(now);
+}
+
+void Liveness::looked(std::optional<TimePoint> claimed, TimePoint now) noexcept {
+  if (claimed) heard(std::min(std::max(*claimed, looked_), now));
+  looked_ = now;
 }
 
 void Liveness::excuse(Duration pause, TimePoint now) noexcept {

@@ -27,6 +27,9 @@ class Liveness {
 
   /// Any byte counts.
   void heard(TimePoint now) noexcept { heard_ = std::max(heard_, now); }
+  /// The link has been looked at for a heartbeat that wakes nobody. If there is a new one,
+  /// `claimed` is its time on the peer's clock, which counts only as far as it can be true on ours.
+  void looked(std::optional<TimePoint> claimed, TimePoint now) noexcept;
   /// An incoming transfer has started or moved.
   void transferred(TimePoint now) noexcept { transferred_ = std::max(transferred_, now); }
   /// A GPU channel is being set up, which can take many seconds the first time. Until it is, or for
@@ -57,6 +60,7 @@ class Liveness {
 
   Limits limits_;
   TimePoint heard_;
+  TimePoint looked_;
   TimePoint transferred_;
   TimePoint heartbeat_;
   TimePoint patient_until_{};

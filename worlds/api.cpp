@@ -13,7 +13,7 @@ using detail::Access;
 using detail::Context;
 using detail::failed_work;
 using detail::RecvOp;
-using detail::SendOp;
+
 using detail::Session;
 using detail::WorldImpl;
 using Buffers = std::optional<std::span<const Tensor>>;
@@ -77,8 +77,7 @@ Work<void> Peer::send(const TensorList& tensors) const { return send(tensors, {}
 
 Work<void> Peer::send(const TensorList& tensors, const SendOptions& options) const {
   if (!usable(session_)) return failed_work<void>(unusable(session_));
-  return session_->send(
-      std::make_unique<SendOp>(session_->context(), rank(), tensors.span(), options));
+  return session_->send(tensors.span(), options);
 }
 
 Work<Message> Peer::recv() const { return recv({}); }
@@ -123,7 +122,7 @@ Work<void> World::wait_connected(int rank, const WaitOptions& options) const {
 Work<void> World::send(const TensorList& tensors, int dst, const SendOptions& options) const {
   detail::Slot* slot = slot_of(impl_, dst);
   if (slot == nullptr) return refuse<void>(impl_, dst);
-  return slot->send(std::make_unique<SendOp>(impl_->context(), dst, tensors.span(), options));
+  return slot->send(tensors.span(), options);
 }
 
 Work<Message> World::recv(int src, const RecvOptions& options) const {

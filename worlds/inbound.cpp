@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/access.hpp"
 #include "worlds/session.hpp"
 
 namespace manyworld::detail {
@@ -141,7 +142,7 @@ void Inbound::deliver(Parcel& first) {
     if (op.returns_message) {
       put_back(std::exchange(op.value, {}), op.provenance);
     } else {
-      op.value.from = session_.peer();
+      op.value.from = Access::handle<Peer>(op.session);
     }
     session_.succeed(op);
   }

@@ -44,6 +44,13 @@ class Inbound {
   void take_for_inbox(Message& message, Provenance& provenance);
   /// Fetches ahead and queues credit. `leftovers` belong to this rank's earlier sessions.
   void settle(const Backlog& leftovers);
+  /// True if `settle` would surely do nothing.
+  [[nodiscard]] bool settled() const noexcept { return offers_.empty() && !matcher_.has_plans(); }
+
+  /// The short cut for a `stream` that starts with a whole small message for the next `recv_into`.
+  /// Returns the bytes that it took, or 0 if they must go the long way.
+  std::size_t take_at_once(ConstBytes stream);
+  [[nodiscard]] bool expects_more() const noexcept { return matcher_.next_in_line() != nullptr; }
 
   /// False if the frame breaks the protocol.
   bool on_frame(const FrameHeader& header, ByteReader& body);
@@ -53,6 +60,7 @@ class Inbound {
                               : filling_->cursor.peek(filling_->destination(), payload_left_);
   }
   void on_payload(std::size_t bytes);
+  [[nodiscard]] bool in_payload() const noexcept { return payload_left_ != 0; }
   void on_transfer_finished(std::uint64_t offer);
 
   /// This member is leaving: fails waiting receives with `error`, and turns all messages away.

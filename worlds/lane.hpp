@@ -51,6 +51,9 @@ class Lane {
   void let_go(bool reading, bool writing) {
     if (abandoned_) end_abandoned(reading, writing);
   }
+  /// It has nothing to write and nothing to end.
+  [[nodiscard]] bool settled() const noexcept { return sends_.empty() && !abandoned_; }
+  [[nodiscard]] bool in_payload() const noexcept { return payload_left_ != 0; }
 
  private:
   static void cut_off(LaneOp& op);

@@ -113,9 +113,8 @@ void Matcher::plan(std::size_t leftovers, std::vector<FlowAction>& actions) {
   for (const std::uint64_t want : stale_wants_) actions.push_back({Kind::unwant, want});
   stale_wants_.clear();
 
-  const std::int64_t owed = window_ - static_cast<std::int64_t>(queued_cost_ + leftovers) - credit_;
-  if (owed >= window_ / 4) {
-    const std::int64_t granted = std::min<std::int64_t>(owed, UINT32_MAX);
+  if (owed(leftovers) >= window_ / 4) {
+    const std::int64_t granted = std::min<std::int64_t>(owed(leftovers), UINT32_MAX);
     actions.push_back({Kind::credit, static_cast<std::uint64_t>(granted)});
     credit_ += granted;
   }

@@ -60,6 +60,17 @@ class Matcher {
   /// The commit point. `arrival` is queued and `receive` is not waiting.
   void match(Arrival& arrival, Receive& receive) noexcept;
 
+  /// The receive that the next message may go to without being queued, if it takes its tag. Null if
+  /// there is none.
+  [[nodiscard]] Receive* next_in_line() const noexcept {
+    return credit_ > 0 && matched_.empty() ? waiting_.first() : nullptr;
+  }
+  /// All the steps from `arrive` to `finish`, for a whole message and that receive.
+  void pass(Receive& receive, std::size_t cost) {
+    credit_ -= static_cast<std::int64_t>(cost);
+    stop_waiting(receive);
+  }
+
   /// Whether no earlier message of its tag is matched and unfinished.
   [[nodiscard]] bool in_turn(const Arrival& arrival) const noexcept;
   /// The next matched message of the same tag, or null.
@@ -73,6 +84,10 @@ class Matcher {
   /// Appends what the sender should now be told. `leftovers` is the part of the window that earlier
   /// sessions with this rank still hold.
   void plan(std::size_t leftovers, std::vector<FlowAction>& actions);
+  /// False if `plan` would surely append nothing.
+  [[nodiscard]] bool has_plans() const noexcept {
+    return !stale_wants_.empty() || owed(0) >= window_ / 4 || (credit_ <= 0 && unannounced_ != 0);
+  }
 
   [[nodiscard]] const List<Receive>& waiting() const noexcept { return waiting_; }
   [[nodiscard]] const List<Arrival>& queued() const noexcept { return queued_; }
@@ -80,6 +95,10 @@ class Matcher {
   [[nodiscard]] std::size_t queued_cost() const noexcept { return queued_cost_; }
 
  private:
+  [[nodiscard]] std::int64_t owed(std::size_t leftovers) const noexcept {
+    return window_ - static_cast<std::int64_t>(queued_cost_ + leftovers) - credit_;
+  }
+
   std::int64_t window_;
   List<Receive> waiting_;
   List<Arrival> queued_;

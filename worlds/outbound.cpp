@@ -12,6 +12,8 @@ using SendStage = SendOp::Stage;
 
 /// Other messages and heartbeats can go between chunks.
 constexpr std::size_t chunk_bytes = Link::max_step - 64;
+/// Small messages share a batch until it has this size.
+constexpr std::size_t full_batch_bytes = std::size_t{15} << 10U;
 
 void add_payload(FrameWriter& writer, SendOp& op, std::size_t bytes) {
   while (bytes != 0) {
@@ -115,21 +117,32 @@ Route Outbound::route_of(const SendOp& op) const {
 bool Outbound::load(FrameWriter& writer) {
   chunk_next_ = !chunk_next_;
   if (chunk_next_ && load_chunk(writer)) return true;
-  return load_header(writer) || load_chunk(writer);
+  return load_headers(writer) || load_chunk(writer);
 }
 
-bool Outbound::load_header(FrameWriter& writer) {
-  const SendQueue::Turn turn = queue_.next();
-  if (turn.send == nullptr) return false;
-  auto& op = static_cast<SendOp&>(*turn.send);
-  if (turn.want != 0) writer.queue(FrameType::wanted, turn.want);
+bool Outbound::load_headers(FrameWriter& writer) {
+  SendOp* last = nullptr;
+  bool payload_follows = false;
+  do {
+    const SendQueue::Turn turn = queue_.next();
+    if (turn.send == nullptr) break;
+    if (turn.want != 0) writer.queue(FrameType::wanted, turn.want);
+    last = static_cast<SendOp*>(turn.send);
+    payload_follows = queue_header(writer, *last);
+  } while (!payload_follows && writer.queued_bytes() < full_batch_bytes);
+  if (last == nullptr) return false;
+  writer.load();
+  if (payload_follows) add_payload(writer, *last, last->payload_bytes);
+  return true;
+}
 
+bool Outbound::queue_header(FrameWriter& writer, SendOp& op) {
   const bool inlined = op.inlined;
   ByteWriter& body = inlined ? writer.begin(FrameType::message, op.payload_bytes)
                              : writer.begin(FrameType::offer, 0);
   if (inlined) {
     op.stage = SendStage::writing;
-    writing_ = &op;
+    writing_.push_back(op);
   } else {
     op.stage = SendStage::offered;
     op.offer = ++last_offer_;
@@ -139,9 +152,11 @@ bool Outbound::load_header(FrameWriter& writer) {
   }
   encode_description(body, op.tag, op.metadata, op.tensors);
   writer.end();
-  writer.load();
-  if (inlined) add_payload(writer, op, op.payload_bytes);
-  return true;
+  if (!inlined) return false;
+  if (op.payload_bytes > max_batched_payload) return true;
+  for (const Tensor& tensor : op.payload)
+    writer.queue_payload({static_cast<const std::byte*>(tensor.data()), tensor.nbytes()});
+  return false;
 }
 
 bool Outbound::load_chunk(FrameWriter& writer) {
@@ -160,7 +175,8 @@ bool Outbound::load_chunk(FrameWriter& writer) {
 }
 
 void Outbound::on_written() {
-  if (SendOp* op = std::exchange(writing_, nullptr)) succeed(*op, session_.routes().link);
+  while (Send* send = writing_.pop_front())
+    succeed(static_cast<SendOp&>(*send), session_.routes().link);
   if (SendOp* op = std::exchange(finishing_, nullptr)) on_transfer_finished(op->offer);
 }
 
@@ -254,7 +270,7 @@ void Outbound::end() {
 
 void Outbound::release() {
   if (SendOp* op = std::exchange(copying_, nullptr)) session_.fail_with_loss(*op);
-  if (SendOp* op = std::exchange(writing_, nullptr)) session_.fail_with_loss(*op);
+  while (Send* send = writing_.pop_front()) session_.fail_with_loss(static_cast<SendOp&>(*send));
   for (const auto& [offer, op] : std::exchange(offers_, {})) {
     if (op->acknowledged) {
       succeed(*op, route_of(*op));

@@ -8,15 +8,22 @@
 
 #include "link/description.hpp"
 #include "link/frame.hpp"
+#include "link/plain_frame.hpp"
 #include "worlds/operations.hpp"
 
 namespace manyworld::detail {
 
 class Outbound {
  public:
+  /// Payloads up to this size are copied, so that many messages can share one write.
+  static constexpr std::size_t max_batched_payload = 2048;
+
   explicit Outbound(Session& session) : session_(session) {}
 
   void post(SendOp& op);
+  /// The short cut for a small message, when nothing else is being written. False if it must go the
+  /// long way.
+  bool send_at_once(const PlainFrame& frame, Tag tag, Link& link);
   /// `why` is `cancelled` or `timeout`.
   void cancel(SendOp& op, Errc why);
   /// Cancels what is overdue, and returns the next deadline.
@@ -26,7 +33,11 @@ class Outbound {
   void settle() {
     if (!newly_held_.empty()) look_at_held_sends();
   }
-  /// Loads `writer` with its queued frames and the next message or chunk. False if there is none.
+  /// It has nothing to prepare or to load.
+  [[nodiscard]] bool settled() const noexcept {
+    return queue_.queued().empty() && moving_.empty() && newly_held_.empty();
+  }
+  /// Loads `writer` with its queued frames and the next messages or chunk. False if there is none.
   bool load(FrameWriter& writer);
   /// The batch of the last `load` has been written.
   void on_written();
@@ -40,7 +51,7 @@ class Outbound {
   void release();
 
   [[nodiscard]] std::size_t unfinished() const noexcept {
-    return queue_.queued().size() + offers_.size() + (writing_ != nullptr ? 1 : 0);
+    return queue_.queued().size() + offers_.size() + writing_.size();
   }
   [[nodiscard]] bool waits_for_credit() const noexcept {
     return queue_.blocked() && !queue_.queued().empty();
@@ -50,7 +61,9 @@ class Outbound {
   [[nodiscard]] const MessageSize& peer_limits() const noexcept { return peer_limits_; }
 
  private:
-  bool load_header(FrameWriter& writer);
+  bool load_headers(FrameWriter& writer);
+  /// True if its payload is still to be added to the batch.
+  bool queue_header(FrameWriter& writer, SendOp& op);
   bool load_chunk(FrameWriter& writer);
   bool on_answer(FrameType type, SendOp& op);
   void on_limits(const MessageSize& limits);
@@ -77,8 +90,8 @@ class Outbound {
   std::uint64_t last_offer_ = 0;
   /// Accepted offers whose payload is still to be put on the link, in the order of their accepts.
   std::deque<SendOp*> moving_;
-  /// The inline message in the current batch, or the offer whose last chunk is.
-  SendOp* writing_ = nullptr;
+  /// The inline messages in the current batch, or the offer whose last chunk is.
+  List<Send> writing_;
   SendOp* finishing_ = nullptr;
   bool chunk_next_ = false;
 

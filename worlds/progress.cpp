@@ -33,7 +33,9 @@ Poll Session::poll(Lock& lock, const Operation& awaited) {
   if (!live()) return Poll::pointless;
   const std::uint64_t before = traffic_;
   polled_ = true;
-  read(lock, &awaited);
+  const std::optional<Poll> quick = poll_at_once();
+  if (quick == Poll::idle) return Poll::idle;
+  if (!quick) read(lock, &awaited);
   if (traffic_ != before) try_to_park();
   slot_->settle(lock);
   return traffic_ != before ? Poll::progressed : Poll::idle;
@@ -66,6 +68,7 @@ void Session::on_timer() {
   const TimePoint now = Clock::now();
   // A thread that is polling would only have to wait while this one did its reading.
   if (!parked_ || !polled_ || now >= next_deadline_) read(lock, nullptr);
+  if (burst_.gathered() != 0 && now >= next_deadline_) write(lock);
   if (now >= next_deadline_ && !ended()) {
     const TimePoint next_receive = inbound_.expire(now);
     next_deadline_ = std::min(next_receive, outbound_.expire(now));
@@ -77,6 +80,23 @@ void Session::on_timer() {
   }
   if (!ended())
     timer_->arm(std::min(next_deadline_, parked_ ? Clock::now() + park_interval : never));
+  slot_->settle(lock);
+}
+
+bool Session::gather(const SendOp& op) {
+  // Gathering must never be what fills the queue.
+  const bool small = !op.ended() && op.inlined && !op.held &&
+                     op.payload_bytes <= Outbound::max_batched_payload &&
+                     outbound_.unfinished() < context_.settings.options.max_pending_sends;
+  const TimePoint now = Clock::now();
+  if (!burst_.gathers(small, now)) return false;
+  if (!burst_timer_) { burst_timer_.emplace(*context_.loop, weakly(weak_from_this(), &Session::on_burst_over)); }
+burst_timer_->arm(now + Burst::max_delay);
+return true;
+}
+
+void Session::on_burst_over() {
+  Lock lock(mutex_);
   slot_->settle(lock);
 }
 
@@ -217,9 +237,9 @@ bool Session::on_frame(const FrameHeader& header, ByteReader& body) {
 void Session::flush(Lock& lock, const Backlog& leftovers) {
   if (!live()) return;
   lane_.let_go(reading_, writing_);
-  inbound_.settle(leftovers);
+  if (!inbound_.settled()) inbound_.settle(leftovers);
   outbound_.settle();
-  write(lock);
+  if (!nothing_to_write()) write(lock);
   if (live() && !parked_) link_->arm(!reading_, more_to_write_ && !writing_);
 }
 
@@ -250,6 +270,7 @@ bool Session::load_batch() {
 void Session::write(Lock& lock) {
   if (writing_ || !live()) return;
   writing_ = true;
+  burst_.released();
   std::size_t spent = 0;
   try {
     while ((more_to_write_ = writer_.batch_bytes() != 0 || load_batch())) {

@@ -43,7 +43,7 @@ SendQueue::Turn SendQueue::next() {
   stuck_ = turn.send == nullptr && !blocked();
   if (turn.send != nullptr) {
     queued_.remove(*turn.send);
-    credit_ -= static_cast<std::int64_t>(turn.send->cost);
+    charge(turn.send->cost);
   }
   return turn;
 }

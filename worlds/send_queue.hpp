@@ -39,6 +39,10 @@ class SendQueue {
   void unhold(Send& send) noexcept;
   /// Takes the next send out and charges its cost.
   Turn next();
+  /// Whether a new send would be the next, and could go. If so, `charge` stands for `push` and
+  /// `next`.
+  [[nodiscard]] bool clear() const noexcept { return queued_.empty() && !blocked(); }
+  void charge(std::size_t cost) noexcept { credit_ -= static_cast<std::int64_t>(cost); }
 
   void grant(std::uint32_t bytes) noexcept { credit_ += bytes; }
   void want(std::uint64_t id, std::optional<Tag> tag) { wants_.push_back({id, tag, false}); }

@@ -20,6 +20,7 @@ Session::Session(std::shared_ptr<Slot> slot, std::uint64_t ordinal)
     : slot_(std::move(slot)),
       mutex_(slot_->mutex()),
       context_(*slot_->context()),
+      tally_(slot_->tally()),
       rank_(slot_->rank()),
       ordinal_(ordinal),
       inbound_(*this, context_.settings.options.window),
@@ -66,8 +67,6 @@ Error Session::loss() {
   return error;
 }
 
-Tally& Session::tally() noexcept { return slot_->tally(); }
-
 bool Session::inbox_active() const noexcept { return context_.settings.inbox->active(); }
 
 void Session::settle_slot(Lock& lock) { slot_->settle(lock); }
@@ -77,13 +76,8 @@ MessageSize Session::peer_limits() {
   return outbound_.peer_limits();
 }
 
-Work<void> Session::send(std::unique_ptr<SendOp> op) {
-  if (op->strided) op->pack(context_, rank_, peer_limits());
-  Lock lock(mutex_);
-  return post(std::move(op), lock);
-}
-
 Work<Message> Session::receive(std::unique_ptr<RecvOp> op) {
+  op->session = shared_from_this();
   Lock lock(mutex_);
   return post(std::move(op), lock);
 }
@@ -91,7 +85,6 @@ Work<Message> Session::receive(std::unique_ptr<RecvOp> op) {
 /// Takes the session's reference to `op`. False if it has failed already.
 template <class Op>
 bool Session::admit(Op& op) {
-  op.session = shared_from_this();
   op.add_reference();
   if (op.refusal) {
     op.refusal->peer = peer();
@@ -111,9 +104,13 @@ Work<void> Session::post(std::unique_ptr<SendOp> owned, Lock& lock) {
     fail_with_loss(op);
   } else {
     outbound_.post(op);
-    if (outbound_.waits_for_credit()) read(lock, nullptr);
   }
-  slot_->settle(lock);
+  const bool on_socket = live() && routes().link == Route::tcp;
+  if (!on_socket || !gather(op)) {
+    if (outbound_.waits_for_credit()) read(lock, nullptr);
+    slot_->settle(lock);
+    if (on_socket) burst_.returned(Clock::now());
+  }
   if (!op.ended()) wake_for_deadline(op.deadline);
   return work;
 }
@@ -165,20 +162,20 @@ void Session::unreport(Pending& pending) noexcept {
 }
 
 void Session::abandon(SendOp& op) {
-  with_lock([&] {
-    const bool only_report = op.reports_loss && notice.reports == 1;
-    unreport(op);
-    const Error* failure = op.ended() ? op.failure() : nullptr;
-    if (failure == nullptr) return;
-    if (only_report && slot_->first_unseen_refusal(*this)) {
-      context_.write_log(LogLevel::warning, "a detached send to rank ", rank_,
-                         " failed because that rank was lost; sends by rank fail until the program "
-                         "takes that error from some operation");
-    }
-    const Errc code = failure->code;
-    const bool known = code == Errc::cancelled || code == Errc::closed || code == Errc::peer_left;
-    if (!known) end_for_gap(*failure);
-  });
+  Lock lock(mutex_);
+  const bool only_report = op.reports_loss && notice.reports == 1;
+  unreport(op);
+  const Error* failure = op.ended() ? op.failure() : nullptr;
+  if (failure == nullptr) return;
+  if (only_report && slot_->first_unseen_refusal(*this)) {
+    context_.write_log(LogLevel::warning, "a detached send to rank ", rank_,
+                       " failed because that rank was lost; sends by rank fail until the program "
+                       "takes that error from some operation");
+  }
+  const Errc code = failure->code;
+  const bool known = code == Errc::cancelled || code == Errc::closed || code == Errc::peer_left;
+  if (!known) end_for_gap(*failure);
+  slot_->settle(lock);
 }
 
 void Session::abandon(RecvOp& op, bool detached) {
@@ -269,6 +266,7 @@ void Session::end(Error error) {
   loss_ = std::move(error);
   state_ = State::ended;
   timer_.reset();
+  burst_timer_.reset();
   if (std::exchange(parked_, false)) context_.settings.inbox->unpark(*this);
   channels_.abort();
   inbound_.end();
@@ -316,6 +314,7 @@ std::optional<TimePoint> Session::inspect(TimePoint now, Duration late) {
   Lock lock(mutex_);
   if (!live()) return {};
   liveness_.excuse(late, now);
+  liveness_.looked(link_->take_pulse(), now);
   const auto health = [&] { return liveness_.health(now, inbound_.transferring()); };
   if (health() != Liveness::Health::alive) {
     // Read before accusing. If another thread is in the middle of a read, it has the evidence.
@@ -327,7 +326,7 @@ std::optional<TimePoint> Session::inspect(TimePoint now, Duration late) {
   } else if (health() == Liveness::Health::stalled) {
     lose(cat("a transfer made no progress for ", context_.settings.transfer_timeout));
   } else if (liveness_.take_heartbeat(now) && live()) {
-    if (writer_.queued_bytes() == 0) writer_.queue(FrameType::heartbeat);
+    if (!link_->pulse(now) && writer_.queued_bytes() == 0) writer_.queue(FrameType::heartbeat);
     warn_of_crossed_offers(now);
     context_.memory.age(now);
   }

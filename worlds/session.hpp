@@ -1,7 +1,7 @@
 // Session: one life of the connection between two members, and the unit of failure.
 //
 // It is guarded by its slot's mutex. session.cpp has its life and its operations; progress.cpp has
-// the I/O, which any thread may do.
+// the I/O, which any thread may do; short_cut.cpp has the quick way for small messages.
 #pragma once
 
 #include <atomic>
@@ -13,6 +13,7 @@
 #include "link/exchange.hpp"
 #include "watchdog/liveness.hpp"
 #include "watchdog/watchdog.hpp"
+#include "worlds/burst.hpp"
 #include "worlds/channels.hpp"
 #include "worlds/context.hpp"
 #include "worlds/inbound.hpp"
@@ -67,7 +68,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
 
   // These take the lock.
 
-  Work<void> send(std::unique_ptr<SendOp> op);
+  Work<void> send(std::span<const Tensor> tensors, const SendOptions& options);
   Work<Message> receive(std::unique_ptr<RecvOp> op);
   std::size_t discard(Tag tag);
   void evict(std::string_view reason);
@@ -103,10 +104,17 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   // The rest need the lock held.
 
   void attach(Connection connection);
+  /// False if it must be posted.
+  bool send_at_once(const PlainFrame& frame, Tag tag);
+  /// The operation has its `session` set to this one.
   Work<void> post(std::unique_ptr<SendOp> owned, Lock& lock);
   Work<Message> post(std::unique_ptr<RecvOp> owned, Lock& lock);
   /// Queues credit, writes what can be written, and has the control thread watch for the rest.
   void flush(Lock& lock, const Backlog& leftovers);
+  /// True if `flush` would surely do nothing.
+  [[nodiscard]] bool settled() const noexcept {
+    return parked_ && nothing_to_write() && inbound_.settled();
+  }
 
   /// Takes no new operation and no more messages.
   void begin_leaving(const Error& closed);
@@ -158,7 +166,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   [[nodiscard]] bool inbox_active() const noexcept;
   [[nodiscard]] bool death_watched() const noexcept { return live() && death_watch_->watching(); }
   FrameWriter& writer() noexcept { return writer_; }
-  Tally& tally() noexcept;
+  Tally& tally() noexcept { return tally_; }
   Inbound& inbound() noexcept { return inbound_; }
   Outbound& outbound() noexcept { return outbound_; }
   Lane& lane() noexcept { return lane_; }
@@ -181,7 +189,17 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   void wake_for_deadline(TimePoint deadline);
   void warn_of_crossed_offers(TimePoint now);
 
+  /// Whether `op`, which has just been queued, waits for more sends to share its write.
+  bool gather(const SendOp& op);
+  void on_burst_over();
+  [[nodiscard]] bool nothing_to_write() const noexcept {
+    return !more_to_write_ && writer_.queued_bytes() == 0 && outbound_.settled() &&
+           lane_.settled() && farewell_ == Farewell::none;
+  }
+
   Poll poll(Lock& lock, const Operation& awaited);
+  /// Empty if the link must be read the long way.
+  std::optional<Poll> poll_at_once();
   void on_ready();
   void on_timer();
   void on_death();
@@ -198,6 +216,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   const std::shared_ptr<Slot> slot_;
   std::mutex& mutex_;
   const Context& context_;
+  Tally& tally_;
   const int rank_;
   const std::uint64_t ordinal_;
   std::atomic<State> state_{State::waiting};
@@ -216,6 +235,9 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   Liveness liveness_;
   std::optional<Timer> timer_;
   TimePoint next_deadline_ = never;
+  Burst burst_;
+  /// Made at first use.
+  std::optional<Timer> burst_timer_;
 
   bool reading_ = false;
   bool writing_ = false;

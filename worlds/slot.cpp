@@ -35,21 +35,23 @@ Work<T> Slot::refuse() {
   return failed_work<T>(std::move(error), context_->callbacks);
 }
 
-Work<void> Slot::send(std::unique_ptr<SendOp> op) {
+Work<void> Slot::post(std::unique_ptr<SendOp> op) {
   if (op->strided) {
     const auto session = live_session();
     op->pack(*context_, rank_, session ? session->peer_limits() : wire_limits);
   }
   Lock lock(mutex_);
-  const auto session = op->refusal && current_ ? current_ : target(nullptr);
-  return session ? session->post(std::move(op), lock) : refuse<void>();
+  op->session = op->refusal && current_ ? current_ : target(nullptr);
+  Session* session = op->session.get();
+  return session != nullptr ? session->post(std::move(op), lock) : refuse<void>();
 }
 
 Work<Message> Slot::receive(std::unique_ptr<RecvOp> op) {
   if (op->refusal) return failed_work<Message>(std::move(*op->refusal), context_->callbacks);
   Lock lock(mutex_);
-  const auto session = target(op.get());
-  return session ? session->post(std::move(op), lock) : refuse<Message>();
+  op->session = target(op.get());
+  Session* session = op->session.get();
+  return session != nullptr ? session->post(std::move(op), lock) : refuse<Message>();
 }
 
 std::size_t Slot::discard(Tag tag) {
@@ -171,8 +173,7 @@ bool Slot::has_news(Session& session) const {
   return reachable(session) && !session.notice.reported();
 }
 
-void Slot::settle(Lock& lock) {
-  serve_inbox();
+void Slot::settle_sessions(Lock& lock) {
   Backlog leftovers;
   if (!ended_.empty()) {
     // A report can be taken back by dropping it, so a loss is kept until the rank has been reached.

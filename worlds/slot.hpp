@@ -4,9 +4,9 @@
 // meant for one run of that rank is confused with the next. Its mutex guards all those sessions.
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "worlds/session.hpp"
 
@@ -23,7 +23,7 @@ class Slot : public std::enable_shared_from_this<Slot> {
 
   // These take the lock.
 
-  Work<void> send(std::unique_ptr<SendOp> op);
+  Work<void> send(std::span<const Tensor> tensors, const SendOptions& options);
   Work<Message> receive(std::unique_ptr<RecvOp> op);
   std::size_t discard(Tag tag);
   /// Null unless there is a live session.
@@ -54,7 +54,10 @@ class Slot : public std::enable_shared_from_this<Slot> {
   // These need the lock held.
 
   /// Does whatever a change has made possible. It may release the lock for a while.
-  void settle(Lock& lock);
+  void settle(Lock& lock) {
+    serve_inbox();
+    if (!undisturbed() || !current_->settled()) settle_sessions(lock);
+  }
   /// Hands messages and losses to pending `recv_any` calls, or joins the inbox's ready list.
   void serve_inbox() {
     if (!enlisted_) offer_to_inbox(SIZE_MAX);
@@ -67,6 +70,12 @@ class Slot : public std::enable_shared_from_this<Slot> {
   Tally& tally() noexcept { return tally_; }
 
  private:
+  /// There is one session to think of, and operations by rank go to it.
+  [[nodiscard]] bool undisturbed() const noexcept {
+    return current_ && ended_.empty() && !closing_;
+  }
+  Work<void> post(std::unique_ptr<SendOp> op);
+  void settle_sessions(Lock& lock);
   /// Null if the slot is closing. `receive` is null for a send.
   std::shared_ptr<Session> target(const Receive* receive);
   template <class T>
@@ -88,7 +97,7 @@ class Slot : public std::enable_shared_from_this<Slot> {
   std::shared_ptr<Session> current_;
   /// The session that ended last, and those that still have something to tell, oldest first.
   std::shared_ptr<Session> last_;
-  std::deque<std::shared_ptr<Session>> ended_;
+  std::vector<std::shared_ptr<Session>> ended_;
   std::uint64_t sessions_made_ = 0;
   /// The newest session that an operation by rank has reached.
   std::uint64_t reached_ = 0;

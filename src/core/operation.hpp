@@ -57,6 +57,8 @@ class Operation {
 
   /// Call it once, after storing the result.
   void publish();
+  /// The same, before any other thread can know of the operation.
+  void publish_unshared() noexcept { state_.store(ended_bit, std::memory_order_relaxed); }
   bool await(Duration timeout);
   void call_when_ended(std::unique_ptr<Callback> callback);
   [[nodiscard]] bool inherited() const noexcept { return birth_.inherited(); }
@@ -152,6 +154,13 @@ template <class T>
 class PlainOperation : public OperationOf<T> {
  public:
   explicit PlainOperation(std::shared_ptr<SerialQueue> queue) : queue_(std::move(queue)) {}
+
+  /// A Work that has already succeeded.
+  static Work<T> succeeded(const std::shared_ptr<SerialQueue>& queue) {
+    auto* operation = new PlainOperation(queue);
+    operation->publish_unshared();
+    return Work<T>(operation);
+  }
 
  private:
   [[nodiscard]] SerialQueue* callback_queue() const final { return queue_.get(); }

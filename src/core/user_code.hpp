@@ -11,15 +11,17 @@ namespace manyworld::detail {
 /// the GIL.
 class NoUserCode {
  public:
-  NoUserCode() noexcept { ++depth; }
+  NoUserCode() noexcept { ++own_depth_; }
   NoUserCode(const NoUserCode&) = delete;
   NoUserCode& operator=(const NoUserCode&) = delete;
-  ~NoUserCode() { --depth; }
+  ~NoUserCode() { --own_depth_; }
 
   static bool active() noexcept { return depth != 0; }
 
  private:
   static inline thread_local int depth = 0;
+  /// In a shared library, each look-up of a thread-local is a call.
+  int& own_depth_ = depth;
 };
 
 /// A lock on a mutex that the control thread also takes.

@@ -2,41 +2,17 @@
 #include "link/description.hpp"
 
 namespace manyworld::detail {
-namespace {
-
-constexpr std::size_t fixed_bytes = 16;
-constexpr std::size_t fixed_bytes_per_tensor = 6;
-
-}  // namespace
-
-std::size_t description_bytes(std::string_view metadata, std::span<const Tensor> tensors) {
-  std::size_t bytes = fixed_bytes + metadata.size();
-  for (const Tensor& tensor : tensors)
-    bytes += fixed_bytes_per_tensor + tensor.shape().size_bytes();
-  return bytes;
-}
-
-void encode_description(ByteWriter& out, Tag tag, std::string_view metadata,
-                        std::span<const Tensor> tensors) {
-  out.put(tag, metadata, static_cast<std::uint32_t>(tensors.size()));
-  for (const Tensor& tensor : tensors) {
-    const DType dtype = tensor.dtype();
-    out.put(dtype.code, dtype.bits, dtype.lanes, !on_cpu(tensor),
-            static_cast<std::uint8_t>(tensor.shape().size()));
-    for (const std::int64_t size : tensor.shape()) out.put(size);
-  }
-}
 
 std::size_t max_description_bytes(const MessageSize& limits) {
-  return fixed_bytes + limits.metadata_bytes +
-         limits.tensors * (fixed_bytes_per_tensor + limits.dimensions * sizeof(std::int64_t));
+  return least_description_bytes + limits.metadata_bytes +
+         limits.tensors * (description_bytes_per_tensor + limits.dimensions * sizeof(std::int64_t));
 }
 
 Decoded decode_description(ByteReader& in, Description& description, const MessageSize& limits) {
   description.tag = in.get<Tag>();
   const std::string_view metadata = in.text();
   MessageSize size{.tensors = in.get<std::uint32_t>(), .metadata_bytes = metadata.size()};
-  if (!size.within(limits) || size.tensors > in.remaining() / fixed_bytes_per_tensor) {
+  if (!size.within(limits) || size.tensors > in.remaining() / description_bytes_per_tensor) {
     return {false, size};
   }
   description.metadata.clear();

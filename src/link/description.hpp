@@ -25,10 +25,32 @@ struct Description {
   std::size_t payload_bytes = 0;
 };
 
+inline constexpr std::size_t least_description_bytes = 16;
+inline constexpr std::size_t description_bytes_per_tensor = 6;
+
 /// The bytes that `encode_description` writes.
-std::size_t description_bytes(std::string_view metadata, std::span<const Tensor> tensors);
-void encode_description(ByteWriter& out, Tag tag, std::string_view metadata,
-                        std::span<const Tensor> tensors);
+inline std::size_t description_bytes(std::string_view metadata,
+                                     std::span<const Tensor> tensors) noexcept {
+  std::size_t bytes = least_description_bytes + metadata.size();
+  for (const Tensor& tensor : tensors) {
+    bytes += description_bytes_per_tensor + tensor.shape().size_bytes();
+  }
+  return bytes;
+}
+
+template <class Sink>
+void encode_description(FieldWriter<Sink>& out, Tag tag, std::string_view metadata,
+                        std::span<const Tensor> tensors) {
+  out.put(tag, metadata, static_cast<std::uint32_t>(tensors.size()));
+  for (const Tensor& tensor : tensors) {
+    const DType dtype = tensor.dtype();
+    const Dims shape = tensor.shape();
+    out.put(dtype.code, dtype.bits, dtype.lanes, !on_cpu(tensor),
+            static_cast<std::uint8_t>(shape.size()));
+    for (const std::int64_t size : shape) out.put(size);
+  }
+}
+
 /// The most bytes that it writes for a message within `limits`.
 std::size_t max_description_bytes(const MessageSize& limits);
 

@@ -19,7 +19,7 @@ void FrameWriter::add_payload(ConstBytes part) {
   batch_bytes_ += part.size();
 }
 
-std::size_t FrameWriter::write_to(Link& link) {
+std::size_t FrameWriter::write_to(ByteStream& link) {
   const std::size_t written = link.write(std::span(parts_).subspan(first_part_));
   batch_bytes_ -= written;
   if (batch_bytes_ == 0) return written;
@@ -29,7 +29,7 @@ std::size_t FrameWriter::write_to(Link& link) {
   return written;
 }
 
-FrameReader::Step FrameReader::read_from(Link& link) {
+FrameReader::Step FrameReader::read_from(ByteStream& link) {
   constexpr std::size_t body_step = std::size_t{64} << 10U;
   std::size_t moved = 0;
   if (header_read_ < sizeof header_) {

@@ -54,7 +54,8 @@ class FrameWriter {
     end();
   }
 
-  /// For a body that is built in steps. A frame with a payload must be followed by `load`.
+  /// For a body that is built in steps. A frame with a payload must be followed by `queue_payload`,
+  /// or by `load` and `add_payload`.
   ByteWriter& begin(FrameType type, std::size_t payload_bytes) {
     open_at_ = queued_.size();
     queued_.put(type, std::uint32_t{0}, static_cast<std::uint32_t>(payload_bytes));
@@ -64,6 +65,8 @@ class FrameWriter {
     queued_.overwrite(open_at_ + offsetof(FrameHeader, body_bytes),
                       static_cast<std::uint32_t>(queued_.size() - open_at_ - sizeof(FrameHeader)));
   }
+
+  void queue_payload(ConstBytes part) { queued_.put_raw(part.data(), part.size()); }
 
   [[nodiscard]] std::size_t queued_bytes() const noexcept { return queued_.size(); }
 
@@ -83,7 +86,7 @@ class FrameWriter {
   /// Zero when the batch is written.
   [[nodiscard]] std::size_t batch_bytes() const noexcept { return batch_bytes_; }
   /// Writes some of the batch. It touches nothing that `queue` does, so it needs no lock.
-  std::size_t write_to(Link& link);
+  std::size_t write_to(ByteStream& link);
 
  private:
   ByteWriter queued_;
@@ -102,7 +105,8 @@ class FrameReader {
   explicit FrameReader(std::size_t max_description_bytes = 0)
       : max_description_bytes_(max_description_bytes) {}
 
-  Step read_from(Link& link);
+  Step read_from(ByteStream& link);
+  [[nodiscard]] bool between_frames() const noexcept { return header_read_ == 0; }
 
   /// After `complete`, until the next `read_from`.
   [[nodiscard]] const FrameHeader& header() const noexcept { return header_; }

@@ -12,23 +12,43 @@ namespace manyworld::detail {
 
 inline constexpr std::string_view death_reason = "its process died";
 
+/// What frames are written to and read from. Both return the bytes moved, which is 0 if the stream
+/// is dry, full or broken.
+class ByteStream {
+ public:
+  virtual ~ByteStream() = default;
+
+  virtual std::size_t read(Bytes into) = 0;
+  virtual std::size_t write(std::span<const ConstBytes> parts) = 0;
+};
+
 /// No call blocks, and each moves a bounded number of bytes. One thread may be in `read` and one in
 /// `write` without the session's lock. Every other call is made with the lock, and never about a
 /// direction that another thread is in.
-class Link {
+class Link : public ByteStream {
  public:
   /// The most that one `read` or `write` moves.
   static constexpr std::size_t max_step = std::size_t{512} << 10U;
-
-  virtual ~Link() = default;
 
   [[nodiscard]] virtual Route route() const = 0;
   /// `on_ready` runs on the control thread, which then calls `acknowledge`.
   virtual void start(ControlLoop& loop, Job on_ready) = 0;
 
-  /// Returns the bytes moved, which is 0 if the link is dry, full or broken.
-  virtual std::size_t read(Bytes into) = 0;
-  virtual std::size_t write(std::span<const ConstBytes> parts) = 0;
+  /// The start of what `read` would give, where it lies; empty if the link is dry or has ended. A
+  /// peer may still be able to change it, so no byte of it may be relied on twice.
+  virtual ConstBytes peek() = 0;
+  /// Counts that many of the bytes that `peek` gave as read.
+  virtual void skip(std::size_t bytes) = 0;
+  /// Memory for the next `bytes` of the stream, which `commit` sends. Null unless the link can take
+  /// them whole, now and without a system call.
+  virtual std::byte* reserve(std::size_t /*bytes*/) { return nullptr; }
+  virtual void commit(std::size_t /*bytes*/) {}
+
+  /// Shows the peer that this side lives, without waking it. False if that takes a frame.
+  virtual bool pulse(TimePoint /*now*/) { return false; }
+  /// The time of the peer's last `pulse` as the peer tells it, if that is new.
+  virtual std::optional<TimePoint> take_pulse() { return {}; }
+
   /// Ends a round of reads. Says why nothing more will ever be read, once all that came before the
   /// end has been.
   [[nodiscard]] virtual std::optional<std::string> end_reason() = 0;

@@ -1,21 +1,9 @@
 // The measures of a message that have limits, and the words for going beyond one.
 #include "link/message_size.hpp"
 
-#include <algorithm>
-#include <cstdint>
-
 #include "core/text.hpp"
 
 namespace manyworld::detail {
-
-MessageSize size_of(std::string_view metadata, std::span<const Tensor> tensors) noexcept {
-  MessageSize size{.tensors = tensors.size(), .metadata_bytes = metadata.size()};
-  for (const Tensor& tensor : tensors) {
-    size.bytes += std::min(tensor.nbytes(), SIZE_MAX - size.bytes);
-    size.dimensions = std::max(size.dimensions, tensor.shape().size());
-  }
-  return size;
-}
 
 std::string describe_excess(const MessageSize& size, const MessageSize& limits,
                             std::string_view whose) {

@@ -1,7 +1,9 @@
 // The measures of a message that have limits, and the words for going beyond one.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
@@ -25,7 +27,14 @@ struct MessageSize {
 };
 
 /// Its `bytes` stop at SIZE_MAX, which views of very little memory can reach.
-MessageSize size_of(std::string_view metadata, std::span<const Tensor> tensors) noexcept;
+inline MessageSize size_of(std::string_view metadata, std::span<const Tensor> tensors) noexcept {
+  MessageSize size{.tensors = tensors.size(), .metadata_bytes = metadata.size()};
+  for (const Tensor& tensor : tensors) {
+    size.bytes += std::min(tensor.nbytes(), SIZE_MAX - size.bytes);
+    size.dimensions = std::max(size.dimensions, tensor.shape().size());
+  }
+  return size;
+}
 
 /// Names the option that `size` goes beyond, as `whose` option; empty if there is none.
 std::string describe_excess(const MessageSize& size, const MessageSize& limits,

@@ -27,10 +27,7 @@ std::size_t RingWriter::write(std::span<const ConstBytes> parts, std::size_t ski
                               std::size_t size) noexcept {
   const std::size_t length = room(size);
   if (length == 0) return 0;
-  const std::uint64_t next = position_ + Ring::footprint(length);
-  ring_.length_at(next).store(0, std::memory_order_relaxed);
-
-  std::byte* out = ring_.data.data() + ring_.offset(position_) + Ring::length_bytes;
+  std::byte* out = open(length);
   std::size_t left = length;
   for (auto part = parts.begin(); left != 0; ++part) {
     const std::size_t skipped = std::min(skip, part->size());
@@ -40,24 +37,43 @@ std::size_t RingWriter::write(std::span<const ConstBytes> parts, std::size_t ski
     out += count;
     left -= count;
   }
-  // Sequentially consistent, so that either the reader sees this or we see that it waits.
-  ring_.length_at(position_).store(length);
-  position_ = next;
+  commit(length);
   return length;
 }
 
+std::byte* RingWriter::open(std::size_t size) noexcept {
+  ring_.length_at(position_ + Ring::footprint(size)).store(0, std::memory_order_relaxed);
+  return ring_.data.data() + ring_.offset(position_) + Ring::length_bytes;
+}
+
+void RingWriter::commit(std::size_t size) noexcept {
+  // Sequentially consistent, so that either the reader sees this or we see that it waits.
+  ring_.length_at(position_).store(size);
+  position_ += Ring::footprint(size);
+}
+
 std::size_t RingReader::read(Bytes into) noexcept {
+  const std::size_t count = std::min(into.size(), peek().size());
+  if (count == 0) return 0;
+  std::memcpy(into.data(), record_.data(), count);
+  skip(count);
+  return count;
+}
+
+ConstBytes RingReader::peek() noexcept {
   if (record_.empty()) {
     const std::uint64_t length = ring_.length_at(position_).load(std::memory_order_acquire);
-    if (length == 0 || corrupt_) return 0;
+    if (length == 0 || corrupt_) return {};
     const ConstBytes rest = ring_.data.subspan(ring_.offset(position_) + Ring::length_bytes);
     corrupt_ = length > rest.size();
-    if (corrupt_) return 0;
+    if (corrupt_) return {};
     record_ = rest.first(length);
     position_ += Ring::footprint(length);
   }
-  const std::size_t count = std::min(into.size(), record_.size());
-  std::memcpy(into.data(), record_.data(), count);
+  return record_;
+}
+
+void RingReader::skip(std::size_t count) noexcept {
   record_ = record_.subspan(count);
   // A writer waits only on a full ring, so telling it at every eighth is always enough.
   if (record_.empty() && position_ - published_ >= ring_.data.size() / 8) {
@@ -65,7 +81,6 @@ std::size_t RingReader::read(Bytes into) noexcept {
     ring_.control->consumed.store(position_);
     made_room_ = true;
   }
-  return count;
 }
 
 }  // namespace manyworld::detail

@@ -20,6 +20,8 @@ struct RingControl {
   /// Set by a side that wants the doorbell rung, and cleared by the side that rings.
   alignas(128) std::atomic<std::uint32_t> reader_waits;
   alignas(128) std::atomic<std::uint32_t> writer_waits;
+  /// The writer's heartbeat: its monotonic clock, in nanoseconds.
+  alignas(128) std::atomic<std::int64_t> pulse;
 };
 
 /// One process's view of a ring. `data.size()` is a power of two, and at least 1 KiB.
@@ -52,11 +54,18 @@ class RingWriter {
   /// Publishes one record with the bytes of `parts` from `skip` on, of which there are `size`.
   /// Returns how many it took, which is 0 if the ring is full.
   std::size_t write(std::span<const ConstBytes> parts, std::size_t skip, std::size_t size) noexcept;
+  /// The memory of a record of `size` bytes, which `commit` publishes. Null if there is no room for
+  /// it in one piece.
+  std::byte* reserve(std::size_t size) noexcept {
+    return room(size) == size ? open(size) : nullptr;
+  }
+  void commit(std::size_t size) noexcept;
   [[nodiscard]] bool writable() noexcept { return room(1) != 0; }
   [[nodiscard]] RingControl& control() const noexcept { return *ring_.control; }
 
  private:
   std::size_t room(std::size_t wanted) noexcept;
+  std::byte* open(std::size_t size) noexcept;
 
   Ring ring_;
   std::uint64_t position_ = 0;
@@ -69,7 +78,10 @@ class RingReader {
 
   /// Reads from one record at most.
   std::size_t read(Bytes into) noexcept;
-  /// True, once, after `read` has told the writer of more room.
+  /// What is left of the current record, or else the next one.
+  ConstBytes peek() noexcept;
+  void skip(std::size_t count) noexcept;
+  /// True, once, after `read` or `skip` has told the writer of more room.
   bool take_made_room() noexcept { return made_room_ && std::exchange(made_room_, false); }
   [[nodiscard]] bool readable() const noexcept {
     return !record_.empty() || ring_.length_at(position_).load() != 0;

@@ -52,7 +52,7 @@ class ShmLink final : public Link {
     std::size_t total = 0;
     while (const std::size_t count = reader_.read(into.subspan(total))) {
       total += count;
-      if (reader_.take_made_room() && Ring::take(reader_.control().writer_waits)) ring_doorbell();
+      tell_of_room();
       if (total == into.size() || total >= max_step) break;
     }
     return total;
@@ -67,9 +67,31 @@ class ShmLink final : public Link {
       const std::size_t count = writer_.write(parts, total, size - total);
       if (count == 0) break;
       total += count;
-      if (Ring::take(writer_.control().reader_waits)) ring_doorbell();
+      tell_of_record();
     }
     return total;
+  }
+
+  ConstBytes peek() override { return reader_.peek(); }
+  void skip(std::size_t bytes) override {
+    reader_.skip(bytes);
+    tell_of_room();
+  }
+  std::byte* reserve(std::size_t bytes) override { return writer_.reserve(bytes); }
+  void commit(std::size_t bytes) override {
+    writer_.commit(bytes);
+    tell_of_record();
+  }
+
+  // A frame would wake the peer, and in time touch every page of an idle ring.
+  bool pulse(TimePoint now) override {
+    writer_.control().pulse = now.time_since_epoch().count();
+    return true;
+  }
+  std::optional<TimePoint> take_pulse() override {
+    const std::int64_t pulse = reader_.control().pulse;
+    if (std::exchange(last_pulse_, pulse) == pulse) return {};
+    return TimePoint(Duration(pulse));
   }
 
   std::optional<std::string> end_reason() override {
@@ -106,6 +128,12 @@ class ShmLink final : public Link {
   void note_death() override { hung_up_ = died_ = true; }
 
  private:
+  void tell_of_room() {
+    if (reader_.take_made_room() && Ring::take(reader_.control().writer_waits)) ring_doorbell();
+  }
+  void tell_of_record() {
+    if (Ring::take(writer_.control().reader_waits)) ring_doorbell();
+  }
   /// If the socket is full, the peer has rings to wake it already.
   void ring_doorbell() { send(socket_.get(), "", 1, MSG_NOSIGNAL); }
 
@@ -117,6 +145,7 @@ class ShmLink final : public Link {
   bool posted_ = false;
   bool hung_up_ = false;
   bool died_ = false;
+  std::int64_t last_pulse_ = 0;
   RingReader reader_;
   RingWriter writer_;
 };

@@ -40,6 +40,15 @@ class TcpLink final : public Link {
     return count;
   }
 
+  ConstBytes peek() override {
+    if (buffered_.empty() && !ended_) buffered_ = Bytes(*buffer_).first(receive(*buffer_));
+    return buffered_;
+  }
+  void skip(std::size_t bytes) override {
+    buffered_ = buffered_.subspan(bytes);
+    drained_ = false;
+  }
+
   std::size_t write(std::span<const ConstBytes> parts) override {
     if (write_failed_) return 0;
     std::size_t total = 0;

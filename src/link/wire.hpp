@@ -21,7 +21,9 @@ using ConstBytes = std::span<const std::byte>;
 template <class T>
 concept WireScalar = std::is_integral_v<T> || std::is_enum_v<T>;
 
-class ByteWriter {
+/// Gives `put` to a class that has `put_raw`.
+template <class Sink>
+class FieldWriter {
  public:
   /// Appends scalars as they are, and text after its 32-bit length.
   template <class... Fields>
@@ -29,9 +31,51 @@ class ByteWriter {
     (put_one(fields), ...);
   }
 
+ private:
+  template <WireScalar T>
+  void put_one(T value) {
+    static_cast<Sink*>(this)->put_raw(&value, sizeof value);
+  }
+  void put_one(std::string_view text) {
+    put_one(static_cast<std::uint32_t>(text.size()));
+    if (!text.empty()) static_cast<Sink*>(this)->put_raw(text.data(), text.size());
+  }
+};
+
+/// Writes to memory that is known to be large enough.
+class PlacedWriter : public FieldWriter<PlacedWriter> {
+ public:
+  explicit PlacedWriter(std::byte* start) noexcept : next_(start) {}
+
+  void put_raw(const void* data, std::size_t size) noexcept {
+    std::memcpy(next_, data, size);
+    next_ += size;
+  }
+
+ private:
+  std::byte* next_;
+};
+
+/// Writes nothing, but tells whether memory that is known to be large enough holds those fields.
+class FieldComparer : public FieldWriter<FieldComparer> {
+ public:
+  explicit FieldComparer(const std::byte* start) noexcept : next_(start) {}
+
+  void put_raw(const void* data, std::size_t size) noexcept {
+    equal_ = equal_ && std::memcmp(next_, data, size) == 0;
+    next_ += size;
+  }
+  [[nodiscard]] bool equal() const noexcept { return equal_; }
+
+ private:
+  const std::byte* next_;
+  bool equal_ = true;
+};
+
+class ByteWriter : public FieldWriter<ByteWriter> {
+ public:
   void put_raw(const void* data, std::size_t size) {
-    if (size_ + size > storage_.size())
-      storage_.resize(std::max(2 * storage_.size(), size_ + size));
+    if (size_ + size > storage_.size()) grow(size_ + size);
     if (size != 0) std::memcpy(storage_.data() + size_, data, size);
     size_ += size;
   }
@@ -50,13 +94,8 @@ class ByteWriter {
   }
 
  private:
-  template <WireScalar T>
-  void put_one(T value) {
-    put_raw(&value, sizeof value);
-  }
-  void put_one(std::string_view text) {
-    put_one(static_cast<std::uint32_t>(text.size()));
-    put_raw(text.data(), text.size());
+  [[gnu::noinline]] void grow(std::size_t size) {
+    storage_.resize(std::max(2 * storage_.size(), size));
   }
 
   std::vector<std::byte> storage_;

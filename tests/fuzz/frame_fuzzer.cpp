@@ -14,7 +14,7 @@ namespace {
 constexpr int world_size = 4096;
 
 /// Gives its bytes in pieces of one size.
-class Replay final : public Link {
+class Replay final : public ByteStream {
  public:
   Replay(ConstBytes bytes, std::size_t step) : rest_(bytes), step_(step) {}
 
@@ -27,15 +27,7 @@ class Replay final : public Link {
   void skip(std::size_t count) { rest_ = rest_.subspan(std::min(count, rest_.size())); }
   [[nodiscard]] ConstBytes rest() const { return rest_; }
 
-  [[nodiscard]] Route route() const override { return Route::tcp; }
-  void start(ControlLoop& /*loop*/, Job /*on_ready*/) override {}
   std::size_t write(std::span<const ConstBytes> /*parts*/) override { return 0; }
-  std::optional<std::string> end_reason() override { return {}; }
-  void arm(bool /*readable*/, bool /*writable*/) override {}
-  void park() override {}
-  void acknowledge() override {}
-  void shut_down_writing() override {}
-  void note_death() override {}
 
  private:
   ConstBytes rest_;

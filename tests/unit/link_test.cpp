@@ -173,7 +173,7 @@ TEST_F(SmallRing, CarriesAStreamBetweenTwoThreads) {
 }
 
 /// Reads back what it was given, `step` bytes at a time.
-class Loop final : public Link {
+class Loop final : public ByteStream {
  public:
   explicit Loop(std::size_t step) : step_(step) {}
 
@@ -193,22 +193,13 @@ class Loop final : public Link {
     return count;
   }
 
-  [[nodiscard]] Route route() const override { return Route::tcp; }
-  void start(ControlLoop& /*loop*/, Job /*on_ready*/) override {}
-  std::optional<std::string> end_reason() override { return {}; }
-  void arm(bool /*readable*/, bool /*writable*/) override {}
-  void park() override {}
-  void acknowledge() override {}
-  void shut_down_writing() override {}
-  void note_death() override {}
-
  private:
   std::size_t step_;
   Buffer bytes_;
   std::size_t read_ = 0;
 };
 
-FrameReader::Step read_frame(FrameReader& reader, Link& link) {
+FrameReader::Step read_frame(FrameReader& reader, ByteStream& link) {
   FrameReader::Step step = FrameReader::Step::partial;
   while (step == FrameReader::Step::partial) step = reader.read_from(link);
   return step;
