@@ -27,7 +27,7 @@ function(manyworld_add_layer name folder)
   add_library(manyworld_${name} OBJECT ${own_sources} ${arg_SOURCES})
   manyworld_expose_headers(manyworld_${name} PUBLIC ${name} ${folder})
   manyworld_hide_symbols(manyworld_${name})
-  target_compile_options(manyworld_${name} PRIVATE -fno-semantic-interposition)
+  target_compile_options(manyworld_${name} PRIVATE -fno-semantic-interposition -fno-plt)
   target_link_libraries(manyworld_${name} PUBLIC ${arg_USES})
 endfunction()
 

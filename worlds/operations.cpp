@@ -44,6 +44,13 @@ void check_size(const MessageSize& size, const Context& context) {
   throw_error(Errc::too_large, describe_excess(size, limits, "this member's"));
 }
 
+/// The usual case, in which no check can fail.
+bool is_one_plain_buffer(std::span<const Tensor> buffers, const Context& context) {
+  return buffers.size() == 1 && buffers[0].defined() && on_cpu(buffers[0]) &&
+         buffers[0].is_contiguous() &&
+         size_of({}, buffers).within(limits_of(context.settings.options));
+}
+
 bool needs_packing(const Tensor& tensor) { return !tensor.is_contiguous() && on_cpu(tensor); }
 
 std::unique_ptr<Error> refusal_of(const Context& context, std::string_view action, int rank,
@@ -133,6 +140,10 @@ RecvOp::RecvOp(const Context& context, int rank, std::optional<std::span<const T
   if (!into) {
     allocator =
         options.allocator ? share_user_value(options.allocator) : context.settings.allocator;
+    return;
+  }
+  if (is_one_plain_buffer(*buffers, context)) {
+    value.tensors = std::vector<Tensor>(1, buffers->front());
     return;
   }
   try {

@@ -42,7 +42,7 @@ bool Session::send_at_once(const PlainFrame& frame, Tag tag) {
   return true;
 }
 
-bool Outbound::send_at_once(const PlainFrame& frame, Tag tag, Link& link) {
+[[gnu::flatten]] bool Outbound::send_at_once(const PlainFrame& frame, Tag tag, Link& link) {
   const Context& context = session_.context();
   const WorldOptions& options = context.settings.options;
   const MessageSize& size = frame.size();
@@ -86,7 +86,7 @@ std::optional<Poll> Session::poll_at_once() {
   return Poll::progressed;
 }
 
-std::size_t Inbound::take_at_once(ConstBytes stream) {
+[[gnu::flatten]] std::size_t Inbound::take_at_once(ConstBytes stream) {
   auto* op = static_cast<RecvOp*>(matcher_.next_in_line());
   if (op == nullptr || !op->into || next_uses_want_ != 0) return 0;
   const std::optional<PlainFrame> frame = PlainFrame::of({}, op->value.tensors);

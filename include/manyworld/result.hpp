@@ -1,6 +1,7 @@
 // Result: a value or an Error, shaped like std::expected.
 #pragma once
 
+#include <type_traits>
 #include <utility>
 #include <variant>
 
@@ -13,7 +14,9 @@ class [[nodiscard]] Result {
  public:
   using value_type = T;
 
-  Result(T value) : state_(std::in_place_index<0>, std::move(value)) {}
+  Result(const T& value) requires std::is_copy_constructible_v<T>
+      : state_(std::in_place_index<0>, value) {}
+  Result(T&& value) : state_(std::in_place_index<0>, std::move(value)) {}
   Result(Error error) : state_(std::in_place_index<1>, std::move(error)) {}
 
   [[nodiscard]] bool has_value() const noexcept { return state_.index() == 0; }

@@ -62,7 +62,7 @@ class FieldComparer : public FieldWriter<FieldComparer> {
   explicit FieldComparer(const std::byte* start) noexcept : next_(start) {}
 
   void put_raw(const void* data, std::size_t size) noexcept {
-    equal_ = equal_ && std::memcmp(next_, data, size) == 0;
+    if (std::memcmp(next_, data, size) != 0) equal_ = false;
     next_ += size;
   }
   [[nodiscard]] bool equal() const noexcept { return equal_; }
