@@ -12,5 +12,6 @@ manyworld_add_test(NAME manyworld_conformance_test
     messages_test.cpp
     order_test.cpp
     property_test.cpp
+    short_cut_test.cpp
     work_test.cpp
   LIBRARIES manyworld_test_support manyworld_test_names)

@@ -1,7 +1,7 @@
 # Scripts of interleavings, played to the pure cores.
 
 manyworld_add_test(NAME script_tests
-  SOURCES flow_test.cpp gate_test.cpp joining_test.cpp watchdog_test.cpp
+  SOURCES burst_test.cpp flow_test.cpp gate_test.cpp joining_test.cpp watchdog_test.cpp
   LIBRARIES ${MANYWORLD_LAYERS})
 # Optimising the assertions takes far longer than running them.
 target_compile_options(script_tests PRIVATE -O0)

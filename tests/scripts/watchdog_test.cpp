@@ -44,6 +44,20 @@ TEST(Liveness, ALaggingClockNeverShortensTheTimeout) {
   EXPECT_EQ(liveness.health(start + 3s, false), Health::silent);
 }
 
+TEST(Liveness, APulseCountsFromItsOwnTimeAsFarAsThatCanBeTrue) {
+  Liveness liveness(usual, start);
+  liveness.looked(start + 100ms, start + 500ms);
+  EXPECT_EQ(liveness.silence(start + 500ms), 400ms);
+  liveness.looked(std::nullopt, start + 1s);
+  EXPECT_EQ(liveness.silence(start + 1s), 900ms);
+  // The peer's clock is in another time namespace.
+  liveness.looked(TimePoint::min(), start + 1500ms);
+  EXPECT_EQ(liveness.silence(start + 1500ms), 500ms);
+  liveness.looked(TimePoint::max(), start + 2s);
+  EXPECT_EQ(liveness.health(start + 4s - 1ns, false), Health::alive);
+  EXPECT_EQ(liveness.health(start + 4s, false), Health::silent);
+}
+
 TEST(Liveness, SendsFourHeartbeatsPerTimeout) { EXPECT_EQ(heartbeats_in(20s, usual), 40); }
 
 TEST(Liveness, HeartbeatsSatisfyTheShorterOfTheTwoTimeouts) {

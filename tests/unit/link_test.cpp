@@ -9,6 +9,7 @@
 #include "link/description.hpp"
 #include "link/frame.hpp"
 #include "link/handshake.hpp"
+#include "link/plain_frame.hpp"
 #include "link/ring.hpp"
 #include "worlds/roster.hpp"
 
@@ -139,6 +140,21 @@ TEST_F(SmallRing, WhenFullItTakesNothingUntilTheReaderMakesRoom) {
   EXPECT_TRUE(writer.writable());
 }
 
+TEST_F(SmallRing, ARecordIsReservedWholeOrNotAtAllAndSeenOnlyOnceCommitted) {
+  const Buffer sent = random_bytes(600);
+  std::byte* place = writer.reserve(sent.size());
+  ASSERT_NE(place, nullptr);
+  std::ranges::copy(sent, place);
+  EXPECT_TRUE(reader.peek().empty());
+  writer.commit(sent.size());
+  EXPECT_EQ(writer.reserve(sent.size()), nullptr);
+  EXPECT_TRUE(copy_of(reader.peek()) == sent);
+  reader.skip(100);
+  EXPECT_TRUE(drain() == copy_of(ConstBytes(sent).subspan(100)));
+  EXPECT_EQ(writer.reserve(sent.size()), nullptr) << "it would reach past the ring's end";
+  EXPECT_NE(writer.reserve(100), nullptr);
+}
+
 TEST_F(SmallRing, ALengthBeyondTheRingIsCorruptionForGood) {
   const Buffer sent = random_bytes(8);
   write(sent, 0, sent.size());
@@ -245,6 +261,51 @@ TEST(Frame, LengthsBeyondTheLimitsAreMalformed) {
   EXPECT_EQ(outcome(max_body_bytes + 100, max_inline_bytes), FrameReader::Step::dry);
   EXPECT_EQ(outcome(max_body_bytes + 101, 0), FrameReader::Step::malformed);
   EXPECT_EQ(outcome(0, max_inline_bytes + 1), FrameReader::Step::malformed);
+}
+
+TEST(PlainFrame, HasTheBytesOfAnyMessageFrameAndRecognisesNoOthers) {
+  const std::vector sent{Tensor::full<float>({2, 3}, 1.5F), Tensor::empty({0, 4}),
+                         Tensor::of<std::int64_t>({7})};
+  constexpr Tag tag = 0x0102030405060708;
+  FrameWriter writer;
+  encode_description(writer.begin(FrameType::message, 32), tag, {}, sent);
+  writer.end();
+  writer.load();
+  writer.add_payload(sent[0].bytes());
+  writer.add_payload(sent[2].bytes());
+  Buffer usual(writer.batch_bytes());
+  Loop link(usual.size());
+  writer.write_to(link);
+  link.read(usual);
+
+  const PlainFrame frame = PlainFrame::of({}, sent).value();
+  Buffer written(frame.bytes());
+  frame.write(written.data(), tag);
+  ASSERT_TRUE(written == usual);
+
+  const std::vector buffers{Tensor::zeros({2, 3}), Tensor::empty({0, 4}),
+                            Tensor::zeros({1}, int64)};
+  const PlainFrame wanted = PlainFrame::of({}, buffers).value();
+  ASSERT_EQ(wanted.recognise(usual), tag);
+  wanted.read(usual);
+  EXPECT_TRUE(std::ranges::equal(buffers[0].bytes(), sent[0].bytes()));
+  EXPECT_EQ(buffers[2].values<std::int64_t>()[0], 7);
+  for (std::size_t i = 0; i < usual.size(); ++i) {
+    EXPECT_FALSE(wanted.recognise(ConstBytes(usual).first(i))) << i;
+    Buffer changed = usual;
+    changed[i] ^= std::byte{1};
+    const bool in_tag = i >= sizeof(FrameHeader) && i < sizeof(FrameHeader) + sizeof tag;
+    EXPECT_EQ(wanted.recognise(changed).has_value(), in_tag || i >= usual.size() - 32) << i;
+  }
+}
+
+TEST(PlainFrame, IsOnlyForSmallContiguousTensorsOnTheCpu) {
+  const Tensor square = Tensor::zeros({2, 2});
+  for (const Tensor& tensor : {Tensor(), Tensor::empty({1024}), square.view({2, 2}, {1, 2}),
+                               Tensor::borrow(square.data(), {4}, float32, {}, cuda())}) {
+    EXPECT_FALSE(PlainFrame::of({}, std::span(&tensor, 1)));
+  }
+  EXPECT_FALSE(PlainFrame::of(std::string(PlainFrame::max_bytes, 'x'), {}));
 }
 
 Buffer describe(const std::string& metadata, const std::vector<Tensor>& tensors) {
