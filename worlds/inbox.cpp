@@ -117,6 +117,16 @@ void InboxImpl::unpark(const Session& session) {
   std::erase_if(parked_, [&](const auto& other) { return other.get() == &session; });
 }
 
+bool InboxImpl::rouse() {
+  if (!active()) return false;
+  const Lock lock(mutex_);
+  InboxOp* op = pending_.first();
+  if (attended_ops_ != 1 || !op->attended || !op->rouse()) return false;
+  op->attended = false;
+  attended_ops_ = 0;
+  return true;
+}
+
 InboxOp& InboxImpl::take(InboxOp& op) noexcept {
   pending_.remove(op);
   if (op.attended) --attended_ops_;

@@ -82,6 +82,8 @@ class InboxImpl : public std::enable_shared_from_this<InboxImpl> {
   /// Whether the session may be parked. If so, this inbox's waiters poll it.
   bool park(const std::shared_ptr<Session>& session);
   void unpark(const Session& session);
+  /// If one thread sleeps in `recv_any`, has it go back to polling.
+  bool rouse();
   /// Changes whenever a thread waits in `recv_any`.
   [[nodiscard]] std::uint64_t polls() const noexcept {
     return polls_.load(std::memory_order_relaxed);

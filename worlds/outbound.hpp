@@ -57,6 +57,7 @@ class Outbound {
     return queue_.blocked() && !queue_.queued().empty();
   }
   [[nodiscard]] bool has_unanswered_offer() const;
+  [[nodiscard]] bool transferring() const noexcept { return !moving_.empty(); }
   /// The wire's own, until the peer has said.
   [[nodiscard]] const MessageSize& peer_limits() const noexcept { return peer_limits_; }
 

@@ -47,6 +47,7 @@ void Session::on_ready() {
   const std::uint64_t before = traffic_;
   link_->acknowledge();
   read(lock, nullptr);
+  rouse_for_transfer();
   // The inbox's waiter polls only parked sessions, so it cannot park this one itself.
   if (!parked_ && traffic_ != before && inbox_polled()) {
     slot_->serve_inbox();
@@ -90,9 +91,11 @@ bool Session::gather(const SendOp& op) {
                      outbound_.unfinished() < context_.settings.options.max_pending_sends;
   const TimePoint now = Clock::now();
   if (!burst_.gathers(small, now)) return false;
-  if (!burst_timer_) { burst_timer_.emplace(*context_.loop, weakly(weak_from_this(), &Session::on_burst_over)); }
-burst_timer_->arm(now + Burst::max_delay);
-return true;
+  if (!burst_timer_) {
+    burst_timer_.emplace(*context_.loop, weakly(weak_from_this(), &Session::on_burst_over));
+  }
+  burst_timer_->arm(now + Burst::max_delay);
+  return true;
 }
 
 void Session::on_burst_over() {
@@ -114,6 +117,20 @@ void Session::try_to_park() {
   timer_->arm(Clock::now() + park_interval);
 }
 
+// The control thread serves every world, and so should not be the one to copy large payloads.
+void Session::rouse_for_transfer() {
+  const bool transferring = inbound_.transferring() || outbound_.transferring();
+  if (!transferring || parked_ || !live() || channels_.busy()) return;
+  if (attended_ops_ == 0) {
+    if (!inbound_.transferring() || !context_.settings.inbox->rouse()) return;
+  } else {
+    if (attended_ops_ != 1 || last_attended_.op == nullptr || !last_attended_.op->rouse()) return;
+    unattend(*last_attended_.pending);
+  }
+  polled_ = true;
+  try_to_park();
+}
+
 void Session::leave_park() {
   if (std::exchange(parked_, false)) context_.settings.inbox->unpark(*this);
 }
@@ -122,10 +139,11 @@ void Session::unpark() {
   with_lock([&] { leave_park(); });
 }
 
-void Session::attend(const Operation& op, Pending& pending) {
+void Session::attend(Operation& op, Pending& pending) {
   with_lock([&] {
     if (op.ended()) return;
     if (!std::exchange(pending.attended, true)) ++attended_ops_;
+    last_attended_ = {&op, &pending};
     leave_park();
   });
 }

@@ -79,7 +79,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   Poll poll(const Operation& awaited);
   /// For an operation that does not wait for the session's channels.
   Poll poll_link(const Operation& awaited);
-  void attend(const Operation& op, Pending& pending);
+  void attend(Operation& op, Pending& pending);
   void cancel(SendOp& op);
   void cancel(RecvOp& op);
   void abandon(SendOp& op);
@@ -135,13 +135,13 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
 
   template <class Op>
   void succeed(Op& op) {
-    forget(op);
+    unattend(op);
     op.succeed();
     op.drop_reference();
   }
   template <class Op>
   void fail(Op& op, Error error) {
-    forget(op);
+    unattend(op);
     op.fail(std::move(error));
     op.drop_reference();
   }
@@ -183,7 +183,11 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
 
   template <class Op>
   bool admit(Op& op);
-  void forget(Pending& pending) noexcept { attended_ops_ -= pending.attended ? 1 : 0; }
+  void unattend(Pending& pending) noexcept {
+    if (!std::exchange(pending.attended, false)) return;
+    --attended_ops_;
+    if (last_attended_.pending == &pending) last_attended_ = {};
+  }
   void unreport(Pending& pending) noexcept;
   void settle_slot(Lock& lock);
   void wake_for_deadline(TimePoint deadline);
@@ -210,6 +214,8 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   bool load_batch();
   void write(Lock& lock);
   void try_to_park();
+  /// If a large payload is on the link and one thread sleeps for it, has that thread move it.
+  void rouse_for_transfer();
   void leave_park();
   bool inbox_polled() noexcept;
 
@@ -254,6 +260,10 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   std::uint64_t traffic_seen_ = 0;
   std::uint64_t inbox_polls_seen_ = 0;
   int attended_ops_ = 0;
+  struct {
+    Operation* op = nullptr;
+    Pending* pending = nullptr;
+  } last_attended_;
 
   Farewell farewell_ = Farewell::none;
   std::optional<Error> closed_;

@@ -26,14 +26,15 @@ class RingPosition {
  public:
   void publish(std::uint32_t value) {
     value_.store(value);
-    if (sleeping_.load() && sleeping_.exchange(false)) futex(FUTEX_WAKE, 1);
+    // Only the sleeper clears this, since a wake can come before the sleep that it is meant for.
+    if (sleeping_.load()) futex(FUTEX_WAKE, 1);
   }
 
   /// Returns the value once it is no longer `old`.
   std::uint32_t wait_past(std::uint32_t old) {
     if (!spin_past(old)) {
-      for (sleeping_.store(true); value_.load() == old; sleeping_.store(true))
-        futex(FUTEX_WAIT, old);
+      sleeping_.store(true);
+      while (value_.load() == old) futex(FUTEX_WAIT, old);
       sleeping_.store(false);
     }
     return value_.load(std::memory_order_acquire);

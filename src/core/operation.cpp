@@ -1,4 +1,5 @@
 // How a thread waits for an operation: it does the I/O itself for a moment, and then sleeps.
+// If a large transfer starts meanwhile, it is roused to move that.
 #include "core/operation.hpp"
 
 #include <linux/futex.h>
@@ -16,12 +17,16 @@ using namespace std::chrono_literals;
 
 constexpr Duration longest_spin = 100us;
 constexpr Duration shortest_spin = 4us;
+/// In the middle of a transfer, the peer is known to be at work on its next chunk.
+constexpr Duration longest_spin_in_transfer = 1ms;
 
 /// What this thread's recent waits say about whether spinning pays.
 struct SpinHistory {
   Duration budget = longest_spin;
   /// Until then other threads want the core, and a yield would cost a whole time slice.
   TimePoint contended_until{};
+  /// One slow yield can be chance. Another before this is not.
+  TimePoint doubtful_until{};
   /// The last yield ran another thread, likely the peer, which spinning here would only delay.
   bool core_shared = false;
 };
@@ -35,14 +40,16 @@ void relax() {
 #endif
 }
 
-/// Lets a peer that shares this core run.
-void yield(TimePoint before) {
+/// Lets a peer that shares this core run, and returns the time after that.
+TimePoint yield(TimePoint before) {
   sched_yield();
   const TimePoint after = Clock::now();
   history.core_shared = after - before > 1500ns;
-  if (after - before > 1ms) {
-    history.contended_until = after + std::min<Duration>(10 * (after - before), 100ms);
-  }
+  if (after - before <= 1ms) return after;
+  const TimePoint until = after + std::min<Duration>(10 * (after - before), 100ms);
+  if (before < history.doubtful_until) history.contended_until = until;
+  history.doubtful_until = std::max(after, history.contended_until) + 10ms;
+  return after;
 }
 
 void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value,
@@ -64,62 +71,84 @@ bool Operation::await(Duration timeout) {
   if (ended()) return true;
   if (timeout <= Duration::zero()) return false;
 
-  const TimePoint start = Clock::now();
-  const TimePoint deadline = later(start, timeout);
-  if (first == Poll::pointless) return sleep(deadline);
-  const Poll last = spin(start, deadline);
-  if (ended()) return true;
-  // Waiting for a worker says nothing about whether spinning pays.
-  if (last == Poll::pointless) return sleep(deadline);
+  TimePoint now = Clock::now();
+  const TimePoint deadline = later(now, timeout);
+  if (first == Poll::pointless) return sleep(deadline, false);
+  for (bool roused = false;; roused = true) {
+    const Stint stint = spin(now, deadline);
+    if (ended()) return true;
+    // Waiting for a worker says nothing about whether spinning pays.
+    if (stint.last == Poll::pointless) return sleep(deadline, false);
 
-  const TimePoint gave_up = Clock::now();
-  const bool result = gave_up < deadline && sleep(deadline);
-  const bool nearly = result && Clock::now() - gave_up < 3 * longest_spin;
-  history.budget = nearly ? longest_spin : std::max(history.budget / 2, shortest_spin);
-  return result;
+    const TimePoint gave_up = Clock::now();
+    // A trickle is better left to the control thread.
+    const bool rousable =
+        (!roused || stint.worked > longest_spin) && gave_up >= history.contended_until;
+    const bool result = gave_up < deadline && sleep(deadline, rousable);
+    now = Clock::now();
+    const bool goes_on = !result && now < deadline;
+    const bool nearly = result && now - gave_up < 3 * longest_spin;
+    history.budget = goes_on || nearly ? longest_spin : std::max(history.budget / 2, shortest_spin);
+    if (!goes_on) return result;
+  }
 }
 
-Poll Operation::spin(TimePoint start, TimePoint deadline) {
+Operation::Stint Operation::spin(TimePoint start, TimePoint deadline) {
+  Stint stint;
   TimePoint progressed_at = start;
+  TimePoint looked_at = start;
   Duration budget = history.budget;
   bool yielded = false;
   for (unsigned round = 1;; ++round) {
-    const Poll outcome = poll();
+    stint.last = poll();
     if (ended()) {
       // What came without a yield came from another core.
       history.core_shared = history.core_shared && yielded;
-      return outcome;
+      return stint;
     }
-    if (outcome == Poll::pointless) return outcome;
-    if (outcome == Poll::idle && round % 8 != 0 && !history.core_shared) {
+    if (stint.last == Poll::pointless) return stint;
+    if (stint.last == Poll::idle && round % 8 != 0 && !history.core_shared) {
       relax();
       continue;
     }
     const TimePoint now = Clock::now();
-    if (now >= deadline) return outcome;
-    if (outcome == Poll::progressed) {
+    if (now >= deadline) return stint;
+    const Duration since_look = now - std::exchange(looked_at, now);
+    if (stint.last == Poll::progressed) {
       progressed_at = now;
-      budget = longest_spin;
+      stint.worked += since_look;
+      budget = std::clamp(2 * stint.worked, longest_spin, longest_spin_in_transfer);
     } else if (now - progressed_at > shortest_spin || history.core_shared) {
       const bool spent = now - progressed_at > std::max(budget, least_spin());
-      if (spent || now < history.contended_until) return outcome;
-      yield(now);
+      if (spent || now < history.contended_until) return stint;
+      looked_at = yield(now);
       yielded = true;
     }
   }
 }
 
-bool Operation::sleep(TimePoint deadline) {
+bool Operation::sleep(TimePoint deadline, bool rousable) {
+  if (rousable) state_.fetch_or(rousable_bit);
   attend();
   const auto nanos = deadline.time_since_epoch().count();
   const timespec until{nanos / 1'000'000'000, nanos % 1'000'000'000};
   for (;;) {
     const std::uint32_t state = state_.fetch_or(sleeper_bit, std::memory_order_acq_rel);
     if ((state & ended_bit) != 0) return true;
-    if (deadline != never && Clock::now() >= deadline) return false;
+    if (rousable && (state & rousable_bit) == 0) return false;
+    if (deadline != never && Clock::now() >= deadline) break;
     futex(state_, FUTEX_WAIT_BITSET_PRIVATE, state | sleeper_bit,
           deadline == never ? nullptr : &until);
   }
+  if (rousable) state_.fetch_and(~rousable_bit);
+  return false;
+}
+
+bool Operation::rouse() {
+  if ((state_.load() & (rousable_bit | callback_bit)) != rousable_bit) return false;
+  state_.fetch_and(~rousable_bit);
+  futex(state_, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr);
+  return true;
 }
 
 void Operation::call_when_ended(std::unique_ptr<Callback> callback) {

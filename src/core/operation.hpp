@@ -42,6 +42,10 @@ class Operation {
     return (state_.load(std::memory_order_acquire) & ended_bit) != 0;
   }
 
+  /// Has the thread that sleeps on it go back to polling, after which it may `attend` again. False
+  /// if no thread is willing.
+  bool rouse();
+
  protected:
   /// Does a bounded amount of the operation's I/O on the waiting thread.
   virtual Poll poll() { return Poll::pointless; }
@@ -67,10 +71,17 @@ class Operation {
   static constexpr std::uint32_t ended_bit = 1;
   static constexpr std::uint32_t sleeper_bit = 2;
   static constexpr std::uint32_t callback_bit = 4;
+  static constexpr std::uint32_t rousable_bit = 8;
 
-  /// Returns what the last poll gave.
-  Poll spin(TimePoint start, TimePoint deadline);
-  bool sleep(TimePoint deadline);
+  /// One spell of polling.
+  struct Stint {
+    Poll last = Poll::idle;
+    /// The time spent in polls that moved something.
+    Duration worked{};
+  };
+  Stint spin(TimePoint start, TimePoint deadline);
+  /// Returns whether the operation has ended.
+  bool sleep(TimePoint deadline, bool rousable);
   void schedule_callback();
 
   std::atomic<std::uint32_t> references_{1};
