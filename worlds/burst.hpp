@@ -21,7 +21,8 @@ class Burst {
   bool gathers(bool small, TimePoint now) noexcept {
     in_a_row_ = small && now - last_ < max_gap ? in_a_row_ + 1 : 0;
     last_ = now;
-    if (in_a_row_ < threshold_ || gathered_ == max_gathered) return false;
+    if (rest_left_ != 0) --rest_left_;
+    if (in_a_row_ < threshold || rest_left_ != 0 || gathered_ == max_gathered) return false;
     ++gathered_;
     return true;
   }
@@ -32,8 +33,8 @@ class Burst {
   /// gathering, and so it is tried ever more rarely.
   void released() noexcept {
     if (gathered_ == 0) return;
-    if (gathered_ == 1) in_a_row_ = 0;
-    threshold_ = gathered_ == 1 ? std::min(2 * threshold_, max_threshold) : min_threshold;
+    rest_ = gathered_ == 1 ? std::min(2 * rest_ + threshold, longest_rest) : 0;
+    rest_left_ = rest_;
     gathered_ = 0;
   }
   [[nodiscard]] std::size_t gathered() const noexcept { return gathered_; }
@@ -41,12 +42,14 @@ class Burst {
  private:
   /// About the cost of one write.
   static constexpr Duration max_gap = std::chrono::microseconds(5);
-  static constexpr std::size_t min_threshold = 4;
-  static constexpr std::size_t max_threshold = 1024;
+  static constexpr std::size_t threshold = 4;
+  static constexpr std::size_t longest_rest = 1024;
 
   TimePoint last_{};
   std::size_t in_a_row_ = 0;
-  std::size_t threshold_ = min_threshold;
+  /// For how many sends it does not try.
+  std::size_t rest_ = 0;
+  std::size_t rest_left_ = 0;
   std::size_t gathered_ = 0;
 };
 

@@ -109,8 +109,8 @@ Work<void> Session::post(std::unique_ptr<SendOp> owned, Lock& lock) {
   if (!on_socket || !gather(op)) {
     if (outbound_.waits_for_credit()) read(lock, nullptr);
     slot_->settle(lock);
-    if (on_socket) burst_.returned(Clock::now());
   }
+  if (on_socket) burst_.returned(Clock::now());
   if (!op.ended()) wake_for_deadline(op.deadline);
   return work;
 }

@@ -18,7 +18,7 @@ class Bursts : public testing::Test {
       const bool gathers = burst.gathers(true, now += gap);
       gathered += gathers ? 1 : 0;
       if (!gathers || waits_for_each) burst.released();
-      if (!gathers) burst.returned(now += 20us);
+      burst.returned(now += 20us);
     }
     return gathered;
   }
