@@ -10,8 +10,8 @@ namespace {
 
 using SendStage = SendOp::Stage;
 
-/// Other messages and heartbeats can go between chunks.
-constexpr std::size_t chunk_bytes = Link::max_step - 64;
+/// Other messages and heartbeats can go between chunks, in the same write.
+constexpr std::size_t room_for_headers = 64;
 /// Small messages share a batch until it has this size.
 constexpr std::size_t full_batch_bytes = std::size_t{15} << 10U;
 
@@ -114,10 +114,10 @@ Route Outbound::route_of(const SendOp& op) const {
   return op.on_gpu ? *session_.routes().gpu.route : session_.routes().host;
 }
 
-bool Outbound::load(FrameWriter& writer) {
+bool Outbound::load(FrameWriter& writer, std::size_t step) {
   chunk_next_ = !chunk_next_;
-  if (chunk_next_ && load_chunk(writer)) return true;
-  return load_headers(writer) || load_chunk(writer);
+  if (chunk_next_ && load_chunk(writer, step)) return true;
+  return load_headers(writer) || load_chunk(writer, step);
 }
 
 bool Outbound::load_headers(FrameWriter& writer) {
@@ -159,10 +159,11 @@ bool Outbound::queue_header(FrameWriter& writer, SendOp& op) {
   return false;
 }
 
-bool Outbound::load_chunk(FrameWriter& writer) {
+bool Outbound::load_chunk(FrameWriter& writer, std::size_t step) {
   if (moving_.empty()) return false;
   SendOp& op = *moving_.front();
-  const std::size_t bytes = std::min(chunk_bytes, op.payload_bytes - op.cursor.passed());
+  const std::size_t bytes =
+      std::min(step - room_for_headers, op.payload_bytes - op.cursor.passed());
   writer.begin(FrameType::data, bytes).put(op.offer);
   writer.end();
   writer.load();

@@ -38,7 +38,8 @@ class Outbound {
     return queue_.queued().empty() && moving_.empty() && newly_held_.empty();
   }
   /// Loads `writer` with its queued frames and the next messages or chunk. False if there is none.
-  bool load(FrameWriter& writer);
+  /// A chunk fits in a write of `step` bytes.
+  bool load(FrameWriter& writer, std::size_t step);
   /// The batch of the last `load` has been written.
   void on_written();
   /// False if the frame breaks the protocol.
@@ -65,7 +66,7 @@ class Outbound {
   bool load_headers(FrameWriter& writer);
   /// True if its payload is still to be added to the batch.
   bool queue_header(FrameWriter& writer, SendOp& op);
-  bool load_chunk(FrameWriter& writer);
+  bool load_chunk(FrameWriter& writer, std::size_t step);
   bool on_answer(FrameType type, SendOp& op);
   void on_limits(const MessageSize& limits);
   /// Fails a send that is beyond the peer's limits, and is not in the queue.

@@ -264,8 +264,11 @@ void Session::flush(Lock& lock, const Backlog& leftovers) {
 bool Session::load_batch() {
   if (farewell_ == Farewell::said) return false;
   lane_next_ = !lane_next_;
-  if (farewell_ < Farewell::queued &&
-      ((lane_next_ && lane_.load(writer_)) || outbound_.load(writer_) || lane_.load(writer_))) {
+  // The control thread takes short steps, since other worlds wait for it.
+  const std::size_t step =
+      parked_ && routes().link == Route::tcp ? Link::max_socket_write : Link::max_step;
+  if (farewell_ < Farewell::queued && ((lane_next_ && lane_.load(writer_)) ||
+                                       outbound_.load(writer_, step) || lane_.load(writer_))) {
     ++traffic_;
     return true;
   }

@@ -29,6 +29,8 @@ class Link : public ByteStream {
  public:
   /// The most that one `read` or `write` moves.
   static constexpr std::size_t max_step = std::size_t{512} << 10U;
+  /// The same for a `write` to a socket, where each call has a high price of its own.
+  static constexpr std::size_t max_socket_write = 4 * max_step;
 
   [[nodiscard]] virtual Route route() const = 0;
   /// `on_ready` runs on the control thread, which then calls `acknowledge`.

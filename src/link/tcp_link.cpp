@@ -11,6 +11,7 @@
 #include <cerrno>
 
 #include "core/text.hpp"
+#include "link/address.hpp"
 
 namespace manyworld::detail {
 namespace {
@@ -18,7 +19,14 @@ namespace {
 class TcpLink final : public Link {
  public:
   // NOLINTNEXTLINE(modernize-make-unique): it would touch every page of an idle link's buffer.
-  explicit TcpLink(Fd socket) : socket_(std::move(socket)), buffer_(new Buffer) {}
+  explicit TcpLink(Fd socket) : socket_(std::move(socket)), buffer_(new Buffer) {
+    // Nothing is congested between two processes of one machine, and BBR would pace them even so.
+    const std::string own_host = Endpoint::local_of(socket_.get()).host();
+    if (own_host == Endpoint::remote_of(socket_.get()).host()) {
+      constexpr std::string_view unpaced = "reno";
+      setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, unpaced.data(), unpaced.size());
+    }
+  }
 
   [[nodiscard]] Route route() const override { return Route::tcp; }
 
@@ -135,7 +143,7 @@ class TcpLink final : public Link {
     std::array<iovec, 64> vector;
     msghdr message{};
     message.msg_iov = vector.data();
-    std::size_t room = max_step;
+    std::size_t room = max_socket_write;
     for (const ConstBytes part : parts) {
       if (room == 0 || message.msg_iovlen == vector.size()) break;
       const std::size_t size = std::min(part.size(), room);
