@@ -1,11 +1,13 @@
 // A byte stream from one process to another through a ring in shared memory, with no lock.
 #include "link/ring.hpp"
 
+#include "core/time.hpp"
+
 namespace manyworld::detail {
 namespace {
 
 /// Small enough that the reader copies one record out while the writer copies the next in.
-constexpr std::size_t max_record_footprint = std::size_t{32} << 10U;
+constexpr std::size_t max_record_footprint = std::size_t{16} << 10U;
 
 }  // namespace
 
@@ -27,17 +29,21 @@ std::size_t RingWriter::write(std::span<const ConstBytes> parts, std::size_t ski
                               std::size_t size) noexcept {
   const std::size_t length = room(size);
   if (length == 0) return 0;
+  const bool full = Ring::footprint(length) == max_record_footprint;
+  const StoreChoice::Pick pick = full ? stores_.next() : StoreChoice::Pick{Stores::cached, false};
+  const TimePoint started = pick.timed ? Clock::now() : never;
   std::byte* out = open(length);
   std::size_t left = length;
   for (auto part = parts.begin(); left != 0; ++part) {
     const std::size_t skipped = std::min(skip, part->size());
     const std::size_t count = std::min(left, part->size() - skipped);
-    std::memcpy(out, part->data() + skipped, count);
+    copy_lines(out, part->data() + skipped, count, pick.stores);
     skip -= skipped;
     out += count;
     left -= count;
   }
   commit(length);
+  if (pick.timed) stores_.took(Clock::now() - started);
   return length;
 }
 
@@ -55,7 +61,7 @@ void RingWriter::commit(std::size_t size) noexcept {
 std::size_t RingReader::read(Bytes into) noexcept {
   const std::size_t count = std::min(into.size(), peek().size());
   if (count == 0) return 0;
-  std::memcpy(into.data(), record_.data(), count);
+  copy_lines(into.data(), record_.data(), count, Stores::cached);
   skip(count);
   return count;
 }

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "link/ring_copy.hpp"
 #include "link/wire.hpp"
 
 namespace manyworld::detail {
@@ -70,6 +71,7 @@ class RingWriter {
   Ring ring_;
   std::uint64_t position_ = 0;
   std::uint64_t known_consumed_ = 0;
+  StoreChoice stores_;
 };
 
 class RingReader {
