@@ -5,8 +5,10 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
+#include "collective/fold.hpp"
 #include "collective/gate_note.hpp"
 #include "core/operation.hpp"
 #include "link/frame.hpp"
@@ -16,9 +18,11 @@ namespace manyworld::detail {
 /// One run of bytes in a lane's stream.
 class LaneOp : public OperationOf<void> {
  public:
-  explicit LaneOp(Bytes memory) : rest(memory) {}
+  LaneOp(Bytes memory, const std::optional<Fold>& how) : rest(memory), fold(how) {}
 
   Bytes rest;
+  /// Set for a receive whose bytes are combined with the memory.
+  std::optional<Fold> fold;
 };
 
 class Lane {
@@ -47,6 +51,12 @@ class Lane {
   bool on_frame(const FrameHeader& header, ByteReader& body);
   Bytes payload_space();
   void on_payload(std::size_t bytes);
+  /// Null unless the next bytes for `payload_space` go through a fold.
+  [[nodiscard]] Fold* fold() const noexcept {
+    if (payload_left_ == 0 || stale_) return nullptr;
+    std::optional<Fold>& fold = receives_.front()->fold;
+    return fold ? &*fold : nullptr;
+  }
   /// Ends the transfers of a closed lane whose memory is free by now.
   void let_go(bool reading, bool writing) {
     if (abandoned_) end_abandoned(reading, writing);

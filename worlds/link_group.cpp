@@ -16,7 +16,8 @@ void for_each_session(const Circle& circle, F function) {
 /// Whoever waits for one transfer moves them all, since the peers wait for theirs.
 class CircleOp final : public LaneOp {
  public:
-  CircleOp(Bytes memory, const Circle& circle) : LaneOp(memory), circle_(circle) {}
+  CircleOp(Bytes memory, const std::optional<Fold>& how, const Circle& circle)
+      : LaneOp(memory, how), circle_(circle) {}
 
  private:
   Poll poll() override { return poll_all(circle_, *this); }
@@ -58,18 +59,25 @@ class LinkGroup final : public Group, public Wires {
  private:
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return static_cast<int>(circle_->size()); }
-  Work<void> send(int peer, Bytes bytes) override { return start(&Lane::send, peer, bytes); }
-  Work<void> receive(int peer, Bytes bytes) override { return start(&Lane::receive, peer, bytes); }
+  Work<void> send(int peer, Bytes bytes) override { return start(&Lane::send, peer, bytes, {}); }
+  Work<void> receive(int peer, Bytes bytes, const std::optional<Fold>& fold) override {
+    return start(&Lane::receive, peer, bytes, fold);
+  }
+  [[nodiscard]] bool close_pair() const override {
+    const Session* other = size() == 2 ? (*circle_)[rank_ == 0 ? 1 : 0].get() : nullptr;
+    return other != nullptr && other->routes().link == Route::shm;
+  }
 
   Bytes scratch(std::size_t bytes) override {
     scratch_ = memory_.on_host(std::array{static_cast<std::int64_t>(bytes)}, uint8);
     return scratch_.bytes();
   }
 
-  Work<void> start(void (Lane::*post)(std::uint64_t, LaneOp&), int peer, Bytes bytes) {
+  Work<void> start(void (Lane::*post)(std::uint64_t, LaneOp&), int peer, Bytes bytes,
+                   const std::optional<Fold>& fold) {
     Session* session = (*circle_)[static_cast<std::size_t>(peer)].get();
     if (session == nullptr) throw_error(Errc::peer_lost, "rank ", peer, " is gone");
-    auto& op = *new CircleOp(bytes, *circle_);
+    auto& op = *new CircleOp(bytes, fold, *circle_);
     Work<void> work(&op);
     while (!started_.empty() && started_.front()->ended()) started_.pop_front();
     started_.emplace_back(op);

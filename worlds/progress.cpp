@@ -16,6 +16,15 @@ constexpr std::size_t bulk_bytes = std::size_t{16} << 10U;
 /// What each small step counts for against Link::max_step.
 constexpr std::size_t step_cost = 512;
 
+std::size_t fold_from(Link& link, Fold& fold, Bytes own) {
+  const ConstBytes next = link.peek();
+  const std::size_t bytes = std::min({next.size(), own.size(), bulk_bytes});
+  if (bytes == 0) return 0;
+  fold.take(own.data(), next.first(bytes));
+  link.skip(bytes);
+  return bytes;
+}
+
 }  // namespace
 
 Poll Session::poll(const Operation& awaited) {
@@ -179,7 +188,10 @@ std::size_t Session::read_step(Lock& lock) {
   const Bytes streamed = lane_.payload_space();
   if (const Bytes space = streamed.empty() ? inbound_.payload_space() : streamed; !space.empty()) {
     const auto copy = [&] { return link_->read(space); };
-    const std::size_t bytes = space.size() > bulk_bytes ? lock.unlocked(copy) : copy();
+    Fold* fold = lane_.fold();
+    const std::size_t bytes = fold != nullptr             ? fold_from(*link_, *fold, space)
+                              : space.size() > bulk_bytes ? lock.unlocked(copy)
+                                                          : copy();
     if (bytes == 0 || !live()) return 0;
     ++traffic_;
     if (streamed.empty()) {

@@ -16,6 +16,7 @@ namespace {
 /// stays in the cache, and TCP with more, but all ranks must cut alike whatever their links are.
 constexpr std::size_t reduction_depth = 4;
 constexpr std::size_t reduction_bytes = std::size_t{4} << 20U;
+constexpr std::size_t close_pair_chunk = std::size_t{128} << 10U;
 constexpr std::size_t smallest_chunk = std::size_t{16} << 10U;
 constexpr std::size_t relay_chunk = std::size_t{1} << 20U;
 /// A multiple of every element's size.
@@ -29,8 +30,8 @@ class Batch {
   void send(int peer, Bytes bytes) {
     if (!bytes.empty()) works_.push_back(wires_.send(peer, bytes));
   }
-  void receive(int peer, Bytes bytes) {
-    if (!bytes.empty()) works_.push_back(wires_.receive(peer, bytes));
+  void receive(int peer, Bytes bytes, const std::optional<Fold>& fold = {}) {
+    if (!bytes.empty()) works_.push_back(wires_.receive(peer, bytes, fold));
   }
   void wait() {
     for (Work<void>& work : works_) work.wait().value();
@@ -108,13 +109,16 @@ class Reduction {
       : call_(call),
         wires_(wires),
         rank_(wires.rank()),
+        folds_(call.kind == CollectiveKind::all_reduce && wires.close_pair()),
         parts_(static_cast<std::size_t>(wires.size())),
         shard_bytes_(scatters() ? call.outputs[0].size()
                                 : shard_length(call.inputs[0], wires.size())),
-        chunk_bytes_(std::max(
-            smallest_chunk, reduction_bytes / reduction_depth / parts_.size() / granule * granule)),
+        chunk_bytes_(wires.close_pair()
+                         ? close_pair_chunk
+                         : std::max(smallest_chunk, reduction_bytes / reduction_depth /
+                                                        parts_.size() / granule * granule)),
         place_bytes_(std::min(chunk_bytes_, shard_bytes_)),
-        scratch_(wires.scratch(reduction_depth * parts_.size() * place_bytes_)) {
+        scratch_(folds_ ? Bytes() : wires.scratch(reduction_depth * parts_.size() * place_bytes_)) {
     for (std::size_t i = 0; i < reduction_depth; ++i)
       rounds_.push_back({Batch(wires), Batch(wires)});
   }
@@ -125,7 +129,7 @@ class Reduction {
       Round& round = rounds_[chunk % reduction_depth];
       round.parts.wait();
       round.results.wait();
-      exchange_results(chunk, combine(chunk));
+      exchange_results(chunk, folds_ ? part(rank_, chunk) : combine(chunk));
       exchange_parts(chunk + reduction_depth);
     }
     for (Round& round : rounds_) round.results.wait();
@@ -157,7 +161,11 @@ class Reduction {
   void exchange_parts(std::size_t chunk) {
     Batch& batch = rounds_[chunk % reduction_depth].parts;
     for_each_peer(wires_, [&](int peer) {
-      batch.receive(peer, place(peer, chunk));
+      if (folds_) {
+        batch.receive(peer, part(rank_, chunk), Fold(call_.reducer, rank_));
+      } else {
+        batch.receive(peer, place(peer, chunk));
+      }
       batch.send(peer, part(peer, chunk));
     });
   }
@@ -185,6 +193,8 @@ class Reduction {
   const GroupCall& call_;
   Wires& wires_;
   const int rank_;
+  /// The other rank's parts are combined where they lie in the link.
+  const bool folds_;
   std::vector<const std::byte*> parts_;
   const std::size_t shard_bytes_;
   const std::size_t chunk_bytes_;

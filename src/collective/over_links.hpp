@@ -1,7 +1,10 @@
 // The collectives' own algorithms, for host memory and the links.
 #pragma once
 
+#include <optional>
+
 #include "channel/group.hpp"
+#include "collective/fold.hpp"
 #include "manyworld/work.hpp"
 
 namespace manyworld::detail {
@@ -14,7 +17,10 @@ class Wires {
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int size() const = 0;
   virtual Work<void> send(int peer, Bytes bytes) = 0;
-  virtual Work<void> receive(int peer, Bytes bytes) = 0;
+  /// With a `fold`, what comes is combined with `bytes` and does not replace them.
+  virtual Work<void> receive(int peer, Bytes bytes, const std::optional<Fold>& fold) = 0;
+  /// Whether there are two ranks, and they share memory. Both get the same answer.
+  [[nodiscard]] virtual bool close_pair() const = 0;
   /// It lasts until all Works have ended.
   virtual Bytes scratch(std::size_t bytes) = 0;
 };
