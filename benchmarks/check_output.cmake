@@ -74,7 +74,7 @@ endmacro()
 expect_figures(receive/131072 recv_into/us recv/us recv_any/us recv_ratio/x recv_any_ratio/x)
 expect_figures(worlds/131072/12 threads/threads extra_threads/threads form/ms "idle_cpu/% of core"
                memory/KiB/world latency_alone/us latency/us latency_ratio/x)
-expect_figures(churn/131072 calm/messages/s churning/messages/s ratio/x rejoins/1/s)
+expect_figures(churn/131072 calm/messages/s fork_ratio/x exec_ratio/x rejoins/1/s)
 expect_figures(bulk/131072 p99_apart/us p99_thread/us p99_inbox/us thread_ratio/x inbox_ratio/x
                load_apart/MB/s load_thread/MB/s load_inbox/MB/s)
 foreach(contest "sparse/131072/% of core" oversubscribed/131072/us)

@@ -76,10 +76,12 @@ void Session::on_death() {
 void Session::on_timer() {
   Lock lock(mutex_);
   const TimePoint now = Clock::now();
-  // A thread that is polling would only have to wait while this one did its reading.
-  if (!parked_ || !polled_ || now >= next_deadline_) read(lock, nullptr);
-  if (burst_.gathered() != 0 && now >= next_deadline_) write(lock);
-  if (now >= next_deadline_ && !ended()) {
+  const bool overdue = now >= next_deadline_;
+  // A thread that is polling would only have to wait while this one did its reading and writing.
+  const bool left_to_waiter = parked_ && polled_ && !overdue;
+  if (!left_to_waiter) read(lock, nullptr);
+  if (overdue && burst_.gathered() != 0) write(lock);
+  if (overdue && !ended()) {
     const TimePoint next_receive = inbound_.expire(now);
     next_deadline_ = std::min(next_receive, outbound_.expire(now));
   }
@@ -90,7 +92,7 @@ void Session::on_timer() {
   }
   if (!ended())
     timer_->arm(std::min(next_deadline_, parked_ ? Clock::now() + park_interval : never));
-  slot_->settle(lock);
+  if (!left_to_waiter || !parked_) slot_->settle(lock);
 }
 
 bool Session::gather(const SendOp& op) {

@@ -1,6 +1,14 @@
 // The `churn` case: a healthy world's throughput while another is killed and rejoined.
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <cmath>
+#include <csignal>
+#include <functional>
+#include <iostream>
+#include <memory>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -9,6 +17,7 @@
 #include "case.hpp"
 #include "feed.hpp"
 #include "helper.hpp"
+#include "process/descriptor.hpp"
 #include "two_ranks.hpp"
 
 namespace manyworld::bench {
@@ -17,39 +26,74 @@ namespace {
 constexpr std::chrono::milliseconds kill_period(100);
 
 /// Joins, swaps messages without tensors with the leader, and idles until it is killed.
-void run_churn_victim(const Trial& trial) {
+void run_churn_victim(const Trial& trial, const std::string& address,
+                      const std::function<void()>& on_joined) {
   WorldManager manager;
-  const World world = join_as(1, manager, trial, "victim", hear());
+  const World world = join_as(1, manager, trial, "victim", address);
   world.send({}, 0).wait().value();
   world.recv(0).wait().value();
-  answer();
-  hear();
+  on_joined();
+  static_cast<void>(world.recv(0).wait());
 }
 
-/// Starts a victim and, at the word, replaces it that many times. It is a process of its own
+/// A victim that is forked, as by a fork server, and so loads no program. The destructor kills it.
+class ForkedVictim {
+ public:
+  /// Returns once it has joined. This process must have no other thread.
+  ForkedVictim(const Trial& trial, const std::string& address) {
+    tools::Pipe joined = tools::make_pipe();
+    pid_ = ::fork();
+    if (pid_ < 0) tools::fail(errno, "cannot fork a victim");
+    if (pid_ == 0) {
+      try {
+        run_churn_victim(trial, address, [&] { joined.writer.close(); });
+      } catch (const std::exception& error) {
+        std::cerr << "a victim failed: " << error.what() << std::endl;
+      }
+      ::_exit(1);
+    }
+    joined.writer.close();
+    tools::LineReader{std::move(joined.reader), {}}.fill(Clock::now() + *setup_limit.timeout);
+  }
+  ForkedVictim(const ForkedVictim&) = delete;
+  ForkedVictim& operator=(const ForkedVictim&) = delete;
+  ~ForkedVictim() {
+    ::kill(pid_, SIGKILL);
+    ::waitpid(pid_, nullptr, 0);
+  }
+
+ private:
+  pid_t pid_ = -1;
+};
+
+/// Starts a victim and, at each word, replaces it that many times. It is a process of its own
 /// because a fork would stall the leader, and make its pages fault afterwards.
 void run_killer(const Trial& trial) {
   const std::string address = hear();
-  std::optional<Helper> victim;
-  const auto replace = [&] {
-    victim.emplace(trial, "victim").tell(address);  // Destroying the last one sends it SIGKILL.
-    victim->await_answer();
-  };
-  replace();
-  const int kills = std::stoi(hear());
-  const Clock::time_point start = Clock::now();
-  for (int i = 0; i < kills; ++i) {
-    std::this_thread::sleep_until(start + i * kill_period);
-    replace();
+  auto forked = std::make_unique<ForkedVictim>(trial, address);
+  std::optional<Helper> executed;
+  for (std::string way = hear(); !way.empty(); way = hear()) {
+    const int kills = std::stoi(hear());
+    const Clock::time_point start = Clock::now();
+    for (int i = 0; i < kills; ++i) {
+      std::this_thread::sleep_until(start + i * kill_period);
+      forked.reset();
+      executed.reset();
+      if (way == "fork") {
+        forked = std::make_unique<ForkedVictim>(trial, address);
+      } else {
+        executed.emplace(trial, "victim").tell(address);
+        executed->await_answer();
+      }
+    }
   }
-  hear();
 }
 
 void play_churn_role(const Trial& trial) {
   const std::string role = hear();
   if (role == Feed::role) Feed::run_sender(trial);
   if (role == "killer") run_killer(trial);
-  if (role == "victim") run_churn_victim(trial);
+  if (role == "victim") run_churn_victim(trial, hear(), [] { answer(); });
 }
 
 /// Serves both worlds from one `recv_any` loop.
@@ -60,10 +104,10 @@ class ChurnLeader {
     await_on_route(victims_, trial);
   }
 
-  /// Has the victim replaced `kills` times, and serves until all have joined and `length` is over.
-  /// Returns the healthy world's messages per second.
-  double serve(Seconds length, int kills = 0) {
-    if (kills > 0) killer_.tell(std::to_string(kills));
+  /// Has the victim replaced `kills` times, by "fork" or by "exec", and serves until all have
+  /// joined and `length` is over. Returns the healthy world's messages per second.
+  double serve(Seconds length, int kills = 0, const std::string& way = {}) {
+    if (kills > 0) killer_.tell(way + " " + std::to_string(kills));
     kills_ += kills;
     feed_.restart_count();
     // Reading the clock would show in the rate of small messages.
@@ -111,12 +155,20 @@ std::vector<double> sample_churn(const Trial& trial) {
   ChurnLeader leader(trial);
   leader.serve(trial.duration);
   const double before = leader.serve(trial.duration * 2);
-  const Clock::time_point start = Clock::now();
-  const double churning = leader.serve(kills * kill_period, kills);
-  const double rejoins = kills / Seconds(Clock::now() - start).count();
-  const double calm = (before + leader.serve(trial.duration * 2)) / 2;
+  Seconds churned{};
+  const auto churn = [&](const std::string& way) {
+    const Clock::time_point start = Clock::now();
+    const double rate = leader.serve(kills * kill_period, kills, way);
+    churned += Clock::now() - start;
+    return rate;
+  };
+  const double forking = churn("fork");
+  const double between = leader.serve(trial.duration * 2);
+  const double executing = churn("exec");
+  const double after = leader.serve(trial.duration * 2);
   leader.finish();
-  return {calm, churning, churning / calm, rejoins};
+  return {between, 2 * forking / (before + between), 2 * executing / (between + after),
+          2 * kills / churned.count()};
 }
 
 }  // namespace
@@ -129,8 +181,8 @@ Case churn_case() {
           .applies_to = is_manyworld_link,
           .in_child = play_churn_role,
           .figures = {{.name = "calm", .unit = "messages/s"},
-                      {.name = "churning", .unit = "messages/s"},
-                      {.name = "ratio", .unit = "x", .higher_is_better = true, .limit = 0.9},
+                      {.name = "fork_ratio", .unit = "x", .higher_is_better = true, .limit = 0.9},
+                      {.name = "exec_ratio", .unit = "x", .higher_is_better = true, .limit = 0.9},
                       {.name = "rejoins", .unit = "1/s"}},
           .sample_figures = sample_churn};
 }

@@ -25,8 +25,9 @@ struct SpinHistory {
   Duration budget = longest_spin;
   /// Until then other threads want the core, and a yield would cost a whole time slice.
   TimePoint contended_until{};
-  /// One slow yield can be chance. Another before this is not.
-  TimePoint doubtful_until{};
+  /// How long the next such spell lasts. It grows only while the contention does not let up, so
+  /// that a passing process costs little more than its own time.
+  Duration next_spell{};
   /// The last yield ran another thread, likely the peer, which spinning here would only delay.
   bool core_shared = false;
 };
@@ -46,9 +47,9 @@ TimePoint yield(TimePoint before) {
   const TimePoint after = Clock::now();
   history.core_shared = after - before > 1500ns;
   if (after - before <= 1ms) return after;
-  const TimePoint until = after + std::min<Duration>(10 * (after - before), 100ms);
-  if (before < history.doubtful_until) history.contended_until = until;
-  history.doubtful_until = std::max(after, history.contended_until) + 10ms;
+  if (before > history.contended_until + 10ms) history.next_spell = {};
+  history.contended_until = after + history.next_spell;
+  history.next_spell = std::clamp<Duration>(3 * history.next_spell, 1ms, 100ms);
   return after;
 }
 
