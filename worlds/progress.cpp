@@ -1,8 +1,4 @@
-// A session's I/O: bounded steps that any thread may take, and the choice of which thread does.
-//
-// Normally the link wakes the control thread. Once a waiting thread has been seen to do the I/O
-// itself, the session is parked: the link wakes nobody, and the control thread looks in every
-// millisecond, until the polling or the traffic stops or somebody goes to sleep.
+// A session's I/O: bounded steps that any thread may take.
 #include "worlds/inbox.hpp"
 #include "worlds/session.hpp"
 #include "worlds/slot.hpp"
@@ -10,7 +6,6 @@
 namespace manyworld::detail {
 namespace {
 
-constexpr Duration park_interval = std::chrono::milliseconds(1);
 /// Copies above this size run outside the lock.
 constexpr std::size_t bulk_bytes = std::size_t{16} << 10U;
 /// What each small step counts for against Link::max_step.
@@ -41,13 +36,15 @@ Poll Session::poll_link(const Operation& awaited) {
 Poll Session::poll(Lock& lock, const Operation& awaited) {
   if (!live()) return Poll::pointless;
   const std::uint64_t before = traffic_;
-  polled_ = true;
+
   const std::optional<Poll> quick = poll_at_once();
   if (quick == Poll::idle) return Poll::idle;
   if (!quick) read(lock, &awaited);
-  if (traffic_ != before) try_to_park();
+  if (traffic_ != before && !parked_) try_to_park();
   slot_->settle(lock);
-  return traffic_ != before ? Poll::progressed : Poll::idle;
+  if (traffic_ == before) return Poll::idle;
+  if (parked_) driven_.store(true, std::memory_order_relaxed);
+  return Poll::progressed;
 }
 
 void Session::on_ready() {
@@ -76,23 +73,14 @@ void Session::on_death() {
 void Session::on_timer() {
   Lock lock(mutex_);
   const TimePoint now = Clock::now();
-  const bool overdue = now >= next_deadline_;
-  // A thread that is polling would only have to wait while this one did its reading and writing.
-  const bool left_to_waiter = parked_ && polled_ && !overdue;
-  if (!left_to_waiter) read(lock, nullptr);
-  if (overdue && burst_.gathered() != 0) write(lock);
-  if (overdue && !ended()) {
+  read(lock, nullptr);
+  if (now >= next_deadline_ && burst_.gathered() != 0) write(lock);
+  if (now >= next_deadline_ && !ended()) {
     const TimePoint next_receive = inbound_.expire(now);
     next_deadline_ = std::min(next_receive, outbound_.expire(now));
   }
-  if (parked_) {
-    const bool by_inbox = inbox_polled();
-    const bool polled = std::exchange(polled_, false) || by_inbox;
-    if (std::exchange(traffic_seen_, traffic_) == traffic_ || !polled) leave_park();
-  }
-  if (!ended())
-    timer_->arm(std::min(next_deadline_, parked_ ? Clock::now() + park_interval : never));
-  if (!left_to_waiter || !parked_) slot_->settle(lock);
+  if (!ended()) timer_->arm(next_deadline_);
+  slot_->settle(lock);
 }
 
 bool Session::gather(const SendOp& op) {
@@ -112,51 +100,6 @@ bool Session::gather(const SendOp& op) {
 void Session::on_burst_over() {
   Lock lock(mutex_);
   slot_->settle(lock);
-}
-
-bool Session::inbox_polled() noexcept {
-  const std::uint64_t polls = context_.settings.inbox->polls();
-  return std::exchange(inbox_polls_seen_, polls) != polls;
-}
-
-void Session::try_to_park() {
-  if (parked_ || attended_ops_ != 0 || !live()) return;
-  if (!context_.settings.inbox->park(shared_from_this())) return;
-  parked_ = true;
-  traffic_seen_ = traffic_;
-  link_->park();
-  timer_->arm(Clock::now() + park_interval);
-}
-
-// The control thread serves every world, and so should not be the one to copy large payloads.
-void Session::rouse_for_transfer() {
-  const bool transferring = inbound_.transferring() || outbound_.transferring();
-  if (!transferring || parked_ || !live() || channels_.busy()) return;
-  if (attended_ops_ == 0) {
-    if (!inbound_.transferring() || !context_.settings.inbox->rouse()) return;
-  } else {
-    if (attended_ops_ != 1 || last_attended_.op == nullptr || !last_attended_.op->rouse()) return;
-    unattend(*last_attended_.pending);
-  }
-  polled_ = true;
-  try_to_park();
-}
-
-void Session::leave_park() {
-  if (std::exchange(parked_, false)) context_.settings.inbox->unpark(*this);
-}
-
-void Session::unpark() {
-  with_lock([&] { leave_park(); });
-}
-
-void Session::attend(Operation& op, Pending& pending) {
-  with_lock([&] {
-    if (op.ended()) return;
-    if (!std::exchange(pending.attended, true)) ++attended_ops_;
-    last_attended_ = {&op, &pending};
-    leave_park();
-  });
 }
 
 void Session::read(Lock& lock, const Operation* awaited) {

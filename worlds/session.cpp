@@ -13,6 +13,9 @@ std::shared_ptr<Session> Session::make(std::shared_ptr<Slot> slot, std::uint64_t
   auto session = std::make_shared<Session>(std::move(slot), ordinal);
   session->timer_.emplace(*session->context_.loop,
                           weakly(session->weak_from_this(), &Session::on_timer));
+  session->look_in_ = std::make_shared<Timer>(
+      *session->context_.loop, weakly(session->weak_from_this(), &Session::on_look_in));
+  session->weak_look_in_ = session->look_in_;
   return session;
 }
 
@@ -267,6 +270,7 @@ void Session::end(Error error) {
   state_ = State::ended;
   timer_.reset();
   burst_timer_.reset();
+  look_in_.reset();
   if (std::exchange(parked_, false)) context_.settings.inbox->unpark(*this);
   channels_.abort();
   inbound_.end();

@@ -1,7 +1,8 @@
 // Session: one life of the connection between two members, and the unit of failure.
 //
 // It is guarded by its slot's mutex. session.cpp has its life and its operations; progress.cpp has
-// the I/O, which any thread may do; short_cut.cpp has the quick way for small messages.
+// the I/O, which any thread may do, and parking.cpp the choice of which does; short_cut.cpp has the
+// quick way for small messages.
 #pragma once
 
 #include <atomic>
@@ -206,6 +207,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   std::optional<Poll> poll_at_once();
   void on_ready();
   void on_timer();
+  void on_look_in();
   void on_death();
   /// Reads a bounded amount, and stops early once `awaited` has ended.
   void read(Lock& lock, const Operation* awaited);
@@ -256,8 +258,11 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
 
   /// While it is parked, waiting threads do the I/O and the control thread only looks in.
   bool parked_ = false;
-  bool polled_ = false;
-  std::uint64_t traffic_seen_ = 0;
+  /// A waiting thread has moved something since the last look. It needs no lock.
+  std::atomic<bool> driven_{false};
+  std::shared_ptr<Timer> look_in_;
+  /// Fixed once the session is made, so that it needs no lock.
+  std::weak_ptr<Timer> weak_look_in_;
   std::uint64_t inbox_polls_seen_ = 0;
   int attended_ops_ = 0;
   struct {
