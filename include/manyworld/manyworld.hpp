@@ -1,4 +1,4 @@
-// The whole API, except for the opt-in adaptors asio.hpp and spdlog.hpp.
+// The whole API, except for serving.hpp and the opt-in adaptors asio.hpp, spdlog.hpp and torch.hpp.
 #pragma once
 
 #include "manyworld/backend.hpp"

@@ -2,7 +2,7 @@
 
 manyworld_add_test(NAME unit_tests
   SOURCES core_test.cpp handshake_test.cpp link_test.cpp session_test.cpp tensor_test.cpp
-          wire_peer.cpp
+          transfer_test.cpp wire_peer.cpp
   LIBRARIES ${MANYWORLD_LAYERS})
 # Optimising the assertions takes far longer than running them.
 target_compile_options(unit_tests PRIVATE -O0)
