@@ -74,7 +74,7 @@ void Session::on_timer() {
   Lock lock(mutex_);
   const TimePoint now = Clock::now();
   read(lock, nullptr);
-  if (now >= next_deadline_ && burst_.gathered() != 0) write(lock);
+  release_burst(lock);
   if (now >= next_deadline_ && !ended()) {
     const TimePoint next_receive = inbound_.expire(now);
     next_deadline_ = std::min(next_receive, outbound_.expire(now));

@@ -165,20 +165,20 @@ void Session::unreport(Pending& pending) noexcept {
 }
 
 void Session::abandon(SendOp& op) {
-  Lock lock(mutex_);
-  const bool only_report = op.reports_loss && notice.reports == 1;
-  unreport(op);
-  const Error* failure = op.ended() ? op.failure() : nullptr;
-  if (failure == nullptr) return;
-  if (only_report && slot_->first_unseen_refusal(*this)) {
-    context_.write_log(LogLevel::warning, "a detached send to rank ", rank_,
-                       " failed because that rank was lost; sends by rank fail until the program "
-                       "takes that error from some operation");
-  }
-  const Errc code = failure->code;
-  const bool known = code == Errc::cancelled || code == Errc::closed || code == Errc::peer_left;
-  if (!known) end_for_gap(*failure);
-  slot_->settle(lock);
+  with_lock([&] {
+    const bool only_report = op.reports_loss && notice.reports == 1;
+    unreport(op);
+    const Error* failure = op.ended() ? op.failure() : nullptr;
+    if (failure == nullptr) return;
+    if (only_report && slot_->first_unseen_refusal(*this)) {
+      context_.write_log(LogLevel::warning, "a detached send to rank ", rank_,
+                         " failed because that rank was lost; sends by rank fail until the program "
+                         "takes that error from some operation");
+    }
+    const Errc code = failure->code;
+    const bool known = code == Errc::cancelled || code == Errc::closed || code == Errc::peer_left;
+    if (!known) end_for_gap(*failure);
+  });
 }
 
 void Session::abandon(RecvOp& op, bool detached) {
@@ -221,6 +221,7 @@ void Session::evict(std::string_view reason) {
   constexpr std::size_t max_reason_bytes = 1024;
   reason = reason.substr(0, max_reason_bytes);
   Lock lock(mutex_);
+  release_burst(lock);
   // Also if the session has ended: a member that is frozen now must not come back when it wakes.
   context_.tell_owner([incarnation = identity_.incarnation](SessionOwner& owner) {
     owner.on_eviction(incarnation);
@@ -318,7 +319,14 @@ std::optional<TimePoint> Session::inspect(TimePoint now, Duration late) {
   Lock lock(mutex_);
   if (!live()) return {};
   liveness_.excuse(late, now);
-  liveness_.looked(link_->take_pulse(), now);
+  const std::optional<TimePoint> pulse = link_->take_pulse();
+  liveness_.looked(pulse, now);
+  // If the kernel could not watch the link, a peer that pulses would otherwise never be read.
+  if (pulse && !parked_) read(lock, nullptr);
+  if (!live()) {
+    slot_->settle(lock);
+    return {};
+  }
   const auto health = [&] { return liveness_.health(now, inbound_.transferring()); };
   if (health() != Liveness::Health::alive) {
     // Read before accusing. If another thread is in the middle of a read, it has the evidence.

@@ -98,6 +98,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   template <class F>
   void with_lock(F&& change) {
     Lock lock(mutex_);
+    release_burst(lock);
     std::forward<F>(change)();
     settle_slot(lock);
   }
@@ -197,6 +198,10 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   /// Whether `op`, which has just been queued, waits for more sends to share its write.
   bool gather(const SendOp& op);
   void on_burst_over();
+  /// Writes the gathered sends, so that nothing that the program does after them can overtake them.
+  void release_burst(Lock& lock) {
+    if (burst_.gathered() != 0) write(lock);
+  }
   [[nodiscard]] bool nothing_to_write() const noexcept {
     return !more_to_write_ && writer_.queued_bytes() == 0 && outbound_.settled() &&
            lane_.settled() && farewell_ == Farewell::none;

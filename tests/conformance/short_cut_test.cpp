@@ -27,12 +27,35 @@ TEST_P(Conformance, ABurstOfSendsThatCouldAllGoNeitherFillsTheQueueNorTimesOut) 
   WorldOptions tight = inline_options();
   tight.max_pending_sends = 3;
   const auto [host, member] = form_pair(tight);
-  const Tensor tensor = numbered(7);
+  const Tensor tensor = numbered(7).to({});
   finish(member.send(tensor, 0));
   std::vector<Work<void>> sends(100);
   for (Work<void>& send : sends) send = member.send(tensor, 0, {.timeout = 0s});
   await_queued(host, 1, 1 + sends.size());
   finish(sends);
+}
+
+TEST_P(Conformance, NothingThatFollowsABurstOfSendsOvertakesIt) {
+  const auto [host, member] = form_pair(inline_options());
+  const Tensor tensor = numbered(7).to({});
+  finish(host.send(tensor, 1));
+  std::vector<Work<void>> sends(40);
+  const auto burst = [&, sender = host] {
+    for (Work<void>& send : sends) send = sender.send(tensor, 1);
+  };
+
+  burst();
+  Work<void> barrier = host.barrier();
+  finish(member.barrier());
+  EXPECT_EQ(member.discard(0, 0), 1 + sends.size());
+  finish(barrier);
+
+  const Peer peer = member.peer(0);
+  burst();
+  ASSERT_TRUE(host.evict(1));
+  await_end(peer);
+  finish(sends);
+  EXPECT_EQ(status_of(member, 0).counters.messages_received, 1 + 2 * sends.size());
 }
 
 TEST_P(Conformance, ASmallSendThatHasEndedYieldsItsResultOnceAndCallsBack) {
@@ -53,6 +76,7 @@ TEST_P(Conformance, ASmallSendThatHasEndedYieldsItsResultOnceAndCallsBack) {
 TEST_P(Conformance, WaitingBuffersGetExactlyTheirMessagesAndKeepTheCreditFlowing) {
   WorldOptions narrow = inline_options();
   narrow.window = 16 * kib;
+  put_payloads_on({});
   const auto [host, member] = form_pair(narrow);
   std::mt19937 random(8);
   constexpr int count = 1000;

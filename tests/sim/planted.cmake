@@ -36,7 +36,7 @@ manyworld_plant(watchdog_counts_its_own_pause "survivors carry on" watchdog/live
 manyworld_plant(delivery_past_a_gap "never wrong data" worlds/matcher.cpp
   "arrival.sequence < gap->second" "arrival.whole")
 manyworld_plant(leftovers_outside_the_window "bounded memory" worlds/matcher.cpp
-  "queued_cost_ + leftovers" "queued_cost_")
+  "owed(leftovers)" "owed(0)")
 manyworld_plant(want_is_never_reconsidered "every operation ends" worlds/send_queue.cpp
   "want.dry = want.dry && !takes(want.tag, tag);" ";")
 manyworld_plant(entry_of_an_old_epoch_counts "(never wrong data|every operation ends)" src/collective/gate.cpp
