@@ -30,6 +30,9 @@ class Inbound {
   ~Inbound();
 
   void post(RecvOp& op);
+  /// The short cut for a receive that only has to wait, and calls for no frame. False if it must be
+  /// posted.
+  bool wait_at_once(RecvOp& op);
   /// `why` is `cancelled` or `timeout`. It does nothing once the receive is matched.
   void cancel(RecvOp& op, Errc why);
   /// Its Work is gone: cancels it, and sees to it that its message is not lost.

@@ -60,10 +60,12 @@ class Matcher {
   /// The commit point. `arrival` is queued and `receive` is not waiting.
   void match(Arrival& arrival, Receive& receive) noexcept;
 
+  /// The sender may send without a want.
+  [[nodiscard]] bool has_credit() const noexcept { return credit_ > 0; }
   /// The receive that the next message may go to without being queued, if it takes its tag. Null if
   /// there is none.
   [[nodiscard]] Receive* next_in_line() const noexcept {
-    return credit_ > 0 && matched_.empty() ? waiting_.first() : nullptr;
+    return has_credit() && matched_.empty() ? waiting_.first() : nullptr;
   }
   /// All the steps from `arrive` to `finish`, for a whole message and that receive.
   void pass(Receive& receive, std::size_t cost) {

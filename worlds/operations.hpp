@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/operation.hpp"
+#include "core/recycled.hpp"
 #include "gpu/gpu.hpp"
 #include "link/message_size.hpp"
 #include "link/wire.hpp"
@@ -128,7 +129,10 @@ struct Provenance {
   const Allocator* made_by = nullptr;
 };
 
-class RecvOp final : public OperationOf<Message>, public Receive, public Pending {
+class RecvOp final : public OperationOf<Message>,
+                     public Receive,
+                     public Pending,
+                     public Recycled<RecvOp> {
  public:
   /// With `buffers` it is a `recv_into`. If the arguments are wrong, `refusal` is set.
   RecvOp(const Context& context, int rank, std::optional<std::span<const Tensor>> buffers,

@@ -33,7 +33,7 @@ Poll Session::poll_link(const Operation& awaited) {
   return poll(lock, awaited);
 }
 
-Poll Session::poll(Lock& lock, const Operation& awaited) {
+[[gnu::always_inline]] inline Poll Session::poll(Lock& lock, const Operation& awaited) {
   if (!live()) return Poll::pointless;
   const std::uint64_t before = traffic_;
 
@@ -41,7 +41,8 @@ Poll Session::poll(Lock& lock, const Operation& awaited) {
   if (quick == Poll::idle) return Poll::idle;
   if (!quick) read(lock, &awaited);
   if (traffic_ != before && !parked_) try_to_park();
-  slot_->settle(lock);
+  // All that the short cut can have changed is the credit that is owed.
+  if (!quick || !parked_ || !inbound_.settled()) slot_->settle(lock);
   if (traffic_ == before) return Poll::idle;
   if (parked_) driven_.store(true, std::memory_order_relaxed);
   return Poll::progressed;

@@ -106,8 +106,9 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   // The rest need the lock held.
 
   void attach(Connection connection);
-  /// False if it must be posted.
+  /// These are false if it must be posted.
   bool send_at_once(const PlainFrame& frame, Tag tag);
+  bool wait_at_once(RecvOp& op);
   /// The operation has its `session` set to this one.
   Work<void> post(std::unique_ptr<SendOp> owned, Lock& lock);
   Work<Message> post(std::unique_ptr<RecvOp> owned, Lock& lock);

@@ -9,6 +9,17 @@
 #include "worlds/slot.hpp"
 
 namespace manyworld::detail {
+namespace {
+
+/// A send that has succeeded before its call returns.
+class SentOp final : public PlainOperation<void>, public Recycled<SentOp> {
+ public:
+  explicit SentOp(const std::shared_ptr<SerialQueue>& queue) : PlainOperation(queue) {
+    publish_unshared();
+  }
+};
+
+}  // namespace
 
 Work<void> Slot::send(std::span<const Tensor> tensors, const SendOptions& options) {
   bool sent = false;
@@ -17,7 +28,7 @@ Work<void> Slot::send(std::span<const Tensor> tensors, const SendOptions& option
     sent = undisturbed() && current_->send_at_once(*frame, options.tag);
     if (sent) reached_ = current_->ordinal();
   }
-  if (sent) return PlainOperation<void>::succeeded(context_->callbacks);
+  if (sent) return Work<void>(new SentOp(context_->callbacks));
   return post(std::make_unique<SendOp>(*context_, rank_, tensors, options));
 }
 
@@ -27,7 +38,7 @@ Work<void> Session::send(std::span<const Tensor> tensors, const SendOptions& opt
     const Lock lock(mutex_);
     sent = send_at_once(*frame, options.tag);
   }
-  if (sent) return PlainOperation<void>::succeeded(context_.callbacks);
+  if (sent) return Work<void>(new SentOp(context_.callbacks));
   auto op = std::make_unique<SendOp>(context_, rank_, tensors, options);
   if (op->strided) op->pack(context_, rank_, peer_limits());
   op->session = shared_from_this();
@@ -45,7 +56,7 @@ bool Session::send_at_once(const PlainFrame& frame, Tag tag) {
 [[gnu::flatten]] bool Outbound::send_at_once(const PlainFrame& frame, Tag tag, Link& link) {
   const Context& context = session_.context();
   const WorldOptions& options = context.settings.options;
-  const MessageSize& size = frame.size();
+  const MessageSize size = frame.size();
   if (!queue_.clear() || unfinished() >= options.max_pending_sends ||
       !context.communicator.inlines(size.bytes) || !size.within(limits_of(options)) ||
       !size.within(peer_limits_)) {
@@ -62,6 +73,19 @@ bool Session::send_at_once(const PlainFrame& frame, Tag tag) {
   ++tally.messages_sent;
   tally.on(session_.routes().link).sent += size.bytes;
   if (started != never) record_since(started, tally.latencies.small_send);
+  return true;
+}
+
+[[gnu::flatten]] bool Session::wait_at_once(RecvOp& op) {
+  if (!live() || closed_ || op.deadline != never || !inbound_.wait_at_once(op)) return false;
+  op.add_reference();
+  return true;
+}
+
+bool Inbound::wait_at_once(RecvOp& op) {
+  const std::size_t limit = session_.context().settings.options.max_pending_receives;
+  if (!matcher_.queued().empty() || !matcher_.has_credit() || pending() >= limit) return false;
+  matcher_.wait(op);
   return true;
 }
 

@@ -49,6 +49,11 @@ Work<void> Slot::post(std::unique_ptr<SendOp> op) {
 Work<Message> Slot::receive(std::unique_ptr<RecvOp> op) {
   if (op->refusal) return failed_work<Message>(std::move(*op->refusal), context_->callbacks);
   Lock lock(mutex_);
+  if (undisturbed() && current_->wait_at_once(*op)) {
+    reached_ = current_->ordinal();
+    op->session = current_;
+    return Work<Message>(op.release());
+  }
   op->session = target(op.get());
   Session* session = op->session.get();
   return session != nullptr ? session->post(std::move(op), lock) : refuse<Message>();

@@ -54,7 +54,7 @@ class Slot : public std::enable_shared_from_this<Slot> {
   // These need the lock held.
 
   /// Does whatever a change has made possible. It may release the lock for a while.
-  void settle(Lock& lock) {
+  [[gnu::always_inline]] void settle(Lock& lock) {
     serve_inbox();
     if (!undisturbed() || !current_->settled()) settle_sessions(lock);
   }

@@ -1,6 +1,7 @@
 // The `receive` case: the latency of `recv` and `recv_any`, which allocate, against `recv_into`.
 #include <array>
 #include <string>
+#include <vector>
 
 #include "case.hpp"
 #include "helper.hpp"
@@ -26,14 +27,21 @@ struct Courts {
   std::array<Rally, 2> rallies;
 };
 
-/// Mirrored, so that a steady drift favours no way.
-constexpr std::array receive_turns{Receive::recv_into, Receive::recv, Receive::recv_any,
-                                   Receive::recv_any,  Receive::recv, Receive::recv_into};
+/// Mirrored and short, so that neither a drift nor a jump in the machine's speed favours any way.
+std::vector<Receive> receive_turns(const Trial& trial) {
+  const int cycles = trial.bytes > 16 * mib ? 4 : 12;
+  std::vector<Receive> turns;
+  for (int i = 0; i < cycles; ++i) {
+    turns.insert(turns.end(), {Receive::recv_into, Receive::recv, Receive::recv_any,
+                               Receive::recv_any, Receive::recv, Receive::recv_into});
+  }
+  return turns;
+}
 
 void follow_every_way(const Trial& trial) {
   hear();  // There is only one role.
   Courts courts(1, trial, hear());
-  for (const Receive way : receive_turns) courts.rally(way).follow(way);
+  for (const Receive way : receive_turns(trial)) courts.rally(way).follow(way);
   hear();
 }
 
@@ -45,8 +53,11 @@ std::vector<double> lead_every_way(const Trial& trial) {
   await_on_route(courts.by_inbox, trial);
 
   std::array<double, 3> means{};
-  for (const Receive way : receive_turns) {
-    means.at(static_cast<std::size_t>(way)) += courts.rally(way).lead(way, trial.duration / 2) / 2;
+  const std::vector<Receive> turns = receive_turns(trial);
+  const double turns_each = static_cast<double>(turns.size()) / means.size();
+  for (const Receive way : turns) {
+    means.at(static_cast<std::size_t>(way)) +=
+        courts.rally(way).lead(way, trial.duration / turns_each) / turns_each;
   }
   const auto [into, recv, any] = means;
   return {into, recv, any, recv / into, any / into};

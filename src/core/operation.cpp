@@ -108,8 +108,9 @@ Operation::Stint Operation::spin(TimePoint start, TimePoint deadline) {
       return stint;
     }
     if (stint.last == Poll::pointless) return stint;
-    if (stint.last == Poll::idle && round % 8 != 0 && !history.core_shared) {
-      relax();
+    if (stint.last == Poll::idle && round % 16 != 0 && !history.core_shared) {
+      // Most answers come within the first polls, which a pause would only space out.
+      if (round > 16) relax();
       continue;
     }
     const TimePoint now = Clock::now();

@@ -166,13 +166,6 @@ class PlainOperation : public OperationOf<T> {
  public:
   explicit PlainOperation(std::shared_ptr<SerialQueue> queue) : queue_(std::move(queue)) {}
 
-  /// A Work that has already succeeded.
-  static Work<T> succeeded(const std::shared_ptr<SerialQueue>& queue) {
-    auto* operation = new PlainOperation(queue);
-    operation->publish_unshared();
-    return Work<T>(operation);
-  }
-
  private:
   [[nodiscard]] SerialQueue* callback_queue() const final { return queue_.get(); }
 

@@ -27,23 +27,26 @@ class NoUserCode {
 /// A lock on a mutex that the control thread also takes.
 class Lock {
  public:
-  explicit Lock(std::mutex& mutex) : lock_(mutex) {}
+  [[gnu::always_inline]] explicit Lock(std::mutex& mutex) : mutex_(mutex) { mutex_.lock(); }
+  Lock(const Lock&) = delete;
+  Lock& operator=(const Lock&) = delete;
+  [[gnu::always_inline]] ~Lock() { mutex_.unlock(); }
 
   /// Runs `function` with the mutex released.
   template <class F>
   auto unlocked(F&& function) {
     struct Relock {
-      std::unique_lock<std::mutex>& lock;
-      ~Relock() { lock.lock(); }
+      std::mutex& mutex;
+      ~Relock() { mutex.lock(); }
     };
-    lock_.unlock();
-    const Relock relock{lock_};
+    mutex_.unlock();
+    const Relock relock{mutex_};
     return std::forward<F>(function)();
   }
 
  private:
   NoUserCode guard_;
-  std::unique_lock<std::mutex> lock_;
+  std::mutex& mutex_;
 };
 
 /// Drops `owner` here if that is allowed, and otherwise on a worker.

@@ -61,15 +61,24 @@ class FieldComparer : public FieldWriter<FieldComparer> {
  public:
   explicit FieldComparer(const std::byte* start) noexcept : next_(start) {}
 
-  void put_raw(const void* data, std::size_t size) noexcept {
-    if (std::memcmp(next_, data, size) != 0) equal_ = false;
+  [[gnu::always_inline]] void put_raw(const void* data, std::size_t size) noexcept {
+    // For a scalar this is a few instructions, where memcmp would be a call.
+    std::uint64_t found = 0;
+    std::uint64_t expected = 0;
+    if (size > sizeof found) {
+      difference_ |= std::memcmp(next_, data, size) != 0 ? 1 : 0;
+    } else {
+      std::memcpy(&found, next_, size);
+      std::memcpy(&expected, data, size);
+      difference_ |= found ^ expected;
+    }
     next_ += size;
   }
-  [[nodiscard]] bool equal() const noexcept { return equal_; }
+  [[nodiscard]] bool equal() const noexcept { return difference_ == 0; }
 
  private:
   const std::byte* next_;
-  bool equal_ = true;
+  std::uint64_t difference_ = 0;
 };
 
 class ByteWriter : public FieldWriter<ByteWriter> {

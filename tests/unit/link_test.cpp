@@ -264,15 +264,14 @@ TEST(Frame, LengthsBeyondTheLimitsAreMalformed) {
 }
 
 TEST(PlainFrame, HasTheBytesOfAnyMessageFrameAndRecognisesNoOthers) {
-  const std::vector sent{Tensor::full<float>({2, 3}, 1.5F), Tensor::empty({0, 4}),
-                         Tensor::of<std::int64_t>({7})};
+  const std::vector sent{Tensor::full<float>({2, 4}, 1.5F)};
   constexpr Tag tag = 0x0102030405060708;
   FrameWriter writer;
   encode_description(writer.begin(FrameType::message, 32), tag, {}, sent);
   writer.end();
   writer.load();
   writer.add_payload(sent[0].bytes());
-  writer.add_payload(sent[2].bytes());
+
   Buffer usual(writer.batch_bytes());
   Loop link(usual.size());
   writer.write_to(link);
@@ -283,13 +282,12 @@ TEST(PlainFrame, HasTheBytesOfAnyMessageFrameAndRecognisesNoOthers) {
   frame.write(written.data(), tag);
   ASSERT_TRUE(written == usual);
 
-  const std::vector buffers{Tensor::zeros({2, 3}), Tensor::empty({0, 4}),
-                            Tensor::zeros({1}, int64)};
+  const std::vector buffers{Tensor::zeros({2, 4})};
   const PlainFrame wanted = PlainFrame::of({}, buffers).value();
   ASSERT_EQ(wanted.recognise(usual), tag);
   wanted.read(usual);
   EXPECT_TRUE(std::ranges::equal(buffers[0].bytes(), sent[0].bytes()));
-  EXPECT_EQ(buffers[2].values<std::int64_t>()[0], 7);
+
   for (std::size_t i = 0; i < usual.size(); ++i) {
     EXPECT_FALSE(wanted.recognise(ConstBytes(usual).first(i))) << i;
     Buffer changed = usual;
@@ -299,13 +297,15 @@ TEST(PlainFrame, HasTheBytesOfAnyMessageFrameAndRecognisesNoOthers) {
   }
 }
 
-TEST(PlainFrame, IsOnlyForSmallContiguousTensorsOnTheCpu) {
+TEST(PlainFrame, IsOnlyForOneSmallContiguousTensorOnTheCpu) {
   const Tensor square = Tensor::zeros({2, 2});
   for (const Tensor& tensor : {Tensor(), Tensor::empty({1024}), square.view({2, 2}, {1, 2}),
                                Tensor::borrow(square.data(), {4}, float32, {}, cuda())}) {
     EXPECT_FALSE(PlainFrame::of({}, std::span(&tensor, 1)));
   }
-  EXPECT_FALSE(PlainFrame::of(std::string(PlainFrame::max_bytes, 'x'), {}));
+  EXPECT_FALSE(PlainFrame::of(std::string(PlainFrame::max_bytes, 'x'), std::span(&square, 1)));
+  EXPECT_FALSE(PlainFrame::of({}, std::array{square, square}));
+  EXPECT_FALSE(PlainFrame::of({}, {}));
 }
 
 Buffer describe(const std::string& metadata, const std::vector<Tensor>& tensors) {
