@@ -20,6 +20,9 @@ REPLICA = """
 import os, signal, sys
 from manyworld.serving import Replica
 
+# A shell starts its background jobs with SIGINT ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 def handle(request):
     if request.metadata == b"poison":
         os.kill(os.getpid(), signal.SIGKILL)

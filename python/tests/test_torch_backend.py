@@ -1,11 +1,8 @@
-"""The torch.distributed backend: start-up, faults, healing, and where it differs from gloo."""
+"""The torch.distributed backend: faults, healing, and where it differs from gloo."""
 
 import contextlib
 import json
-import os
 import runpy
-import socket
-import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -13,7 +10,6 @@ from pathlib import Path
 import pytest
 
 import manyworld
-import manyworld_torch
 
 torch = pytest.importorskip("torch")
 
@@ -23,220 +19,21 @@ from torch_ranks import (  # noqa: E402
     init,
     init_all,
     on_all,
-    rank_factory,
-    reserved_port,
     until,
+)
+from torch_steps import (  # noqa: E402
+    await_session,
+    collect,
+    kept,
+    new_group,
+    post,
+    recv,
+    regroup_and_total,
+    send,
+    total,
 )
 
 HERE = Path(__file__).parent
-#: In a rank: its groups and works, by name.
-kept = {}
-
-
-@pytest.fixture
-def start():
-    with rank_factory() as factory:
-        yield factory
-
-
-@pytest.fixture
-def port():
-    with reserved_port() as number:
-        yield number
-
-
-@pytest.fixture
-def tcp(port):
-    return f"tcp://127.0.0.1:{port}"
-
-
-@pytest.fixture(params=["tcp", "file"])
-def method(request, tcp, tmp_path):
-    return tcp if request.param == "tcp" else f"file://{tmp_path}/store"
-
-
-@pytest.fixture
-def trio(start, tcp):
-    ranks = [start() for _ in range(3)]
-    init_all(ranks, tcp)
-    return ranks
-
-
-# What ranks are asked to do.
-
-
-def send(value, dst, group=None, tag=0, length=1):
-    dist.send(torch.full((length,), value), dst, kept.get(group), tag)
-
-
-def recv(src=None, group=None, tag=0, length=1):
-    tensor = torch.zeros(length, dtype=torch.int64)
-    return dist.recv(tensor, src, kept.get(group), tag), tensor[-1].item()
-
-
-def post(name, src=None, tag=0):
-    tensor = torch.zeros(1, dtype=torch.int64)
-    kept[name] = dist.irecv(tensor, src, tag=tag), tensor
-
-
-def collect(name):
-    work, tensor = kept.pop(name)
-    work.wait()
-    return work._source_rank(), tensor.item()
-
-
-def total(group=None):
-    tensor = torch.tensor(10 ** dist.get_rank())
-    dist.all_reduce(tensor, group=kept.get(group))
-    return tensor.item()
-
-
-def new_group(name, ranks, **options):
-    kept[name] = dist.new_group(ranks, **options)
-
-
-def regroup_and_total(group=None):
-    manyworld.regroup(kept.get(group))
-    return total(group)
-
-
-def await_session(rank, present=True, group=None):
-    world = kept.get(group, dist.group.WORLD).world
-    until(lambda: (world.peer(rank) is not None) == present)
-
-
-# Start-up.
-
-
-def test_torchrun_and_spawn(tmp_path):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += [HERE / "torch_launched.py", tmp_path / "store"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "MANYWORLD_TIMEOUT": "120"}
-    run = subprocess.run(command, capture_output=True, text=True, timeout=110, env=environment)
-    assert run.returncode == 0, run.stderr
-    assert sorted(run.stdout.splitlines()) == ["rank 0: [3.0, 3.0, 3.0]", "rank 1: [3.0, 3.0]"]
-
-
-def live_again(method, rank):
-    dist.destroy_process_group()
-    init(method, rank, 3)
-    return total()
-
-
-def test_a_quick_rank_does_not_join_the_group_that_a_slow_one_has_not_left(start, method):
-    ranks = [start() for _ in range(3)]
-    init_all(ranks, method)
-    for quick in (1, 0, 2):
-        ranks[quick].start(live_again, method, quick)
-        for slow in sorted({0, 1, 2} - {quick}):
-            ranks[slow].call(await_session, quick, present=False)
-            ranks[slow].start(live_again, method, slow)
-        assert [rank.result() for rank in ranks] == [111] * 3
-    assert [rank.exit() for rank in ranks] == [0] * 3
-
-
-def test_survivors_may_initialise_again_with_a_replacement(start, trio, tcp):
-    trio[2].kill()
-    for index in (0, 1):
-        trio[index].call(dist.destroy_process_group)
-    init_all(ranks := [*trio[:2], start()], tcp)
-    assert on_all(ranks, total) == [111] * 3
-
-
-def leftovers_of_a_life(method, rank):
-    before = set(os.listdir("/proc/self/fd"))
-    init(method, rank, 2)
-    new_group("pair", [0, 1])
-    assert total() == total("pair") == 11
-    dist.destroy_process_group()
-    kept.clear()
-    until(lambda: len(os.listdir("/proc/self/fd")) <= len(before))
-
-
-def test_destroying_returns_the_descriptors(start, tcp):
-    ranks = [start(), start()]
-    init_all(ranks, tcp)  # torch keeps some for good.
-    on_all(ranks, dist.destroy_process_group)
-    for rank in [rank.start(leftovers_of_a_life, tcp, i) for i, rank in enumerate(ranks)]:
-        rank.result()
-
-
-def init_on_shared_store(path, job, rank):
-    init(None, rank, 2, store=dist.PrefixStore(job, dist.FileStore(path)))
-    tensor = torch.tensor(ord(job))
-    dist.all_reduce(tensor)
-    return tensor.item()
-
-
-def test_jobs_with_their_own_prefixes_share_a_store(start, tmp_path):
-    members = [(job, rank) for job in "ab" for rank in (0, 1)]
-    ranks = [start().start(init_on_shared_store, str(tmp_path / "store"), *m) for m in members]
-    assert [rank.result() for rank in ranks] == [2 * ord(job) for job, _ in members]
-
-
-class OwnStore(dist.Store):
-    def __init__(self, path):
-        super().__init__()
-        inner = dist.FileStore(path)
-        self.set, self.get, self.add = inner.set, inner.get, inner.add
-
-
-def init_on_own_store(path, rank):
-    socket.gethostname = lambda: "127.0.0.1"
-    kept["store"] = OwnStore(path)
-    init(None, rank, 2, store=kept["store"])
-    return total()
-
-
-def test_a_store_of_another_kind(start, tmp_path):
-    ranks = [start().start(init_on_own_store, str(tmp_path / "store"), rank) for rank in (0, 1)]
-    assert [rank.result() for rank in ranks] == [11, 11]
-
-
-def test_groups_of_gloo_and_manyworld_mix(start, tmp_path):
-    ranks = [start(), start()]
-    for default, other in [("gloo", "manyworld"), ("manyworld", "gloo"), ("cpu:gloo", "gloo")]:
-        init_all(ranks, f"file://{tmp_path}/{default}", default)
-        on_all(ranks, new_group, "other", [0, 1], backend=other)
-        assert on_all(ranks, total) == on_all(ranks, total, "other") == [11, 11]
-        on_all(ranks, dist.destroy_process_group)
-
-
-def use_ignite():
-    import ignite.distributed as idist
-
-    gathered = idist.all_gather(idist.get_rank())
-    return idist.backend(), idist.all_reduce(idist.get_rank() + 1), gathered
-
-
-def test_ignite_adopts_the_group(start, tcp):
-    pytest.importorskip("ignite.distributed")
-    ranks = [start(LOCAL_RANK=str(index)) for index in range(2)]
-    init_all(ranks, tcp)
-    assert on_all(ranks, use_ignite) == [("manyworld", 3, [0, 1])] * 2
-
-
-def link_of_world():
-    return dist.group.WORLD.world.status().peers[0].link
-
-
-def test_pg_options_and_failures_at_start(start, tmp_path):
-    ranks, method = [start(), start()], f"file://{tmp_path}/store"
-    with pytest.raises(dist.DistBackendError, match="rank 1"):
-        ranks[0].call(init, method, 0, 2, timeout=timedelta(milliseconds=200))
-    with pytest.raises(TypeError, match="pg_options"):
-        ranks[0].call(init, method, 0, 2, pg_options="tcp")
-    with pytest.raises(TypeError, match="bakend"):
-        ranks[0].call(init, method, 0, 2, pg_options={"bakend": "tcp"})
-    init_all(ranks, method, pg_options={"backend": "tcp", "token": "a shared secret"})
-    assert on_all(ranks, link_of_world) == ["tcp", "tcp"]
-
-
-def test_the_entry_point_survives_a_torch_that_refuses_it(monkeypatch, caplog):
-    monkeypatch.delattr(dist.Backend, "register_backend")
-    manyworld_torch.register()
-    assert "could not be registered" in caplog.text
 
 
 # Faults.

@@ -1,16 +1,14 @@
-// The parts of a link: addresses, the ring, frames, and the codecs of descriptions and notes.
+// The parts of a link: addresses, frames, and the codecs of descriptions and notes.
 #include <gtest/gtest.h>
 
 #include <array>
-#include <random>
-#include <thread>
 
+#include "buffers.hpp"
 #include "link/address.hpp"
 #include "link/description.hpp"
 #include "link/frame.hpp"
 #include "link/handshake.hpp"
 #include "link/plain_frame.hpp"
-#include "link/ring.hpp"
 #include "worlds/roster.hpp"
 
 namespace manyworld::detail {
@@ -18,16 +16,6 @@ namespace {
 
 using namespace std::chrono_literals;
 using namespace std::string_literals;
-using Buffer = std::vector<std::byte>;
-
-Buffer random_bytes(std::size_t size) {
-  std::mt19937 random(1);
-  Buffer bytes(size);
-  for (std::byte& byte : bytes) byte = static_cast<std::byte>(random());
-  return bytes;
-}
-
-Buffer copy_of(ConstBytes bytes) { return {bytes.begin(), bytes.end()}; }
 
 TEST(Address, TakesNamesAndBothFamiliesWithOrWithoutAPort) {
   const auto parsed = [](std::string_view text) {
@@ -77,115 +65,6 @@ TEST(Endpoint, AWildcardCoversItsPortInTheFamiliesThatItHears) {
   EXPECT_FALSE(endpoint("0.0.0.0").covers(endpoint("::1")));
   EXPECT_FALSE(endpoint("::").covers(endpoint("::1", 81)));
   EXPECT_FALSE(endpoint("127.0.0.1").covers(endpoint("127.0.0.2")));
-}
-
-class SmallRing : public testing::Test {
- protected:
-  static constexpr std::size_t capacity = 1024;
-
-  /// Writes from `bytes[skip]` on, handing the ring the bytes in two parts.
-  std::size_t write(ConstBytes bytes, std::size_t skip, std::size_t size) {
-    const std::array parts{bytes.first(bytes.size() / 2), bytes.subspan(bytes.size() / 2)};
-    return writer.write(parts, skip, std::min(size, bytes.size() - skip));
-  }
-  std::size_t fill(ConstBytes bytes) {
-    std::size_t written = 0;
-    while (writer.writable()) written += write(bytes, written, 100);
-    return written;
-  }
-  Buffer drain() {
-    Buffer bytes(capacity);
-    std::size_t size = 0;
-    while (const std::size_t got = reader.read(Bytes(bytes).subspan(size))) size += got;
-    bytes.resize(size);
-    return bytes;
-  }
-
-  RingControl control{};
-  alignas(Ring::line) std::array<std::byte, capacity> memory{};
-  Ring ring{&control, memory};
-  RingWriter writer{ring};
-  RingReader reader{ring};
-};
-
-TEST_F(SmallRing, CarriesAStreamThroughManyWraps) {
-  const Buffer sent = random_bytes(200 * capacity);
-  Buffer got(sent.size());
-  std::mt19937 random(2);
-  std::size_t written = 0;
-  std::size_t read = 0;
-  while (read < sent.size()) {
-    const std::size_t size = 1 + random() % (random() % 8 == 0 ? 2 * capacity : 130);
-    if (written < sent.size() && random() % 2 == 0) {
-      written += write(sent, written, size);
-    } else {
-      read += reader.read(Bytes(got).subspan(read, std::min(size, got.size() - read)));
-    }
-    ASSERT_EQ(reader.readable(), read < written);
-    ASSERT_TRUE(writer.writable() || read < written);
-    ASSERT_FALSE(reader.corrupt());
-  }
-  EXPECT_TRUE(got == sent);
-}
-
-TEST_F(SmallRing, WhenFullItTakesNothingUntilTheReaderMakesRoom) {
-  const Buffer sent = random_bytes(2 * capacity);
-  const std::size_t written = fill(sent);
-  EXPECT_GT(written, capacity / 2);
-  EXPECT_EQ(write(sent, written, 1), 0U);
-  EXPECT_FALSE(reader.take_made_room());
-  EXPECT_TRUE(drain() == copy_of(ConstBytes(sent).first(written)));
-  EXPECT_TRUE(reader.take_made_room());
-  EXPECT_FALSE(reader.take_made_room());
-  EXPECT_TRUE(writer.writable());
-}
-
-TEST_F(SmallRing, ARecordIsReservedWholeOrNotAtAllAndSeenOnlyOnceCommitted) {
-  const Buffer sent = random_bytes(600);
-  std::byte* place = writer.reserve(sent.size());
-  ASSERT_NE(place, nullptr);
-  std::ranges::copy(sent, place);
-  EXPECT_TRUE(reader.peek().empty());
-  writer.commit(sent.size());
-  EXPECT_EQ(writer.reserve(sent.size()), nullptr);
-  EXPECT_TRUE(copy_of(reader.peek()) == sent);
-  reader.skip(100);
-  EXPECT_TRUE(drain() == copy_of(ConstBytes(sent).subspan(100)));
-  EXPECT_EQ(writer.reserve(sent.size()), nullptr) << "it would reach past the ring's end";
-  EXPECT_NE(writer.reserve(100), nullptr);
-}
-
-TEST_F(SmallRing, ALengthBeyondTheRingIsCorruptionForGood) {
-  const Buffer sent = random_bytes(8);
-  write(sent, 0, sent.size());
-  ring.length_at(Ring::line).store(capacity - Ring::line - Ring::length_bytes + 1);
-  EXPECT_TRUE(drain() == sent);
-  EXPECT_TRUE(reader.corrupt());
-  ring.length_at(Ring::line).store(1);
-  EXPECT_TRUE(drain().empty());
-}
-
-TEST_F(SmallRing, TheWriterIgnoresAReaderThatClaimsToBeAheadOfIt) {
-  fill(random_bytes(2 * capacity));
-  control.consumed = 100 * capacity;
-  EXPECT_FALSE(writer.writable());
-}
-
-TEST_F(SmallRing, CarriesAStreamBetweenTwoThreads) {
-  const Buffer sent = random_bytes(128 * capacity);
-  // A short sleep lets the other thread run even where a yield would cost a time slice.
-  const auto moved_or_pause = [](std::size_t moved) {
-    if (moved == 0) std::this_thread::sleep_for(1us);
-    return moved;
-  };
-  const std::jthread sender([&] {
-    for (std::size_t at = 0; at < sent.size();) at += moved_or_pause(write(sent, at, 1 + at % 301));
-  });
-  Buffer got(sent.size());
-  for (std::size_t at = 0; at < got.size();) {
-    at += moved_or_pause(reader.read(Bytes(got).subspan(at)));
-  }
-  EXPECT_TRUE(got == sent);
 }
 
 /// Reads back what it was given, `step` bytes at a time.

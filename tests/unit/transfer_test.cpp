@@ -1,4 +1,4 @@
-// What moves large payloads: the ring's copies, folds, and the rousing of a sleeping waiter.
+// What moves large payloads: folds, and the rousing of a sleeping waiter.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -9,52 +9,12 @@
 #include "collective/fold.hpp"
 #include "collective/reduction.hpp"
 #include "core/operation.hpp"
-#include "link/ring_copy.hpp"
 #include "wire_peer.hpp"
 
 namespace manyworld::detail {
 namespace {
 
 using namespace std::chrono_literals;
-
-TEST(RingCopy, CopiesExactlyItsBytesAtAnyAlignment) {
-  std::vector<unsigned char> source(2048);
-  for (std::size_t i = 0; i < source.size(); ++i)
-    source[i] = static_cast<unsigned char>(1 + i % 251);
-  for (const Stores stores : {Stores::cached, Stores::streaming}) {
-    for (const std::size_t size : {0, 1, 511, 512, 577, 1900}) {
-      for (std::size_t offset = 0; offset <= 64; ++offset) {
-        std::vector<unsigned char> target(source.size());
-        std::vector<unsigned char> expected = target;
-        std::memcpy(&expected[offset], &source[offset % 7], size);
-        copy_lines(reinterpret_cast<std::byte*>(&target[offset]),
-                   reinterpret_cast<const std::byte*>(&source[offset % 7]), size, stores);
-        ASSERT_TRUE(target == expected) << size << " at " << offset;
-      }
-    }
-  }
-}
-
-/// Writes a period's records, and returns how many of them streamed.
-unsigned streamed_in_a_period(StoreChoice& choice, Duration cached, Duration streaming) {
-  unsigned count = 0;
-  for (unsigned i = 0; i < StoreChoice::period; ++i) {
-    const StoreChoice::Pick pick = choice.next();
-    count += pick.stores == Stores::streaming ? 1 : 0;
-    if (pick.timed) choice.took(pick.stores == Stores::cached ? cached : streaming);
-  }
-  return count;
-}
-
-TEST(RingCopy, StreamsOnlyWhileCachedStoresAreFarSlower) {
-  StoreChoice choice;
-  EXPECT_EQ(streamed_in_a_period(choice, 1ms, 1us), 1U) << "one interrupt changes nothing";
-  EXPECT_EQ(streamed_in_a_period(choice, 3us, 2us), 1U);
-  for (int i = 0; i < 3; ++i) streamed_in_a_period(choice, 6us, 1us);
-  EXPECT_EQ(streamed_in_a_period(choice, 6us, 1ms), StoreChoice::period - 1);
-  streamed_in_a_period(choice, 1us, 1us);
-  EXPECT_EQ(streamed_in_a_period(choice, 1us, 1us), 1U);
-}
 
 TEST(Fold, GivesTheBitsOfOneWholeCombineHoweverTheBytesAreSplit) {
   std::vector<double> first(40);
