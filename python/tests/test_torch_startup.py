@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import traceback
 from datetime import timedelta
 from pathlib import Path
 
@@ -43,7 +44,13 @@ def test_torchrun_and_spawn(tmp_path):
 
 def live_again(method, rank):
     dist.destroy_process_group()
-    init(method, rank, 3)
+    try:
+        init(method, rank, 3)
+    except dist.DistNetworkError as error:
+        # Before it calls any backend, torch can be greeting the store that rank 0 is closing.
+        if not traceback.extract_tb(error.__traceback__)[-1].filename.endswith("rendezvous.py"):
+            raise
+        init(method, rank, 3)
     return total()
 
 
