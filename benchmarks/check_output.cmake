@@ -103,3 +103,8 @@ execute_process(COMMAND ${BENCH} --bytes 5 RESULT_VARIABLE status ERROR_VARIABLE
 if(status EQUAL 0 OR NOT complaint MATCHES "no case matches")
   message(FATAL_ERROR "Filters that match nothing gave status ${status}: ${complaint}")
 endif()
+
+execute_process(COMMAND ${BENCH} --route nccl RESULT_VARIABLE status ERROR_VARIABLE complaint)
+if(status EQUAL 0 OR NOT complaint MATCHES "the route nccl needs --gpu")
+  message(FATAL_ERROR "A GPU route without --gpu gave status ${status}: ${complaint}")
+endif()

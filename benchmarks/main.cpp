@@ -51,9 +51,15 @@ std::vector<std::size_t> choose_world_counts(const Options& options, const Case&
 }
 
 std::vector<Contest> choose_contests(const Options& options) {
+  const std::vector<Contender> available = all_contenders(options.gpu);
+  for (const std::string& route : options.routes) {
+    if (std::ranges::find(available, route, &Contender::route) != available.end()) continue;
+    throw std::runtime_error("the route " + route +
+                             (options.gpu ? " is not for --gpu" : " needs --gpu"));
+  }
   std::vector<Contest> contests;
   for (const Case& measured : all_cases(options.gpu)) {
-    std::vector<Contender> contenders = all_contenders(options.gpu);
+    std::vector<Contender> contenders = available;
     std::erase_if(contenders, [&](const Contender& contender) {
       return !measured.applies_to(contender) || !passes(options.systems, contender.system) ||
              !(contender.baseline || passes(options.routes, contender.route));

@@ -136,7 +136,7 @@ def parse(line: str) -> Result:
 
 def read(path: Path) -> list[Result]:
     latest = {}
-    for number, line in enumerate(path.read_text().splitlines(), start=1):
+    for number, line in enumerate(path.read_text("utf-8-sig", "replace").splitlines(), start=1):
         if not line.strip():
             continue
         try:

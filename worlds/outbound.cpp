@@ -271,16 +271,7 @@ void Outbound::end() {
 
 void Outbound::release() {
   if (SendOp* op = std::exchange(copying_, nullptr)) session_.fail_with_loss(*op);
-  // A peer may have read all of the batch, and left, before the writing thread had the lock again.
-  const bool written = session_.writer().batch_bytes() == 0;
-  while (Send* send = writing_.pop_front()) {
-    auto& op = static_cast<SendOp&>(*send);
-    if (written) {
-      succeed(op, session_.routes().link);
-    } else {
-      session_.fail_with_loss(op);
-    }
-  }
+  while (Send* send = writing_.pop_front()) session_.fail_with_loss(static_cast<SendOp&>(*send));
   for (const auto& [offer, op] : std::exchange(offers_, {})) {
     if (op->acknowledged) {
       succeed(*op, route_of(*op));

@@ -257,6 +257,8 @@ void Session::write(Lock& lock) {
       const auto copy = [&] { return writer_.write_to(*link_); };
       const bool bulk = writer_.batch_bytes() > bulk_bytes;
       const std::size_t bytes = bulk ? lock.unlocked(copy) : copy();
+      // A peer may have read all of the batch, and left, before this thread had the lock again.
+      if (!live() && writer_.batch_bytes() == 0) outbound_.on_written();
       if (bytes == 0 || !live()) break;
       traffic_ += bulk ? 1 : 0;
       spent += std::max(bytes, step_cost);

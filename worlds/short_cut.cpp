@@ -77,7 +77,9 @@ bool Session::send_at_once(const PlainFrame& frame, Tag tag) {
 }
 
 [[gnu::flatten]] bool Session::wait_at_once(RecvOp& op) {
-  if (!live() || closed_ || op.deadline != never || !inbound_.wait_at_once(op)) return false;
+  if (!live() || closed_ || op.deadline != never || burst_.gathered() != 0 ||
+      !inbound_.wait_at_once(op))
+    return false;
   op.add_reference();
   return true;
 }

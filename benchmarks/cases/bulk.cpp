@@ -171,9 +171,9 @@ Case bulk_case() {
                       {.name = "p99_inbox", .unit = "us"},
                       {.name = "thread_ratio", .unit = "x", .limit = 2},
                       {.name = "inbox_ratio", .unit = "x", .limit = 2},
-                      {.name = "load_apart", .unit = "MB/s"},
-                      {.name = "load_thread", .unit = "MB/s"},
-                      {.name = "load_inbox", .unit = "MB/s"}},
+                      {.name = "load_apart", .unit = "MB/s", .higher_is_better = true},
+                      {.name = "load_thread", .unit = "MB/s", .higher_is_better = true},
+                      {.name = "load_inbox", .unit = "MB/s", .higher_is_better = true}},
           .sample_figures = sample_bulk};
 }
 

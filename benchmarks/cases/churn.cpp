@@ -180,7 +180,7 @@ Case churn_case() {
           .quick_rounds = 1,
           .applies_to = is_manyworld_link,
           .in_child = play_churn_role,
-          .figures = {{.name = "calm", .unit = "messages/s"},
+          .figures = {{.name = "calm", .unit = "messages/s", .higher_is_better = true},
                       {.name = "fork_ratio", .unit = "x", .higher_is_better = true, .limit = 0.9},
                       {.name = "exec_ratio", .unit = "x", .higher_is_better = true, .limit = 0.9},
                       {.name = "rejoins", .unit = "1/s"}},

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 #include "process/descriptor.hpp"
 #include "systems/bare.hpp"
@@ -19,6 +20,9 @@ class SocketStream {
   SocketStream() : socket_(pair_rank() == 0 ? accept_other() : dial_other()) {
     const int on = 1;
     check(::setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on), "set TCP_NODELAY");
+    // As Manyworld's link does within one machine.
+    constexpr std::string_view unpaced = "reno";
+    ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, unpaced.data(), unpaced.size());
   }
 
   void write(std::span<const std::byte> bytes) {

@@ -114,3 +114,25 @@ def test_links_lead_somewhere(page):
             headings = re.findall(r"^#+ (.*)", prose(target), re.MULTILINE)
             anchors = [re.sub(r"[^-\w ]", "", h.lower()).replace(" ", "-") for h in headings]
             assert anchor in anchors, link
+
+
+def plot(*arguments):
+    command = [sys.executable, ROOT / "benchmarks/plot.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def test_the_plots_can_be_drawn_from_the_results(tmp_path):
+    plots = ROOT / "docs/plots"
+    run = plot(plots / "results.jsonl", "--plots", tmp_path)
+    assert run.returncode == 0, run.stderr
+    assert {p.name for p in tmp_path.iterdir()} == {p.name for p in plots.glob("*.svg")}
+    row = next(line for line in run.stdout.splitlines() if line.startswith("| Open MPI, `shm`"))
+    at_4_mib = row.split(" | ")[3]
+    assert f"| {at_4_mib} |" in (ROOT / "docs/performance.md").read_text()
+
+
+def test_plotting_names_the_line_that_is_not_a_result(tmp_path):
+    (tmp_path / "results").write_bytes(b"\n\xff\xfe{\n")
+    run = plot(tmp_path / "results")
+    assert run.returncode == 1
+    assert "results:2: not a line of manyworld_bench --json" in run.stderr

@@ -15,3 +15,10 @@ manyworld_add_test(NAME manyworld_conformance_test
     short_cut_test.cpp
     work_test.cpp
   LIBRARIES manyworld_test_support manyworld_test_names)
+
+# The sanitizers have an operator new of their own.
+if(NOT MANYWORLD_SANITIZE)
+  manyworld_add_test(NAME manyworld_no_memory_test
+    SOURCES no_memory_test.cpp
+    LIBRARIES manyworld_test_support)
+endif()

@@ -4,6 +4,7 @@
 #include <sched.h>
 
 #include <future>
+#include <optional>
 
 #include "channel/gloo/gloo_channel.hpp"
 
@@ -30,14 +31,16 @@ std::shared_ptr<gloo::transport::Device> make_device(const std::string& local_ho
 
 void connect_or_leave_behind(const std::function<void(WorkerJob)>& run_on_worker, WorkerJob connect,
                              const std::function<bool()>& aborted) {
-  const auto promise = std::make_shared<std::promise<void>>();
-  std::future<void> outcome = promise->get_future();
+  // A failure crosses as text: ThreadSanitizer cannot see how the runtime shares an exception.
+  using Failure = std::optional<std::string>;
+  const auto promise = std::make_shared<std::promise<Failure>>();
+  std::future<Failure> outcome = promise->get_future();
   run_on_worker([promise, connect = std::move(connect)]() mutable {
     try {
       std::exchange(connect, nullptr)();
-      promise->set_value();
-    } catch (const std::exception&) {
-      promise->set_exception(std::current_exception());
+      promise->set_value({});
+    } catch (const std::exception& error) {
+      promise->set_value(error.what());
     }
   });
   for (bool last_chance = false;
@@ -45,7 +48,7 @@ void connect_or_leave_behind(const std::function<void(WorkerJob)>& run_on_worker
        last_chance = aborted()) {
     if (last_chance) throw std::runtime_error("the connect was given up");
   }
-  outcome.get();
+  if (const Failure failure = outcome.get()) throw std::runtime_error(*failure);
 }
 
 std::shared_ptr<gloo::transport::Device> GlooDevices::at(const std::string& local_host) {
