@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -15,12 +16,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ._core import World
+from ._torch_overlap import protect_inputs, reduce_each_element_once
 from ._torch_receiver import Receiver, flat
-from ._torch_work import Batch, Operation, Transfer, Work, torch_error
+from ._torch_work import Batch, Operation, ScalarWork, Transfer, Work, is_lone_scalar, torch_error
 from ._types import TORCH_OPERATORS, ReduceOp, Seconds
 from .errors import Error
 
 _BY_TYPE = {getattr(dist.ReduceOp, name): ours for name, ours in TORCH_OPERATORS.items()}
+#: DDP needs one for each model, from its forward pass until its backward pass.
+_MAX_DROPPED_SCALARS = 1024
 
 
 def _unsupported(what: str) -> NoReturn:
@@ -93,6 +97,7 @@ class Group(dist.ProcessGroup):
         self._on_close = on_close
         self._name = self._description = ""
         self._coalesced: list[Operation] | None = None
+        self._dropped_scalars: deque[ScalarWork] = deque(maxlen=_MAX_DROPPED_SCALARS)
         self._store = description.store
         self.set_timeout(description.timeout)
 
@@ -119,6 +124,10 @@ class Group(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
+        # Just before torch registers a group that has devices, it attaches its flight recorder,
+        # which raises for a group without a C++ backend.
+        if self not in dist.distributed_c10d._world.pg_map:
+            return []
         return [torch.device("cpu"), torch.device("cuda")]
 
     def _get_backend(self, device: torch.device) -> Any:
@@ -138,6 +147,7 @@ class Group(dist.ProcessGroup):
         # It fails if it had to cut something off, and has left all the same.
         with contextlib.suppress(Error):
             self.world.leave(timeout=timeout).wait()
+        self._dropped_scalars.clear()
         self._store = None  # On rank 0 it holds the port.
         self._on_close()
 
@@ -204,11 +214,16 @@ class Group(dist.ProcessGroup):
         return self._work([tensor], self.world.broadcast(tensor, root, timeout=self._limit(opts)))
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
-        return self.allreduce_coalesced([_only(tensors, "all_reduce")], opts)
+        tensor = _only(tensors, "all_reduce")
+        operation = self.world.all_reduce(tensor, _operator(opts), timeout=self._limit(opts))
+        if getattr(opts, "asyncOp", True) and self._coalesced is None and is_lone_scalar(tensor):
+            return ScalarWork(operation, tensor, self._timeout, self._dropped_scalars)
+        return self._work([tensor], operation)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
         op, limit = _operator(opts), self._limit(opts)
-        return self._work(tensors, *[self.world.all_reduce(t, op, timeout=limit) for t in tensors])
+        parts = reduce_each_element_once(tensors)
+        return self._work(tensors, *[self.world.all_reduce(t, op, timeout=limit) for t in parts])
 
     def reduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
         tensor = _only(tensors, "reduce")
@@ -220,6 +235,12 @@ class Group(dist.ProcessGroup):
         outputs, tensor = _only_list(outputs, "gather"), _only(inputs, "gather")
         work = self.world.gather(tensor, outputs, _root(opts), timeout=self._limit(opts))
         return self._work(outputs, work)
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
+        root = _root(opts)
+        outputs = _shares(output, "gather_tensor", self.size()) if root == self.rank() else []
+        work = self.world.gather(input, outputs, root, timeout=self._limit(opts))
+        return self._work([output], work)
 
     def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         inputs, tensor = _only_list(inputs, "scatter"), _only(outputs, "scatter")
@@ -240,8 +261,9 @@ class Group(dist.ProcessGroup):
     ) -> Work:
         if len(outputs) != self.size() or any(len(row) != len(inputs) for row in outputs):
             raise ValueError(f"output_tensor_lists must be {self.size()} lists of {len(inputs)}")
-        columns = zip(zip(*outputs, strict=True), inputs, strict=True)
-        works = [self._all_gather(column, tensor, opts) for column, tensor in columns]
+        columns = list(zip(*outputs, strict=True))
+        pairs = list(zip(columns, protect_inputs(inputs, columns), strict=True))
+        works = [self._all_gather(*pair, opts) for pair in pairs]
         return self._work([tensor for row in outputs for tensor in row], *works)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
@@ -251,6 +273,7 @@ class Group(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         shares = [_shares(output, "output_tensor", self.size()) for output in outputs]
+        inputs = protect_inputs(inputs, [[output] for output in outputs])
         pairs = list(zip(shares, inputs, strict=True))
         return self._work(outputs, *[self._all_gather(*pair, opts) for pair in pairs])
 
@@ -266,6 +289,7 @@ class Group(dist.ProcessGroup):
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         op, limit = _operator(opts), self._limit(opts)
+        inputs = protect_inputs(inputs, [[output] for output in outputs])
         shares = [_shares(tensor, "input", self.size()) for tensor in inputs]
         pairs = list(zip(shares, outputs, strict=True))
         works = [self.world.reduce_scatter(*pair, op, timeout=limit) for pair in pairs]

@@ -30,9 +30,10 @@ _POLL_SECONDS = 0.05
 
 class _Process:
     def __init__(self) -> None:
-        self.job: Job | None = None
-        #: How often this process has destroyed a default group that had formed.
-        self.lives = 0
+        #: By the store of their first group, on which torch makes that group's subgroups.
+        self.jobs: dict[Any, Job] = {}
+        #: How many first groups have formed: default groups, and each free-standing group by name.
+        self.lives: Counter[str] = Counter()
         #: For groups beside a default group of another backend.
         self.names: Counter[str] = Counter()
 
@@ -47,7 +48,10 @@ def _sessions(world: World) -> dict[int, bool]:
 
 
 class Job:
-    """This process's groups, from the first until the last is destroyed.
+    """A group and its subgroups, from the first until the last is destroyed.
+
+    The first group is torch's default group, or a free-standing one: a group on a store of its own,
+    whose members can come from several jobs. Each has its own Job, so their names never mix.
 
     Each `init_process_group` after a `destroy_process_group` begins a new life, whose worlds have
     other names. Otherwise a quick rank would join the group that a slow one has not yet left.
@@ -59,19 +63,20 @@ class Job:
         self._board = Board(store)
         self._options = options
         self._groups: dict[str, Group] = {}
-        self._default: World | None = None
+        self._first: World | None = None
         self._names = _process.names
         self._life = 0
-        #: The others had formed the default group before this process started.
+        #: The others had formed the first group before this process started.
         self._rejoining = False
 
-    def make_default_group(self, description: Any) -> Group:
+    def make_first_group(self, description: Any, is_default: bool) -> Group:
         board = self._board
+        lives_key = "default" if is_default else board.name
         self._names = Counter()
-        self._life = _process.lives
+        self._life = _process.lives[lives_key]
         for life in range(1, self._life + 1):
             board.mark(f"life/{life}")
-        if description.group_rank != 0:
+        if is_default and description.group_rank != 0:
             board.outlive_rank_0()
 
         def superseded() -> bool:
@@ -87,15 +92,16 @@ class Job:
                 break
             world.leave(timeout=0).detach()
         board.mark(f"formed/{self._life}")
-        _process.lives = self._life + 1
-        self._default = world
+        _process.lives[lives_key] = self._life + 1
+        self._first = world
         return self._adopt(world, description)
 
-    def make_group(self, description: Any, options: dict[str, Any]) -> Group:
+    def make_subgroup(self, description: Any, options: dict[str, Any]) -> Group:
         ranks = list(description.global_ranks_in_group)
         digest = hashlib.sha256(str(ranks).encode()).hexdigest()[:8]
         # torch's own id also counts the calls that failed, which a replacement has not made.
-        name = f"{digest}/{self._names[digest] + 1}"
+        names_key = f"{self._board.name}/{digest}"
+        name = f"{digest}/{self._names[names_key] + 1}"
         # Before joining, since the others would take a rank that tries again for a loss.
         self._require([rank for r, rank in enumerate(ranks) if r != description.group_rank])
         world = self._join(name, description, {**self._options, **options})
@@ -105,15 +111,14 @@ class Job:
             with contextlib.suppress(Error):
                 world.leave(timeout=0).wait()  # The next call needs the name.
             raise
-        self._names[digest] += 1
+        self._names[names_key] += 1
         return self._adopt(world, description)
 
     def close_if_empty(self) -> None:
         if not self._groups:
             self._board.close()
+            _process.jobs = {store: job for store, job in _process.jobs.items() if job is not self}
             self._manager.close()
-            if _process.job is self:
-                _process.job = None
 
     def _join(self, name: str, description: Any, given: dict[str, Any]) -> World:
         name = f"{self._board.name}/{self._life}/{name}"
@@ -162,7 +167,7 @@ class Job:
         return True
 
     def _away(self, ranks: list[int]) -> list[int]:
-        present = _sessions(self._default) if self._default else None
+        present = _sessions(self._first) if self._first else None
         return [rank for rank in ranks if present and not present.get(rank)]
 
     def _require(self, ranks: list[int]) -> None:
@@ -183,24 +188,41 @@ class Job:
             group.receiver.on_peer_joined()
 
 
+def _is_default(description: Any) -> bool:
+    """Tells the default group from a free-standing one. All of its members must find the same."""
+    if purpose := getattr(description, "group_desc", ""):
+        return bool(purpose == "default_pg")
+    # An older torch does not say. It numbers its own groups, and programs name theirs.
+    return bool(description.group_id.isdigit())
+
+
+def _is_subgroup(description: Any, store: Any) -> bool:
+    ranks = description.global_ranks_in_group
+    return bool(ranks) and store is dist.distributed_c10d._get_default_store()
+
+
 def create_group(description: Any, pg_options: Any) -> Group:
-    """What torch calls for `init_process_group` and `new_group`."""
+    """What torch calls for `init_process_group`, `new_group` and a free-standing group."""
     if pg_options is not None and not isinstance(pg_options, Mapping):
         raise TypeError(
             "pg_options of the backend manyworld must be a dict of a world's options, "
             f"not {type(pg_options).__name__}"
         )
     options = dict(pg_options or {})
-    is_default = not description.global_ranks_in_group
-    job = None if is_default else _process.job
+    # torch has put two prefixes on the store that it was given: the group's name, then the device.
+    own_store = description.store.underlying_store
+    given_store = own_store.underlying_store
+    job = None
     try:
-        if job is None:
-            # torch has put two prefixes, the device and the group, on the default group's store.
-            store = description.store.underlying_store.underlying_store
-            job = _process.job = Job(store, options)
-        if is_default:
-            return job.make_default_group(description)
-        return job.make_group(description, options)
+        if _is_subgroup(description, given_store):
+            job = _process.jobs.get(given_store)
+            if job is None:  # The default group has another backend.
+                job = _process.jobs[given_store] = Job(given_store, options)
+            return job.make_subgroup(description, options)
+        is_default = _is_default(description)
+        # Only their names tell two free-standing groups on one store apart.
+        job = _process.jobs[own_store] = Job(given_store if is_default else own_store, options)
+        return job.make_first_group(description, is_default)
     except BaseException as error:
         if job is not None:
             job.close_if_empty()

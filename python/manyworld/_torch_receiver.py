@@ -20,6 +20,7 @@ from typing import Any
 import torch
 
 from . import _core
+from ._torch_overlap import overlaps_itself
 from ._torch_work import Batch, Operation
 from .errors import CancelledError, Error, MismatchError, PeerError, PeerLeftError
 
@@ -39,7 +40,7 @@ class Destination:
             raise ValueError(f"tensor must be dense, and has the layout {tensor.layout}")
         if not (tensor.is_cpu or tensor.is_cuda):
             raise ValueError(f"tensor must be on cpu or cuda, and is on {tensor.device}")
-        if any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        if overlaps_itself(tensor):
             raise ValueError("tensor cannot be written, since its elements overlap")
         self.tensor = tensor
         self.stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None

@@ -21,7 +21,7 @@ _RETRY_SECONDS = 0.1
 
 
 class Board:
-    """Flags that all ranks of one job see. `store` is that of torch's default group."""
+    """Flags that all ranks of one job see. `store` is that of the job's first group."""
 
     def __init__(self, store: Any) -> None:
         root: Any = store
@@ -35,7 +35,7 @@ class Board:
         with contextlib.suppress(DistError):  # See `marked`.
             store.add(self._arrival, 1)
             if store is not root and not root.check([f"default_pg/{self._arrival}"]):
-                # The program has put its own prefix on a store, which other jobs may share.
+                # The store has a prefix of its own, so other jobs may share what is beneath.
                 job = store.compare_set("manyworld/job", "", secrets.token_hex(8))
                 self._prefix += f"-{job.decode()}"
 

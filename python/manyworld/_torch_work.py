@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, Protocol
@@ -151,6 +152,33 @@ class Work(dist.Work):
         else:
             self.operation.add_done_callback(complete)
         return future
+
+
+def is_lone_scalar(tensor: torch.Tensor) -> bool:
+    """Whether it has one element, and keeps no other tensor alive."""
+    return tensor.numel() == 1 and tensor._base is None and not tensor.requires_grad
+
+
+class ScalarWork(Work):
+    """The all_reduce of one number. If Python drops it unawaited, it lives on in `dropped`.
+
+    DDP's `join` counts the active ranks this way, and hands the work to its C++ reducer. That keeps
+    only the C++ half of the object, whose `wait` would never return without the Python half.
+    """
+
+    def __init__(
+        self, operation: Operation, result: torch.Tensor, timeout: float, dropped: deque[ScalarWork]
+    ) -> None:
+        super().__init__(operation, [result], timeout)
+        self._dropped: deque[ScalarWork] | None = dropped
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._dropped = None
+        return super().wait(timeout)
+
+    def __del__(self) -> None:
+        if self._dropped is not None:
+            self._dropped.append(self)  # Python calls this only once for an object.
 
 
 class Transfer(Work):

@@ -39,36 +39,43 @@ HERE = Path(__file__).parent
 # Faults.
 
 
-def test_a_plain_script_outlives_its_senders(start, port, tmp_path):
+@pytest.mark.parametrize(("source", "victim", "healthy"), [("rank", 1, 2), ("any", 2, 1)])
+def test_a_plain_leader_hears_one_sender_while_the_other_is_killed_frozen_and_replaced(
+    start, port, tmp_path, source, victim, healthy
+):
     log = tmp_path / "log"
     log.touch()
 
     def launch(rank):
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "3"}
-        process = start(RANK=str(rank), LEADER_LOG=str(log), MANYWORLD_TIMEOUT="2", **place)
+        leader = {"LEADER_LOG": str(log), "LEADER_SOURCE": source}
+        process = start(RANK=str(rank), MANYWORLD_TIMEOUT="2", **place, **leader)
         return process.start(runpy.run_path, str(HERE / "torch_leader.py"))
 
-    def steps(sender):
+    def column(first_word):
         lines = [line.split() for line in log.read_text().split("\n")[:-1]]
-        return [int(line[2]) for line in lines if line[1] == str(sender.process.pid)]
+        return [int(second) for first, second in lines if first == str(first_word)]
 
-    def await_more(sender):
-        count = len(steps(sender))
-        until(lambda: len(steps(sender)) >= count + 5)
+    def await_more(first_word, more):
+        count = len(column(first_word))
+        until(lambda: len(column(first_word)) >= count + more)
 
     ranks = [launch(rank) for rank in range(3)]
     senders = ranks[1:]
-    for victim, other, fault in [(1, 2, "kill"), (2, 1, "freeze")]:
-        await_more(ranks[victim])
+    await_more(ranks[victim].process.pid, 5)
+    for fault in ("kill", "freeze"):
+        losses = len(column("lost"))
         getattr(ranks[victim], fault)()
-        until(lambda: f"{victim} lost" in log.read_text())  # noqa: B023
-        await_more(ranks[other])
+        until(lambda: len(column("lost")) > losses)  # noqa: B023
+        await_more(ranks[healthy].process.pid, 5)
         ranks[victim] = launch(victim)
         senders.append(ranks[victim])
-        await_more(ranks[victim])
+        await_more(ranks[victim].process.pid, 5)
+        await_more(ranks[healthy].process.pid, 5)
+    assert set(column("lost")) == {victim}
     for sender in senders:
-        heard = steps(sender)
-        assert heard == list(range(len(heard)))
+        steps = column(sender.process.pid)
+        assert steps == list(range(len(steps)))
 
 
 @pytest.mark.parametrize("victim", [0, 1, 2])
@@ -268,6 +275,11 @@ def beyond_gloo():
     dist.all_gather(uneven, torch.full((rank,), float(rank)))
     assert [tensor.tolist() for tensor in uneven] == [[], [1.0], [2.0, 2.0]]
 
+    if hasattr(dist, "gather_single"):
+        joined = torch.zeros(6) if rank == 1 else None
+        dist.gather_single(torch.full((2,), float(rank)), joined, 1)
+        assert rank != 1 or joined.tolist() == [0, 0, 1, 1, 2, 2]
+
     got = torch.zeros(2, 3)
     with dist.distributed_c10d._coalescing_manager(device=torch.device("cpu")):
         dist.irecv(got, previous)
@@ -282,8 +294,9 @@ def test_views_uneven_gathers_and_coalesced_messages(trio):
 def make_bad_calls():
     one, group = torch.ones(3), dist.group.WORLD
     sparse, meta = torch.eye(2).to_sparse(), torch.ones(2, 2, device="meta")
+    overlapping = [(one.expand(2, 3), "overlap"), (one.unfold(0, 2, 1), "overlap")]
     for src in (1, None):
-        for tensor, why in [(sparse, "sparse"), (meta, "meta"), (one.expand(2, 3), "overlap")]:
+        for tensor, why in [(sparse, "sparse"), (meta, "meta"), *overlapping]:
             with pytest.raises(ValueError, match=why):
                 dist.recv(tensor, src)
         with pytest.raises((TypeError, ValueError), match="tag"):

@@ -105,6 +105,63 @@ def test_jobs_with_their_own_prefixes_share_a_store(start, tmp_path):
     assert [rank.result() for rank in ranks] == [2 * ord(job) for job, _ in members]
 
 
+def open_side_group(path, name, rank, size):
+    """A free-standing group, as the trainer and the engines of an RL job open to push weights."""
+    c10d = dist.distributed_c10d
+    store, backend, timeout = dist.FileStore(path), dist.Backend("manyworld"), timedelta(seconds=60)
+    kept[name], _ = c10d._new_process_group_helper(
+        size, rank, [], backend, store, group_name=name, timeout=timeout
+    )
+    c10d._world.pg_group_ranks[kept[name]] = {each: each for each in range(size)}
+
+
+def sum_of(value, group):
+    tensor = torch.tensor(value)
+    dist.all_reduce(tensor, group=kept[group])
+    return tensor.item()
+
+
+def sums(ranks, values, group):
+    for rank, value in zip(ranks, values, strict=True):
+        rank.start(sum_of, value, group)
+    return [rank.result() for rank in ranks]
+
+
+def open_side_groups(path, **groups):
+    for name, members in groups.items():
+        for index, rank in enumerate(members):
+            rank.start(open_side_group, str(path), name, index, len(members))
+    for members in groups.values():
+        for rank in members:
+            rank.result()
+
+
+def destroy(group):
+    dist.destroy_process_group(kept.pop(group))
+
+
+def test_new_group_stays_in_its_job_beside_a_free_standing_group(start, tmp_path):
+    trainer, engine = [start(), start()], [start(), start()]
+    init_all(trainer, f"file://{tmp_path}/trainer")
+    init_all(engine, f"file://{tmp_path}/engine")
+    on_all(trainer, new_group, "before", [0, 1])
+    side = [trainer[0], *engine]
+    for _ in range(2):
+        open_side_groups(tmp_path / "side", weights=side)
+        on_all([*trainer, *engine], new_group, "own", [0, 1])
+        assert sums([*trainer, *engine], [100, 200, 1, 2], "own") == [300, 300, 3, 3]
+        assert sums(side, [100, 1, 2], "weights") == [103] * 3
+        on_all(side, destroy, "weights")
+
+
+def test_free_standing_groups_on_one_store_are_told_apart_by_name(start, tmp_path):
+    ranks = [start() for _ in range(4)]
+    ranks[0].call(init, f"file://{tmp_path}/alone", 0, 1)  # The others have no default group.
+    open_side_groups(tmp_path / "side", left=ranks[:2], right=ranks[2:])
+    assert sums(ranks[:2], [1, 2], "left") == [3, 3]
+    assert sums(ranks[2:], [100, 200], "right") == [300, 300]
+
+
 class OwnStore(dist.Store):
     def __init__(self, path):
         super().__init__()

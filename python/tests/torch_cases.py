@@ -202,6 +202,32 @@ def coalesced(t):
 
 
 @case
+def tied_weights_in_a_coalesced_all_reduce(t):
+    got = []
+    for rows in (4, 20_000):
+        weight, flat, grid = t.new(rows, 3), t.new(rows), t.new(rows, 3)
+        dist.all_reduce_coalesced([weight, t.new(2), weight, weight.t()])
+        dist.all_reduce_coalesced([flat[1:3], flat, flat[::2]])
+        dist.all_reduce_coalesced([grid[:, 0], grid[:, 1], grid[:, 0]])
+        with _coalescing_manager():
+            dist.all_reduce(flat)
+            dist.all_reduce(flat)
+        got += [weight, flat, grid]
+    return got
+
+
+@case
+def coalesced_outputs_that_are_later_inputs(t):
+    gathered = [[t.new(2), t.new(2)] for _ in range(SIZE)]
+    dist.all_gather_coalesced(gathered, [t.new(2), gathered[0][0]])
+    first, second = t.new(2 * SIZE), t.blank(2 * SIZE)
+    with _coalescing_manager():
+        dist.all_gather_into_tensor(first, t.new(2))
+        dist.all_gather_into_tensor(second, first[:2])
+    return gathered, first, second
+
+
+@case
 def objects(t):
     mine = {"rank": t.rank, "text": "x" * 1000 * t.rank}
     everyone, gathered = [None] * SIZE, [None] * SIZE if t.rank == 1 else None
@@ -286,6 +312,24 @@ def train(t, hook=None, state=None, **options):
 @case
 def ddp(t):
     return train(t, bucket_cap_mb=0.0005), train(t, find_unused_parameters=True)
+
+
+@case
+def ddp_with_uneven_inputs(t):
+    got = []
+    for divide_by_all in (True, False):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 2).double().to(t.device)
+        wrapped = DistributedDataParallel(model, find_unused_parameters=not divide_by_all)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        with wrapped.join(divide_by_initial_world_size=divide_by_all):
+            for _ in range(2 + t.rank):
+                optimizer.zero_grad()
+                loss = wrapped(t.new(5, 4).double()).square().mean()
+                loss.backward()
+                optimizer.step()
+        got.append(dict(model.state_dict()))
+    return got
 
 
 @case

@@ -1,4 +1,4 @@
-"""A plain torch.distributed script: rank 0 receives from two senders in turn, and logs it."""
+"""A plain torch.distributed script: rank 0 receives from two senders, and logs it."""
 
 import os
 import time
@@ -11,12 +11,12 @@ if dist.get_rank() == 0:
     with open(os.environ["LEADER_LOG"], "w", buffering=1) as log:
         message = torch.empty(2, dtype=torch.int64)
         while True:
-            for sender in (1, 2):
+            for sender in (1, 2) if os.environ["LEADER_SOURCE"] == "rank" else (None,):
                 try:
                     dist.recv(message, sender)
-                    print(sender, *message.tolist(), file=log)
-                except dist.DistBackendError:
-                    print(sender, "lost", file=log)
+                    print(*message.tolist(), file=log)
+                except dist.DistBackendError as error:
+                    print("lost", error.__cause__.rank, file=log)
 else:
     for step in range(10**6):
         dist.send(torch.tensor([os.getpid(), step]), 0)
