@@ -55,24 +55,21 @@ apt_as_root() {
   "${apt[@]}" "$@" >&2
 }
 
-# make_python_env PREFIX: conda-forge has a small torch for the CPU; pip's brings gigabytes of CUDA.
-make_python_env() {
-  rm -rf "$1"
-  say "Installing Python's packages and torch into $1"
-  if have micromamba; then
-    micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge \
-      python=3.11 pytorch-cpu numpy pip >&2 && return
-    say "micromamba failed; trying pip"
-    rm -rf "$1"
-  fi
+# make_venv PREFIX: replaces whatever is there with an empty virtual environment.
+make_venv() {
   require python3:python3
   python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
-    die "the Python package needs Python 3.11 or later, or micromamba to install it"
+    die "the Python package needs Python 3.11 or later as python3"
   python3 -c 'import ensurepip' 2>/dev/null || require python3-venv
   [[ -f $(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
     require python3-dev
+  say "Making $1 for Python's packages; torch takes several gigabytes"
+  rm -rf "$1"
   python3 -m venv "$1"
-  "$1/bin/python" -m pip install --quiet torch >&2
+}
+
+pip_install() {
+  PIP_ROOT_USER_ACTION=ignore "$python" -m pip install --quiet --disable-pip-version-check "$@" >&2
 }
 
 # Sets `python` and `python_options`, and exports MANYWORLD_TORCH_ENV, which is build-env/ unless
@@ -80,20 +77,26 @@ make_python_env() {
 find_python_env() {
   export MANYWORLD_TORCH_ENV=${MANYWORLD_TORCH_ENV:-$root/build-env}
   python=$MANYWORLD_TORCH_ENV/bin/python
+  # CMake must forget what it found, since a remade prefix can have another Python at the same path.
   # shellcheck disable=SC2034  # The scripts that source this file use it.
-  python_options=(-DMANYWORLD_BUILD_PYTHON=ON "-DPython_EXECUTABLE=$python")
+  python_options=('-U_Python_*' '-UNB_*' -Unanobind_DIR
+    -DMANYWORLD_BUILD_PYTHON=ON "-DPython_EXECUTABLE=$python")
 }
 
-# The same, and installs what is missing there.
+# The same, and installs what is missing there. build-env/ gets PyPI's newest torch, which is what
+# users get. A prefix that the caller has named keeps its own.
 require_python_env() {
   find_python_env
-  if ! "$python" -c 'import importlib.util as u; exit(not u.find_spec("torch"))' 2>/dev/null; then
-    [[ $MANYWORLD_TORCH_ENV == "$root/build-env" ]] ||
-      die "MANYWORLD_TORCH_ENV is $MANYWORLD_TORCH_ENV, which has no bin/python with torch"
-    make_python_env "$MANYWORLD_TORCH_ENV"
+  if [[ $MANYWORLD_TORCH_ENV == "$root/build-env" ]]; then
+    if [[ ! -f $MANYWORLD_TORCH_ENV/pyvenv.cfg ]] || ! "$python" -c 'import pip' 2>/dev/null; then
+      make_venv "$MANYWORLD_TORCH_ENV"
+    fi
+    pip_install --upgrade torch
+  elif ! "$python" -c 'import importlib.util as u; exit(not u.find_spec("torch"))' 2>/dev/null; then
+    die "MANYWORLD_TORCH_ENV is $MANYWORLD_TORCH_ENV, which has no bin/python with torch"
   fi
-  PIP_ROOT_USER_ACTION=ignore "$python" -m pip install --quiet --disable-pip-version-check \
-    --requirement "$root/python/requirements-dev.txt" >&2
+  pip_install --requirement "$root/python/requirements-dev.txt"
+  say "Using torch $("$python" -c 'import importlib.metadata as m; print(m.version("torch"))')"
 }
 
 # One job per core, as far as memory allows: a compiler that reads Asio can take 1.5 GiB.
