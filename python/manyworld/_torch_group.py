@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -20,7 +21,7 @@ from ._torch_overlap import protect_inputs, reduce_each_element_once
 from ._torch_receiver import Receiver, flat
 from ._torch_work import Batch, Operation, ScalarWork, Transfer, Work, is_lone_scalar, torch_error
 from ._types import TORCH_OPERATORS, ReduceOp, Seconds
-from .errors import Error
+from .errors import ClosedError, Error, ForkedError
 
 _BY_TYPE = {getattr(dist.ReduceOp, name): ours for name, ours in TORCH_OPERATORS.items()}
 #: DDP needs one for each model, from its forward pass until its backward pass.
@@ -89,11 +90,14 @@ class Group(dist.ProcessGroup):
     supports_splitting = supports_coalescing = False
     supports_shrinking = supports_time_estimate = False
 
-    def __init__(self, world: World, description: Any, on_close: Callable[[], None]) -> None:
-        super().__init__(world.rank, world.size)  # type: ignore[call-arg]
+    def __init__(
+        self, world: World, description: Any, logger: logging.Logger, on_close: Callable[[], None]
+    ) -> None:
+        super().__init__(world.rank, world.size)  # type: ignore[call-arg, unused-ignore]
         self.world = world
         self.receiver = Receiver(world)
         self._lines = self.receiver.lines
+        self._logger = logger
         self._on_close = on_close
         self._name = self._description = ""
         self._coalesced: list[Operation] | None = None
@@ -138,15 +142,23 @@ class Group(dist.ProcessGroup):
         self._timeout = (timeout or timedelta(days=3650)).total_seconds()
 
     def shutdown(self) -> None:
-        self._leave(5.0)
+        try:
+            self.world.leave().wait()
+        except (ClosedError, ForkedError):
+            pass
+        except Error as error:
+            # To raise would stop torch from destroying the other groups, and so from starting anew.
+            self._logger.error("destroy_process_group: %s", error)
+        finally:
+            self._release()
 
     def abort(self) -> None:
-        self._leave(0.0)
-
-    def _leave(self, timeout: float) -> None:
         # It fails if it had to cut something off, and has left all the same.
         with contextlib.suppress(Error):
-            self.world.leave(timeout=timeout).wait()
+            self.world.leave(timeout=0).wait()
+        self._release()
+
+    def _release(self) -> None:
         self._dropped_scalars.clear()
         self._store = None  # On rank 0 it holds the port.
         self._on_close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import logging
 import os
 import socket
 import time
@@ -60,6 +61,7 @@ class Job:
     def __init__(self, store: Any, options: dict[str, Any]) -> None:
         settings = {key: options.pop(key) for key in _MANAGER_OPTIONS if key in options}
         self._manager = WorldManager(on_event=self._on_event, **settings)
+        self._logger = settings.get("logger") or logging.getLogger("manyworld")
         self._board = Board(store)
         self._options = options
         self._groups: dict[str, Group] = {}
@@ -175,7 +177,7 @@ class Job:
             raise dist.DistBackendError(f"new_group needs rank {away[0]}, which is lost")
 
     def _adopt(self, world: World, description: Any) -> Group:
-        group = Group(world, description, partial(self._forget, world.name))
+        group = Group(world, description, self._logger, partial(self._forget, world.name))
         self._groups[world.name] = group
         return group
 

@@ -1,5 +1,6 @@
 """The torch.distributed backend: launchers, stores, and initialising again."""
 
+import logging.handlers
 import os
 import socket
 import subprocess
@@ -90,6 +91,21 @@ def test_destroying_returns_the_descriptors(start, tcp):
     on_all(ranks, dist.destroy_process_group)
     for rank in [rank.start(leftovers_of_a_life, tcp, i) for i, rank in enumerate(ranks)]:
         rank.result()
+
+
+def destroy_with_a_send_pending():
+    log = logging.handlers.BufferingHandler(1000)
+    logging.getLogger("manyworld").addHandler(log)
+    dist.isend(torch.ones(1_000_000), 1)
+    dist.destroy_process_group()
+    return [record.getMessage() for record in log.buffer if record.levelno >= logging.ERROR]
+
+
+def test_destroying_says_so_if_it_drops_a_send(start, tcp):
+    ranks = [start(), start()]
+    init_all(ranks, tcp, pg_options={"transfer_timeout": 0.2})
+    errors = ranks[0].call(destroy_with_a_send_pending)
+    assert any(error.startswith("destroy_process_group: ") for error in errors)
 
 
 def init_on_shared_store(path, job, rank):
