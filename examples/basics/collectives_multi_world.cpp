@@ -10,19 +10,19 @@ using namespace std::chrono_literals;
 
 namespace {
 
-/// Learns each round's number from the leader, so that a replacement needs no history, and adds ten
-/// times as much.
+/// Takes each round's number from the rank that has got furthest, so that a replacement needs no
+/// history, and adds ten times as much.
 void be_member(const std::string& name, const std::string& address) {
   mw::WorldManager manager;
   const mw::World world = manager.join({.name = name, .rank = 1, .size = 2, .address = address});
-  const mw::Tensor number = mw::Tensor::zeros({1}, mw::int64);
-  for (;;) {
+  for (std::int64_t round = 1;; ++round) {
+    const mw::Tensor number = mw::Tensor::of({round});
     // A new member's first collective counts as its regroup().
-    mw::Result<void> outcome = world.broadcast(number, /*root=*/0).wait();
+    mw::Result<void> outcome = world.all_reduce(number, mw::ReduceOp::max).wait();
     if (!outcome && outcome.error().code == mw::Errc::peer_left) return;
     outcome.value();
-    number.values<std::int64_t>()[0] *= 10;
-    world.all_reduce(number).wait().value();
+    round = number.values<std::int64_t>()[0];
+    world.all_reduce(mw::Tensor::of({10 * round})).wait().value();
   }
 }
 
@@ -35,7 +35,7 @@ mw::tools::Child start_member(const mw::World& world) {
 void reduce_in(const mw::World& world, int round) {
   const mw::Tensor number = mw::Tensor::of<std::int64_t>({round});
   // Collectives run in order, and all that follow a failure fail too, so one wait is enough.
-  world.broadcast(number, /*root=*/0).detach();
+  world.all_reduce(number, mw::ReduceOp::max).detach();
   const mw::Result<void> outcome =
       world.all_reduce(number, mw::ReduceOp::sum, {.timeout = 60s}).wait();
   std::cout << "round " << round << ", " << world.name() << ": "

@@ -1,7 +1,7 @@
 # The manual's C++ samples. Its CMake samples are built by tests/embedding/, and the rest are checked
 # by python/tests/test_manual.py.
 
-# Nothing is run, so a sanitizer would find nothing.
+# They are about the samples, and other suites run the library under the sanitizers.
 if(MANYWORLD_SANITIZE)
   return()
 endif()
@@ -23,3 +23,31 @@ add_test(NAME Manual.cpp_samples
                  -DWITH_TORCH=$<TARGET_EXISTS:manyworld_libtorch>
                  -P ${CMAKE_CURRENT_SOURCE_DIR}/check.cmake)
 set_tests_properties(Manual.cpp_samples PROPERTIES TIMEOUT 300)
+
+# The regroup loop is also run, as the page prints it.
+include(${CMAKE_CURRENT_SOURCE_DIR}/samples.cmake)
+set(page ${PROJECT_SOURCE_DIR}/docs/collectives.md)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page})
+read_samples(${PROJECT_SOURCE_DIR} cpp)
+set(loop "")
+foreach(name IN LISTS samples)
+  if("${${name}_page}" STREQUAL page AND "${${name}_code}" MATCHES "world.regroup")
+    set(loop "${${name}_code}")
+  endif()
+endforeach()
+if(loop STREQUAL "")
+  message(FATAL_ERROR "${page} has no sample that calls regroup")
+endif()
+file(CONFIGURE OUTPUT regroup_loop.inc CONTENT "@loop@" @ONLY)
+
+add_executable(manyworld_regroup_rank regroup_rank.cpp)
+target_include_directories(manyworld_regroup_rank PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(manyworld_regroup_rank PRIVATE manyworld::manyworld)
+set_target_properties(manyworld_regroup_rank PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+manyworld_add_test(NAME manyworld_regroup_test SOURCES regroup_test.cpp
+  LIBRARIES manyworld_test_support manyworld_process)
+add_dependencies(manyworld_regroup_test manyworld_regroup_rank)
+target_compile_definitions(manyworld_regroup_test PRIVATE
+  MANYWORLD_REGROUP_RANK="$<TARGET_FILE:manyworld_regroup_rank>")
