@@ -188,6 +188,16 @@ void Acceptor::close() const {
   if (impl_) impl_->close();
 }
 
+Duration transfer_timeout_of(const WorldOptions& options) {
+  const WorldOptions timeouts{
+      .size = 1, .timeout = options.timeout, .transfer_timeout = options.transfer_timeout};
+  return detail::check_options(timeouts).transfer_timeout;
+}
+
+void WorldManager::log(LogLevel level, std::string_view line) const {
+  if (!impl_->inherited()) impl_->log().write(level, line);
+}
+
 WorldManager::WorldManager() : WorldManager(ManagerOptions{}) {}
 
 WorldManager::WorldManager(ManagerOptions options)

@@ -40,6 +40,7 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>, publ
   [[nodiscard]] const std::shared_ptr<InboxImpl>& default_inbox() const noexcept { return inbox_; }
   std::shared_ptr<InboxImpl> make_inbox();
   ManagerStatus status() override;
+  [[nodiscard]] Log& log() const noexcept { return *services_.log; }
   void close(Duration timeout);
 
  private:

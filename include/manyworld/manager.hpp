@@ -50,6 +50,9 @@ struct FetchOptions {
 MANYWORLD_API Result<ManagerStatus> fetch_status(std::string_view address,
                                                  const FetchOptions& options = {});
 
+/// The `transfer_timeout` that a world with these options gets. Throws as `join` does.
+MANYWORLD_API Duration transfer_timeout_of(const WorldOptions& options);
+
 /// The handle of one WorldManager::accept call. Dropping it changes nothing.
 class MANYWORLD_API Acceptor {
  public:
@@ -100,6 +103,8 @@ class MANYWORLD_API WorldManager {
   [[nodiscard]] Inbox make_inbox();
 
   [[nodiscard]] ManagerStatus status() const;
+  /// Writes a line to this manager's log, for layers that are built on it. It never blocks.
+  void log(LogLevel level, std::string_view line) const;
 
   /// Leaves every world, closes every inbox, and waits for callbacks, all within `timeout` plus at
   /// most a second. Callbacks that are still stuck then are left behind. It is idempotent and safe

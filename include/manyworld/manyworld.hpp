@@ -3,6 +3,7 @@
 
 #include "manyworld/backend.hpp"
 #include "manyworld/collective.hpp"
+#include "manyworld/copier.hpp"
 #include "manyworld/dtype.hpp"
 #include "manyworld/error.hpp"
 #include "manyworld/event.hpp"

@@ -36,7 +36,8 @@ class MANYWORLD_API CallbackQueue {
 /// The functions are optional. They run on the thread that uses the Work, must not throw, and may
 /// race with `Promise::set`.
 struct PromiseOptions {
-  /// The Work was cancelled, or dropped without `detach`. It is up to this to end the operation.
+  /// The Work was cancelled, or with `cancel_on_drop` dropped without `detach`. It is up to this to
+  /// end the operation.
   std::function<void()> on_cancel{};
   /// A thread is about to wait for at most `timeout`. This may use that time to do the operation's
   /// I/O, which spares a hand-off between threads.
@@ -45,6 +46,11 @@ struct PromiseOptions {
   std::function<void()> on_attend{};
   /// Where the Work's callback runs. Unset means on any worker.
   std::optional<CallbackQueue> callbacks{};
+  /// False lets the operation go on when its Work is dropped, as a send does.
+  bool cancel_on_drop = true;
+  /// The operation has failed, and its Work was dropped or detached with the error unread. This
+  /// runs once, on the thread that does the later of the two, which may be inside `Promise::set`.
+  std::function<void(const Error&)> on_unread_error{};
 };
 
 /// T is `void` or `Message`. A Promise that is dropped before `set` fails its Work with `closed`.
@@ -61,6 +67,8 @@ class MANYWORLD_API Promise {
   /// Ends the operation, and says whether this call was the one to do it. It is thread-safe, and
   /// runs no callback itself.
   bool set(Result<T> result) const;
+  /// Whether the Work was dropped or detached with its result untaken, so that nobody will see it.
+  [[nodiscard]] bool dropped() const noexcept;
 
  private:
   detail::PromisedOperation<T>* operation_;

@@ -28,6 +28,7 @@ class PromisedOperation final : public OperationOf<T> {
     if (this->inherited() || is_set_.exchange(true)) return false;
     if (!result) {
       this->fail(std::move(result).error());
+      note(failed_bit);
       return true;
     }
     if constexpr (!std::is_void_v<T>) this->value = *std::move(result);
@@ -37,11 +38,29 @@ class PromisedOperation final : public OperationOf<T> {
 
   void drop_promise() {
     if (this->inherited()) return;
-    if (!this->ended()) set(Error{.code = Errc::closed, .cause = "its Promise was dropped"});
+    if (!this->ended()) set(dropped_promise_error());
     this->drop_reference();
   }
 
+  [[nodiscard]] bool dropped() const noexcept { return (history_ & dropped_bit) != 0; }
+
  private:
+  static constexpr unsigned failed_bit = 1;
+  static constexpr unsigned dropped_bit = 2;
+
+  static Error dropped_promise_error() noexcept {
+    try {
+      return {.code = Errc::closed, .cause = "its Promise was dropped"};
+    } catch (const std::bad_alloc&) {
+      return {.code = Errc::closed};
+    }
+  }
+
+  void note(unsigned bit) {
+    const bool other_came_first = history_.fetch_or(bit) != 0;
+    if (other_came_first && options_.on_unread_error) options_.on_unread_error(*this->failure());
+  }
+
   /// What the Work sees: the operation, except that a wait first goes to `on_wait`.
   class Front final : public Source<T> {  // NOLINT(*-virtual-class-destructor): it is final.
    public:
@@ -80,7 +99,8 @@ class PromisedOperation final : public OperationOf<T> {
     if (options_.on_cancel) options_.on_cancel();
   }
   void abandon(bool detached) override {
-    if (!detached) this->cancel();
+    note(dropped_bit);
+    if (!detached && options_.cancel_on_drop) this->cancel();
   }
   [[nodiscard]] SerialQueue* callback_queue() const override {
     return options_.callbacks ? options_.callbacks->impl_->jobs.get() : nullptr;
@@ -90,6 +110,7 @@ class PromisedOperation final : public OperationOf<T> {
   Front front_{*this};
   std::atomic<bool> has_work_{false};
   std::atomic<bool> is_set_{false};
+  std::atomic<unsigned> history_{0};
 };
 
 }  // namespace detail
@@ -134,6 +155,11 @@ Work<T> Promise<T>::work() {
 template <class T>
 bool Promise<T>::set(Result<T> result) const {
   return operation_ != nullptr && operation_->set(std::move(result));
+}
+
+template <class T>
+bool Promise<T>::dropped() const noexcept {
+  return operation_ != nullptr && operation_->dropped();
 }
 
 template class Promise<void>;
