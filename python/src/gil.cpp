@@ -29,7 +29,15 @@ auto or_stop_here(F&& function) {
 }
 
 std::string describe(const nb::python_error& error) {
-  return std::string(Py_TYPE(error.value().ptr())->tp_name) + ": " + nb::str(error.value()).c_str();
+  std::string type = Py_TYPE(error.value().ptr())->tp_name;
+  // Its `__str__` may raise, and its text may hold surrogates, as a file's name can.
+  const nb::object text = nb::steal(PyObject_Str(error.value().ptr()));
+  const nb::object bytes =
+      nb::steal(text.is_valid() ? PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace")
+                                : nullptr);
+  if (bytes.is_valid()) return type + ": " + PyBytes_AS_STRING(bytes.ptr());
+  PyErr_Clear();
+  return type;
 }
 
 class HeldGil {
