@@ -15,9 +15,6 @@ constexpr std::uint64_t bit(std::size_t stage) { return std::uint64_t{1} << stag
 /// A roll call is a `drop` of an attempt that does not exist: its number with this bit.
 constexpr Id roll_call_mark = bit(63);
 
-/// A leader that is this late for an alarm was not running.
-constexpr Duration leader_stall = std::chrono::milliseconds(100);
-
 }  // namespace
 
 bool Dispatcher::Attempt::is_open(std::size_t stage) const noexcept {
@@ -28,13 +25,13 @@ bool Dispatcher::Attempt::depends_on(Id replica, std::size_t stage) const noexce
   return request != 0 && route[stage] == replica && (is_open(stage) || is_open(stage + 1));
 }
 
-void Dispatcher::submit(Id request, TimePoint deadline, bool retry) {
+void Dispatcher::submit(Id request, TimePoint deadline, bool retry, Duration timeout) {
   if (!has_room()) {
     return fail(request, {.code = Errc::queue_full,
                           .cause = "max_queued (" + std::to_string(settings_.max_queued) +
                                    ") requests wait for a replica already; use wait_for_room"});
   }
-  requests_[request] = {deadline, retry};
+  requests_[request] = {deadline, retry, std::max(timeout, settings_.handler_timeout)};
   queue_.insert(request);
   if (deadline != never) deadlines_.emplace(deadline, request);
   alarm_ = std::min(alarm_, deadline);
@@ -50,7 +47,7 @@ void Dispatcher::cancel(Id request) {
 bool Dispatcher::on_ready(Id replica, std::size_t stage) {
   if (replica == 0 || stage >= stages_.size() || replicas_.contains(replica)) return false;
   replicas_[replica] = {.stage = stage, .answered = roll_call_};
-  stages_[stage].insert(replica);
+  stages_[stage].replicas.insert(replica);
   for (const auto& [id, other] : replicas_) {
     if (other.stage + 1 == stage) actions_.push_back({Do::link, id, replica});
     if (other.stage == stage + 1) actions_.push_back({Do::link, replica, id});
@@ -65,12 +62,15 @@ void Dispatcher::on_draining(Id replica) {
 }
 
 void Dispatcher::on_lost(Id replica, const Error& cause) {
-  if (!replicas_.contains(replica)) return;
+  if (replicas_.contains(replica)) lose(replica, cause, 0);
+}
+
+void Dispatcher::lose(Id replica, const Error& cause, Id culprit) {
   ++replicas_lost_;
   const std::size_t stage = replicas_.at(replica).stage;
   // All are judged before any hop closes, so that the last is not taken for having been alone.
   for (auto& [id, attempt] : attempts_) {
-    if (attempt.depends_on(replica, stage)) recover(id, attempt, stage, cause);
+    if (attempt.depends_on(replica, stage)) recover(id, attempt, stage, cause, culprit);
   }
   for (auto& [id, attempt] : attempts_) {
     if (attempt.route[stage] == replica) close_hop(attempt, stage);
@@ -96,6 +96,10 @@ void Dispatcher::on_unlinked(Id from, Id to, const Error& cause) {
   }
 }
 
+void Dispatcher::on_started(Id replica, Id attempt) {
+  if (replicas_.contains(replica)) replicas_.at(replica).started = attempt;
+}
+
 Id Dispatcher::on_report(Id replica, Id attempt, Outcome outcome) {
   if (!replicas_.contains(replica)) return 0;
   Replica& reporter = replicas_.at(replica);
@@ -108,40 +112,92 @@ Id Dispatcher::on_report(Id replica, Id attempt, Outcome outcome) {
   // What a replica has run has left the earlier stages, whose own reports may be slower.
   const std::size_t first = outcome == Outcome::dropped ? reporter.stage : 0;
   for (std::size_t stage = first; stage <= reporter.stage; ++stage) {
-    if (outcome != Outcome::dropped && reported.is_open(stage)) {
-      ++replicas_.at(reported.route[stage]).served;
+    if (!reported.is_open(stage)) continue;
+    if (stage != reporter.stage || outcome == Outcome::passed || outcome == Outcome::answered) {
+      count_success(reported.route[stage]);
     }
     close_hop(reported, stage);
   }
-  Id answered = 0;
-  if (outcome == Outcome::answered) {
-    answered = abandon(attempt, reported);
-    forget_request(answered);
+  Id ended = 0;
+  if (outcome != Outcome::passed && outcome != Outcome::dropped) {
+    ended = abandon(attempt, reported);
   } else if (reported.request != 0 && (outcome == Outcome::dropped || reported.open == 0)) {
     // Only a faulty replica says this of an attempt that is still wanted.
     fail(abandon(attempt, reported),
          {.code = Errc::internal, .cause = "a replica gave the request up without an answer"});
   }
   if (reported.open == 0) attempts_.erase(found);
-  return answered;
+
+  if (outcome == Outcome::failed) {
+    // No caller should pay for a probe of a replica that is known to be broken.
+    if (ended != 0 && is_out(reporter) && requests_.at(ended).retry &&
+        !std::exchange(requests_.at(ended).was_probe, true)) {
+      requeue(std::exchange(ended, 0));
+    }
+    count_failure(replica);
+  }
+  forget_request(ended);
+  return ended;
+}
+
+void Dispatcher::count_success(Id replica) {
+  Replica& counted = replicas_.at(replica);
+  ++counted.served;
+  ++stages_[counted.stage].served;
+  if (counted.health.failing()) failing_.erase(replica);
+  counted.health.on_success();
+}
+
+void Dispatcher::count_failure(Id replica) {
+  Replica& counted = replicas_.at(replica);
+  ++counted.failed;
+  ++handler_failures_;
+  if (counted.health.on_failure(stages_[counted.stage].served)) {
+    for (const Id id : failing_) {
+      if (Replica& other = replicas_.at(id); other.stage == counted.stage) other.health.excuse();
+    }
+  }
+  if (counted.health.failing()) failing_.insert(replica);
+}
+
+void Dispatcher::clear() noexcept {
+  replicas_.clear();
+  for (Stage& stage : stages_) stage.replicas.clear();
+  requests_.clear();
+  queue_.clear();
+  deadlines_.clear();
+  attempts_.clear();
+  progressed_.clear();
+  draining_.clear();
+  failing_.clear();
+  actions_.clear();
 }
 
 void Dispatcher::settle(TimePoint now, std::vector<Action>& actions) {
   const auto restart_clocks = [&] {
     for (const Id id : progressed_) {
       if (const auto found = replicas_.find(id); found != replicas_.end()) {
-        found->second.progressed_at = now;
+        found->second.progressed_at = clock_.elapsed();
       }
-      alarm_ = std::min(alarm_, after(now, settings_.handler_timeout));
     }
     progressed_.clear();
   };
+  clock_.advance(now);
   restart_clocks();
-  if (now >= alarm_) expire(now);
+  if (now >= alarm_) {
+    expire_requests(now);
+    alarm_ = deadlines_.empty() ? never : deadlines_.begin()->first;
+    // Last stage first: a stuck replica also holds up those that send to it, and they are innocent.
+    for (std::size_t stage = stages_.size(); stage-- > 0;) {
+      for (const Id id : std::set(stages_[stage].replicas)) evict_if_overdue(id);
+      restart_clocks();
+    }
+  }
   dismiss_drained();
   if (std::exchange(roll_call_due_, false)) call_roll();
-  start_queued();
+  start_queued(now);
   restart_clocks();
+  if (!attempts_.empty()) alarm_ = std::min(alarm_, clock_.next_tick());
   actions.clear();
   actions.swap(actions_);
 }
@@ -151,7 +207,8 @@ std::vector<Id> Dispatcher::find_route(const Usable& usable) const {
   std::vector<Id> route;
   std::set<Id> dead_ends;
   while (route.size() < stages_.size()) {
-    const std::set<Id>& choices = route.empty() ? stages_[0] : replicas_.at(route.back()).links;
+    const std::set<Id>& choices =
+        route.empty() ? stages_[0].replicas : replicas_.at(route.back()).links;
     Id best = 0;
     std::pair<std::size_t, Id> least;
     for (const Id id : choices) {
@@ -181,32 +238,63 @@ void Dispatcher::call_roll() {
   }
 }
 
+bool Dispatcher::has_sound_replica(std::size_t stage) const {
+  const auto usable = [&](const Replica& replica) {
+    return replica.stage != stage || !replica.health.failing();
+  };
+  return !find_route(usable).empty();
+}
+
+bool Dispatcher::is_out(const Replica& replica) const {
+  return replica.health.broken() && has_sound_replica(replica.stage);
+}
+
 // Nothing overtakes a suspect that waits. So the first replica to run dry is the suspect's.
-void Dispatcher::start_queued() {
+void Dispatcher::start_queued(TimePoint now) {
+  Stages with_failing = 0;
+  for (const Id id : failing_) {
+    Replica& replica = replicas_.at(id);
+    replica.health.start_pause(now);
+    with_failing |= bit(replica.stage);
+    if (!queue_.empty() && replica.health.next_probe() > now) {
+      alarm_ = std::min(alarm_, replica.health.next_probe());
+    }
+  }
+  // The stages whose failing replicas get only probes.
+  Stages probed = 0;
+  for (std::size_t stage = 0; with_failing != 0 && stage < stages_.size(); ++stage) {
+    if ((with_failing & bit(stage)) != 0 && has_sound_replica(stage)) probed |= bit(stage);
+  }
+
   while (!queue_.empty()) {
-    const Id request = *queue_.begin();
-    Request& next = requests_.at(request);
+    const Request& next = requests_.at(*queue_.begin());
     std::vector<Id> route = find_route([&](const Replica& replica) {
       if (replica.answered < next.roll_call) return false;
+      if ((probed & bit(replica.stage)) != 0 && replica.health.failing()) {
+        return replica.load == 0 && replica.health.next_probe() <= now && !next.was_probe;
+      }
       if ((next.suspect & bit(replica.stage)) != 0) return replica.load == 0;
       return !replica.reserved && replica.holding < settings_.max_in_flight;
     });
     if (route.empty()) return;
-
-    queue_.erase(queue_.begin());
-    next.attempt = ++last_attempt_;
-    Attempt& attempt = attempts_[next.attempt] = {request, route};
-    for (const Id id : route) {
-      Replica& replica = replicas_.at(id);
-      attempt.open |= bit(replica.stage);
-      ++replica.load;
-      replica.reserved = (next.suspect & bit(replica.stage)) != 0;
-      replica.last_attempt = next.attempt;
-    }
-    const Id first = route.front();
-    if (replicas_.at(first).holding++ == 0) progressed_.push_back(first);
-    actions_.push_back({Do::run, first, next.attempt, request, std::move(route)});
+    start(queue_.extract(queue_.begin()).value(), std::move(route));
   }
+}
+
+void Dispatcher::start(Id request, std::vector<Id> route) {
+  Request& started = requests_.at(request);
+  started.attempt = ++last_attempt_;
+  Attempt& attempt = attempts_[started.attempt] = {request, route, started.handler_timeout};
+  for (const Id id : route) {
+    Replica& replica = replicas_.at(id);
+    attempt.open |= bit(replica.stage);
+    ++replica.load;
+    replica.reserved = (started.suspect & bit(replica.stage)) != 0;
+    replica.last_attempt = started.attempt;
+  }
+  const Id first = route.front();
+  if (replicas_.at(first).holding++ == 0) progressed_.push_back(first);
+  actions_.push_back({Do::run, first, started.attempt, request, std::move(route)});
 }
 
 void Dispatcher::close_hop(Attempt& attempt, std::size_t stage) {
@@ -230,10 +318,10 @@ Id Dispatcher::abandon(Id id, Attempt& attempt) {
   return std::exchange(attempt.request, 0);
 }
 
-void Dispatcher::recover(Id id, Attempt& attempt, std::size_t stage, const Error& cause) {
+void Dispatcher::recover(Id id, Attempt& attempt, std::size_t stage, const Error& cause,
+                         Id culprit) {
   const Id wanted = abandon(id, attempt);
   Request& request = requests_.at(wanted);
-  request.attempt = 0;
   const auto give_up = [&](Errc code, const std::string& why) {
     Error error = cause;
     error.code = code;
@@ -242,8 +330,10 @@ void Dispatcher::recover(Id id, Attempt& attempt, std::size_t stage, const Error
   };
   if (!request.retry) return give_up(Errc::peer_lost, "the request was not to be retried: ");
 
+  if (id == culprit) return give_up(Errc::timeout, "the request overran, and is not retried: ");
+
   // Also if it is not known to have got there, since that news can be slower than the death.
-  if (attempt.is_open(stage)) {
+  if (culprit == 0 && attempt.is_open(stage)) {
     request.suspect |= bit(stage);
     const bool alone = replicas_.at(attempt.route[stage]).load == 1;
     if (++request.losses >= settings_.max_attempts && alone) {
@@ -257,8 +347,13 @@ void Dispatcher::recover(Id id, Attempt& attempt, std::size_t stage, const Error
       roll_call_due_ = true;
     }
   }
+  requeue(wanted);
+}
+
+void Dispatcher::requeue(Id request) {
+  requests_.at(request).attempt = 0;
+  queue_.insert(request);
   ++retries_;
-  queue_.insert(wanted);
 }
 
 void Dispatcher::fail(Id request, Error error) {
@@ -275,19 +370,20 @@ void Dispatcher::forget_request(Id request) {
 
 void Dispatcher::forget_replica(Id id) {
   const std::size_t stage = replicas_.extract(id).mapped().stage;
-  stages_[stage].erase(id);
+  stages_[stage].replicas.erase(id);
   draining_.erase(id);
+  failing_.erase(id);
   std::erase_if(actions_, [&](const Action& action) {
     return action.replica == id || (action.kind == Do::link && action.id == id);
   });
   if (stage == 0) return;
-  for (const Id sender : stages_[stage - 1]) {
+  for (const Id sender : stages_[stage - 1].replicas) {
     replicas_.at(sender).links.erase(id);
     actions_.push_back({Do::unlink, sender, id});
   }
 }
 
-void Dispatcher::expire(TimePoint now) {
+void Dispatcher::expire_requests(TimePoint now) {
   while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
     const Id request = deadlines_.begin()->second;
     std::string state = queue_.contains(request) ? obstacle() : "a replica still had it";
@@ -295,35 +391,43 @@ void Dispatcher::expire(TimePoint now) {
     cancel(request);
     fail(request, {.code = Errc::timeout, .cause = "the request timed out: " + state});
   }
-  alarm_ = deadlines_.empty() ? never : deadlines_.begin()->first;
+}
 
-  // Last stage first: a stuck replica also holds up those that send to it, and they are innocent.
-  for (std::size_t stage = stages_.size(); stage-- > 0;) {
-    for (const Id id : std::set(stages_[stage])) {
-      Replica& replica = replicas_.at(id);
-      if (replica.holding == 0) continue;
-      TimePoint due = after(replica.progressed_at, settings_.handler_timeout);
-      if (due < now - leader_stall) {
-        // Its results may be waiting here unread, and an eviction is for good.
-        replica.progressed_at = now;
-        due = after(now, settings_.handler_timeout);
+Id Dispatcher::running_on(Id id) const {
+  const Replica& replica = replicas_.at(id);
+  const auto is_there = [&](const auto& each) {
+    return each.second.route[replica.stage] == id && each.second.is_open(replica.stage);
+  };
+  const auto found = replica.stage == 0 ? std::ranges::find_if(attempts_, is_there)
+                                        : attempts_.find(replica.started);
+  return found != attempts_.end() && is_there(*found) ? found->first : 0;
+}
+
+void Dispatcher::evict_if_overdue(Id id) {
+  const Replica& replica = replicas_.at(id);
+  const Duration quiet = clock_.elapsed() - replica.progressed_at;
+  if (replica.holding == 0 || (replica.stage == 0 && quiet < settings_.handler_timeout)) return;
+  const Id running = running_on(id);
+  const Duration limit =
+      running != 0 ? attempts_.at(running).handler_timeout : settings_.handler_timeout;
+
+  // Those that send to it may be unable to finish until it does.
+  if (replica.stage != 0 && (quiet >= limit || limit > settings_.handler_timeout)) {
+    const std::size_t previous = replica.stage - 1;
+    for (const auto& [number, attempt] : attempts_) {
+      if (attempt.route[replica.stage] == id && attempt.is_open(previous)) {
+        progressed_.push_back(attempt.route[previous]);
       }
-      if (due > now) {
-        alarm_ = std::min(alarm_, due);
-        continue;
-      }
-      for (const auto& [number, attempt] : attempts_) {
-        if (stage == 0 || attempt.route[stage] != id || !attempt.is_open(stage - 1)) continue;
-        replicas_.at(attempt.route[stage - 1]).progressed_at = now;
-      }
-      const auto limit = std::chrono::round<std::chrono::milliseconds>(settings_.handler_timeout);
-      const Error cause{.code = Errc::peer_lost,
-                        .cause = "a replica finished no request within handler_timeout (" +
-                                 std::to_string(limit.count()) + " ms)"};
-      on_lost(id, cause);
-      actions_.push_back({.kind = Do::evict, .replica = id, .error = cause});
     }
   }
+  if (quiet < limit) return;
+  const char* const extension =
+      limit > settings_.handler_timeout ? ", as extended by the request's timeout" : "";
+  const Error cause{.code = Errc::peer_lost,
+                    .cause = "a replica finished no request within handler_timeout (" +
+                             in_milliseconds(limit) + extension + ")"};
+  lose(id, cause, running);
+  actions_.push_back({.kind = Do::evict, .replica = id, .error = cause});
 }
 
 void Dispatcher::dismiss_drained() {
@@ -338,10 +442,17 @@ void Dispatcher::dismiss_drained() {
   }
 }
 
+std::uint64_t Dispatcher::hops_finished() const noexcept {
+  std::uint64_t total = handler_failures_;
+  for (const Stage& stage : stages_) total += stage.served;
+  return total;
+}
+
 std::string Dispatcher::obstacle() const {
   if (!find_route([](const Replica&) { return true; }).empty()) return {};
   for (std::size_t stage = 0; stage < stages_.size(); ++stage) {
-    if (std::ranges::all_of(stages_[stage], [&](Id id) { return draining_.contains(id); })) {
+    if (std::ranges::all_of(stages_[stage].replicas,
+                            [&](Id id) { return draining_.contains(id); })) {
       return stages_.size() == 1 ? "there is no replica"
                                  : "stage " + std::to_string(stage) + " has no replica";
     }

@@ -12,7 +12,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "awake_clock.hpp"
 #include "common.hpp"
+#include "health.hpp"
 #include "manyworld/error.hpp"
 
 namespace manyworld::serving {
@@ -47,7 +49,13 @@ class Dispatcher {
   };
 
   /// A replica's last word on an attempt.
-  enum class Outcome { passed, answered, dropped };
+  enum class Outcome {
+    passed,
+    answered,
+    failed,
+    dropped,
+    refused,  ///< The request could not be sent to it, which is no fault of the replica.
+  };
 
   struct Replica {
     std::size_t stage = 0;
@@ -59,20 +67,27 @@ class Dispatcher {
     bool draining = false;
     /// The replicas of the next stage that it has a session with.
     std::set<Id> links{};
-    TimePoint progressed_at{};
+    /// On the AwakeClock.
+    Duration progressed_at{};
     Id last_attempt = 0;
+    /// The last attempt that it said it had begun.
+    Id started = 0;
     std::uint64_t served = 0;
+    std::uint64_t failed = 0;
+    Health health{};
     /// The last roll call that it has answered, or that came before it did.
     Id answered = 0;
   };
 
-  explicit Dispatcher(const Settings& settings) : settings_(settings), stages_(settings.stages) {}
+  explicit Dispatcher(const Settings& settings)
+      : settings_(settings), stages_(settings.stages), clock_(settings.handler_timeout) {}
 
   // Inputs. Call `settle` after one or more. Those about unknown requests, attempts and replicas
   // are late, and are ignored.
 
-  /// Requests go in the order of their ids.
-  void submit(Id request, TimePoint deadline, bool retry);
+  /// Requests go in the order of their ids. Each handler gets `timeout` for this one, if that is
+  /// longer than `handler_timeout`.
+  void submit(Id request, TimePoint deadline, bool retry, Duration timeout = {});
   /// Forgets the request, without a `fail`.
   void cancel(Id request);
   /// False if the id is taken or the stage does not exist.
@@ -81,8 +96,11 @@ class Dispatcher {
   void on_lost(Id replica, const Error& cause);
   void on_linked(Id from, Id to);
   void on_unlinked(Id from, Id to, const Error& cause);
-  /// Returns the request that is now answered and forgotten, or 0.
+  void on_started(Id replica, Id attempt);
+  /// Returns the request that this ends, and that is now forgotten, or 0.
   Id on_report(Id replica, Id attempt, Outcome outcome);
+  /// Forgets every request, replica and action, and keeps the totals.
+  void clear() noexcept;
 
   /// Applies the timeouts, starts what can start, and moves all actions since the last call into
   /// `actions`, which it clears first.
@@ -94,18 +112,29 @@ class Dispatcher {
   /// Why no request could be served even if the replicas were idle; empty if one could.
   [[nodiscard]] std::string obstacle() const;
   [[nodiscard]] const std::map<Id, Replica>& replicas() const noexcept { return replicas_; }
+  /// Whether it is broken, and gets only probes while others do its work.
+  [[nodiscard]] bool is_out(const Replica& replica) const;
   [[nodiscard]] std::size_t queued() const noexcept { return queue_.size(); }
   [[nodiscard]] std::size_t in_flight() const noexcept { return requests_.size() - queued(); }
   [[nodiscard]] std::uint64_t retries() const noexcept { return retries_; }
   [[nodiscard]] std::uint64_t replicas_lost() const noexcept { return replicas_lost_; }
+  [[nodiscard]] std::uint64_t handler_failures() const noexcept { return handler_failures_; }
+  /// How often a handler has finished, well or badly.
+  [[nodiscard]] std::uint64_t hops_finished() const noexcept;
 
  private:
   /// A bit for each stage.
   using Stages = std::uint64_t;
 
+  struct Stage {
+    std::set<Id> replicas{};
+    std::uint64_t served = 0;
+  };
+
   struct Request {
     TimePoint deadline = never;
     bool retry = true;
+    Duration handler_timeout{};
     /// 0 while it is queued.
     Id attempt = 0;
     int losses = 0;
@@ -113,12 +142,15 @@ class Dispatcher {
     Stages suspect = 0;
     /// Its next attempt may be its last, and goes only to replicas that have answered this.
     Id roll_call = 0;
+    /// A broken replica has failed it as a probe, so it is not used as one again.
+    bool was_probe = false;
   };
 
   struct Attempt {
     /// 0 once nobody wants its result.
     Id request = 0;
     std::vector<Id> route{};
+    Duration handler_timeout{};
     Stages open = 0;
 
     [[nodiscard]] bool is_open(std::size_t stage) const noexcept;
@@ -128,22 +160,34 @@ class Dispatcher {
 
   template <class Usable>
   [[nodiscard]] std::vector<Id> find_route(const Usable& usable) const;
+  /// Whether a replica that is not failing can do the stage's work.
+  [[nodiscard]] bool has_sound_replica(std::size_t stage) const;
   void call_roll();
-  void start_queued();
+  void start_queued(TimePoint now);
+  void start(Id request, std::vector<Id> route);
+  void count_success(Id replica);
+  void count_failure(Id replica);
   void close_hop(Attempt& attempt, std::size_t stage);
   /// Returns the request that wanted it.
   Id abandon(Id id, Attempt& attempt);
-  /// Retries or fails the attempt's request. The replica at `stage` may have died of it.
-  void recover(Id id, Attempt& attempt, std::size_t stage, const Error& cause);
+  /// Retries or fails the attempt's request. The replica at `stage` may have died of it, unless
+  /// `culprit` names the attempt that cost that replica.
+  void recover(Id id, Attempt& attempt, std::size_t stage, const Error& cause, Id culprit = 0);
+  void requeue(Id request);
+  void lose(Id replica, const Error& cause, Id culprit);
   void fail(Id request, Error error);
   void forget_request(Id request);
   void forget_replica(Id id);
-  void expire(TimePoint now);
+  void expire_requests(TimePoint now);
+  /// The attempt that its handler is busy with, or 0 if that is not known.
+  [[nodiscard]] Id running_on(Id id) const;
+  void evict_if_overdue(Id id);
   void dismiss_drained();
 
   Settings settings_;
   std::map<Id, Replica> replicas_;
-  std::vector<std::set<Id>> stages_;
+  std::vector<Stage> stages_;
+  AwakeClock clock_;
   std::unordered_map<Id, Request> requests_;
   std::set<Id> queue_;
   std::set<std::pair<TimePoint, Id>> deadlines_;
@@ -151,6 +195,7 @@ class Dispatcher {
   /// The replicas whose handler timeout starts anew at the next `settle`.
   std::vector<Id> progressed_;
   std::set<Id> draining_;
+  std::set<Id> failing_;
   std::vector<Action> actions_;
   TimePoint alarm_ = never;
   Id last_attempt_ = 0;
@@ -158,6 +203,7 @@ class Dispatcher {
   bool roll_call_due_ = false;
   std::uint64_t retries_ = 0;
   std::uint64_t replicas_lost_ = 0;
+  std::uint64_t handler_failures_ = 0;
 };
 
 }  // namespace manyworld::serving

@@ -3,34 +3,30 @@
 
 #include <algorithm>
 
+#include "copies.hpp"
 #include "note.hpp"
 
 namespace manyworld::serving {
 namespace {
 
-using namespace std::chrono_literals;
 using Outcome = Dispatcher::Outcome;
 
-Dispatcher::Settings checked(const PoolOptions& options) {
-  const auto require = [](bool condition, const char* rule) {
-    if (!condition) throw Exception({.code = Errc::invalid_argument, .cause = rule});
-  };
-  require(options.stages >= 1 && options.stages <= 64, "stages must be from 1 to 64");
-  require(options.max_in_flight >= 1 && options.max_in_flight <= 1024,
-          "max_in_flight must be from 1 to 1024");
-  require(options.max_queued >= 1, "max_queued must be at least 1");
-  require(options.max_attempts >= 1, "max_attempts must be at least 1");
-  require(options.handler_timeout >= 1ms, "handler_timeout must be at least 1 ms");
-  require_room_for_notes(options.world);
-  return {static_cast<std::size_t>(options.stages), options.max_in_flight, options.max_queued,
-          options.max_attempts, options.handler_timeout};
+/// Ends a replica's session without evicting it, so that it joins again.
+void hang_up(const World& world) { world.leave({.timeout = Duration::zero()}).detach(); }
+
+void welcome(const Event& joined, std::uint64_t stages) {
+  try {
+    const std::string seen_at = joined.world.status().peers.at(0).address;
+    send(joined.peer, {.kind = Note::Kind::welcome, .number = stages}, seen_at).detach();
+  } catch (const std::bad_alloc&) {
+    hang_up(joined.world);
+  }
 }
 
 ManagerOptions welcoming(ManagerOptions options, std::uint64_t stages) {
   options.on_event = [stages, users = std::move(options.on_event)](const Event& event) {
     if (event.kind == EventKind::peer_joined && event.world.name().starts_with(replica_prefix)) {
-      const std::string seen_at = event.world.status().peers.at(0).address;
-      send(event.peer, {.kind = Note::Kind::welcome, .number = stages}, seen_at).detach();
+      welcome(event, stages);
     }
     if (users) users(event);
   };
@@ -48,11 +44,14 @@ Error error_from(const Message& message, Errc code) {
 }  // namespace
 
 Leader::Leader(PoolOptions options)
-    : dispatcher_(checked(options)),
+    : dispatcher_({static_cast<std::size_t>(options.stages), options.max_in_flight,
+                   options.max_queued, options.max_attempts, options.handler_timeout}),
+      transfer_timeout_(transfer_timeout_of(options.world)),
+      max_message_bytes_(options.world.max_message_bytes),
+      copier_(options.world.pool_limit),
       manager_(welcoming(std::move(options.manager), options.stages)),
       inbox_(manager_.make_inbox()) {
   options.world.inbox = inbox_;
-  options.world.lookup = {};
   acceptor_ = manager_.accept({.pattern = std::string(replica_prefix) + "*",
                                .size = 2,
                                .address = options.address,
@@ -66,6 +65,7 @@ void Leader::receive(const Error& error) {
   }
   const auto found = ids_.find(error.peer);
   if (found == ids_.end()) return;
+  deserted_ = error.code == Errc::peer_left;
   dispatcher_.on_lost(found->second, error);
   forget(found->second);
 }
@@ -77,9 +77,15 @@ void Leader::receive(Message& message) {
   const auto found = ids_.find(message.from);
   if (found == ids_.end()) {
     if (note->kind != Note::Kind::ready) return;
-    if (!dispatcher_.on_ready(note->id, note->number)) return refuse("its id or stage is wrong");
-    ids_[message.from] = note->id;
-    members_[note->id] = {message.from, std::move(message.metadata)};
+    try {
+      if (!dispatcher_.on_ready(note->id, note->number)) return refuse("its id or stage is wrong");
+      ids_[message.from] = note->id;
+      members_[note->id] = {message.from, std::move(message.metadata)};
+    } catch (const std::bad_alloc&) {
+      hang_up(manager_.find(message.from.world_name()));
+      throw;
+    }
+    deserted_ = false;
     return;
   }
 
@@ -92,7 +98,9 @@ void Leader::receive(Message& message) {
       if (const Id request = report(Outcome::answered)) end(request, std::move(message));
       return;
     case Note::Kind::failed:
-      return end(report(Outcome::answered), error_from(message, static_cast<Errc>(note->number)));
+      return end(report(Outcome::failed), error_from(message, static_cast<Errc>(note->number)));
+    case Note::Kind::started:
+      return dispatcher_.on_started(from, note->id);
     case Note::Kind::passed:
       return static_cast<void>(report(Outcome::passed));
     case Note::Kind::dropped:
@@ -108,22 +116,29 @@ void Leader::receive(Message& message) {
   }
 }
 
-void Leader::settle(Lock& lock) {
+void Leader::dispatch(Id id, const Request& request) {
+  dispatcher_.submit(id, request.deadline, request.options.retry,
+                     request.options.timeout.value_or(Duration::zero()));
+}
+
+void Leader::act() {
   const TimePoint now = Clock::now();
+  for (; !stale_members_.empty(); stale_members_.erase(stale_members_.begin())) {
+    hang_up(manager_.find(stale_members_.begin()->second.peer.world_name()));
+  }
   for (bool again = !closed_; again;) {
     dispatcher_.settle(now, actions_);
     again = false;
     for (const Action& action : actions_) again = !perform(action) || again;
   }
-  watches_.remove_if([&](const Watch& watch) { return review(watch, now); });
-  if (blocked_until_ && alarm() < *blocked_until_) next_.cancel();
-
-  // Outside the lock, since a tensor's deleter may block.
-  const std::vector<Request> ended = std::exchange(ended_, {});
-  lock.unlock();
-  for (const Request& request : ended) {
-    for (const Work<void>& sent : request.sends) sent.cancel();
+  review_closing(now);
+  review_watches(now);
+  if (now >= next_trim_) {
+    next_trim_ = now + trim_interval;
+    copier_.trim();
+    unread_errors_.flush();
   }
+  if (blocked_until_ && alarm() < *blocked_until_) next_.cancel();
 }
 
 bool Leader::perform(const Action& action) {
@@ -144,6 +159,7 @@ bool Leader::perform(const Action& action) {
       break;
     case Action::Kind::dismiss:
       tell(Note::Kind::dismiss);
+      deserted_ = true;
       forget(action.replica);
       break;
     case Action::Kind::evict:
@@ -162,14 +178,14 @@ bool Leader::run(const Action& action) {
   const Message& message = request.message;
   Work<void> sent = send(members_.at(action.replica).peer,
                          {Note::Kind::run, action.id, message.tag, action.route}, message.metadata,
-                         message.tensors, request.stream);
+                         message.tensors, request.options.stream);
   if (sent.done()) return on_sent(action.replica, action.id, sent.wait());
-  sent.on_done(weakly([replica = action.replica, attempt = action.id, held = request.answer](
+  sent.on_done(weakly([replica = action.replica, attempt = action.id,
+                       held = request.options.borrow ? request.answer : nullptr](
                           Leader& self, const Result<void>& result) {
     if (result) return;
     Lock lock(self.mutex_);
-    self.on_sent(replica, attempt, result);
-    self.settle(lock);
+    self.transact(lock, [&] { self.on_sent(replica, attempt, result); });
   }));
   request.sends.push_back(std::move(sent));
   return true;
@@ -178,23 +194,51 @@ bool Leader::run(const Action& action) {
 bool Leader::on_sent(Id replica, Id attempt, const Result<void>& result) {
   // A loss comes through the inbox.
   if (result || is_loss(result.error()) || result.error().code == Errc::cancelled) return true;
-  end(dispatcher_.on_report(replica, attempt, Outcome::answered), result.error());
+  end(dispatcher_.on_report(replica, attempt, Outcome::refused), result.error());
   return false;
 }
 
-void Leader::end(Id id, Result<Message> result) {
+void Leader::start_over() noexcept {
+  dispatcher_.clear();
+  stale_members_.merge(members_);
+  members_.clear();
+  ids_.clear();
+  try {
+    for (auto next = requests_.begin(); next != requests_.end();) {
+      const auto& [id, request] = *next++;
+      request.options.retry ? dispatch(id, request) : end(id, out_of_memory_error());
+    }
+  } catch (const std::exception&) {
+    dispatcher_.clear();
+    while (!requests_.empty()) end(requests_.begin()->first, out_of_memory_error());
+  }
+  // The reader acts on this, shortly.
+  next_trim_ = Clock::now() + std::chrono::milliseconds(1);
+  if (blocked_until_) next_.cancel();
+}
+
+void Leader::end(Id id, Result<Message> result) noexcept {
   auto entry = requests_.extract(id);
   if (entry.empty()) return;
   entry.mapped().answer->result = std::move(result);
   if (entry.mapped().attended) --attended_;
-  if (id == reading_for_ && blocked_until_) next_.cancel();
-  ended_.push_back(std::move(entry.mapped()));
+  ended_.insert(std::move(entry));
+  wake_reader_of(id);
 }
 
-void Leader::end_all() {
+void Leader::end_all() noexcept {
   closed_ = true;
   while (!requests_.empty()) end(requests_.begin()->first, closed_error());
   wake_pump_.notify_one();
+}
+
+// Outside the lock, since a tensor's deleter may block.
+void Leader::release_ended(Lock& lock) noexcept {
+  const std::map<Id, Request> ended = std::exchange(ended_, {});
+  lock.unlock();
+  for (const auto& [id, request] : ended) {
+    for (const Work<void>& sent : request.sends) sent.cancel();
+  }
 }
 
 }  // namespace manyworld::serving

@@ -3,25 +3,33 @@
 
 #include <atomic>
 #include <condition_variable>
-#include <list>
+#include <map>
 #include <mutex>
 
+#include "awake_clock.hpp"
 #include "dispatcher.hpp"
+#include "manyworld/copier.hpp"
 #include "manyworld/promise.hpp"
 #include "manyworld/serving.hpp"
+#include "unread_errors.hpp"
 
 namespace manyworld::serving {
 
 class Leader : public std::enable_shared_from_this<Leader> {
  public:
+  /// What a call other than `submit` waits for.
+  enum class Goal { ready, room, closed };
+
+  /// The options must have been checked.
   explicit Leader(PoolOptions options);
   void start();
 
   Work<Message> submit(Message message, const RequestOptions& options);
-  /// `wait_for_room`, or else `wait_ready`.
-  Work<void> watch(bool for_room, const WaitOptions& options);
+  Work<void> watch(Goal goal, const WaitOptions& options);
   PoolStatus status();
-  void close();
+  Work<void> begin_close(std::optional<Duration> timeout);
+  /// With `log_error`, it logs what it cut off, for a caller that cannot pass an error on.
+  Result<void> close(std::optional<Duration> timeout, bool log_error) noexcept;
   [[nodiscard]] const std::string& address() const noexcept { return acceptor_.address(); }
   WorldManager& manager() noexcept { return manager_; }
 
@@ -29,11 +37,11 @@ class Leader : public std::enable_shared_from_this<Leader> {
   using Lock = std::unique_lock<std::mutex>;
   using Action = Dispatcher::Action;
 
-  /// A request's result, which its Work gets when the last holder lets go. Unfinished sends are
-  /// holders, so nothing reads the tensors of a request that has ended.
+  /// A request's result, which its Work gets when the last holder lets go. Unfinished sends of
+  /// borrowed tensors are holders, so nothing reads those once the request has ended.
   struct Answer {
     explicit Answer(PromiseOptions options) : promise(std::move(options)) {}
-    ~Answer() { promise.set(result ? std::move(*result) : closed_error()); }
+    ~Answer() { promise.set(result ? std::move(*result) : out_of_memory_error()); }
 
     Promise<Message> promise;
     std::optional<Result<Message>> result;
@@ -43,8 +51,11 @@ class Leader : public std::enable_shared_from_this<Leader> {
     std::shared_ptr<Answer> answer;
     /// After `answer`, so that it is released first.
     Message message;
-    Stream stream;
+    RequestOptions options;
+    TimePoint deadline = never;
     std::vector<Work<void>> sends{};
+    /// A thread has waited for it, or it has a callback.
+    bool awaited = false;
     /// Somebody sleeps on it or has a callback.
     bool attended = false;
   };
@@ -56,15 +67,23 @@ class Leader : public std::enable_shared_from_this<Leader> {
   };
 
   struct Watch {
-    Id id;
-    bool for_room;
+    Goal goal;
     TimePoint deadline;
     Promise<void> promise;
   };
 
+  /// A `close` that waits for requests.
+  struct Closing {
+    /// Unset means for as long as there is progress.
+    std::optional<TimePoint> deadline{};
+    AwakeClock clock;
+    std::optional<std::uint64_t> hops_finished{};
+    Duration progressed_at{};
+  };
+
   template <class F>
   struct Weakly {
-    void operator()(auto... arguments) const {
+    void operator()(const auto&... arguments) const {
       if (const auto self = leader.lock()) function(*self, arguments...);
     }
     std::weak_ptr<Leader> leader;
@@ -78,7 +97,22 @@ class Leader : public std::enable_shared_from_this<Leader> {
   /// A pending Work counts as done only in a forked child, where the mutex may be held for ever.
   [[nodiscard]] bool inherited() const noexcept { return unforked_work_.done(); }
 
-  static Error closed_error() { return {.code = Errc::closed, .cause = "the pool is closed"}; }
+  static Error closed_error() noexcept { return make_error(Errc::closed, "the pool is closed"); }
+  static Error out_of_memory_error() noexcept {
+    return make_error(Errc::resource_exhausted, "the pool ran out of memory");
+  }
+
+  /// Runs `input`, carries out what that calls for, and unlocks.
+  template <class F>
+  void transact(Lock& lock, const F& input) noexcept {
+    try {
+      input();
+      act();
+    } catch (const std::exception&) {
+      start_over();
+    }
+    release_ended(lock);
+  }
 
   // In pool.cpp: what the program's threads and the pump do.
   void cancel(Id id);
@@ -87,25 +121,40 @@ class Leader : public std::enable_shared_from_this<Leader> {
   void pump();
   /// Handles one message, or whatever is due first.
   void read(Lock& lock, TimePoint until);
-  /// Says whether the watch has ended.
-  bool review(const Watch& watch, TimePoint now);
+  void review_watches(TimePoint now);
   [[nodiscard]] TimePoint alarm() const;
+  void wake_reader_of(Id id) const noexcept;
+
+  // In closing.cpp.
+  void review_closing(TimePoint now);
+  /// Empty while `close` should go on waiting.
+  [[nodiscard]] std::string reason_to_give_up(Closing& closing, TimePoint now) const;
+  void cut_off(const std::string& reason);
+  void leave_replicas();
 
   // In leader.cpp: notes into the dispatcher and actions out of it, under the lock.
   void receive(const Error& error);
   void receive(Message& message);
-  /// Carries out what the last input calls for, and unlocks.
-  void settle(Lock& lock);
+  void dispatch(Id id, const Request& request);
+  void act();
   /// These three return false if a message was refused, which is a further input.
   bool perform(const Action& action);
   bool run(const Action& action);
   bool on_sent(Id replica, Id attempt, const Result<void>& result);
-  void end(Id id, Result<Message> result);
-  void end_all();
+  /// After an exception, which may have left the dispatcher half changed. It forgets the replicas,
+  /// which then join again, and queues the requests anew.
+  void start_over() noexcept;
+  void end(Id id, Result<Message> result) noexcept;
+  void end_all() noexcept;
+  void release_ended(Lock& lock) noexcept;
   void forget(Id replica) { ids_.erase(members_.extract(replica).mapped().peer); }
 
   Dispatcher dispatcher_;
+  const Duration transfer_timeout_;
+  const std::size_t max_message_bytes_;
+  TensorCopier copier_;
   WorldManager manager_;
+  UnreadErrors unread_errors_{manager_};
   Inbox inbox_;
   Acceptor acceptor_;
   CallbackQueue callbacks_;
@@ -117,13 +166,23 @@ class Leader : public std::enable_shared_from_this<Leader> {
   std::atomic<bool> stopped_{false};
 
   std::mutex mutex_;
+  std::optional<Closing> closing_;
+  /// No request is left, and none is taken.
   bool closed_ = false;
-  std::unordered_map<Id, Request> requests_;
-  std::vector<Request> ended_;
-  std::list<Watch> watches_;
-  std::unordered_map<Id, Member> members_;
+  /// What the next `close` to finish returns.
+  Result<void> close_result_;
+  /// The last replica to go said goodbye, and none has come since.
+  bool deserted_ = false;
+  // These are std::map so that an entry moves between two of them without an allocation.
+  std::map<Id, Request> requests_;
+  std::map<Id, Request> ended_;
+  std::map<Id, Member> members_;
+  /// Those that `start_over` forgot, until their sessions have been ended.
+  std::map<Id, Member> stale_members_;
+  std::map<Id, Watch> watches_;
   std::unordered_map<Peer, Id> ids_;
   std::vector<Action> actions_;
+  TimePoint next_trim_{};
 
   /// The reader's receive. Cancelling it wakes the reader.
   Work<Message> next_;

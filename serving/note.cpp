@@ -8,8 +8,8 @@
 namespace manyworld::serving {
 namespace {
 
-/// "mwserve1". The digit is the version.
-constexpr std::uint64_t magic = 0x316576726573776d;
+/// "mwserve2". The digit is the version.
+constexpr std::uint64_t magic = 0x326576726573776d;
 
 struct Trailer {
   Note::Kind kind;
@@ -50,12 +50,15 @@ std::optional<Note> take_note(Message& message) {
   return note;
 }
 
-void require_room_for_notes(const WorldOptions& world) {
-  constexpr std::size_t least = 2 * max_cause_bytes;
-  if (world.max_metadata_bytes >= least) return;
-  throw Exception({.code = Errc::invalid_argument,
-                   .cause = "serving needs a max_metadata_bytes of at least " +
-                            std::to_string(least) + ", since its own notes travel as metadata"});
+std::string world_name_for(const std::string& replica_name, Id random) {
+  return std::string(replica_prefix) + replica_name + (replica_name.empty() ? "" : "/") +
+         std::to_string(random);
+}
+
+std::string replica_name_in(const std::string& world_name) {
+  const std::size_t end = world_name.rfind('/');
+  if (end == std::string::npos || end <= replica_prefix.size()) return world_name;
+  return world_name.substr(replica_prefix.size(), end - replica_prefix.size());
 }
 
 bool is_loss(const Error& error) {

@@ -8,13 +8,17 @@
 
 #include "common.hpp"
 #include "manyworld/message.hpp"
-#include "manyworld/options.hpp"
 #include "manyworld/work.hpp"
 
 namespace manyworld::serving {
 
 /// The name of each world between the leader and a replica starts with this.
 inline constexpr std::string_view replica_prefix = "replica/";
+
+/// The name of such a world, from the replica's own name, which may be empty, and a random number.
+std::string world_name_for(const std::string& replica_name, Id random);
+/// The replica's own name, or the world's if it has none.
+std::string replica_name_in(const std::string& world_name);
 
 /// The longest cause of a failure that is passed on.
 inline constexpr std::size_t max_cause_bytes = 4096;
@@ -34,6 +38,7 @@ struct Note {
     linked,  ///< There is a session with replica `id`.
     unlinked,  ///< That session has ended, for the reason in the text.
     draining,
+    started,  ///< Its handler begins attempt `id`. Stage 0, which runs them in order, does not say.
     // To the leader, as a replica's last word on attempt `id`.
     passed,   ///< It has been sent to the next stage.
     result,   ///< `number` is the user's tag.
@@ -54,9 +59,6 @@ Work<void> send(const Peer& to, const Note& note, std::string text = {},
 
 /// Takes the note off the metadata. Empty if the sender does not speak this version.
 std::optional<Note> take_note(Message& message);
-
-/// Throws Exception if such a world could refuse a note, which would end its session.
-void require_room_for_notes(const WorldOptions& world);
 
 /// Whether a send failed because of its session, and not because of its message.
 bool is_loss(const Error& error);

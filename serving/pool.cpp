@@ -3,8 +3,12 @@
 // One thread at a time reads, for all requests. If it can, a thread that waits for its result does
 // that itself, which spares a hand-off. Otherwise the pump does.
 #include <algorithm>
+#include <thread>
 
+#include "copies.hpp"
 #include "leader.hpp"
+#include "note.hpp"
+#include "options.hpp"
 
 namespace manyworld {
 namespace serving {
@@ -28,79 +32,87 @@ Work<Message> Leader::submit(Message message, const RequestOptions& options) {
       .on_cancel = weakly([id](Leader& self) { self.cancel(id); }),
       .on_wait = weakly([id](Leader& self, Duration timeout) { self.read_for(id, timeout); }),
       .on_attend = weakly([id](Leader& self) { self.attend(id); }),
-      .callbacks = callbacks_});
+      .callbacks = callbacks_,
+      .cancel_on_drop = false,
+      .on_unread_error =
+          weakly([](Leader& self, const Error& error) { self.unread_errors_.add(error); })});
   Work<Message> work = answer->promise.work();
-  const TimePoint deadline = after(Clock::now(), options.timeout);
+  Request request{answer, std::move(message), options, after(Clock::now(), options.timeout)};
+  if (!options.borrow) {
+    Result<void> copied =
+        replace_by_copies(request.message.tensors, options.stream, copier_, max_message_bytes_);
+    if (!copied) {
+      answer->result = std::move(copied).error();
+      return work;
+    }
+    request.options.stream = {};
+  }
   Lock lock(mutex_);
-  if (closed_) return work;
-  requests_[id] = {std::move(answer), std::move(message), options.stream};
-  dispatcher_.submit(id, deadline, options.retry);
-  settle(lock);
+  if (closing_ || closed_) {
+    answer->result = closed_error();
+    return work;
+  }
+  transact(lock, [&] { dispatch(id, requests_.emplace(id, std::move(request)).first->second); });
   return work;
 }
 
-Work<void> Leader::watch(bool for_room, const WaitOptions& options) {
+Work<void> Leader::watch(Goal goal, const WaitOptions& options) {
   const Id id = ++last_id_;
   Promise<void> promise(
-      {.on_cancel = weakly([id](Leader& self) { self.cancel(id); }), .callbacks = callbacks_});
+      {.on_cancel = weakly([id](Leader& self) { self.cancel(id); }),
+       .on_wait = weakly([id](Leader& self, Duration timeout) { self.read_for(id, timeout); }),
+       .callbacks = callbacks_});
   Work<void> work = promise.work();
   if (inherited()) {
-    promise.set(inbox_.recv_any().wait().error());
+    // A forked child has nothing to close.
+    promise.set(goal == Goal::closed ? Result<void>() : inbox_.recv_any().wait().error());
     return work;
   }
   Lock lock(mutex_);
-  watches_.push_back({id, for_room, after(Clock::now(), options.timeout), std::move(promise)});
-  settle(lock);
+  watches_.emplace(id, Watch{goal, after(Clock::now(), options.timeout), std::move(promise)});
+  transact(lock, [] {});
   return work;
 }
 
 PoolStatus Leader::status() {
   if (inherited()) return {};
   const Lock lock(mutex_);
-  if (closed_) return {{}, 0, 0, dispatcher_.retries(), dispatcher_.replicas_lost()};
-  PoolStatus status{{},
-                    dispatcher_.queued(),
-                    dispatcher_.in_flight(),
-                    dispatcher_.retries(),
-                    dispatcher_.replicas_lost()};
+  PoolStatus status{.retries = dispatcher_.retries(),
+                    .replicas_lost = dispatcher_.replicas_lost(),
+                    .handler_failures = dispatcher_.handler_failures(),
+                    .unread_errors = unread_errors_.total()};
+  if (closed_) return status;
+  status.queued = dispatcher_.queued();
+  status.in_flight = dispatcher_.in_flight();
   for (const auto& [id, replica] : dispatcher_.replicas()) {
     const Peer& peer = members_.at(id).peer;
-    status.replicas.push_back({peer.world_name(), static_cast<int>(replica.stage), peer.pid(),
-                               replica.load, replica.served, replica.links.size(),
-                               replica.draining});
+    status.replicas.push_back({replica_name_in(peer.world_name()), static_cast<int>(replica.stage),
+                               peer.pid(), replica.load, replica.served, replica.links.size(),
+                               replica.draining, replica.failed, dispatcher_.is_out(replica)});
   }
   std::ranges::stable_sort(status.replicas, {}, &ReplicaStatus::stage);
   return status;
 }
 
-void Leader::close() {
-  if (inherited() || stopped_) return;
-  Lock lock(mutex_);
-  end_all();
-  settle(lock);
-  inbox_.close();
-  manager_.close();
-  pump_thread_.flush(1s);
-  callbacks_.flush(1s);
-  stopped_ = true;
-}
-
 void Leader::cancel(Id id) {
-  const Error cancelled{.code = Errc::cancelled, .cause = "it was cancelled"};
+  Error cancelled = make_error(Errc::cancelled, "it was cancelled");
   Lock lock(mutex_);
-  for (const Watch& watch : watches_) {
-    if (watch.id == id) watch.promise.set(cancelled);
-  }
-  watches_.remove_if([&](const Watch& watch) { return watch.id == id; });
-  dispatcher_.cancel(id);
-  end(id, cancelled);
-  settle(lock);
+  transact(lock, [&] {
+    if (const auto entry = watches_.extract(id)) {
+      entry.mapped().promise.set(std::move(cancelled));
+      wake_reader_of(id);
+    } else {
+      end(id, std::move(cancelled));
+      dispatcher_.cancel(id);
+    }
+  });
 }
 
 void Leader::attend(Id id) {
   const Lock lock(mutex_);
   const auto found = requests_.find(id);
   if (found == requests_.end()) return;
+  found->second.awaited = true;
   if (!std::exchange(found->second.attended, true)) ++attended_;
   if (!reading_) wake_pump_.notify_one();
 }
@@ -108,17 +120,22 @@ void Leader::attend(Id id) {
 void Leader::read_for(Id id, Duration timeout) {
   const TimePoint until = after(Clock::now(), timeout);
   Lock lock(mutex_);
+  if (const auto found = requests_.find(id); found != requests_.end()) found->second.awaited = true;
   waiter_seen_ = true;
   if (reading_) return;
   reading_ = true;
   reading_for_ = id;
   // At least once, since the pump stands back even for a thread whose waits are very short.
-  while (requests_.contains(id)) {
+  while (requests_.contains(id) || watches_.contains(id)) {
     read(lock, until);
     if (Clock::now() >= until) break;
   }
   reading_ = false;
   if (attended_ != 0 || pump_asleep_) wake_pump_.notify_one();
+}
+
+void Leader::wake_reader_of(Id id) const noexcept {
+  if (id == reading_for_ && blocked_until_) next_.cancel();
 }
 
 void Leader::pump() {
@@ -139,53 +156,87 @@ void Leader::pump() {
 }
 
 void Leader::read(Lock& lock, TimePoint until) {
-  if (!next_.valid()) next_ = inbox_.recv_any();
+  std::optional<Result<Message>> news;
+  try {
+    if (!next_.valid()) next_ = inbox_.recv_any();
+  } catch (const std::bad_alloc&) {
+    transact(lock, [] {});
+    std::this_thread::sleep_for(1ms);
+    return lock.lock();
+  }
   const TimePoint wake_at = std::min(until, alarm());
   blocked_until_ = wake_at;
   lock.unlock();
-  std::optional<Result<Message>> news;
-  if (next_.wait_for(wake_at - Clock::now())) news = next_.wait();
+  const bool has_news = next_.wait_for(wake_at - Clock::now());
   lock.lock();
   blocked_until_.reset();
-  if (news) next_ = {};
-  if (news && !closed_) *news ? receive(**news) : receive(news->error());
-  settle(lock);
+  transact(lock, [&] {
+    if (!has_news) return;
+    news = std::exchange(next_, {}).wait();
+    if (!closed_) *news ? receive(**news) : receive(news->error());
+  });
   news.reset();
   lock.lock();
 }
 
-bool Leader::review(const Watch& watch, TimePoint now) {
-  if (closed_) return watch.promise.set(closed_error());
-  const char* const full = dispatcher_.has_room() ? "" : "the queue is full";
-  const std::string obstacle = watch.for_room ? full : dispatcher_.obstacle();
-  if (obstacle.empty()) return watch.promise.set({});
-  return now >= watch.deadline &&
-         watch.promise.set(Error{.code = Errc::timeout, .cause = "timed out: " + obstacle});
+void Leader::review_watches(TimePoint now) {
+  const auto result_of = [&](const Watch& watch) -> std::optional<Result<void>> {
+    if (watch.goal == Goal::closed) return closed_ ? std::optional(Result<void>()) : std::nullopt;
+    if (closing_ || closed_) return closed_error();
+    const char* const full = dispatcher_.has_room() ? "" : "the queue is full";
+    const std::string obstacle = watch.goal == Goal::room ? full : dispatcher_.obstacle();
+    if (obstacle.empty()) return Result<void>();
+    if (now < watch.deadline) return std::nullopt;
+    return Error{.code = Errc::timeout, .cause = "timed out: " + obstacle};
+  };
+  std::erase_if(watches_, [&](const auto& each) {
+    std::optional<Result<void>> result = result_of(each.second);
+    if (!result) return false;
+    each.second.promise.set(std::move(*result));
+    wake_reader_of(each.first);
+    return true;
+  });
 }
 
 TimePoint Leader::alarm() const {
-  TimePoint first = dispatcher_.alarm();
-  for (const Watch& watch : watches_) first = std::min(first, watch.deadline);
-  return first;
+  TimePoint first = std::min(dispatcher_.alarm(), next_trim_);
+  for (const auto& [id, watch] : watches_) first = std::min(first, watch.deadline);
+  if (!closing_) return first;
+  return std::min(first, closing_->deadline.value_or(closing_->clock.next_tick()));
 }
 
 }  // namespace serving
 
-Pool::Pool(PoolOptions options) : leader_(std::make_shared<serving::Leader>(std::move(options))) {
+Pool::Pool(PoolOptions options)
+    : leader_(std::make_shared<serving::Leader>(serving::checked(std::move(options)))) {
   leader_->start();
 }
 
-Pool::~Pool() { close(); }
+Pool::~Pool() { static_cast<void>(leader_->close({}, /*log_error=*/true)); }
 
 Work<Message> Pool::submit(Message request, const RequestOptions& options) {
   return leader_->submit(std::move(request), options);
 }
 
-Work<void> Pool::wait_ready(const WaitOptions& options) { return leader_->watch(false, options); }
-Work<void> Pool::wait_for_room(const WaitOptions& options) { return leader_->watch(true, options); }
+Work<void> Pool::wait_ready(const WaitOptions& options) {
+  return leader_->watch(serving::Leader::Goal::ready, options);
+}
+
+Work<void> Pool::wait_for_room(const WaitOptions& options) {
+  return leader_->watch(serving::Leader::Goal::room, options);
+}
+
 PoolStatus Pool::status() const { return leader_->status(); }
 const std::string& Pool::address() const noexcept { return leader_->address(); }
 WorldManager& Pool::manager() const noexcept { return leader_->manager(); }
-void Pool::close() noexcept { leader_->close(); }
+
+Work<void> Pool::begin_close(std::optional<Duration> timeout) {
+  return leader_->begin_close(timeout);
+}
+
+Result<void> Pool::close(std::optional<Duration> timeout) noexcept {
+  // A copy, since a callback that this waits for may destroy the pool.
+  return std::shared_ptr(leader_)->close(timeout, /*log_error=*/false);
+}
 
 }  // namespace manyworld

@@ -123,7 +123,7 @@ void demonstrate() {
   client.submit(100);
   std::cout << "replaced stage " << stages - 1 << " after killing it" << std::endl;
   client.finish();
-  pool.close();  // Before the replicas end, which it would report as losses.
+  pool.close().value();  // Before the replicas end, which it would report as losses.
 }
 
 }  // namespace

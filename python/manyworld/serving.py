@@ -39,12 +39,17 @@ class Reply:
 
 
 Output: TypeAlias = Tensors | Reply | Message | None
-#: The tensors that it returns are sent while its next call runs, so that must not write to them.
+#: Its next call may overwrite the tensors that it returns.
 Handler: TypeAlias = Callable[[Message], Output]
+#: An output's tensors, tag and metadata, and their CUDA stream if that is not torch's current one.
+_Parts: TypeAlias = tuple[Tensors, int, Metadata, int | None]
 
 
 class Options(WorldOptions, total=False):
-    """Those of a world and of a manager. `timeout` is the watchdog's."""
+    """Those of a world and of a manager. `timeout` is the watchdog's.
+
+    Those that would have no effect, such as `inbox` and `lookup`, are refused.
+    """
 
     logger: logging.Logger | None
     token: str | bytes | None
@@ -58,10 +63,15 @@ class ReplicaStatus:
     pid: int
     #: The requests that it holds or that are on their way to it.
     load: int
+    #: The requests that it has finished without an error.
     served: int
     #: How many replicas of the next stage it is connected to.
     links: int
     draining: bool
+    #: The requests for which its handler raised, or returned something that could not be sent.
+    failed: int = 0
+    #: It kept failing while others succeeded, and gets only probes until one succeeds.
+    out: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,42 +81,33 @@ class PoolStatus:
     in_flight: int
     retries: int
     replicas_lost: int
+    #: `ReplicaStatus.failed`, over all replicas that there have been.
+    handler_failures: int = 0
+    #: The requests that failed, and whose work was dropped or detached with the error unread.
+    unread_errors: int = 0
 
 
 class _Member:
-    """What a pool and a replica have in common: options, a log, and a life until `close`."""
-
-    _native: _core.Pool | _core.Replica
+    """What a pool and a replica have in common: options, a log, and use in a `with` block."""
 
     def _sort(
         self, options: Options
     ) -> tuple[dict[str, Any], Callable[[int, str], None], dict[str, Any]]:
         """The world's options, the log's sink, and the manager's options."""
         world: dict[str, Any] = dict(options)
+        if refused := sorted(world.keys() & {"name", "rank", "size"}):
+            raise TypeError(f"{type(self).__name__} has no option {refused[0]!r}")
         log = self._log = world.pop("logger", None) or logging.getLogger("manyworld")
         manager = {key: world.pop(key, None) for key in ("token", "token_file")}
         manager["debug"] = log.isEnabledFor(logging.DEBUG)
         levels = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR)
         return world, lambda level, line: log.log(levels[level], "%s", line), manager
 
-    def close(self) -> None:
-        """A pool fails its requests with ClosedError. A replica leaves now, without draining."""
-        self._native.close()
-        _exit.forget(self)
-
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, value: object, traceback: object) -> None:
-        self.close()
-
     async def __aenter__(self) -> Self:
         return self
-
-    async def __aexit__(self, kind: object, value: object, traceback: object) -> None:
-        from asyncio import to_thread
-
-        await to_thread(self.close)
 
 
 class Pool(_Member):
@@ -137,7 +138,8 @@ class Pool(_Member):
             "handler_timeout": handler_timeout,
         }
         self._native = _core.Pool(own, *self._sort(options))
-        _exit.close_at_exit(self)
+        self._at_exit = _CloseAtExit(self)
+        _exit.close_at_exit(self._at_exit)
 
     @property
     def address(self) -> str:
@@ -153,13 +155,18 @@ class Pool(_Member):
         timeout: Seconds | None = None,
         retry: bool = True,
         stream: StreamLike | None = None,
+        borrow: bool = False,
     ) -> Work[Message]:
         """Ends exactly once, with the last stage's output or an error.
 
-        Until then the tensors must not change, since a loss sends them again: unless `retry` is
-        false, a handler may run twice for one request. Dropping the work cancels the request.
+        A loss sends the request again: unless `retry` is false, a handler may run twice for it.
+        If the work is dropped the request goes on, and a failure is counted and logged.
+
+        It copies the tensors, which may be changed as soon as it returns. For GPU tensors it first
+        waits for the stream. With `borrow` it does neither, and they must stay unchanged until the
+        request has ended.
         """
-        return self._native.submit(tensors, tag, metadata, timeout, retry, stream)
+        return self._native.submit(tensors, tag, metadata, timeout, retry, stream, borrow)
 
     def wait_ready(self, *, timeout: Seconds | None = None) -> Work[None]:
         """Ends when replicas of all stages are connected in a row."""
@@ -170,19 +177,72 @@ class Pool(_Member):
         return self._native.wait(True, timeout)
 
     def status(self) -> PoolStatus:
-        replicas, queued, in_flight, retries, lost = self._native.status()
-        return PoolStatus([ReplicaStatus(*r) for r in replicas], queued, in_flight, retries, lost)
+        replicas, *counts = self._native.status()
+        return PoolStatus([ReplicaStatus(*replica) for replica in replicas], *counts)
 
     def metrics(self) -> str:
         """Those of the replicas' worlds, in Prometheus's text format."""
         return self._native.metrics()
+
+    def close(self, timeout: Seconds | None = None) -> None:
+        """Finishes the requests that nobody has waited for, and fails the others with ClosedError.
+
+        Without a `timeout` it gives up when no handler has finished for `transfer_timeout`, or at
+        once if the replicas have left. It raises TimeoutError if that cut off a dropped request,
+        but has closed all the same. Ctrl-C interrupts it.
+        """
+        finished = self._native.begin_close(timeout)
+        try:
+            finished.wait()
+        except BaseException:
+            self._close_and_log(0)
+            raise
+        finally:
+            _exit.forget(self._at_exit)
+        self._native.close(None)
+
+    def _close_and_log(self, timeout: Seconds | None) -> None:
+        try:
+            self.close(timeout)
+        except Error as error:
+            self._log.error("%s", error)
+
+    def __exit__(self, kind: object, value: object, traceback: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._close_and_log(0 if isinstance(value, KeyboardInterrupt) else None)
+
+    async def __aexit__(self, kind: object, value: object, traceback: object) -> None:
+        from asyncio import to_thread
+
+        try:
+            if not isinstance(value, KeyboardInterrupt):
+                await self._native.begin_close(None)
+        except BaseException:
+            self._close_and_log(0)
+            raise
+        await to_thread(self.__exit__, kind, value, traceback)
+
+
+class _CloseAtExit:
+    """At the end of the program, nobody could catch what `Pool.close` raises."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    def close(self) -> None:
+        self._pool._close_and_log(None)
 
 
 class Replica(_Member):
     """One member of a pool. It may start before the leader, and outlives it.
 
     `on_evicted` runs on a thread of the library's. The handler may never return after an eviction,
-    so that is the place for `os._exit`.
+    so that is the place for `os._exit`. Once both have returned, the replica joins again, unless
+    `on_evicted` has raised or has called `close` or `drain`.
+
+    `name` is what the pool's status and logs call it.
     """
 
     _native: _core.Replica
@@ -192,76 +252,97 @@ class Replica(_Member):
         address: str,
         *,
         stage: int = 0,
+        name: str | None = None,
         on_evicted: Callable[[Error], object] | None = None,
         **options: Unpack[Options],
     ) -> None:
         if on_evicted is not None:
             _require_callable(on_evicted, "on_evicted")
         self._running = threading.Lock()
-        self._native = _core.Replica(address, stage, on_evicted, *self._sort(options))
+        self._native = _core.Replica(address, stage, name, on_evicted, *self._sort(options))
         _exit.close_at_exit(self)
 
-    def run(self, handler: Handler) -> None:
+    def run(self, handler: Handler, *, borrow: bool = False) -> None:
         """Calls `handler` for one request after another, until the replica has drained or closed.
 
-        An exception from it becomes that request's HandlerFailedError, and is logged here.
+        An exception from it becomes that request's HandlerFailedError, and is logged here. Only
+        KeyboardInterrupt and SystemExit close the replica.
+
+        With `borrow` its tensors are sent without a copy, while its next call runs. Nothing may
+        then write to a tensor that it has returned.
         """
         _require_callable(handler, "handler")
+        _require_bool(borrow, "borrow")
         if inspect.iscoroutinefunction(handler):
             raise TypeError("handler is a coroutine function; use `await replica.run_async(...)`")
+        self._run(lambda request: _parts_of(handler(request)), borrow)
 
-        def handle(request: Message) -> tuple[Tensors, int, Metadata]:
+    def _run(self, handler: Callable[[Message], _Parts], borrow: bool) -> None:
+        def handle(request: Message) -> _Parts:
             try:
-                output = handler(request)
-            except Exception:
+                return handler(request)
+            except (KeyboardInterrupt, SystemExit):
+                raise
+            except BaseException:
                 self._log.exception("the handler raised an exception")
                 raise
-            if isinstance(output, Reply | Message):
-                return output.tensors, output.tag, output.metadata
-            return () if output is None else output, 0, b""
 
         if not self._running.acquire(blocking=False):
             raise RuntimeError("this replica is running already; make another one")
         try:
-            self._native.run(handle)
+            self._native.run(handle, borrow)
         finally:
             self._running.release()
             self.close()
 
-    async def run_async(self, handler: Callable[[Message], Awaitable[Output]]) -> None:
+    async def run_async(
+        self, handler: Callable[[Message], Awaitable[Output]], *, borrow: bool = False
+    ) -> None:
         """As `run`, with a coroutine that runs on this loop. Cancelling it closes the replica."""
         import asyncio
         from concurrent.futures import Future
 
         _require_callable(handler, "handler")
+        _require_bool(borrow, "borrow")
         loop = asyncio.get_running_loop()
+        owner = asyncio.current_task()
+        earlier_cancels = owner.cancelling() if owner else 0
         ended: Future[None] = Future()
         ended.set_running_or_notify_cancel()
         calls: set[asyncio.Task[Any] | None] = set()
 
-        async def call(request: Message) -> Output:
-            task = asyncio.current_task()
-            calls.add(task)
+        def stopping() -> bool:
+            return loop.is_closed() or (owner is not None and owner.cancelling() > earlier_cancels)
+
+        async def call(request: Message) -> _Parts:
+            calls.add(asyncio.current_task())
             try:
-                return await handler(request)
+                tensors, tag, metadata, _ = _parts_of(await handler(request))
             except asyncio.CancelledError as error:
-                if task and task.cancelling():
+                if stopping():
                     raise
-                raise RuntimeError("the handler awaited something that was cancelled") from error
+                raise RuntimeError(
+                    "the handler was cancelled, or awaited something that was"
+                ) from error
             finally:
                 calls.clear()
+            # Here, before another task can overwrite it, and where the handler's stream is current.
+            output, stream = self._native.capture(tensors, tag, metadata, borrow)
+            return output.tensors, output.tag, output.metadata, stream
 
-        def relay(request: Message) -> Output:
-            future = asyncio.run_coroutine_threadsafe(call(request), loop)
+        def relay(request: Message) -> _Parts:
             try:
-                return future.result()
-            finally:
-                if future.cancelled():  # The loop is going down, which is no fault of the request.
-                    raise asyncio.CancelledError
+                return asyncio.run_coroutine_threadsafe(call(request), loop).result()
+            except Exception:
+                if not stopping():
+                    raise
+            # No fault of the request, which another replica should get. A closed one sends nothing.
+            self.close()
+            return _parts_of(None)
 
         def work() -> None:
             try:
-                self.run(relay)
+                self._run(relay, borrow=True)
                 ended.set_result(None)
             except BaseException as error:
                 ended.set_exception(error)
@@ -280,11 +361,44 @@ class Replica(_Member):
         """Makes it take nothing new, finish what it has, and leave. Fit for a signal handler."""
         self._native.drain()
 
+    def close(self) -> None:
+        """Leaves now, without draining."""
+        self._native.close()
+        _exit.forget(self)
 
-def serve(address: str, handler: Handler, *, stage: int = 0, **options: Unpack[Options]) -> None:
+    def __exit__(self, kind: object, value: object, traceback: object) -> None:
+        self.close()
+
+    async def __aexit__(self, kind: object, value: object, traceback: object) -> None:
+        from asyncio import to_thread
+
+        await to_thread(self.close)
+
+
+def serve(
+    address: str,
+    handler: Handler,
+    *,
+    stage: int = 0,
+    name: str | None = None,
+    on_evicted: Callable[[Error], object] | None = None,
+    borrow: bool = False,
+    **options: Unpack[Options],
+) -> None:
     """Runs a replica on this thread. To drain one, make a Replica."""
-    with Replica(address, stage=stage, **options) as replica:
-        replica.run(handler)
+    with Replica(address, stage=stage, name=name, on_evicted=on_evicted, **options) as replica:
+        replica.run(handler, borrow=borrow)
+
+
+def _parts_of(output: Output) -> _Parts:
+    if isinstance(output, Reply | Message):
+        return output.tensors, output.tag, output.metadata, None
+    return () if output is None else output, 0, b"", None
+
+
+def _require_bool(value: object, name: str) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be a bool, not {type(value).__name__}")
 
 
 def _require_callable(value: object, name: str) -> None:

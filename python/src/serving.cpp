@@ -43,10 +43,11 @@ void construct_pool(Pool* self, const nb::dict& own, const nb::dict& world, hand
 }
 
 nb::object submit(Pool& self, handle tensors, handle tag, handle metadata, handle timeout,
-                  handle retry, handle stream) {
+                  handle retry, handle stream, handle borrow) {
   Importer importer(stream);
   Message request = message_from(importer, tensors, tag, metadata);
-  const RequestOptions options{timeout_from(timeout), bool_from(retry, "retry"), importer.stream()};
+  const RequestOptions options{timeout_from(timeout), bool_from(retry, "retry"), importer.stream(),
+                               bool_from(borrow, "borrow")};
   Work<Message> work;
   {
     const WithoutGil released(importer.heavy());
@@ -60,39 +61,53 @@ nb::tuple status(const Pool& self) {
   nb::list replicas;
   for (const ReplicaStatus& each : now.replicas) {
     replicas.append(nb::make_tuple(to_python(each.name), each.stage, each.pid, each.load,
-                                   each.served, each.links, each.draining));
+                                   each.served, each.links, each.draining, each.failed, each.out));
   }
-  return nb::make_tuple(replicas, now.queued, now.in_flight, now.retries, now.replicas_lost);
+  return nb::make_tuple(replicas, now.queued, now.in_flight, now.retries, now.replicas_lost,
+                        now.handler_failures, now.unread_errors);
 }
 
-void construct_replica(Replica* self, handle address, handle stage, handle on_evicted,
+void construct_replica(Replica* self, handle address, handle stage, handle name, handle on_evicted,
                        const nb::dict& world, handle log, const nb::dict& manager) {
   ReplicaOptions options{.address = string_from(address, "address"),
                          .stage = int_from(stage, "stage"),
                          .world = world_options_from(world),
-                         .manager = logging_to(log, manager)};
+                         .manager = logging_to(log, manager),
+                         .name = name.is_none() ? "" : string_from(name, "name")};
   if (!on_evicted.is_none()) {
     options.on_evicted = [callback = share(on_evicted)](const Error& error) {
-      with_gil([&] { notify_program(callback.get(), nb::make_tuple(to_python(error))); });
+      with_gil([&] { call(callback.get(), to_python(error)); });
     };
   }
   const WithoutGil released;
   new (self) Replica(std::move(options));
 }
 
-/// `handler` returns the tensors, the tag and the metadata.
-void run(Replica& self, handle handler) {
+/// An output and its stream, as they are on this thread and at this moment.
+nb::tuple capture(const Replica& self, handle tensors, handle tag, handle metadata, bool borrow) {
+  Importer importer;
+  Message output = message_from(importer, tensors, tag, metadata);
+  if (!borrow) {
+    const WithoutGil released(importer.heavy());
+    self.copy_output(output.tensors, importer.stream()).value();
+  }
+  return nb::make_tuple(std::move(output),
+                        reinterpret_cast<std::uintptr_t>(importer.stream().handle));
+}
+
+/// `handler` returns the tensors, the tag, the metadata and the stream.
+void run(Replica& self, handle handler, bool borrow) {
   std::exception_ptr interruption;
   const Handler handle_one = [&](Message input) {
     std::optional<Message> output;
     with_gil([&] {
       try {
         const nb::object reply = call_program(handler, nb::make_tuple(std::move(input)));
-        Importer importer;
+        Importer importer(reply[3]);
         output = message_from(importer, reply[0], reply[1], reply[2]);
         self.use_stream(importer.stream());
       } catch (const nb::python_error& error) {
-        if (error.matches(PyExc_Exception)) throw;
+        if (!error.matches(PyExc_KeyboardInterrupt) && !error.matches(PyExc_SystemExit)) throw;
         interruption = std::current_exception();
       }
     });
@@ -100,7 +115,8 @@ void run(Replica& self, handle handler) {
     if (!output) self.close();
     return std::move(output).value_or(Message());
   };
-  wait_interruptibly([&](Duration slice) { return !self.run_for(handle_one, slice).value(); });
+  wait_interruptibly(
+      [&](Duration slice) { return !self.run_for(handle_one, slice, {.borrow = borrow}).value(); });
   if (interruption) std::rethrow_exception(interruption);
 }
 
@@ -111,7 +127,7 @@ void bind_serving(nb::module_& module) {
   nb::class_<Pool>(module, "Pool")
       .def("__init__", &construct_pool)
       .def("submit", &submit, required("tensors"), required("tag"), required("metadata"),
-           required("timeout"), required("retry"), required("stream"))
+           required("timeout"), required("retry"), required("stream"), required("borrow"))
       .def(
           "wait",
           [](Pool& self, bool for_room, handle timeout) {
@@ -125,12 +141,27 @@ void bind_serving(nb::module_& module) {
              return to_python(without_gil([&] { return to_prometheus(self.manager().status()); }));
            })
       .def("address", [](const Pool& self) { return to_python(self.address()); })
-      .def("close", &Pool::close, Released());
+      .def(
+          "begin_close",
+          [](Pool& self, handle timeout) {
+            const std::optional<Duration> limit = timeout_from(timeout);
+            return to_python(without_gil([&] { return self.begin_close(limit); }));
+          },
+          required("timeout"))
+      .def(
+          "close",
+          [](Pool& self, handle timeout) {
+            const std::optional<Duration> limit = timeout_from(timeout);
+            without_gil([&] { return self.close(limit); }).value();
+          },
+          required("timeout"));
 
   nb::class_<Replica>(module, "Replica")
-      .def("__init__", &construct_replica, required("address"), required("stage"),
+      .def("__init__", &construct_replica, required("address"), required("stage"), required("name"),
            required("on_evicted"), nb::arg("world"), nb::arg("log"), nb::arg("manager"))
-      .def("run", &run, nb::arg("handler"))
+      .def("run", &run, nb::arg("handler"), nb::arg("borrow"))
+      .def("capture", &capture, required("tensors"), required("tag"), required("metadata"),
+           nb::arg("borrow"))
       .def("drain", &Replica::drain, Released())
       .def("close", &Replica::close, Released());
 }

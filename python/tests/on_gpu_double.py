@@ -1,13 +1,16 @@
-"""Sends CUDA memory that a stream has yet to write, with stand-ins for the driver and for torch."""
+"""Sends and serves CUDA memory that a stream has yet to write, with a stand-in driver and torch."""
 
+import asyncio
 import ctypes as c
 import sys
 import threading
+import time
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
 import manyworld as mw
+from manyworld.serving import Pool, Replica
 
 driver = c.CDLL("libcuda.so.1")
 context, stream, memory, pinned = (c.c_void_p() for _ in range(4))
@@ -45,6 +48,11 @@ def to_dlpack(_):
     return capsule
 
 
+def current_stream():
+    """As in torch, each thread has its own."""
+    return stream.value if threading.current_thread() is threading.main_thread() else 0
+
+
 torch = sys.modules["torch"] = ModuleType("torch")
 vars(torch).update(
     Tensor=GpuTensor,
@@ -52,7 +60,7 @@ vars(torch).update(
     utils=SimpleNamespace(dlpack=SimpleNamespace(to_dlpack=to_dlpack)),
     cuda=SimpleNamespace(
         is_initialized=lambda: True,
-        current_stream=lambda _: SimpleNamespace(cuda_stream=stream.value),
+        current_stream=lambda _: SimpleNamespace(cuda_stream=current_stream()),
     ),
 )
 
@@ -76,3 +84,30 @@ with mw.WorldManager() as first, mw.WorldManager() as second:
     b.send(received, 0)
     a.recv_into(values, 1).wait()
     print(received.device, values.tolist())
+
+
+def fill_slowly(number):
+    """Queues a kernel that takes a moment, and then fills the one GPU buffer with `number`."""
+    c.memmove(pinned, np.full(2, number, float).ctypes.data, 16)
+    assert driver.cuLaunchHostFunc(stream, brief_kernel, None) == 0
+    assert driver.cuMemcpyAsync(memory, pinned, size, stream) == 0
+    return GpuTensor()
+
+
+async def add_ten(request):
+    return fill_slowly(request.tensor.numpy()[0] + 10)
+
+
+async def serve_from_one_buffer():
+    """With no `device`, tensors arrive on the CPU."""
+    async with Pool("127.0.0.1:0", timeout=30) as pool:
+        works = [pool.submit(fill_slowly(number)) for number in range(6)]
+        replica = Replica(pool.address, timeout=30)
+        running = asyncio.create_task(replica.run_async(add_ten))
+        print([int(result.tensor.numpy()[1]) for result in await asyncio.gather(*works)])
+        replica.drain()
+        await running
+
+
+brief_kernel = c.CFUNCTYPE(None, c.c_void_p)(lambda _: time.sleep(0.005))
+asyncio.run(serve_from_one_buffer())

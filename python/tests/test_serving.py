@@ -1,20 +1,21 @@
 """Pools and pipelines from Python, blocking and with asyncio."""
 
 import asyncio
+import logging
 import signal
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import manyworld as mw
 from manyworld.serving import HandlerFailedError, Pool, Replica, Reply, TooManyAttemptsError
-
-PATIENCE = 60
+from support import PATIENCE, eventually, finish, script
 
 REPLICA = """
 import os, signal, sys
@@ -136,17 +137,234 @@ def test_asyncio_on_both_sides():
     asyncio.run(asyncio.wait_for(main(), PATIENCE))
 
 
-def test_a_stuck_handler_is_evicted(stack):
+def test_a_stuck_handler_is_evicted_and_comes_back_when_it_returns(stack):
+    told = threading.Event()
+    pool = lead(stack, handler_timeout=0.05)
+    on_thread(stack, pool, lambda m: told.wait(PATIENCE) and m, on_evicted=lambda _: told.set())
+    with pytest.raises(mw.TimeoutError, match="handler_timeout"):
+        pool.submit().wait()
+    assert pool.submit(tag=3, timeout=PATIENCE).wait().tag == 3
+    assert pool.status().replicas_lost == 1
+
+
+def test_an_on_evicted_that_exits_ends_the_replica(stack):
     told = threading.Event()
     pool = lead(stack, handler_timeout=0.05)
     running = on_thread(
-        stack, pool, lambda _: told.wait(PATIENCE) and None, on_evicted=lambda _: told.set()
+        stack, pool, lambda m: told.wait(PATIENCE) and m, on_evicted=lambda _: sys.exit(told.set())
     )
     with pytest.raises(mw.PeerLostError, match="handler_timeout"):
-        pool.submit(retry=False, timeout=PATIENCE).wait()
+        pool.submit(retry=False).wait()
     with pytest.raises(mw.EvictedError):
         running.result(PATIENCE)
-    assert told.is_set()
+
+
+def test_a_name_is_shown_and_options_without_effect_are_refused(stack, manager):
+    pool = lead(stack)
+    on_thread(stack, pool, lambda m: m, name="pod-7")
+    pool.wait_ready(timeout=PATIENCE).wait()
+    assert pool.status().replicas[0].name == "pod-7"
+    with pytest.raises(TypeError, match="Pool has no option 'name'"):
+        Pool("127.0.0.1:0", name="mine")
+    for make in (Pool, Replica):
+        for option, value in {"rank": 0, "size": 2, "inbox": manager.inbox, "lookup": "x"}.items():
+            with pytest.raises((TypeError, ValueError), match=option):
+                make(pool.address, **{option: value})
+
+
+class PanicError(BaseException):
+    """As a Rust extension raises."""
+
+
+class UnprintableError(Exception):
+    def __str__(self):
+        raise ValueError
+
+
+@pytest.mark.parametrize(
+    ("error", "text"),
+    [
+        (asyncio.CancelledError(), "CancelledError"),
+        (PanicError("out of range"), "out of range"),
+        (ValueError("caf\udce9"), r"caf.udce9"),
+        (UnprintableError(), "UnprintableError"),
+    ],
+    ids=["cancelled", "panic", "surrogate", "unprintable"],
+)
+def test_any_exception_is_the_error_of_one_request(stack, error, text):
+    def handle(request):
+        if request.tag:
+            raise error
+
+    # A log that pytest would fail to print.
+    logger = logging.Logger("unheard", logging.CRITICAL)
+    pool = lead(stack)
+    on_thread(stack, pool, handle, logger=logger)
+    with pytest.raises(HandlerFailedError, match=text):
+        pool.submit(tag=1, timeout=PATIENCE).wait()
+    pool.submit(timeout=PATIENCE).wait()
+    status = pool.status()
+    assert (status.replicas_lost, status.replicas[0].served, status.replicas[0].failed) == (0, 1, 1)
+
+
+def test_a_coroutine_that_is_cancelled_fails_only_its_request():
+    async def handle(request):
+        if request.tag:
+            asyncio.current_task().cancel()
+        if request.tag == 1:
+            await asyncio.sleep(PATIENCE)
+
+    async def main():
+        async with Pool("127.0.0.1:0", timeout=PATIENCE) as pool:
+            running = asyncio.create_task(Replica(pool.address, timeout=PATIENCE).run_async(handle))
+            for tag in (1, 2):
+                with pytest.raises(HandlerFailedError, match=r"(?i)cancelled"):
+                    await pool.submit(tag=tag)
+            await pool.submit()
+            assert pool.status().replicas_lost == 0
+            running.cancel()
+
+    asyncio.run(asyncio.wait_for(main(), PATIENCE))
+
+
+def test_a_loop_that_ends_hands_its_request_on(stack):
+    pool = lead(stack)
+    work = pool.submit(tag=5, timeout=PATIENCE)
+
+    async def main():
+        holding = asyncio.Event()
+
+        async def hold(_):
+            holding.set()
+            await asyncio.Event().wait()
+
+        running = asyncio.create_task(Replica(pool.address, timeout=PATIENCE).run_async(hold))
+        await holding.wait()
+        return running
+
+    asyncio.run(main())
+    on_thread(stack, pool, lambda m: m)
+    assert work.wait().tag == 5
+
+
+@pytest.mark.parametrize("length", [4, 100_000])
+def test_caller_and_handler_may_reuse_their_buffers(stack, length):
+    given, returned = np.zeros(length), np.zeros(length)
+    pool = lead(stack)
+    works = []
+    for number in range(40):
+        given[:] = number
+        works.append(pool.submit(given, timeout=PATIENCE))
+    on_thread(stack, pool, lambda m: np.negative(m.tensor.numpy(), out=returned))
+    assert [set(work.wait().tensor.numpy()) for work in works] == [{-n} for n in range(40)]
+
+
+def test_a_borrowed_tensor_is_read_when_it_is_sent(stack):
+    given = np.zeros(1)
+    pool = lead(stack)
+    work = pool.submit(given, borrow=True, timeout=PATIENCE)
+    given[0] = 7
+    on_thread(stack, pool, lambda m: m)
+    assert work.wait().tensor.numpy()[0] == 7
+
+
+def test_a_coroutines_output_is_copied_before_another_task_runs():
+    shared = np.zeros(4)
+
+    async def handle(request):
+        shared[:] = request.tag
+        asyncio.get_running_loop().call_soon(shared.fill, -1)
+        return shared
+
+    async def main():
+        async with Pool("127.0.0.1:0", timeout=PATIENCE) as pool:
+            running = asyncio.create_task(Replica(pool.address, timeout=PATIENCE).run_async(handle))
+            results = await asyncio.gather(*(pool.submit(tag=tag) for tag in range(20)))
+            assert [set(result.tensor.numpy()) for result in results] == [{n} for n in range(20)]
+            running.cancel()
+
+    asyncio.run(asyncio.wait_for(main(), PATIENCE))
+
+
+def test_dropped_requests_run_before_the_block_ends_and_their_errors_are_logged(stack, caplog):
+    seen = []
+    with Pool("127.0.0.1:0", timeout=PATIENCE) as pool:
+        for tag in range(50):
+            _ = pool.submit(tag=tag)
+        on_thread(stack, pool, lambda m: seen.append(m.tag) if m.tag else "not a tensor")
+    assert seen == list(range(1, 50))
+    assert pool.status().unread_errors == 1
+    eventually(lambda: "a dropped request failed with handler_failed" in caplog.text)
+
+
+def test_what_closing_cuts_off_is_raised_or_else_logged(caplog):
+    def stalled():
+        pool = Pool("127.0.0.1:0", transfer_timeout=0.01)
+        pool.submit()
+        return pool
+
+    async def leave_block():
+        async with stalled():
+            pass
+
+    with pytest.raises(mw.TimeoutError, match="cut off 1 dropped"), stalled():
+        pass
+    with pytest.raises(mw.TimeoutError, match="cut off 1 dropped"):
+        asyncio.run(leave_block())
+    with pytest.raises(mw.TimeoutError, match="its timeout passed"):
+        stalled().close(timeout=0)
+    assert caplog.text == ""
+    with pytest.raises(KeyError), stalled():
+        raise KeyError
+    assert [(r.levelname, "cut off 1 dropped" in r.message) for r in caplog.records] == [
+        ("ERROR", True)
+    ]
+
+
+def test_a_program_that_ends_finishes_its_dropped_requests(stack):
+    code = """
+        from manyworld.serving import Pool
+        pool = Pool("127.0.0.1:0", timeout=60)
+        for tag in range(20):
+            pool.submit(tag=tag)
+        print(pool.address)
+    """
+    seen = []
+    with script(code) as leader:
+        pool = SimpleNamespace(address=leader.stdout.readline().strip())
+        on_thread(stack, pool, lambda m: seen.append(m.tag))
+        finish(leader)
+    assert seen == list(range(20))
+
+
+def test_what_the_end_of_a_program_cuts_off_is_logged():
+    code = """
+        from manyworld.serving import Pool
+        for _ in range(2):
+            Pool("127.0.0.1:0", transfer_timeout=0.01).submit()
+    """
+    with script(code) as leader:
+        errors = leader.communicate(timeout=PATIENCE)[1]
+    assert (leader.returncode, errors.count("cut off 1 dropped")) == (0, 2)
+    assert "Traceback" not in errors
+
+
+def test_ctrl_c_interrupts_closing():
+    code = """
+        from manyworld.serving import Pool
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        pool = Pool("127.0.0.1:0", timeout=600)
+        pool.submit()
+        # This ends when the pool begins to close.
+        pool.wait_ready().add_done_callback(lambda _: print("closing"))
+        pool.close()
+    """
+    with script(code) as leader:
+        assert leader.stdout.readline() == "closing\n"
+        leader.send_signal(signal.SIGINT)
+        errors = leader.communicate(timeout=PATIENCE)[1]
+    assert leader.returncode == -signal.SIGINT
+    assert "cut off 1 dropped" in errors
 
 
 def test_poison_kills_only_so_many_processes(stack):

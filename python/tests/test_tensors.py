@@ -180,7 +180,7 @@ def test_a_source_that_cannot_be_a_destination(worlds, buffer, text):
 def test_cuda_tensors_wait_for_torchs_current_stream_on_the_double():
     code = Path(__file__).with_name("on_gpu_double.py").read_text()
     with script(code, env=os.environ | {"LD_LIBRARY_PATH": str(DOUBLE)}) as process:
-        assert finish(process) == "cuda:0 [1.0, 2.0]\n"
+        assert finish(process) == "cuda:0 [1.0, 2.0]\n[10, 11, 12, 13, 14, 15]\n"
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

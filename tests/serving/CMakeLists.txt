@@ -1,7 +1,7 @@
 # Pools and pipelines: the dispatcher alone, replicas on threads, and replicas as processes.
 
 manyworld_add_test(NAME manyworld_serving_test
-  SOURCES dispatcher_test.cpp pool_test.cpp
+  SOURCES buffers_test.cpp closing_test.cpp dispatcher_test.cpp health_test.cpp pool_test.cpp
   LIBRARIES manyworld_test_support manyworld::serving)
 target_include_directories(manyworld_serving_test PRIVATE ${PROJECT_SOURCE_DIR}/serving)
 
@@ -21,6 +21,10 @@ add_serving_run(ServingChaos.OverTcp --requests 1500 --kills 6 --freezes 0 --bac
 add_serving_run(ServingChaos.RollingReplacement --requests 3000 --roll)
 
 if(MANYWORLD_HAS_CUDA)
+  target_sources(manyworld_serving_test PRIVATE gpu_test.cpp ../gpu/driver.cpp)
+  target_link_libraries(manyworld_serving_test PRIVATE manyworld_cuda_headers)
+  manyworld_add_real_gpu_test(ServingBuffers manyworld_serving_test "GpuServing.*")
+
   set(on_gpu --requests 300 --kills 4 --freezes 1 --gpu)
   add_dependencies(manyworld_serving_chaos manyworld_double_nccl)
   add_serving_run(ServingChaos.OnTheGpuDouble ${on_gpu})

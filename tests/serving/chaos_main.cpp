@@ -122,7 +122,7 @@ class Run {
     const std::chrono::duration<double> took = Clock::now() - start;
     if (options_.roll) std::ranges::for_each(fleet_, [&](Child& child) { retire(child); });
     const mw::PoolStatus status = pool_.status();
-    pool_.close();
+    pool_.close().value();
 
     const std::lock_guard lock(mutex_);
     const auto once = std::ranges::count(results_, 1);

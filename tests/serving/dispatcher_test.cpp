@@ -33,8 +33,19 @@ class Script : public Dispatcher {
     for (Id request = first; request <= last; ++request) submit(request, never, true);
   }
 
-  /// The actions that decide something.
+  /// The actions that decide something, of a leader that has been running until `time`.
   std::string at(Duration time) {
+    std::string text = after_pause(now_);
+    while (now_ < time) {
+      const std::string more = after_pause(std::min(time, alarm().time_since_epoch()));
+      text += (text.empty() || more.empty() ? "" : " ") + more;
+    }
+    return text;
+  }
+
+  /// The same for one that has not run since the last call.
+  std::string after_pause(Duration time) {
+    now_ = time;
     std::vector<Action> actions;
     settle(serving::TimePoint(time), actions);
     std::string text;
@@ -57,6 +68,7 @@ class Script : public Dispatcher {
 
  private:
   std::map<Id, std::vector<Id>> drops_;
+  Duration now_{};
 };
 
 TEST(Dispatcher, FillsTheLeastLoadedReplicaUpToItsLimit) {
@@ -132,20 +144,66 @@ TEST(Dispatcher, EvictsTheStuckReplicaAndNotTheOneThatItHoldsUp) {
       {.stages = 2, .max_in_flight = 2, .max_queued = 2, .max_attempts = 3, .handler_timeout = 10s},
       {11, 21});
   script.submit_all(1, 2);
-  script.at(0s);
+  script.at(5s);
   script.on_report(11, 1, Outcome::passed);
-  EXPECT_EQ(script.at(5s), "");
+  script.on_started(21, 1);
   EXPECT_EQ(script.at(14s), "");
-  EXPECT_EQ(script.at(15s), "evict 21");
+  EXPECT_EQ(script.at(16s), "timeout 1 evict 21");
 }
 
-TEST(Dispatcher, BlamesNoReplicaForTheTimeThatTheLeaderWasPaused) {
-  Script script({.max_queued = 2, .max_attempts = 3, .handler_timeout = 10s}, {11, 12});
-  script.submit_all(1, 2);
+TEST(Dispatcher, BlamesNoReplicaForTheTimeThatTheJobWasPaused) {
+  for (const Duration pause : {3s, 9s, 30s}) {
+    Script script({.max_attempts = 3, .handler_timeout = 10s}, {11});
+    script.submit_all(1, 1);
+    script.at(2s);
+    EXPECT_EQ(script.after_pause(2s + pause), "");
+    EXPECT_EQ(script.at(9500ms + pause), "");
+    EXPECT_EQ(script.at(10500ms + pause), "timeout 1 evict 11");
+  }
+}
+
+TEST(Dispatcher, FailsARequestThatOverrunsAndSuspectsNoneBehindIt) {
+  Script script({.max_in_flight = 3, .max_queued = 3, .handler_timeout = 10s}, {11});
+  script.submit_all(1, 3);
   script.at(0s);
-  EXPECT_EQ(script.at(30s), "");
-  EXPECT_EQ(script.on_report(11, 1, Outcome::answered), 1);
-  EXPECT_EQ(script.at(40s), "evict 12 run 2>11");
+  script.on_ready(12, 0);
+  EXPECT_EQ(script.at(11s), "timeout 1 evict 11 run 2>12 run 3>12");
+}
+
+TEST(Dispatcher, BlamesTheRequestThatALaterStageBeganWhateverTheOrderOfTheirIds) {
+  Script script({.stages = 2, .max_in_flight = 2, .max_queued = 2, .handler_timeout = 10s},
+                {11, 12, 21});
+  script.submit_all(1, 2);
+  EXPECT_EQ(script.at(0s), "run 1>11>21 run 2>12>21");
+  script.on_report(11, 1, Outcome::passed);
+  script.on_report(12, 2, Outcome::passed);
+  script.on_started(21, 2);
+  EXPECT_EQ(script.at(11s), "timeout 2 evict 21");
+  EXPECT_EQ(script.queued(), 1);
+}
+
+TEST(Dispatcher, ExtendsTheHandlersTimeoutOnlyWhileTheLongRequestRuns) {
+  Script script({.max_in_flight = 3, .max_queued = 3, .handler_timeout = 10s}, {11});
+  script.submit(1, never, true, 100s);
+  script.submit(2, never, true, 1s);
+  script.submit(3, never, true, 100s);
+  script.at(0s);
+  EXPECT_EQ(script.at(99s), "");
+  script.on_report(11, 1, Outcome::answered);
+  EXPECT_EQ(script.at(108s), "");
+  EXPECT_EQ(script.at(110s), "timeout 2 evict 11");
+}
+
+TEST(Dispatcher, KeepsASenderThatALongRequestHoldsUp) {
+  Script script({.stages = 2, .max_in_flight = 2, .max_queued = 2, .handler_timeout = 10s},
+                {11, 21});
+  script.submit(1, never, true, 100s);
+  script.submit(2, never, true);
+  script.at(0s);
+  script.on_report(11, 1, Outcome::passed);
+  script.on_started(21, 1);
+  EXPECT_EQ(script.at(99s), "");
+  EXPECT_EQ(script.at(101s), "timeout 1 evict 21");
 }
 
 /// Replicas whose every message, and every death, takes its own time to arrive.

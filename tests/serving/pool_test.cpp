@@ -1,77 +1,11 @@
 // Pools and pipelines through the public API, with each replica on a thread.
 #include <algorithm>
-#include <atomic>
-#include <future>
 
-#include "manyworld/serving.hpp"
-#include "support/fixture.hpp"
+#include "fixture.hpp"
 #include "support/proxy.hpp"
 
 namespace manyworld::test {
 namespace {
-
-Message echo(Message message) { return message; }
-Message text(std::string metadata) { return {.metadata = std::move(metadata)}; }
-
-class Serving : public ::testing::Test {
- protected:
-  struct Runner {
-    Runner(ReplicaOptions options, const std::function<Message(Replica&, Message)>& handler)
-        : replica(std::move(options)), ending(std::async(std::launch::async, [this, handler] {
-            return replica.run([&](Message input) { return handler(replica, std::move(input)); });
-          })) {}
-    ~Runner() { replica.close(); }
-
-    Result<void> result() {
-      if (ending.wait_for(patience) != std::future_status::ready) give_up("the replica runs on");
-      return ending.get();
-    }
-
-    Replica replica;
-    std::future<Result<void>> ending;
-  };
-
-  void TearDown() override { gate.open(); }
-
-  Pool& lead(PoolOptions options = {}) {
-    options.address = port.address();
-    options.world.timeout = long_timeout;
-    options.manager.log_level = LogLevel::off;
-    return pool.emplace(std::move(options));
-  }
-
-  Runner& add_with(const std::function<Message(Replica&, Message)>& handler,
-                   ReplicaOptions options = {}) {
-    options.address = port.address();
-    options.world.timeout = long_timeout;
-    options.manager.log_level = LogLevel::off;
-    return runners.emplace_back(std::move(options), handler);
-  }
-
-  Runner& add(const Handler& handler, ReplicaOptions options = {}) {
-    return add_with([handler](Replica&, Message input) { return handler(std::move(input)); },
-                    std::move(options));
-  }
-
-  /// Counts its runs, and holds each at the gate.
-  Handler gated() {
-    return [this](Message message) {
-      ++runs;
-      gate.pass();
-      return message;
-    };
-  }
-
-  void await_replicas(std::size_t count) {
-    until([&] { return pool->status().replicas.size() == count; });
-  }
-
-  Port port;
-  Gate gate;
-  std::atomic<int> runs{0};
-  std::optional<Pool> pool;
-  std::list<Runner> runners;
-};
 
 TEST_F(Serving, RequestsWaitForAReplicaAndCarryTensorsTagAndMetadata) {
   Work<Message> early = lead().submit({{numbered(1), numbered(2, large)}, 7, "a"});
@@ -151,7 +85,6 @@ TEST_F(Serving, CancelsAndDeadlinesEndRequestsWhileTheHandlerIsBusy) {
   EXPECT_TRUE(is(waiter.get(), Errc::cancelled));
   EXPECT_TRUE(
       is(failure(pool->submit({{numbered(1, large)}}, {.timeout = moment})), Errc::timeout));
-  static_cast<void>(pool->submit({}));
   EXPECT_EQ(pool->status().in_flight, 1);
   gate.open();
   finish(running);
@@ -171,19 +104,102 @@ TEST_F(Serving, ALossMovesRequestsToAnotherReplicaUnlessTheyOptOut) {
   EXPECT_TRUE(is(failure(once), Errc::peer_lost));
 }
 
-TEST_F(Serving, AStuckReplicaIsEvicted) {
-  lead({.handler_timeout = short_timeout});
+TEST_F(Serving, ARequestThatOverrunsCostsOneReplicaWhichThenComesBack) {
+  lead({.handler_timeout = short_timeout / 2});
   const Gate told;
-  Runner& stuck = add(gated(), {.on_evicted = [told](const Error&) { told.open(); }});
-  Work<Message> work = pool->submit({{numbered(1)}});
+  add(gated(), {.on_evicted = [told](const Error&) { told.open(); }, .name = "pod/7"});
+  Work<Message> slow = pool->submit({});
+  Work<Message> behind = pool->submit({{numbered(1)}});
   gate.await_arrival();
-  add(echo);
-  EXPECT_EQ(number_in(work), 1);
-  told.pass();
-  gate.open();
-  const Error error = stuck.result().error();
-  EXPECT_TRUE(is(error, Errc::evicted));
+  Runner& other = add(echo);
+  const Error error = failure(slow);
+  EXPECT_TRUE(is(error, Errc::timeout));
   EXPECT_TRUE(contains(error.cause, "handler_timeout"));
+  EXPECT_EQ(number_in(behind), 1);
+  told.pass();
+  EXPECT_EQ(pool->status().replicas_lost, 1);
+
+  other.replica.drain();
+  EXPECT_TRUE(other.result());
+  gate.open();
+  EXPECT_EQ(number_in(pool->submit({{numbered(2)}}, {.timeout = patience})), 2);
+  EXPECT_EQ(pool->status().replicas.at(0).name, "pod/7");
+}
+
+TEST_F(Serving, ALaterStageComesBackEachTimeAndIsLinkedAgain) {
+  lead({.stages = 2, .max_attempts = 100, .handler_timeout = moment});
+  const std::array<Gate, 2> gates;
+  add(echo);
+  add(
+      [gates](Message input) {
+        if (input.tag < gates.size()) gates[input.tag].pass();
+        return input;
+      },
+      {.stage = 1});
+  for (Tag round = 0; round < gates.size(); ++round) {
+    Work<Message> slow = pool->submit({.tag = round});
+    EXPECT_TRUE(is(failure(slow), Errc::timeout));
+    gates[round].open();
+    EXPECT_EQ(finish(pool->submit({.tag = 9}, {.timeout = patience})).tag, 9);
+  }
+}
+
+TEST_F(Serving, OnEvictedCanEndTheReplica) {
+  lead({.handler_timeout = 1ms});
+  const std::vector<std::function<void()>> ways{[&] { runners.back().replica.close(); },
+                                                [&] { runners.back().replica.drain(); },
+                                                [] { throw std::runtime_error("no more"); }};
+  for (const std::function<void()>& end_it : ways) {
+    const Gate told;
+    const auto on_evicted = [told, end_it](const Error&) {
+      told.open();
+      end_it();
+    };
+    Runner& stuck = add(
+        [told](Message input) {
+          told.pass();
+          return input;
+        },
+        {.on_evicted = on_evicted});
+    EXPECT_TRUE(is(failure(pool->submit({}, {.retry = false})), Errc::peer_lost));
+    EXPECT_TRUE(is(stuck.result().error(), Errc::evicted));
+  }
+}
+
+TEST_F(Serving, ARequestsOwnTimeoutExtendsTheHandlers) {
+  lead({.handler_timeout = 1ms});
+  add(gated());
+  Work<Message> work = pool->submit({}, {.timeout = long_timeout});
+  gate.await_arrival();
+  EXPECT_FALSE(work.wait_for(moment));
+  gate.open();
+  finish(work);
+  EXPECT_EQ(pool->status().replicas_lost, 0);
+}
+
+TEST_F(Serving, AReplicaThatKeepsFailingIsOutUntilAProbeSucceeds) {
+  lead();
+  add(echo);
+  add(
+      [&](Message input) {
+        if (runs == 0) throw std::runtime_error("the device is in a bad state");
+        return input;
+      },
+      {.name = "broken"});
+  await_replicas(2);
+  const auto ask_and_look = [&] {
+    static_cast<void>(pool->submit({}).wait());
+    const PoolStatus status = pool->status();
+    return *std::ranges::find(status.replicas, "broken", &ReplicaStatus::name);
+  };
+  until([&] { return ask_and_look().out; });
+  EXPECT_EQ(ask_and_look().served, 0);
+  const std::uint64_t failed = ask_and_look().failed;
+  EXPECT_GE(failed, 10);
+  EXPECT_EQ(pool->status().handler_failures, failed);
+  runs = 1;
+  until([&] { return ask_and_look().served != 0; });
+  EXPECT_FALSE(ask_and_look().out);
 }
 
 TEST_F(Serving, ARequestThatKillsReplicasFailsAndItsNeighboursDoNot) {
@@ -232,19 +248,11 @@ TEST_F(Serving, ReplicasStartBeforeTheLeaderAndOutliveIt) {
   add(echo, {.stage = 1});
   for (int life = 0; life < 3; ++life) {
     EXPECT_EQ(number_in(lead({.stages = 2}).submit({{numbered(life)}})), life);
-    pool->close();
+    pool->close().value();
     EXPECT_TRUE(is(failure(pool->submit({})), Errc::closed));
   }
   first.replica.drain();
   EXPECT_TRUE(first.result());
-}
-
-TEST_F(Serving, ClosingEndsWhatIsPending) {
-  Work<Message> request = lead().submit({});
-  Work<void> ready = pool->wait_ready();
-  pool.reset();
-  EXPECT_TRUE(is(failure(request), Errc::closed));
-  EXPECT_TRUE(is(failure(ready), Errc::closed));
 }
 
 TEST_F(Serving, ActivationsDoNotPassThroughTheLeader) {
@@ -292,6 +300,28 @@ TEST_F(Serving, BadOptionsAndStrangersAreNamed) {
       manager.join({.name = "replica/odd", .rank = 1, .size = 2, .address = port.address()});
   world.send({}, 0, {.metadata = "hello"}).detach();
   EXPECT_TRUE(contains(await_closed(world).cause, "not a replica"));
+}
+
+TEST_F(Serving, OptionsThatWouldHaveNoEffectAreRefused) {
+  WorldManager other;
+  const std::map<std::string, WorldOptions> worlds{
+      {"name", {.name = "mine"}},
+      {"rank", {.rank = 1}},
+      {"size", {.size = 2}},
+      {"address", {.address = port.address()}},
+      {"inbox", {.inbox = other.inbox()}},
+      {"lookup", {.lookup = "file://lookup"}},
+      {"network_interface", {.network_interface = "lo"}}};
+  for (const auto& each : worlds) {
+    const std::string named = "option " + each.first + ":";
+    EXPECT_TRUE(contains(thrown_by([&] { lead({.world = each.second}); }).cause, named));
+    EXPECT_TRUE(contains(thrown_by([&] { add(echo, {.world = each.second}); }).cause, named));
+  }
+  EXPECT_TRUE(
+      contains(thrown_by([&] { lead({.world = {.advertise_address = "localhost"}}); }).cause,
+               "advertise_address"));
+  EXPECT_TRUE(contains(thrown_by([&] { add(echo, {.name = std::string(201, 'x')}); }).cause,
+                       "at most 200 bytes"));
 }
 
 TEST(Promise, EndsItsWorkOnceAndHearsOfCancels) {

@@ -1,0 +1,24 @@
+// Private copies of a message's tensors, so that the program may reuse its own.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "common.hpp"
+#include "manyworld/copier.hpp"
+#include "manyworld/options.hpp"
+
+namespace manyworld::serving {
+
+/// How often the owner of a TensorCopier trims it.
+inline constexpr Duration trim_interval = std::chrono::seconds(1);
+
+/// It stops growing at the largest number.
+std::size_t total_bytes(std::span<const Tensor> tensors) noexcept;
+
+/// Replaces each tensor by a copy. It fails for tensors that a world with `max_message_bytes` would
+/// refuse, and if memory is short.
+Result<void> replace_by_copies(std::span<Tensor> tensors, Stream stream, const TensorCopier& copier,
+                               std::size_t max_message_bytes) noexcept;
+
+}  // namespace manyworld::serving

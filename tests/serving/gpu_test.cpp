@@ -1,0 +1,112 @@
+// GPU tensors through a pool, with buffers that are reused and streams that are busy.
+#include "fixture.hpp"
+#include "gpu/driver.hpp"
+#include "support/gpus.hpp"
+
+namespace manyworld::test {
+namespace {
+
+/// A stream that copies a tensor once it is released. Unlike a SlowKernel's, it exists after that.
+class HeldStream {
+ public:
+  HeldStream(const Tensor& to, const Tensor& from) {
+    const OnGpu current;
+    CALL_CUDA(cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING);
+    CALL_CUDA(
+        cuLaunchHostFunc, stream_, [](void* gate) { static_cast<Gate*>(gate)->pass(); }, &gate_);
+    CALL_CUDA(cuMemcpyAsync, reinterpret_cast<CUdeviceptr>(to.data()),
+              reinterpret_cast<CUdeviceptr>(from.data()), to.nbytes(), stream_);
+  }
+  HeldStream(const HeldStream&) = delete;
+  HeldStream& operator=(const HeldStream&) = delete;
+  ~HeldStream() {
+    release();
+    const OnGpu current;
+    CALL_CUDA(cuStreamSynchronize, stream_);
+    CALL_CUDA(cuStreamDestroy, stream_);
+  }
+
+  [[nodiscard]] Stream stream() const { return {stream_}; }
+  void release() const { gate_.open(); }
+
+ private:
+  CUstream stream_ = nullptr;
+  Gate gate_;
+};
+
+class GpuServing : public Serving {
+ protected:
+  static constexpr Device gpu = cuda(0);
+  static constexpr int requests = 12;
+
+  void SetUp() override { load_gpus(); }
+  static WorldOptions on_gpu() { return {.device = gpu}; }
+};
+
+TEST_F(GpuServing, CallerAndHandlerMayBothReuseTheirBuffers) {
+  lead({.world = on_gpu()});
+  const Tensor output = blank(100 * kib).to(gpu);
+  add(
+      [&, output](const Message& request) {
+        gate.pass();
+        output.copy_from(request.tensors.at(0));
+        return Message{{output}};
+      },
+      {.world = on_gpu()});
+
+  const Tensor input = blank(100 * kib).to(gpu);
+  std::vector<Work<Message>> works(requests);
+  for (int i = 0; i < requests; ++i) {
+    input.copy_from(numbered(i, 100 * kib));
+    works[i] = pool->submit({{input}});
+  }
+  gate.open();
+  for (int i = 0; i < requests; ++i) {
+    const Message result = finish(works[i]);
+    EXPECT_EQ(result.tensors.at(0).device(), gpu);
+    EXPECT_EQ(number_in(result), i);
+  }
+}
+
+TEST_F(GpuServing, SubmitCopiesAfterTheStreamsWorkAndBorrowingDoesNotWaitForIt) {
+  lead({.world = on_gpu()});
+  add(echo, {.world = on_gpu()});
+  finish(pool->submit({{numbered(0).to(gpu)}}));
+  const Tensor input = numbered(1).to(gpu);
+  const Tensor computed = numbered(2).to(gpu);
+  const HeldStream held(input, computed);
+
+  Work<Message> borrowed = pool->submit({{input}}, {.stream = held.stream(), .borrow = true});
+  auto copying = std::async(std::launch::async,
+                            [&] { return pool->submit({{input}}, {.stream = held.stream()}); });
+  EXPECT_EQ(copying.wait_for(moment), std::future_status::timeout);
+  held.release();
+  EXPECT_EQ(number_in(borrowed), 2);
+  EXPECT_EQ(number_in(copying.get()), 2);
+}
+
+TEST_F(GpuServing, AnOutputIsCopiedAfterItsStreamsWorkAndBeforeTheNextCall) {
+  lead({.world = on_gpu()});
+  const Tensor output = numbered(1).to(gpu);
+  const Tensor computed = numbered(2).to(gpu);
+  const HeldStream held(output, computed);
+  add_with(
+      [&](Replica& self, const Message&) {
+        if (++runs == 1) self.use_stream(held.stream());
+        if (runs == 2) output.copy_from(numbered(3));
+        return Message{{output}};
+      },
+      {.world = on_gpu()});
+
+  Work<Message> first = pool->submit({});
+  Work<Message> second = pool->submit({});
+  until([&] { return runs != 0; });
+  EXPECT_FALSE(first.wait_for(moment));
+  EXPECT_EQ(runs, 1);
+  held.release();
+  EXPECT_EQ(number_in(first), 2);
+  EXPECT_EQ(number_in(second), 3);
+}
+
+}  // namespace
+}  // namespace manyworld::test
