@@ -7,7 +7,6 @@ It needs torch, transformers 5 and tqdm. See docs/serving.md.
 from __future__ import annotations
 
 import argparse
-import codecs
 import ctypes
 import logging
 import multiprocessing
@@ -50,23 +49,20 @@ def note(text: str) -> None:
 
 def read_lines(path: str) -> list[str]:
     try:
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        with open(0 if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:
+            text = file.read()
     except OSError as error:
         raise ProblemError(f"cannot read {path!r}: {error.strerror}") from None
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        text = data.decode("utf-32", "replace")
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            note(f"{path!r} is not UTF-8, so it is read as Windows-1252")
-            text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ProblemError(
+            f"{path!r} is not UTF-8: line {line} has the byte {error.object[error.start]:#04x};"
+            " save it as UTF-8"
+        ) from None
     if "\0" in text:
         raise ProblemError(f"{path!r} has NUL bytes, so it is not text; save it as UTF-8")
     # Not splitlines(), which also splits at form feeds and other separators inside a line.
-    lines = re.split(r"\r\n|\n|\r", text)
+    lines = text.split("\n")
     return lines if lines[-1] else lines[:-1]
 
 
@@ -189,13 +185,16 @@ class Fleet:
 
 
 def classify(
-    texts: list[str], tokenizer: Any, fleet: Fleet, options: argparse.Namespace
+    texts: list[str],
+    tokenizer: Any,
+    fleet: Fleet,
+    pending: deque[mw.Work[mw.Message]],
+    options: argparse.Namespace,
 ) -> Iterator[torch.Tensor]:
-    """The logits of each text, in order."""
+    """The logits of each text, in order. It keeps its unfinished requests in `pending`."""
     pool, limit = fleet.pool, fleet.model.config.max_position_embeddings
     starts = range(0, len(texts), options.batch)
     unsent = deque(starts)
-    pending: deque[mw.Work[mw.Message]] = deque()
     for done in range(len(starts)):
         while unsent and len(pending) < 256 and pool.status().queued < 4:
             start = unsent.popleft()
@@ -213,6 +212,11 @@ def classify(
         if options.chaos and done % max(1, len(starts) // 30) == 0:
             fleet.strike()
         yield from pending.popleft().wait().tensor.torch()
+
+
+def cancel_all(works: deque[mw.Work[mw.Message]]) -> None:
+    for work in works:
+        work.cancel()
 
 
 def verify(model: Any, tokenizer: Any, texts: list[str], results: list[torch.Tensor]) -> None:
@@ -254,9 +258,11 @@ def lead(options: argparse.Namespace) -> None:
         fleet = Fleet(model, pool, options)
         stack.callback(fleet.close)
         stack.callback(pool.close)  # First, so that it does not report their end as losses.
+        pending: deque[mw.Work[mw.Message]] = deque()
+        stack.callback(cancel_all, pending)  # After an error, closing would finish them first.
         if options.replicas == 0:
             note(f"waiting for replicas: --join {pool.address} --stage 0, and --stage 1")
-        logits = classify(texts, tokenizer, fleet, options)
+        logits = classify(texts, tokenizer, fleet, pending, options)
         for line in stack.enter_context(tqdm(lines, unit="line", disable=None, leave=False)):
             label = "EMPTY"
             if line.strip():
@@ -280,7 +286,9 @@ def lead(options: argparse.Namespace) -> None:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("file", nargs="?", metavar="FILE", help="text, one item per line; - is standard input")
+    add(
+        "file", nargs="?", metavar="FILE", help="UTF-8 text, one item per line; - is standard input"
+    )
     add("--model", default=MODEL, help="a name on Hugging Face, or a folder")
     add("--replicas", type=int, default=2, help="to start here for each stage (default: 2)")
     add("--batch", type=int, default=8, help="lines per request (default: 8)")

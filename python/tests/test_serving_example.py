@@ -44,9 +44,9 @@ def test_chaos_changes_no_label_and_no_logit(tmp_path):
     assert all(int(count) > 0 for count in counts.groups()), errors
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_lines_are_read_however_they_were_saved(tmp_path, encoding, newline):
+def test_utf_8_is_read_with_any_line_ending(tmp_path, encoding, newline):
     lines = ["café", "", "a form\ffeed"]
     (tmp_path / "text").write_bytes((newline.join(lines) + newline).encode(encoding))
     assert runpy.run_path(str(EXAMPLE))["read_lines"](str(tmp_path / "text")) == lines
@@ -55,7 +55,11 @@ def test_lines_are_read_however_they_were_saved(tmp_path, encoding, newline):
 def test_bad_input_is_named(tmp_path):
     (tmp_path / "binary").write_bytes(b"\x00\x01")
     (tmp_path / "text").write_text("Fine.\n")
+    (tmp_path / "cp1252").write_bytes(("Fine.\n" * 5000 + "café").encode("cp1252"))
+    (tmp_path / "utf-16").write_bytes("Fine.".encode("utf-16"))
     for arguments, cause in [
+        ([tmp_path / "cp1252"], "is not UTF-8: line 5001 has the byte 0xe9"),
+        ([tmp_path / "utf-16"], "is not UTF-8: line 1"),
         ([tmp_path / "missing"], "No such file"),
         ([tmp_path / "binary"], "not text"),
         ([tmp_path / "text", "--model", tmp_path / "missing"], "no folder"),
