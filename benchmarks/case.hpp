@@ -93,6 +93,8 @@ Case oversubscribed_case();
 Case serving_overhead_case();
 Case serving_kill_case();
 Case serving_scale_case();
+Case serving_small_copy_case();
+Case serving_large_copy_case();
 
 Case gpu_latency_case();
 Case gpu_throughput_case();

@@ -16,10 +16,24 @@ inline std::vector<Case> all_cases(bool gpu) {
     return {gpu_latency_case(), gpu_throughput_case(),  gpu_rate_case(),         all_reduce_case(),
             gpu_crash_case(),   gpu_crash_pause_case(), gpu_freeze_pause_case(), gpu_rejoin_case()};
   }
-  return {latency_case(),      rate_case(),          all_reduce_case(),  crash_case(),
-          freeze_case(),       rejoin_case(),        large_crash_case(), serving_overhead_case(),
-          serving_kill_case(), serving_scale_case(), receive_case(),     worlds_case(),
-          churn_case(),        bulk_case(),          sparse_case(),      oversubscribed_case()};
+  return {latency_case(),
+          rate_case(),
+          all_reduce_case(),
+          crash_case(),
+          freeze_case(),
+          rejoin_case(),
+          large_crash_case(),
+          serving_overhead_case(),
+          serving_kill_case(),
+          serving_scale_case(),
+          serving_small_copy_case(),
+          serving_large_copy_case(),
+          receive_case(),
+          worlds_case(),
+          churn_case(),
+          bulk_case(),
+          sparse_case(),
+          oversubscribed_case()};
 }
 
 inline std::vector<Contender> all_contenders(bool gpu) {

@@ -1,6 +1,8 @@
-// The `serving` case: what a pool adds to a round trip and to a kill, and how it scales.
+// The `serving` case: what a pool and its copies add to a round trip, what a kill costs, and how it
+// scales.
 #include <algorithm>
 #include <csignal>
+#include <cstring>
 #include <iostream>
 #include <manyworld/serving.hpp>
 #include <stdexcept>
@@ -17,9 +19,21 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr std::size_t request_bytes = 4;
+constexpr std::size_t large_request_bytes = 4 * mib;
 constexpr auto nap = 10ms;
 constexpr WaitOptions unless_hung{.timeout = 60s};
 constexpr Tag end_of_bare_trips = 1;
+
+/// Echoes requests. A request's tag asks it to borrow or not, and the reply's says whether it does.
+void echo_borrowing_on_request(Replica& replica) {
+  bool asked = false;
+  bool borrow = false;
+  const Handler handler = [&](Message message) {
+    asked = std::exchange(message.tag, borrow ? 1 : 0) != 0;
+    return message;
+  };
+  while (replica.run_for(handler, 1ms, {.borrow = borrow}).value()) borrow = asked;
+}
 
 /// Reads its role and the leader's address, and serves until it is killed.
 void run_replica(const Trial& trial) {
@@ -42,7 +56,9 @@ void run_replica(const Trial& trial) {
     message.tag = static_cast<Tag>((Clock::now() - start).count());
     return message;
   };
-  Replica({.address = address, .world = options_on_route(trial)}).run(handler).value();
+  Replica replica({.address = address, .world = options_on_route(trial)});
+  if (role == "switch") return echo_borrowing_on_request(replica);
+  replica.run(handler).value();
 }
 
 /// A pool in this process, and its replicas.
@@ -123,6 +139,62 @@ double added_microseconds(const Trial& trial) {
   return (with - without) / 1us;
 }
 
+Seconds median_of(std::vector<Seconds> values) {
+  const auto middle = values.begin() + static_cast<std::ptrdiff_t>(values.size() / 2);
+  std::nth_element(values.begin(), middle, values.end());
+  return *middle;
+}
+
+template <class F>
+Seconds median_time(Seconds duration, const F& action) {
+  std::vector<Seconds> times;
+  for (const Clock::time_point start = Clock::now();
+       times.size() < 3 || Clock::now() - start < duration;) {
+    const Clock::time_point before = Clock::now();
+    action();
+    times.emplace_back(Clock::now() - before);
+  }
+  return median_of(std::move(times));
+}
+
+/// What the defaults add to a request, over borrowing at both ends. The two take short turns
+/// between the same two processes, so that a change in the machine's speed hits both.
+Seconds cost_of_not_borrowing(const Trial& trial) {
+  constexpr int turns = 9;
+  Service service(trial);
+  service.start("switch");
+  service.await_replicas();
+  unsigned char mark = 0;
+  const auto time_trips = [&](bool borrow) {
+    const auto replica_borrows = [&] {
+      service.payload.bytes().back() = std::byte{++mark};
+      const Message reply =
+          service.pool.submit({{service.payload}, borrow ? 1U : 0U}, {.borrow = borrow})
+              .wait()
+              .value();
+      if (reply.tensors.at(0).bytes().back() != std::byte{mark}) {
+        throw std::runtime_error("a reply is wrong");
+      }
+      return reply.tag != 0;
+    };
+    while (replica_borrows() != borrow) std::this_thread::yield();
+    return median_time(trial.duration / turns, replica_borrows);
+  };
+  std::vector<Seconds> differences(turns);
+  for (Seconds& difference : differences) {
+    const Seconds borrowing = time_trips(true);
+    difference = time_trips(false) - borrowing;
+  }
+  return median_of(std::move(differences));
+}
+
+/// Of `memcpy` between two buffers that it has touched before.
+Seconds time_per_copy(const Trial& trial) {
+  const Tensor from = Tensor::zeros({static_cast<std::int64_t>(trial.bytes)}, uint8);
+  const Tensor to = from.clone();
+  return median_time(trial.duration / 4, [&] { std::memcpy(to.data(), from.data(), trial.bytes); });
+}
+
 /// From the kill of a full replica to the last of its requests' results, less their second runs on
 /// the one other replica.
 double milliseconds_of_delay(const Trial& trial) {
@@ -154,12 +226,13 @@ double requests_per_second(const Trial& trial, std::size_t replicas) {
   return static_cast<double>(count) / Seconds(Clock::now() - start).count();
 }
 
-Case part(std::string unit, double limit, std::function<double(const Trial&)> sample) {
+Case part(std::string unit, double limit, std::function<double(const Trial&)> sample,
+          std::size_t bytes = request_bytes) {
   return {.name = "serving",
           .unit = std::move(unit),
-          .sizes = {request_bytes},
-          .targets = {{.route = "shm", .bytes = request_bytes, .limit = limit},
-                      {.route = "tcp", .bytes = request_bytes, .limit = limit}},
+          .sizes = {bytes},
+          .targets = {{.route = "shm", .bytes = bytes, .limit = limit},
+                      {.route = "tcp", .bytes = bytes, .limit = limit}},
           .quick_rounds = 3,
           .applies_to = is_manyworld_link,
           .sample = std::move(sample),
@@ -170,6 +243,17 @@ Case part(std::string unit, double limit, std::function<double(const Trial&)> sa
 
 Case serving_overhead_case() { return part("us added", 20, added_microseconds); }
 Case serving_kill_case() { return part("ms delay", 10, milliseconds_of_delay); }
+
+Case serving_small_copy_case() {
+  return part("us more", 1, [](const Trial& trial) { return cost_of_not_borrowing(trial) / 1us; });
+}
+
+Case serving_large_copy_case() {
+  const auto copies = [](const Trial& trial) {
+    return cost_of_not_borrowing(trial) / time_per_copy(trial);
+  };
+  return part("copies more", 2, copies, large_request_bytes);
+}
 
 Case serving_scale_case() {
   Case scale = part("x of one", 15, [](const Trial& trial) {
