@@ -10,6 +10,9 @@
 
 namespace manyworld::serving {
 
+/// Up to this size, moving or copying a message takes too little time to be worth planning for.
+inline constexpr std::size_t small_message_bytes = std::size_t{64} << 10U;
+
 /// How often the owner of a TensorCopier trims it.
 inline constexpr Duration trim_interval = std::chrono::seconds(1);
 

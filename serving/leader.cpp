@@ -131,6 +131,15 @@ void Leader::act() {
     again = false;
     for (const Action& action : actions_) again = !perform(action) || again;
   }
+  // The dispatcher's ticks bring this about, since an attempt is open.
+  if (now >= follow_at_) {
+    for (const Id id : unfollowed_) {
+      if (const auto found = requests_.find(id); found != requests_.end())
+        follow_sends(found->second);
+    }
+    unfollowed_.clear();
+    follow_at_ = never;
+  }
   review_closing(now);
   review_watches(now);
   if (now >= next_trim_) {
@@ -180,15 +189,30 @@ bool Leader::run(const Action& action) {
                          {Note::Kind::run, action.id, message.tag, action.route}, message.metadata,
                          message.tensors, request.options.stream);
   if (sent.done()) return on_sent(action.replica, action.id, sent.wait());
-  sent.on_done(weakly([replica = action.replica, attempt = action.id,
-                       held = request.options.borrow ? request.answer : nullptr](
-                          Leader& self, const Result<void>& result) {
-    if (result) return;
-    Lock lock(self.mutex_);
-    self.transact(lock, [&] { self.on_sent(replica, attempt, result); });
-  }));
-  request.sends.push_back(std::move(sent));
+  request.sends.push_back({std::move(sent), action.replica, action.id});
+  // A callback hands the transfer to the control thread. The thread that waits for the result moves
+  // it faster, having just copied it, so a large one gets its callback only if it takes long.
+  if (total_bytes(message.tensors) <= small_message_bytes) {
+    follow_sends(request);
+  } else {
+    unfollowed_.push_back(action.request);
+    follow_at_ = std::min(follow_at_, Clock::now() + std::chrono::milliseconds(20));
+  }
   return true;
+}
+
+void Leader::follow_sends(Request& request) {
+  for (Send& each : request.sends) {
+    if (each.has_callback) continue;
+    each.work.on_done(weakly([replica = each.replica, attempt = each.attempt,
+                              held = request.options.borrow ? request.answer : nullptr](
+                                 Leader& self, const Result<void>& result) {
+      if (result) return;
+      Lock lock(self.mutex_);
+      self.transact(lock, [&] { self.on_sent(replica, attempt, result); });
+    }));
+    each.has_callback = true;
+  }
 }
 
 bool Leader::on_sent(Id replica, Id attempt, const Result<void>& result) {
@@ -234,10 +258,18 @@ void Leader::end_all() noexcept {
 
 // Outside the lock, since a tensor's deleter may block.
 void Leader::release_ended(Lock& lock) noexcept {
-  const std::map<Id, Request> ended = std::exchange(ended_, {});
+  std::map<Id, Request> ended = std::exchange(ended_, {});
   lock.unlock();
-  for (const auto& [id, request] : ended) {
-    for (const Work<void>& sent : request.sends) sent.cancel();
+  for (auto& [id, request] : ended) {
+    for (const Send& each : request.sends) each.work.cancel();
+    if (std::ranges::all_of(request.sends, [](const Send& each) { return each.work.done(); })) {
+      continue;
+    }
+    try {
+      follow_sends(request);
+    } catch (const std::exception&) {
+      for (const Send& each : request.sends) static_cast<void>(each.work.wait_for(Duration::max()));
+    }
   }
 }
 

@@ -47,13 +47,21 @@ class Leader : public std::enable_shared_from_this<Leader> {
     std::optional<Result<Message>> result;
   };
 
+  /// An unfinished send of a request.
+  struct Send {
+    Work<void> work;
+    Id replica;
+    Id attempt;
+    bool has_callback = false;
+  };
+
   struct Request {
     std::shared_ptr<Answer> answer;
     /// After `answer`, so that it is released first.
     Message message;
     RequestOptions options;
     TimePoint deadline = never;
-    std::vector<Work<void>> sends{};
+    std::vector<Send> sends{};
     /// A thread has waited for it, or it has a callback.
     bool awaited = false;
     /// Somebody sleeps on it or has a callback.
@@ -141,6 +149,8 @@ class Leader : public std::enable_shared_from_this<Leader> {
   bool perform(const Action& action);
   bool run(const Action& action);
   bool on_sent(Id replica, Id attempt, const Result<void>& result);
+  /// Gives each of its sends a callback, which reports a failure and holds a borrower's Answer.
+  void follow_sends(Request& request);
   /// After an exception, which may have left the dispatcher half changed. It forgets the replicas,
   /// which then join again, and queues the requests anew.
   void start_over() noexcept;
@@ -183,6 +193,9 @@ class Leader : public std::enable_shared_from_this<Leader> {
   std::unordered_map<Peer, Id> ids_;
   std::vector<Action> actions_;
   TimePoint next_trim_{};
+  /// The requests with a send that has no callback yet, and when they get one.
+  std::vector<Id> unfollowed_;
+  TimePoint follow_at_ = never;
 
   /// The reader's receive. Cancelling it wakes the reader.
   Work<Message> next_;

@@ -14,8 +14,6 @@ using Kind = Note::Kind;
 
 /// Forgetting a drop costs no more than a run whose result is ignored.
 constexpr std::size_t max_early_drops = 1024;
-/// Copying an output up to this size costs less than finding out whether it needs a copy.
-constexpr std::size_t always_copied_bytes = std::size_t{64} << 10U;
 /// So that a replica which is thrown out whenever it joins does not spin.
 constexpr Duration least_time_between_joins = std::chrono::milliseconds(100);
 
@@ -315,7 +313,7 @@ void Server::pass_on(Note note, Message output, const HandlerOptions& options) {
   // With nothing else to do, waiting for the send spares the copy. Only the leader is sure to take
   // a message promptly.
   const bool wait_for_send = !options.borrow && last && jobs_.empty() &&
-                             total_bytes(output.tensors) > always_copied_bytes && !next_.done();
+                             total_bytes(output.tensors) > small_message_bytes && !next_.done();
   if (!options.borrow && !wait_for_send) {
     const Result<void> copied = copy_output(output.tensors, stream_);
     if (!copied) return report_sent(leader_, next, note.id, copied);

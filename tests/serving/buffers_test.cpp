@@ -100,6 +100,27 @@ TEST_F(Serving, BorrowedTensorsAreReadWhenTheyAreSent) {
   finish(second);
 }
 
+TEST_F(Serving, NothingReadsABorrowedTensorOnceItsRequestHasBeenCancelled) {
+  lead();
+  add([&](const Message& input) {
+    runs += all_bytes_are(input.tensors.at(0), 1) ? 0 : 1;
+    return Message();
+  });
+  finish(pool->wait_ready());
+  const Tensor buffer = blank(4 * large);
+  for (int round = 0; round < 20; ++round) {
+    fill_bytes(buffer, 1);
+    Work<Message> work = pool->submit({{buffer}}, {.borrow = true});
+    static_cast<void>(work.wait_for(round * 50us));
+    work.cancel();
+    static_cast<void>(outcome(work));
+    fill_bytes(buffer, 2);
+  }
+  until([&] { return pool->status().replicas.at(0).load == 0; });
+  EXPECT_EQ(runs, 0);
+  EXPECT_EQ(pool->status().replicas_lost, 0);
+}
+
 TEST_F(Serving, ATensorThatCannotBeSentIsRefusedBeforeItIsCopied) {
   const Tensor huge = numbered(1).view({std::int64_t{1} << 50U}, {0});
   const Error error = failure(lead().submit({{huge}}));

@@ -85,6 +85,18 @@ TEST_F(GpuServing, SubmitCopiesAfterTheStreamsWorkAndBorrowingDoesNotWaitForIt) 
   EXPECT_EQ(number_in(copying.get()), 2);
 }
 
+TEST_F(GpuServing, ASendThatFailsAfterSubmitHasReturnedFailsItsRequest) {
+  if (!on_double()) GTEST_SKIP() << "it needs the double";
+  lead({.world = on_gpu()});
+  add(echo, {.world = on_gpu()});
+  finish(pool->submit({{numbered(0).to(gpu)}}));
+  // It has more elements than the GPU has memory, and is packed on a worker.
+  const Tensor huge = numbered(1).to(gpu).view({100 * static_cast<std::int64_t>(gib)}, {0});
+  EXPECT_TRUE(is(failure(pool->submit({{huge}}, {.borrow = true})), Errc::resource_exhausted));
+  EXPECT_TRUE(is(failure(pool->submit({{huge}})), Errc::resource_exhausted));
+  EXPECT_EQ(pool->status().replicas_lost, 0);
+}
+
 TEST_F(GpuServing, AnOutputIsCopiedAfterItsStreamsWorkAndBeforeTheNextCall) {
   lead({.world = on_gpu()});
   const Tensor output = numbered(1).to(gpu);
