@@ -146,53 +146,55 @@ Seconds median_of(std::vector<Seconds> values) {
 }
 
 template <class F>
-Seconds median_time(Seconds duration, const F& action) {
-  std::vector<Seconds> times;
-  for (const Clock::time_point start = Clock::now();
-       times.size() < 3 || Clock::now() - start < duration;) {
-    const Clock::time_point before = Clock::now();
-    action();
-    times.emplace_back(Clock::now() - before);
-  }
-  return median_of(std::move(times));
+Seconds time_of(const F& action) {
+  const Clock::time_point start = Clock::now();
+  action();
+  return Clock::now() - start;
 }
 
-/// What the defaults add to a request, over borrowing at both ends. The two take short turns
-/// between the same two processes, so that a change in the machine's speed hits both.
-Seconds cost_of_not_borrowing(const Trial& trial) {
-  constexpr int turns = 9;
+struct CopyCosts {
+  /// What the defaults add to a request, over borrowing at both ends.
+  Seconds added;
+  /// One `memcpy` of the request after a round trip, as a caller that borrows would make it.
+  Seconds one_copy;
+};
+
+/// The two kinds of request and the copy take turns of about a millisecond, between the same two
+/// processes, so that a change in the machine's speed hits all three.
+CopyCosts measure_copies(const Trial& trial) {
   Service service(trial);
   service.start("switch");
   service.await_replicas();
+  const Tensor& payload = service.payload;
+  const Tensor spare = payload.clone();
   unsigned char mark = 0;
-  const auto time_trips = [&](bool borrow) {
+  const auto time_turn = [&](bool borrow) {
     const auto replica_borrows = [&] {
-      service.payload.bytes().back() = std::byte{++mark};
+      payload.bytes().back() = std::byte{++mark};
       const Message reply =
-          service.pool.submit({{service.payload}, borrow ? 1U : 0U}, {.borrow = borrow})
-              .wait()
-              .value();
+          service.pool.submit({{payload}, borrow ? 1U : 0U}, {.borrow = borrow}).wait().value();
       if (reply.tensors.at(0).bytes().back() != std::byte{mark}) {
         throw std::runtime_error("a reply is wrong");
       }
       return reply.tag != 0;
     };
     while (replica_borrows() != borrow) std::this_thread::yield();
-    return median_time(trial.duration / turns, replica_borrows);
+    std::vector<Seconds> trips;
+    for (Seconds total{}; total < 1ms; total += trips.back()) {
+      trips.push_back(time_of(replica_borrows));
+    }
+    return median_of(std::move(trips));
   };
-  std::vector<Seconds> differences(turns);
-  for (Seconds& difference : differences) {
-    const Seconds borrowing = time_trips(true);
-    difference = time_trips(false) - borrowing;
-  }
-  return median_of(std::move(differences));
-}
 
-/// Of `memcpy` between two buffers that it has touched before.
-Seconds time_per_copy(const Trial& trial) {
-  const Tensor from = Tensor::zeros({static_cast<std::int64_t>(trial.bytes)}, uint8);
-  const Tensor to = from.clone();
-  return median_time(trial.duration / 4, [&] { std::memcpy(to.data(), from.data(), trial.bytes); });
+  std::vector<Seconds> differences;
+  std::vector<Seconds> copies;
+  const Clock::time_point start = Clock::now();
+  while (differences.size() < 3 || Clock::now() - start < 2 * trial.duration) {
+    const Seconds borrowing = time_turn(true);
+    differences.push_back(time_turn(false) - borrowing);
+    copies.push_back(time_of([&] { std::memcpy(spare.data(), payload.data(), trial.bytes); }));
+  }
+  return {median_of(std::move(differences)), median_of(std::move(copies))};
 }
 
 /// From the kill of a full replica to the last of its requests' results, less their second runs on
@@ -245,12 +247,13 @@ Case serving_overhead_case() { return part("us added", 20, added_microseconds); 
 Case serving_kill_case() { return part("ms delay", 10, milliseconds_of_delay); }
 
 Case serving_small_copy_case() {
-  return part("us more", 1, [](const Trial& trial) { return cost_of_not_borrowing(trial) / 1us; });
+  return part("us more", 1, [](const Trial& trial) { return measure_copies(trial).added / 1us; });
 }
 
 Case serving_large_copy_case() {
   const auto copies = [](const Trial& trial) {
-    return cost_of_not_borrowing(trial) / time_per_copy(trial);
+    const CopyCosts costs = measure_copies(trial);
+    return costs.added / costs.one_copy;
   };
   return part("copies more", 2, copies, large_request_bytes);
 }
