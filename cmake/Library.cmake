@@ -34,6 +34,21 @@ endfunction()
 manyworld_add_layer(core src/core)
 target_include_directories(manyworld_core SYSTEM PRIVATE ${MANYWORLD_ASIO_INCLUDE_DIR})
 target_link_libraries(manyworld_core PRIVATE spdlog::spdlog Threads::Threads)
+# So that Asio allocates with `new`, which has the memory reserve behind it.
+target_compile_definitions(manyworld_core PRIVATE ASIO_DISABLE_STD_ALIGNED_ALLOC)
+
+add_library(manyworld_wrapped_new OBJECT ${PROJECT_SOURCE_DIR}/src/core/wrapped/operator_new.cpp)
+manyworld_expose_headers(manyworld_wrapped_new PRIVATE core src/core)
+manyworld_hide_symbols(manyworld_wrapped_new)
+target_compile_options(manyworld_wrapped_new PRIVATE -fno-plt)
+
+# Lets a shared library's allocations fall back on the memory reserve. It exports only Manyworld's
+# own symbols, so that it also calls its own copies of std::string, std::vector and the like.
+function(manyworld_use_memory_reserve target)
+  target_sources(${target} PRIVATE $<TARGET_OBJECTS:manyworld_wrapped_new>)
+  target_link_options(${target} PRIVATE
+    LINKER:--wrap=_Znwm LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+endfunction()
 
 manyworld_add_layer(link src/link USES core)
 target_link_libraries(manyworld_link PRIVATE OpenSSL::Crypto)
@@ -72,8 +87,8 @@ target_compile_features(manyworld PUBLIC cxx_std_20)
 target_include_directories(manyworld PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 # Its detached workers and its at-fork hook must outlive a dlclose.
-target_link_options(manyworld PRIVATE
-  LINKER:-z,nodelete LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map)
+target_link_options(manyworld PRIVATE LINKER:-z,nodelete)
+manyworld_use_memory_reserve(manyworld)
 # Releases promise source compatibility only, so each minor version has its own soname.
 set_target_properties(manyworld PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

@@ -233,7 +233,8 @@ class Leader {
     }
     receive_until(Clock::now() + patience_, [this] { return !any_is(Phase::healthy); });
     for (Sender& one : senders_) one.ledger.close(Clock::now());
-    manager_.close();
+    // A sender that is still frozen misses its last message, which is no fault.
+    static_cast<void>(manager_.close(5s));
   }
 
   int report() {

@@ -112,10 +112,11 @@ Result<void> Leader::close(std::optional<Duration> timeout, bool log_error) noex
   }();
   // Before the manager closes, which waits for its log.
   if (!result && log_error) try_to_log(manager_, result.error());
-  if (timeout) {
-    manager_.close(std::max<Duration>(deadline - Clock::now(), {}));
-  } else {
-    manager_.close();
+  if (timeout) timeout = std::max<Duration>(deadline - Clock::now(), {});
+  // What is left are the program's own worlds.
+  if (Result<void> closed = manager_.close(timeout); !closed) {
+    if (log_error || !result) try_to_log(manager_, closed.error());
+    if (result) result = std::move(closed);
   }
   callbacks_.flush(brief_leave);
   stopped_ = true;

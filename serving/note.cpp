@@ -63,7 +63,8 @@ std::string replica_name_in(const std::string& world_name) {
 
 bool is_loss(const Error& error) {
   return error.code == Errc::peer_lost || error.code == Errc::peer_left ||
-         error.code == Errc::closed || error.code == Errc::evicted;
+         error.code == Errc::closed || error.code == Errc::evicted ||
+         (error.code == Errc::resource_exhausted && error.peer && !error.peer.connected());
 }
 
 }  // namespace manyworld::serving

@@ -147,7 +147,8 @@ void Server::drain() {
 
 void Server::close() noexcept {
   closed_ = true;
-  manager_->close(brief_leave);
+  // The leader runs again what this cuts off.
+  static_cast<void>(manager_->close(brief_leave));
 }
 
 Result<void> Server::copy_output(std::span<Tensor> tensors, Stream stream) const noexcept {

@@ -121,8 +121,9 @@ Work<void> World::wait_connected(int rank, const WaitOptions& options) const {
 
 Work<void> World::send(const TensorList& tensors, int dst, const SendOptions& options) const {
   detail::Slot* slot = slot_of(impl_, dst);
-  if (slot == nullptr) return refuse<void>(impl_, dst);
-  return slot->send(tensors.span(), options);
+  if (slot != nullptr) return slot->send(tensors.span(), options);
+  return usable(impl_) ? detail::refused_work(impl_->context(), no_slot(impl_, dst))
+                       : refuse<void>(impl_, dst);
 }
 
 Work<Message> World::recv(int src, const RecvOptions& options) const {
@@ -155,6 +156,7 @@ Result<void> World::evict(int rank, std::string_view reason) const {
 
 Work<void> World::leave(const LeaveOptions& options) const {
   if (!usable(impl_)) return failed_work<void>(unusable(impl_));
+  if (!options.timeout) return impl_->leave({});
   return impl_->leave(detail::deadline_after(options.timeout));
 }
 
@@ -204,9 +206,12 @@ WorldManager::WorldManager(ManagerOptions options)
     : impl_(detail::ManagerImpl::start(std::move(options))) {}
 
 WorldManager::~WorldManager() {
-  close();
+  if (!impl_->inherited()) {
+    impl_->close_and_log();
+    return;
+  }
   // A child must not run the destructors of what its parent's threads were using.
-  if (impl_->inherited()) static_cast<void>(new (std::nothrow) std::shared_ptr(impl_));
+  static_cast<void>(new (std::nothrow) std::shared_ptr(impl_));
 }
 
 World WorldManager::join(const WorldOptions& options) {
@@ -229,10 +234,11 @@ Inbox WorldManager::inbox() const { return Access::handle<Inbox>(impl_->default_
 Inbox WorldManager::make_inbox() { return Access::handle<Inbox>(impl_->make_inbox()); }
 ManagerStatus WorldManager::status() const { return impl_->status(); }
 
-void WorldManager::close(Duration timeout) noexcept {
+Result<void> WorldManager::close(std::optional<Duration> timeout,
+                                 const std::function<bool()>& interrupted) noexcept {
   // A copy, since a callback that this waits for may destroy the manager.
   const std::shared_ptr<detail::ManagerImpl> impl = impl_;
-  if (!impl->inherited()) impl->close(timeout);
+  return impl->inherited() ? Result<void>() : impl->close(timeout, interrupted);
 }
 
 }  // namespace manyworld

@@ -82,7 +82,14 @@ void Collectives::fail_here(const Op& op, const Error& failure) {
 // Nothing is offered, launched or timed while a kernel still writes the tensors.
 void Collectives::wait_for_stream(Op& op) {
   op.stage = Op::Stage::awaiting_stream;
-  run_on_worker([self = shared_from_this(), op = Ref(op), written = std::move(op.written)] {
+  const auto resume = [self = shared_from_this(),
+                       op = Ref(op)](const std::optional<Error>& failure) {
+    self->handle([&] {
+      op->stage = Op::Stage::queued;
+      if (failure && !op->ended()) self->fail_here(*op, *failure);
+    });
+  };
+  const auto wait = [resume, op = Ref(op), written = std::move(op.written)] {
     std::optional<Error> failure;
     try {
       for (const TimePoint start = Clock::now(); !op->ended() && !written->fired();) {
@@ -92,11 +99,9 @@ void Collectives::wait_for_stream(Op& op) {
     } catch (const Exception& error) {
       failure = error.error();
     }
-    self->handle([&] {
-      op->stage = Op::Stage::queued;
-      if (failure && !op->ended()) self->fail_here(*op, *failure);
-    });
-  });
+    resume(failure);
+  };
+  run_on_worker_or(wait, [resume] { resume(no_thread_error()); });
 }
 
 bool Collectives::nccl_can_run(const CollectiveCall& call) const {
@@ -189,37 +194,49 @@ void Collectives::run(Op& op, std::optional<Route> route) {
   }
   op.stage = Op::Stage::running;
   ++context_->resources;
-  run_on_worker([self = shared_from_this(), op = Ref(op), group = std::move(group)]() mutable {
-    Context& context = *self->context_;
-    std::optional<Error> failure;
-    bool in_group = false;
-    try {
-      const Staged staged(*op->call, self->rank_,
-                          op->route == Route::nccl ? context.communicator.device() : Device{},
-                          context.memory);
-      in_group = true;
-      group->run(staged.memory());
-      in_group = false;
-      staged.write_back();
-    } catch (const Exception& error) {
-      failure = error.error();
-    } catch (const std::exception& error) {
-      failure = {.code = in_group ? Errc::peer_lost : Errc::resource_exhausted,
+  // The two jobs share it, so that whichever runs can let go of it for both.
+  const auto shared_group = std::make_shared<std::shared_ptr<Group>>(std::move(group));
+  run_on_worker_or(
+      [self = shared_from_this(), op = Ref(op), shared_group] {
+        self->on_ran(*op, self->run_in_group(*op, **shared_group));
+        // Before the world counts as left. It can block.
+        shared_group->reset();
+        self->context_->count_returned_resource();
+      },
+      [self = shared_from_this(), op = Ref(op), shared_group] {
+        self->on_ran(*op, no_thread_error());
+        Context::retire(self->context_, std::move(*shared_group));
+        self->context_->count_returned_resource();
+      });
+}
+
+std::optional<Error> Collectives::run_in_group(const Op& op, Group& group) const {
+  bool in_group = false;
+  try {
+    const Staged staged(*op.call, rank_,
+                        op.route == Route::nccl ? context_->communicator.device() : Device{},
+                        context_->memory);
+    in_group = true;
+    group.run(staged.memory());
+    in_group = false;
+    staged.write_back();
+    return {};
+  } catch (const Exception& error) {
+    return error.error();
+  } catch (const std::exception& error) {
+    return Error{.code = in_group ? Errc::peer_lost : Errc::resource_exhausted,
                  .cause = printable(error.what())};
-    }
-    self->handle([&] {
-      op->stage = failure ? Op::Stage::cut_off : Op::Stage::ran;
-      if (!failure || self->gate_.state() != State::open) return;
-      if (failure->code != Errc::peer_lost) return self->fail_here(*op, *failure);
-      op->stall = failure->cause;
-      op->stalls_at = Clock::now() + wait_for_real_cause;
-      self->wake_at(op->stalls_at);
-    });
-    // Before the world counts as left. It can block.
-    group.reset();
-    op = {};
-    if (--context.resources == 0)
-      context.tell_owner([](SessionOwner& owner) { owner.review_closing(); });
+  }
+}
+
+void Collectives::on_ran(Op& op, const std::optional<Error>& failure) {
+  handle([&] {
+    op.stage = failure ? Op::Stage::cut_off : Op::Stage::ran;
+    if (!failure || gate_.state() != State::open) return;
+    if (failure->code != Errc::peer_lost) return fail_here(op, *failure);
+    op.stall = failure->cause;
+    op.stalls_at = Clock::now() + wait_for_real_cause;
+    wake_at(op.stalls_at);
   });
 }
 

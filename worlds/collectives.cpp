@@ -34,9 +34,8 @@ Work<void> Collectives::start(const Request& request, const CollectiveOptions& o
     const CollectiveCall& call = op->call.emplace(request, rank_, size_);
     if (call.gpu != nullptr) op->written = call.gpu->mark(options.stream);
   } catch (const Exception& error) {
-    return failed_work<void>(
-        context_->error(error.code(), -1, "cannot ", name_of(request.kind), ": ", error.what()),
-        context_->callbacks);
+    return refused_work(*context_, context_->error(error.code(), -1, "cannot ",
+                                                   name_of(request.kind), ": ", error.what()));
   }
   return post(std::move(op));
 }
@@ -158,8 +157,10 @@ void Collectives::give_up(const Error& error, Errc for_others, std::string_view 
   gate_.stop({for_others, rank_, cat("rank ", rank_, " ", what_happened)}, actions_);
 }
 
-void Collectives::close(const Error& error) {
+std::size_t Collectives::close(const Error& error) {
+  std::size_t dropped = 0;
   handle([&] {
+    for (const Ref<Op>& op : queue_) dropped += op->call && op->abandoned ? 1 : 0;
     closed_ = error;
     timer_.reset();
     give_up(error, error.code == Errc::closed ? Errc::peer_left : Errc::peer_lost,
@@ -168,6 +169,7 @@ void Collectives::close(const Error& error) {
   const Lock lock(mutex_);
   circle_ = std::make_shared<Circle>(circle_->size());
   blamed_.reset();
+  return dropped;
 }
 
 void Collectives::replace_session(int rank, std::shared_ptr<Session> session) {

@@ -26,8 +26,9 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
   /// For the world. A rank's `on_parted` comes before its next `on_joined`.
   void on_joined(const std::shared_ptr<Session>& session);
   void on_parted(const Error& loss);
-  /// Fails what is pending and all that follows with `error`, and tells the other ranks.
-  void close(const Error& error);
+  /// Fails what is pending and all that follows with `error`, and tells the other ranks. Returns
+  /// how many of the pending collectives have no Work to report that.
+  std::size_t close(const Error& error);
   /// Why collectives fail or wait; empty if they work.
   [[nodiscard]] std::string obstacle();
 
@@ -46,6 +47,9 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
   void attend(Op& op);
   void abandon(Op& op);
   void on_timer();
+  /// On a worker, and without the lock. Returns why it failed, if it did.
+  std::optional<Error> run_in_group(const Op& op, Group& group) const;
+  void on_ran(Op& op, const std::optional<Error>& failure);
 
   // These need the mutex held.
 

@@ -124,9 +124,12 @@ void Context::retire(const std::shared_ptr<Context>& context, std::shared_ptr<vo
   ++context->resources;
   run_on_worker([context, resource = std::move(resource)]() mutable {
     resource.reset();
-    --context->resources;
-    context->tell_owner([](SessionOwner& owner) { owner.review_closing(); });
+    context->count_returned_resource();
   });
+}
+
+void Context::count_returned_resource() {
+  if (--resources == 0) tell_owner([](SessionOwner& world) { world.review_closing(); });
 }
 
 }  // namespace manyworld::detail

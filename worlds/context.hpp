@@ -13,6 +13,7 @@
 #include "gpu/memory.hpp"
 #include "link/lookup.hpp"
 #include "manyworld/options.hpp"
+#include "worlds/lost_sends.hpp"
 #include "worlds/roster.hpp"
 
 namespace manyworld::detail {
@@ -79,12 +80,16 @@ struct Context {
 
   /// Drops `resource` on a worker, and holds the world's `leave` back until it has gone.
   static void retire(const std::shared_ptr<Context>& context, std::shared_ptr<void> resource);
+  /// One of the `resources` has gone.
+  void count_returned_resource();
 
   const Settings settings;
   const Communicator communicator;
   const std::shared_ptr<ControlLoop> loop;
   const std::shared_ptr<Log> log;
   const std::shared_ptr<SerialQueue> callbacks;
+  const std::shared_ptr<UnreadRefusalWarning> unread_refusal_warning =
+      std::make_shared<UnreadRefusalWarning>(log);
   const Memory memory;
   const Birth birth;
   /// These two are set before any session exists.

@@ -59,7 +59,25 @@ void Outbound::look_at_held_sends() {
     }
   }
   if (held_.empty() || std::exchange(preparing_, true)) return;
-  run_on_worker([this, session = session_.shared_from_this()] { prepare_held_sends(); });
+  const std::shared_ptr<Session> keeps_alive = session_.shared_from_this();
+  run_on_worker_or([this, keeps_alive] { prepare_held_sends(); },
+                   [this, keeps_alive] { fail_held_sends(); });
+}
+
+void Outbound::fail_held_sends() {
+  session_.with_lock([&] {
+    preparing_ = false;
+    for (const Ref<SendOp>& op : std::exchange(held_, {})) {
+      if (op->ended() || !op->held) continue;
+      queue_.remove(*op);
+      fail_unprepared(*op, no_thread_error());
+    }
+  });
+}
+
+void Outbound::fail_unprepared(SendOp& op, const Error& cause) {
+  fail_alone(
+      op, session_.error(cause.code, "cannot send to rank ", session_.rank(), ": ", cause.cause));
 }
 
 void Outbound::let_depart(SendOp& op, Device side) {
@@ -124,8 +142,7 @@ bool Outbound::try_to_prepare(SendOp& op) {
       } else if (too_large) {
         refuse(op);
       } else if (failure) {
-        fail_alone(op, session_.error(failure->code, "cannot send to rank ", session_.rank(), ": ",
-                                      failure->cause));
+        fail_unprepared(op, *failure);
       } else {
         op.replace_payload(std::move(payload));
         let_depart(op, side);

@@ -30,9 +30,9 @@ Parcel& Inbound::new_parcel() {
 }
 
 void Inbound::recycle(Parcel& parcel) noexcept {
-  constexpr std::size_t max_spares = 64;
+  constexpr std::size_t max_spares = recycling_enabled ? 64 : 0;
   constexpr std::size_t max_spare_cost = std::size_t{128} << 10U;
-  if (spare_.size() >= max_spares || parcel.cost > max_spare_cost || session_.ended()) {
+  if (spare_.size() == max_spares || parcel.cost > max_spare_cost || session_.ended()) {
     delete &parcel;
     return;
   }
@@ -61,28 +61,68 @@ void Inbound::cancel(RecvOp& op, Errc why) {
 }
 
 void Inbound::drop(RecvOp& op) {
-  op.returns_message = !op.into;
-  if (!op.matched || op.into) return cancel(op, Errc::cancelled);
-  // Its message goes back now, so that the next receive gets it. While a later one of its tag has a
-  // receive that is still wanted, it stays matched, since that one must wait behind it.
-  const Arrival* own = matcher_.matched().find([&](const Arrival& a) { return a.receive == &op; });
+  if (!op.matched) return cancel(op, Errc::cancelled);
+  op.returns_message = true;
+  Parcel* own = parcel_of(op);
   if (own == nullptr || refusing_) return;
-  const Tag tag = own->tag;
-  std::vector<Parcel*> returned;
-  for (Arrival* arrival = matcher_.matched().last(); arrival != nullptr;) {
-    auto& parcel = static_cast<Parcel&>(*std::exchange(arrival, arrival->previous));
-    if (parcel.tag != tag) continue;
-    if (!parcel.op()->returns_message) break;
-    unmatch(parcel, session_.error(Errc::cancelled, "the receive was dropped"));
-    if (parcel.stage == Stage::ready) parcel.stage = Stage::landed;
-    parcel.prefetched = parcel.offer != 0;
-    if (parcel.prefetched) prefetched_ += parcel.description.payload_bytes;
-    returned.insert(returned.begin(), &parcel);
+
+  // Later receives of its tag each move up by one message, so that they get them in order.
+  while (auto* next = static_cast<Parcel*>(Matcher::successor(*own))) {
+    if (next->op()->into) break;
+    std::swap(own->receive, next->receive);
+    revisit_later(*own);
+    own = next;
   }
-  for (Parcel* parcel : returned) {
-    match_waiting(*parcel);
+  // A `recv_into` cannot move up. The message before it goes back only once it is whole, since the
+  // `recv_into` must not end before then.
+  if (Matcher::successor(*own) == nullptr) {
+    unmatch(*own, session_.error(Errc::cancelled, "the receive was dropped"));
+    own->prefetched = own->offer != 0;
+    if (own->prefetched) prefetched_ += own->description.payload_bytes;
+  }
+  revisit_later(*own);
+  revisit();
+}
+
+Parcel* Inbound::parcel_of(const RecvOp& op) const {
+  return static_cast<Parcel*>(
+      matcher_.matched().find([&](const Arrival& arrival) { return arrival.receive == &op; }));
+}
+
+Parcel* Inbound::movable_parcel(const RecvOp& op) const {
+  Parcel* parcel = parcel_of(op);
+  if (parcel == nullptr || parcel->stage == Stage::converting) return nullptr;
+  const bool on_link = parcel->stage == Stage::moving && parcel->route == session_.routes().link;
+  return !parcel->in_place || parcel->whole || on_link ? parcel : nullptr;
+}
+
+void Inbound::drop_into(RecvOp& op, std::vector<Tensor> copies) {
+  Parcel* parcel = parcel_of(op);
+  if (parcel == nullptr) return;  // The session has ended meanwhile.
+  if (std::exchange(parcel->in_place, false)) {
+    parcel->tensors = std::move(copies);
+    parcel->made_by = nullptr;
+  }
+  op.into = false;
+  op.value.tensors.clear();
+  drop(op);
+}
+
+void Inbound::revisit_later(Parcel& parcel) {
+  if (parcel.stage == Stage::ready) parcel.stage = Stage::landed;
+  to_revisit_.insert(parcel.sequence);
+}
+
+// A step can deliver and free any parcel, or end the session, so each is looked up anew.
+void Inbound::revisit() {
+  if (std::exchange(revisiting_, true)) return;
+  while (!to_revisit_.empty()) {
+    Parcel* parcel = find(to_revisit_.extract(to_revisit_.begin()).value());
+    if (parcel == nullptr) continue;
+    if (parcel->op() == nullptr) match_waiting(*parcel);
     advance(*parcel);
   }
+  revisiting_ = false;
 }
 
 void Inbound::unmatch(Parcel& parcel, const Error& error) {
@@ -140,21 +180,26 @@ void Inbound::deliver(Parcel& first) {
     current.fill(op.value, op.provenance);
     recycle(current);
     if (op.returns_message) {
-      put_back(std::exchange(op.value, {}), op.provenance);
+      requeue(std::exchange(op.value, {}), op.provenance);
     } else {
       op.value.from = Access::handle<Peer>(op.session);
     }
     session_.succeed(op);
   }
+  if (!to_revisit_.empty()) revisit();
 }
 
 void Inbound::put_back(Message&& message, const Provenance& provenance) {
+  requeue(std::move(message), provenance);
+  revisit();
+}
+
+void Inbound::requeue(Message&& message, const Provenance& provenance) {
   if (refusing_) return;
   Parcel& parcel = new_parcel();
   parcel.refill(std::move(message), provenance);
   matcher_.put_back(parcel);
-  match_waiting(parcel);
-  advance(parcel);
+  revisit_later(parcel);
 }
 
 bool Inbound::has_message_for_inbox() {
@@ -264,7 +309,13 @@ bool Inbound::on_header(const FrameHeader& header, ByteReader& body) {
   }
   parcel.cost = message_overhead + body.remaining() + header.payload_bytes;
   const MessageSize limits = limits_of(session_.context().settings.options);
-  const Decoded decoded = decode_description(body, parcel.description, limits);
+  Decoded decoded;
+  try {
+    decoded = decode_description(body, parcel.description, limits);
+  } catch (const std::bad_alloc&) {
+    recycle(parcel);
+    throw;
+  }
   if (!decoded.size.within(limits)) {
     recycle(parcel);
     // It knew the limits, and skipping its message would leave a gap.

@@ -4,7 +4,9 @@
 #pragma once
 
 #include <deque>
+#include <list>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "link/frame.hpp"
@@ -37,6 +39,10 @@ class Inbound {
   void cancel(RecvOp& op, Errc why);
   /// Its Work is gone: cancels it, and sees to it that its message is not lost.
   void drop(RecvOp& op);
+  /// The message of a matched `recv_into`, if it can be led away from the buffers now. Else null.
+  [[nodiscard]] Parcel* movable_parcel(const RecvOp& op) const;
+  /// `drop` for that receive. If its message is in place, `copies` stand in for the buffers.
+  void drop_into(RecvOp& op, std::vector<Tensor> copies);
   /// Cancels what is overdue, and returns the next deadline.
   TimePoint expire(TimePoint now);
   std::size_t discard(Tag tag);
@@ -66,6 +72,8 @@ class Inbound {
   [[nodiscard]] bool in_payload() const noexcept { return payload_left_ != 0; }
   void on_transfer_finished(std::uint64_t offer);
 
+  /// The sender is leaving, and gives up unless it sees that its messages are being taken.
+  void credit_every_message() noexcept { matcher_.credit_every_message(); }
   /// This member is leaving: fails waiting receives with `error`, and turns all messages away.
   void refuse_all(const Error& error);
   /// The session has ended: fails the receives whose buffers nothing is writing.
@@ -96,6 +104,13 @@ class Inbound {
   void unqueue(Parcel& parcel);
   void throw_away(Parcel& parcel, FrameType answer);
   void deliver(Parcel& first);
+  /// Queues a message that was delivered but never taken. `revisit` then matches it.
+  void requeue(Message&& message, const Provenance& provenance);
+  /// For a parcel that went back to the queue or got another receive. It only notes that down, so
+  /// it is safe in the middle of a walk over the parcels.
+  void revisit_later(Parcel& parcel);
+  /// Matches and advances those parcels, oldest first. Within itself it does nothing.
+  void revisit();
 
   /// Takes the next step that the parcel's stage and receive allow.
   void advance(Parcel& parcel);
@@ -105,15 +120,19 @@ class Inbound {
   [[nodiscard]] Device side_of(const Parcel& parcel) const;
   [[nodiscard]] Parcel* find_moving(std::uint64_t offer) const;
   [[nodiscard]] Parcel* find(std::uint64_t sequence) const;
+  [[nodiscard]] Parcel* parcel_of(const RecvOp& op) const;
   /// False if the payload is already where it is wanted.
   bool convert(Parcel& parcel, const std::shared_ptr<const Allocator>& allocator);
   void run_on_worker_for(Parcel& parcel, const std::shared_ptr<const Allocator>& allocator);
   struct Errand;
-  void post_errand(const std::shared_ptr<const Errand>& errand);
-  /// On the worker, without the lock. False if its stream is not ready yet.
+  /// These three run without the lock: on the worker, or in its place if there is no thread.
+  void run_errands();
+  void fail_errands();
+  /// False if its stream is not ready yet.
   bool run_errand(const Errand& errand);
   void on_placed(Parcel& parcel, const Placement& placement, Result<std::vector<Tensor>>& made);
-  void on_no_memory(Parcel& parcel, const Error& cause);
+  /// There is no memory or no thread for the parcel.
+  void on_shortage(Parcel& parcel, const Error& cause);
 
   Parcel& new_parcel();
   void recycle(Parcel& parcel) noexcept;
@@ -130,11 +149,15 @@ class Inbound {
   std::size_t payload_left_ = 0;
   std::size_t prefetched_ = 0;
   bool refusing_ = false;
+  /// By sequence number.
+  std::set<std::uint64_t> to_revisit_;
+  bool revisiting_ = false;
   /// Parcels that will never be delivered, but whose memory the link or a channel may still write.
   List<Arrival> doomed_;
   List<Arrival> spare_;
-  /// Made at first use. Being serial, it needs one worker however many messages wait for it.
-  std::shared_ptr<SerialQueue> placements_;
+  /// One worker runs them all, however many messages wait for it.
+  std::list<std::shared_ptr<const Errand>> errands_;
+  bool running_errands_ = false;
 };
 
 }  // namespace manyworld::detail

@@ -54,6 +54,16 @@ Work<Message> InboxImpl::recv_any(const WaitOptions& options) {
 
 void InboxImpl::serve_pending(Lock& lock) {
   while (!pending_.empty()) {
+    if (!kept_.empty()) {
+      InboxOp& op = take(*pending_.first());
+      op.session = std::move(kept_.front().session);
+      op.value = std::move(kept_.front().message);
+      op.provenance = kept_.front().provenance;
+      op.succeed();
+      op.drop_reference();
+      kept_.erase(kept_.begin());
+      continue;
+    }
     if (!closings_.empty()) {
       InboxOp& op = take(*pending_.first());
       op.reports_closing = true;
@@ -76,6 +86,7 @@ void InboxImpl::close() {
   active_ = false;
   while (InboxOp* op = pending_.first()) fail(*op, Errc::closed, "the inbox is closed");
   ready_.clear();
+  kept_.clear();
   closings_.clear();
   timer_.reset();
 }
@@ -85,6 +96,17 @@ void InboxImpl::report_closing(Error error) {
   if (closed_) return;
   if (closings_.size() == max_closings) closings_.pop_front();
   closings_.push_back(std::move(error));
+  serve_pending(lock);
+}
+
+void InboxImpl::keep(InboxOp& dropped) {
+  Lock lock(mutex_);
+  if (closed_) return;
+  const auto later = std::ranges::find_if(kept_, [&](const Kept& other) {
+    return other.session == dropped.session &&
+           other.provenance.sequence > dropped.provenance.sequence;
+  });
+  kept_.insert(later, {dropped.session, std::move(dropped.value), dropped.provenance});
   serve_pending(lock);
 }
 
@@ -183,9 +205,9 @@ void InboxOp::abandon(bool detached) {
   if (reports_closing) return inbox_->report_closing(*failure());
   if (!session) return;
   if (failure() != nullptr) {
-    session->return_loss();
-  } else {
-    session->return_message(std::move(value), provenance);
+    if (!session->return_loss()) inbox_->report_closing(*failure());
+  } else if (!session->return_message(value, provenance)) {
+    inbox_->keep(*this);
   }
 }
 

@@ -52,6 +52,8 @@ class InboxImpl : public std::enable_shared_from_this<InboxImpl> {
   void close();
   /// Reports, once, that a world closed by itself.
   void report_closing(Error error);
+  /// Takes back the message of a dropped `recv_any`, for a world that may have closed since.
+  void keep(InboxOp& dropped);
 
   /// It has had a `recv_any`, and is not closed.
   [[nodiscard]] bool active() const noexcept { return active_.load(std::memory_order_acquire); }
@@ -107,6 +109,13 @@ class InboxImpl : public std::enable_shared_from_this<InboxImpl> {
   List<InboxOp> pending_;
   std::deque<std::shared_ptr<Slot>> ready_;
   std::deque<Error> closings_;
+  struct Kept {
+    std::shared_ptr<Session> session;
+    Message message;
+    Provenance provenance;
+  };
+  /// Each session's are in the order in which they came.
+  std::vector<Kept> kept_;
   std::unique_ptr<Timer> timer_;
   TimePoint next_deadline_ = never;
 

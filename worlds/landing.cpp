@@ -17,7 +17,6 @@ using Stage = Parcel::Stage;
 
 /// A placement, and the state in which its parcel was left.
 struct Inbound::Errand {
-  std::shared_ptr<Session> keeps_alive;
   Placement placement;
   std::uint64_t sequence;
   bool whole;
@@ -56,7 +55,7 @@ void Inbound::fetch(Parcel& parcel) {
   try {
     if (!parcel.in_place) parcel.land_on_host(context.memory);
   } catch (const Exception& error) {
-    return on_no_memory(parcel, error.error());
+    return on_shortage(parcel, error.error());
   }
   accept(parcel);
 }
@@ -138,18 +137,39 @@ void Inbound::run_on_worker_for(Parcel& parcel, const std::shared_ptr<const Allo
     placement.buffers = op->value.tensors;
     if (parcel.whole || parcel.in_place) placement.buffers_free = op->buffers_free;
   }
-  if (!placements_) placements_ = std::make_shared<SerialQueue>();
-  post_errand(std::make_shared<const Errand>(
-      Errand{session_.shared_from_this(), std::move(placement), parcel.sequence, parcel.whole,
-             parcel.in_place, side_of(parcel)}));
+  errands_.push_back(std::make_shared<const Errand>(Errand{
+      std::move(placement), parcel.sequence, parcel.whole, parcel.in_place, side_of(parcel)}));
+  if (std::exchange(running_errands_, true)) return;
+  const std::shared_ptr<Session> keeps_alive = session_.shared_from_this();
+  run_on_worker_or([this, keeps_alive] { run_errands(); }, [this, keeps_alive] { fail_errands(); });
 }
 
-void Inbound::post_errand(const std::shared_ptr<const Errand>& errand) {
-  placements_->post([this, errand] {
-    if (run_errand(*errand)) return;
-    // Its stream is polled from the back of the queue, so that it holds up no other receive.
+void Inbound::run_errands() {
+  for (std::shared_ptr<const Errand> unready;;) {
+    std::shared_ptr<const Errand> errand;
+    session_.with_lock([&] {
+      // Its stream is polled from the back of the queue, so that it holds up no other receive.
+      if (unready) errands_.push_back(std::exchange(unready, nullptr));
+      running_errands_ = !errands_.empty();
+      if (!running_errands_) return;
+      errand = std::move(errands_.front());
+      errands_.pop_front();
+    });
+    if (!errand) return;
+    if (run_errand(*errand)) continue;
     std::this_thread::sleep_for(std::chrono::microseconds(50));
-    post_errand(errand);
+    unready = std::move(errand);
+  }
+}
+
+void Inbound::fail_errands() {
+  session_.with_lock([&] {
+    running_errands_ = false;
+    const auto errands = std::exchange(errands_, {});
+    // Newest first, since a receive can fail alone only if no later one of its tag is matched.
+    for (auto errand = errands.rbegin(); errand != errands.rend(); ++errand) {
+      if (Parcel* parcel = find((*errand)->sequence)) on_shortage(*parcel, no_thread_error());
+    }
   });
 }
 
@@ -185,7 +205,7 @@ bool Inbound::run_errand(const Errand& errand) {
 
 void Inbound::on_placed(Parcel& parcel, const Placement& placement,
                         Result<std::vector<Tensor>>& made) {
-  if (!made) return on_no_memory(parcel, made.error());
+  if (!made) return on_shortage(parcel, made.error());
   if (parcel.whole && placement.buffers) {
     parcel.in_place = true;
   } else {
@@ -197,8 +217,8 @@ void Inbound::on_placed(Parcel& parcel, const Placement& placement,
   advance(parcel);
 }
 
-void Inbound::on_no_memory(Parcel& parcel, const Error& cause) {
-  const Error error = session_.error(cause.code, "no memory for a message from rank ",
+void Inbound::on_shortage(Parcel& parcel, const Error& cause) {
+  const Error error = session_.error(cause.code, "cannot take a message from rank ",
                                      session_.rank(), ": ", cause.cause);
   parcel.stage = parcel.whole ? Stage::landed : Stage::offered;
   parcel.in_place = false;
@@ -211,8 +231,8 @@ void Inbound::on_no_memory(Parcel& parcel, const Error& cause) {
       offers_.insert(std::ranges::upper_bound(offers_, parcel.sequence, {}, &Parcel::sequence),
                      &parcel);
     }
-    match_waiting(parcel);
-    return advance(parcel);
+    revisit_later(parcel);
+    return revisit();
   }
   // An inbox would stall behind it, and later receives would overtake it. So it counts as a gap.
   parcel.whole = false;

@@ -1,6 +1,7 @@
 // The manager: the register of worlds and acceptors, and the doorkeeper of their listeners.
 #include "worlds/manager.hpp"
 
+#include "core/memory_reserve.hpp"
 #include "link/interfaces.hpp"
 #include "worlds/inbox.hpp"
 
@@ -53,6 +54,7 @@ void AcceptorImpl::close() {
 
 std::shared_ptr<ManagerImpl> ManagerImpl::start(ManagerOptions options) {
   watch_for_forks();
+  refill_memory_reserve();
   Guard guard = guard_for(options);
   auto manager = std::make_shared<ManagerImpl>();
   Services& services = manager->services_;
@@ -279,12 +281,38 @@ ManagerStatus ManagerImpl::status() {
   return status;
 }
 
-void ManagerImpl::close(Duration timeout) {
-  const TimePoint deadline = deadline_after(timeout);
+Result<void> ManagerImpl::close(std::optional<Duration> timeout,
+                                const std::function<bool()>& interrupted) {
+  std::optional<TimePoint> deadline;
+  if (timeout) deadline = deadline_after(timeout);
+  bool hurried = false;
+  const auto ask = [&] { return hurried = interrupted(); };
+  std::vector<Error> errors = leave_all(deadline, interrupted ? std::function(ask) : nullptr);
+  stop(hurried ? Clock::now() : deadline);
+  if (errors.empty()) return {};
+  Error& first = errors.front();
+  constexpr std::size_t max_named = 8;
+  for (std::size_t i = 1; i < std::min(errors.size(), max_named); ++i) {
+    first.cause += "; " + errors[i].message();
+  }
+  if (errors.size() > max_named) {
+    first.cause += cat("; and likewise in ", errors.size() - max_named, " more worlds");
+  }
+  return std::move(first);
+}
+
+void ManagerImpl::close_and_log() {
+  for (const Error& error : leave_all({}, nullptr)) {
+    services_.log->write(LogLevel::error, error.message());
+  }
+  stop({});
+}
+
+std::vector<Error> ManagerImpl::leave_all(std::optional<TimePoint> deadline,
+                                          const std::function<bool()>& interrupted) {
   std::vector<std::weak_ptr<InboxImpl>> inboxes;
   {
     const Lock lock(mutex_);
-    if (stopped_) return;
     closed_ = true;
     invitations_.clear();
     inboxes = inboxes_;
@@ -294,10 +322,30 @@ void ManagerImpl::close(Duration timeout) {
   for (const auto& weak : inboxes) {
     if (const auto inbox = weak.lock()) inbox->close();
   }
-  // Each world ends its own leave shortly after the deadline, whatever its peers do.
-  for (Work<void>& leave : leaves) static_cast<void>(leave.wait());
+  // Each world ends its own leave, whatever its peers do.
+  std::vector<Error> errors;
+  bool interruptible = interrupted != nullptr;
+  for (Work<void>& leave : leaves) {
+    while (interruptible && !leave.wait_for(25ms)) {
+      if (!interrupted()) continue;
+      interruptible = false;
+      for (const auto& world : worlds()) world->leave(Clock::now()).on_done([](const auto&) {});
+    }
+    if (Result<void> left = leave.wait(); !left) errors.push_back(std::move(left).error());
+  }
+  return errors;
+}
+
+void ManagerImpl::stop(std::optional<TimePoint> deadline) {
+  constexpr Duration longest_wait_for_callbacks = 5s;
+  {
+    const Lock lock(mutex_);
+    if (stopped_) return;
+  }
   services_.loop->stop();
-  services_.activity->wait_idle(std::max(deadline, Clock::now() + 100ms));
+  const TimePoint now = Clock::now();
+  services_.activity->wait_idle(
+      std::max(deadline.value_or(now + longest_wait_for_callbacks), now + 100ms));
   retire_idle_workers();
   const Lock lock(mutex_);
   stopped_ = true;

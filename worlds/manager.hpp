@@ -41,7 +41,9 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>, publ
   std::shared_ptr<InboxImpl> make_inbox();
   ManagerStatus status() override;
   [[nodiscard]] Log& log() const noexcept { return *services_.log; }
-  void close(Duration timeout);
+  Result<void> close(std::optional<Duration> timeout, const std::function<bool()>& interrupted);
+  /// For a caller that can report no error: what was cut off goes to the log.
+  void close_and_log();
 
  private:
   /// One `accept` call.
@@ -70,6 +72,10 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>, publ
   const Invitation* invitation_for(const Hello& hello, const Endpoint& local) const;
 
   std::vector<std::shared_ptr<WorldImpl>> worlds();
+  /// The two halves of closing. The first returns the errors of the worlds that cut something off.
+  std::vector<Error> leave_all(std::optional<TimePoint> deadline,
+                               const std::function<bool()>& interrupted);
+  void stop(std::optional<TimePoint> deadline);
 
   Birth birth_;
   Services services_;

@@ -113,7 +113,7 @@ void Matcher::plan(std::size_t leftovers, std::vector<FlowAction>& actions) {
   for (const std::uint64_t want : stale_wants_) actions.push_back({Kind::unwant, want});
   stale_wants_.clear();
 
-  if (owed(leftovers) >= window_ / 4) {
+  if (owed(leftovers) >= least_grant_) {
     const std::int64_t granted = std::min<std::int64_t>(owed(leftovers), UINT32_MAX);
     actions.push_back({Kind::credit, static_cast<std::uint64_t>(granted)});
     credit_ += granted;

@@ -86,9 +86,11 @@ class Matcher {
   /// Appends what the sender should now be told. `leftovers` is the part of the window that earlier
   /// sessions with this rank still hold.
   void plan(std::size_t leftovers, std::vector<FlowAction>& actions);
+  /// From now on credit is not saved up for a quarter of the window.
+  void credit_every_message() noexcept { least_grant_ = 1; }
   /// False if `plan` would surely append nothing.
   [[nodiscard]] bool has_plans() const noexcept {
-    return !stale_wants_.empty() || owed(0) >= window_ / 4 || (credit_ <= 0 && unannounced_ != 0);
+    return !stale_wants_.empty() || owed(0) >= least_grant_ || (credit_ <= 0 && unannounced_ != 0);
   }
 
   [[nodiscard]] const List<Receive>& waiting() const noexcept { return waiting_; }
@@ -102,6 +104,7 @@ class Matcher {
   }
 
   std::int64_t window_;
+  std::int64_t least_grant_ = window_ / 4;
   List<Receive> waiting_;
   List<Arrival> queued_;
   List<Arrival> matched_;

@@ -144,6 +144,8 @@ void write_peers(Page& page) {
                &Counters::messages_received);
   page.counter("sends_refused_total", "Sends that were beyond a limit on messages.",
                &Counters::sends_refused);
+  page.counter("sends_lost_total", "Sends that failed although nobody waited for them.",
+               &Counters::sends_lost);
   page.bytes("sent_bytes_total", "Payload bytes sent.", &RouteBytes::sent);
   page.bytes("received_bytes_total", "Payload bytes received.", &RouteBytes::received);
 }

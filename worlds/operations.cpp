@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/layout.hpp"
+#include "core/memory_reserve.hpp"
 #include "link/description.hpp"
 #include "worlds/session.hpp"
 
@@ -59,21 +60,56 @@ std::unique_ptr<Error> refusal_of(const Context& context, std::string_view actio
       context.error(cause.code(), rank, "cannot ", action, " rank ", rank, ": ", cause.what()));
 }
 
+class RefusedOp final : public PlainOperation<void> {
+ public:
+  explicit RefusedOp(const Context& context)
+      : PlainOperation(context.callbacks), warning_(context.unread_refusal_warning) {}
+
+ private:
+  void abandon(bool /*detached*/) override { warning_->write(*failure()); }
+
+  std::shared_ptr<UnreadRefusalWarning> warning_;
+};
+
 }  // namespace
+
+Work<void> refused_work(const Context& context, Error error) {
+  auto* op = new RefusedOp(context);
+  op->fail(std::move(error));
+  return Work<void>(op);
+}
+
+std::vector<Tensor> copies_of(std::span<const Tensor> tensors, const Memory& memory) {
+  std::vector<Tensor> copies;
+  copies.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) {
+    copies.push_back(memory.like(tensor));
+    copy_tensor(copies.back(), tensor);
+  }
+  return copies;
+}
 
 SendOp::SendOp(const Context& context, int rank, std::span<const Tensor> given,
                const SendOptions& options) {
   tag = options.tag;
   deadline = deadline_after(options.timeout);
   size = size_of(options.metadata, given);
+  copies_if_dropped = !options.borrow && size.bytes != 0;
   try {
     check_size(size, context);
     if (const Gpu* gpu = check_tensors(given)) {
       written = gpu->mark(options.stream);
       held = true;
     }
+    // What is left of the reserve is for ending the operations that exist.
+    if (!refill_memory_reserve()) throw std::bad_alloc();
+    if (!options.metadata.empty()) metadata = options.metadata;
   } catch (const Exception& error) {
     refusal = refusal_of(context, "send to", rank, error);
+    return;
+  } catch (const std::bad_alloc&) {
+    refusal = refusal_of(context, "send to", rank,
+                         Exception({.code = Errc::resource_exhausted, .cause = "out of memory"}));
     return;
   }
   if (given.size() == 1) {
@@ -84,7 +120,6 @@ SendOp::SendOp(const Context& context, int rank, std::span<const Tensor> given,
     tensors = several_;
   }
   strided = std::ranges::any_of(tensors, needs_packing);
-  if (!options.metadata.empty()) metadata = options.metadata;
   payload_bytes = size.bytes;
   payload = tensors;
   price(context.communicator.inlines(payload_bytes));
@@ -96,8 +131,9 @@ void SendOp::pack(const Context& context, int rank, const MessageSize& peer_limi
     return;
   }
   started = Clock::now();
+  if (std::ranges::all_of(tensors, needs_packing)) copies_if_dropped = false;
   try {
-    for (Tensor& tensor : several_.empty() ? std::span(&only_, 1) : std::span(several_)) {
+    for (Tensor& tensor : own_tensors()) {
       if (!needs_packing(tensor)) continue;
       Tensor copy = context.memory.on_host(tensor.shape(), tensor.dtype());
       copy_elements(copy, tensor);
@@ -122,6 +158,29 @@ void SendOp::price(bool with_header) {
 void SendOp::replace_payload(std::vector<Tensor> copies) {
   copies_ = std::move(copies);
   payload = copies_;
+}
+
+std::vector<Tensor> SendOp::copy_tensors(const Memory& memory) const {
+  if (written) written->wait();
+  return copies_of(tensors, memory);
+}
+
+void SendOp::keep_copies(const Context& context, int rank) {
+  try {
+    std::vector<Tensor> copies = copy_tensors(context.memory);
+    swap_tensors(copies);
+  } catch (const Exception& error) {
+    refusal = refusal_of(context, "send to", rank, error);
+  }
+}
+
+void SendOp::swap_tensors(std::vector<Tensor>& copies) noexcept {
+  const std::span<Tensor> own = own_tensors();
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    if (i < copies_.size() && copies_[i].data() == own[i].data()) copies_[i] = copies[i];
+    std::swap(own[i], copies[i]);
+  }
+  copies_if_dropped = false;
 }
 
 Poll SendOp::poll() { return session->poll(*this); }

@@ -20,11 +20,15 @@
 namespace manyworld::detail {
 
 struct Context;
+class Memory;
 
 inline MessageSize limits_of(const WorldOptions& options) noexcept {
   return {options.max_message_bytes, options.max_tensors, options.max_dimensions,
           options.max_metadata_bytes};
 }
+
+/// Contiguous copies, each on its original's device. It blocks. Throws Exception.
+std::vector<Tensor> copies_of(std::span<const Tensor> tensors, const Memory& memory);
 
 /// A place in the packed bytes of some contiguous tensors.
 class PayloadCursor {
@@ -82,6 +86,13 @@ class SendOp final : public OperationOf<void>, public Send, public Pending {
   /// Settles whether it travels with its header, and so what it costs.
   void price(bool with_header);
   void replace_payload(std::vector<Tensor> copies);
+  /// Copies `tensors`, once the GPU has written them. It blocks, and so is called without the lock.
+  /// Throws Exception.
+  [[nodiscard]] std::vector<Tensor> copy_tensors(const Memory& memory) const;
+  /// Before it is posted: copies its tensors, and reads the copies. If it cannot, `refusal` is set.
+  void keep_copies(const Context& context, int rank);
+  /// Reads `copies` from now on, and leaves the caller's tensors in their place.
+  void swap_tensors(std::vector<Tensor>& copies) noexcept;
 
   std::unique_ptr<Error> refusal;
   /// What the message is described by.
@@ -91,6 +102,8 @@ class SendOp final : public OperationOf<void>, public Send, public Pending {
   std::span<const Tensor> payload;
   /// When the GPU has finished writing `tensors`; null if it had at the start.
   std::shared_ptr<const GpuEvent> written;
+  /// Whether it must copy `tensors` if its Work is dropped.
+  bool copies_if_dropped = true;
   bool strided = false;
   bool on_gpu = false;
   bool inlined = false;
@@ -117,10 +130,18 @@ class SendOp final : public OperationOf<void>, public Send, public Pending {
   void abandon(bool detached) override;
   [[nodiscard]] SerialQueue* callback_queue() const override;
 
+  [[nodiscard]] std::span<Tensor> own_tensors() noexcept {
+    return several_.empty() ? std::span(&only_, tensors.size()) : std::span(several_);
+  }
+
   Tensor only_;
   std::vector<Tensor> several_;
   std::vector<Tensor> copies_;
 };
+
+/// A send or collective that has failed before it reached a session. If its Work is dropped unread,
+/// the log says so.
+Work<void> refused_work(const Context& context, Error error);
 
 /// Where a delivered message stood in its session's queue, in case it has to go back.
 struct Provenance {

@@ -74,6 +74,8 @@ void Outbound::cancel(SendOp& op, Errc why) {
     give_up(op, why);
   } else if (op.stage == SendStage::copying) {
     op.withdrawing = op.withdrawing.value_or(why);
+  } else if (op.stage == SendStage::writing) {
+    batch_must_let_go_ = true;
   } else if (op.stage == SendStage::offered && op.abandoned && why == Errc::timeout) {
     // A withdrawal would let later messages close the gap before the session ends.
     offers_.erase(op.offer);
@@ -92,6 +94,7 @@ TimePoint Outbound::expire(TimePoint now) {
     if (op.deadline > now) next = std::min(next, op.deadline);
   };
   queue_.queued().for_each([&](Send& send) { look_at(static_cast<SendOp&>(send)); });
+  writing_.for_each([&](Send& send) { look_at(static_cast<SendOp&>(send)); });
   for (const auto& [offer, op] : offers_) look_at(*op);
   // A detached one ends the session as it fails, and with it the others.
   for (const Ref<SendOp>& op : overdue) {
@@ -100,9 +103,11 @@ TimePoint Outbound::expire(TimePoint now) {
   return next;
 }
 
-void Outbound::give_up(SendOp& op, Errc why) {
-  fail_alone(op, session_.unmatched_error(why, cat("send to rank ", session_.rank()), op.tag));
+Error Outbound::unmatched_error(const SendOp& op, Errc why) {
+  return session_.unmatched_error(why, cat("send to rank ", session_.rank()), op.tag);
 }
+
+void Outbound::give_up(SendOp& op, Errc why) { fail_alone(op, unmatched_error(op, why)); }
 
 void Outbound::fail_alone(SendOp& op, const Error& error) {
   const bool leaves_gap = op.abandoned && error.code != Errc::cancelled;
@@ -116,8 +121,10 @@ Route Outbound::route_of(const SendOp& op) const {
 
 bool Outbound::load(FrameWriter& writer, std::size_t step) {
   chunk_next_ = !chunk_next_;
-  if (chunk_next_ && load_chunk(writer, step)) return true;
-  return load_headers(writer) || load_chunk(writer, step);
+  const bool loaded =
+      (chunk_next_ && load_chunk(writer, step)) || load_headers(writer) || load_chunk(writer, step);
+  steps_ += loaded ? 1 : 0;
+  return loaded;
 }
 
 bool Outbound::load_headers(FrameWriter& writer) {
@@ -175,7 +182,41 @@ bool Outbound::load_chunk(FrameWriter& writer, std::size_t step) {
   return true;
 }
 
+void Outbound::let_go_of_batch() {
+  session_.writer().copy_batch();
+  on_written();
+}
+
+bool Outbound::switch_to_copies(SendOp& op, std::vector<Tensor>& copies, bool writer_busy) {
+  const bool on_link = finishing_ == &op || std::ranges::count(moving_, &op) != 0;
+  if (op.stage == SendStage::copying || (op.stage == SendStage::accepted && !on_link)) return false;
+  if (op.stage == SendStage::writing || op.cursor.passed() != 0) {
+    if (writer_busy) return false;
+    if (session_.writer().batch_bytes() != 0) session_.writer().copy_batch();
+  }
+  if (op.stage == SendStage::writing) {
+    on_written();
+  } else {
+    op.swap_tensors(copies);
+  }
+  return true;
+}
+
+void Outbound::fail_queued_for_leaving_peer() {
+  queue_.queued().for_each([&](Send& send) {
+    if (&send == copying_) return;
+    queue_.remove(send);
+    fail_for_leaving_peer(static_cast<SendOp&>(send));
+  });
+}
+
+void Outbound::fail_for_leaving_peer(SendOp& op) {
+  session_.fail(op, session_.error(Errc::peer_left, "rank ", session_.rank(),
+                                   " left without receiving the message"));
+}
+
 void Outbound::on_written() {
+  batch_must_let_go_ = false;
   while (Send* send = writing_.pop_front())
     succeed(static_cast<SendOp&>(*send), session_.routes().link);
   if (SendOp* op = std::exchange(finishing_, nullptr)) on_transfer_finished(op->offer);
@@ -203,6 +244,7 @@ void Outbound::succeed(SendOp& op, std::optional<Route> route) {
 
 bool Outbound::on_frame(FrameType type, ByteReader& body) {
   if (type == FrameType::credit) {
+    ++steps_;
     queue_.grant(body.get<std::uint32_t>());
     return true;
   }
@@ -228,6 +270,7 @@ bool Outbound::on_frame(FrameType type, ByteReader& body) {
 }
 
 bool Outbound::on_answer(FrameType type, SendOp& op) {
+  ++steps_;
   if (op.stage == SendStage::accepted) {
     if (type != FrameType::done) return false;
     op.acknowledged = true;
@@ -245,8 +288,7 @@ bool Outbound::on_answer(FrameType type, SendOp& op) {
   if (type == FrameType::withdrawn) {
     give_up(op, *op.withdrawing);
   } else if (type == FrameType::declined) {
-    session_.fail(op, session_.error(Errc::peer_left, "rank ", session_.rank(),
-                                     " left without receiving the message"));
+    fail_for_leaving_peer(op);
   } else {
     succeed(op, std::nullopt);
   }
@@ -263,9 +305,16 @@ void Outbound::end() {
   newly_held_.clear();
   held_.clear();
   std::erase_if(offers_, [&](const auto& entry) {
-    const bool untouched = entry.second->stage == SendStage::offered;
-    if (untouched) session_.fail_with_loss(*entry.second);
-    return untouched;
+    SendOp& op = *entry.second;
+    if (op.stage != SendStage::offered) return false;
+    // The receiver may have honoured the withdrawal and taken later messages of the tag. None of
+    // this one has left, so it ends as it was asked to, and the sender knows of the gap.
+    if (op.withdrawing) {
+      session_.fail(op, unmatched_error(op, *op.withdrawing));
+    } else {
+      session_.fail_with_loss(op);
+    }
+    return true;
   });
 }
 

@@ -42,6 +42,16 @@ class Outbound {
   bool load(FrameWriter& writer, std::size_t step);
   /// The batch of the last `load` has been written.
   void on_written();
+  /// A send in the batch has timed out or was cancelled. Its frame cannot be taken back, since a
+  /// part of it may be on the link, so it is to succeed without waiting for the link.
+  [[nodiscard]] bool batch_must_let_go() const noexcept { return batch_must_let_go_; }
+  /// Copies the rest of the batch, and ends its sends. No thread may be writing it.
+  void let_go_of_batch();
+  /// Has a send read `copies` in place of its tensors, or ends it if the batch holds all that is
+  /// left. False if a worker, a channel or a busy writer is reading the tensors just now.
+  bool switch_to_copies(SendOp& op, std::vector<Tensor>& copies, bool writer_busy);
+  /// Both sides are leaving, so the peer would throw these away.
+  void fail_queued_for_leaving_peer();
   /// False if the frame breaks the protocol.
   bool on_frame(FrameType type, ByteReader& body);
   void on_transfer_finished(std::uint64_t offer);
@@ -59,6 +69,8 @@ class Outbound {
   }
   [[nodiscard]] bool has_unanswered_offer() const;
   [[nodiscard]] bool transferring() const noexcept { return !moving_.empty(); }
+  /// Grows whenever the peer takes a message, or a part of one.
+  [[nodiscard]] std::uint64_t steps() const noexcept { return steps_; }
   /// The wire's own, until the peer has said.
   [[nodiscard]] const MessageSize& peer_limits() const noexcept { return peer_limits_; }
 
@@ -72,16 +84,20 @@ class Outbound {
   /// Fails a send that is beyond the peer's limits, and is not in the queue.
   void refuse(SendOp& op);
   void succeed(SendOp& op, std::optional<Route> route);
+  [[nodiscard]] Error unmatched_error(const SendOp& op, Errc why);
   void give_up(SendOp& op, Errc why);
   /// Fails a send that never left, while the session goes on if the program will know.
   void fail_alone(SendOp& op, const Error& error);
+  void fail_for_leaving_peer(SendOp& op);
   void end_if_complete(SendOp& op);
   [[nodiscard]] Route route_of(const SendOp& op) const;
 
   void look_at_held_sends();
   void let_depart(SendOp& op, Device side);
-  /// On a worker, without the lock.
+  void fail_unprepared(SendOp& op, const Error& cause);
+  /// These run without the lock: on a worker, or in its place if there is no thread.
   void prepare_held_sends();
+  void fail_held_sends();
   /// False if its stream has not reached it yet.
   bool try_to_prepare(SendOp& op);
 
@@ -95,7 +111,9 @@ class Outbound {
   /// The inline messages in the current batch, or the offer whose last chunk is.
   List<Send> writing_;
   SendOp* finishing_ = nullptr;
+  std::uint64_t steps_ = 0;
   bool chunk_next_ = false;
+  bool batch_must_let_go_ = false;
 
   std::vector<Ref<SendOp>> newly_held_;
   /// Those that the worker has to prepare, and the one whose tensors it is reading.

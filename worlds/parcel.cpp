@@ -56,8 +56,13 @@ void Parcel::land_on_host(const Memory& memory) {
   if (in_place) return;
   tensors.clear();
   tensors.reserve(description.specs.size());
-  for (const TensorSpec& spec : description.specs)
-    tensors.push_back(memory.on_host(spec.shape, spec.dtype));
+  try {
+    for (const TensorSpec& spec : description.specs)
+      tensors.push_back(memory.on_host(spec.shape, spec.dtype));
+  } catch (...) {
+    tensors.clear();  // Reporting the failure needs memory too.
+    throw;
+  }
 }
 
 void Parcel::fill(Message& message, Provenance& provenance) {

@@ -202,6 +202,9 @@ bool Session::on_frame(const FrameHeader& header, ByteReader& body) {
                 reason.empty() ? "" : ": ", reason));
       return true;
     }
+    case FrameType::leaving:
+      on_peer_leaving();
+      return true;
     case FrameType::goodbye:
       end(farewell_ == Farewell::said ? *closed_
                                       : error(Errc::peer_left, "rank ", rank_, " left the world"));
@@ -225,8 +228,10 @@ bool Session::load_batch() {
   // The control thread takes short steps, since other worlds wait for it.
   const std::size_t step =
       parked_ && routes().link == Route::tcp ? Link::max_socket_write : Link::max_step;
-  if (farewell_ < Farewell::queued && ((lane_next_ && lane_.load(writer_)) ||
-                                       outbound_.load(writer_, step) || lane_.load(writer_))) {
+  batch_has_messages_ =
+      farewell_ < Farewell::queued &&
+      ((lane_next_ && lane_.load(writer_)) || outbound_.load(writer_, step) || lane_.load(writer_));
+  if (batch_has_messages_) {
     ++traffic_;
     return true;
   }
@@ -260,12 +265,14 @@ void Session::write(Lock& lock) {
       // A peer may have read all of the batch, and left, before this thread had the lock again.
       if (!live() && writer_.batch_bytes() == 0) outbound_.on_written();
       if (bytes == 0 || !live()) break;
+      bytes_since_message_ = batch_has_messages_ ? 0 : bytes_since_message_ + bytes;
       traffic_ += bulk ? 1 : 0;
       spent += std::max(bytes, step_cost);
       if (writer_.batch_bytes() != 0) continue;
       outbound_.on_written();
       lane_.on_written();
     }
+    if (live() && outbound_.batch_must_let_go()) outbound_.let_go_of_batch();
   } catch (const std::exception& failure) {
     end(error(Errc::resource_exhausted, "cannot write to rank ", rank_, ": ", failure.what()));
   }

@@ -2,6 +2,7 @@
 #include "worlds/session.hpp"
 
 #include "core/access.hpp"
+#include "core/memory_reserve.hpp"
 #include "worlds/inbox.hpp"
 #include "worlds/slot.hpp"
 
@@ -79,10 +80,13 @@ MessageSize Session::peer_limits() {
   return outbound_.peer_limits();
 }
 
-Work<Message> Session::receive(std::unique_ptr<RecvOp> op) {
-  op->session = shared_from_this();
+Work<Message> Session::receive(std::unique_ptr<RecvOp> owned) {
+  RecvOp& op = *owned;
+  op.session = shared_from_this();
+  Work<Message> work(owned.release());
   Lock lock(mutex_);
-  return post(std::move(op), lock);
+  post(op, lock);
+  return work;
 }
 
 /// Takes the session's reference to `op`. False if it has failed already.
@@ -91,23 +95,15 @@ bool Session::admit(Op& op) {
   op.add_reference();
   if (op.refusal) {
     op.refusal->peer = peer();
-    fail(op, std::move(*op.refusal));
+    end_with(op, std::move(*op.refusal));
   } else if (closed_) {
-    fail(op, error(closed_->code, closed_->cause));
+    end_with(op, error(closed_->code, closed_->cause));
   }
   return !op.ended();
 }
 
-Work<void> Session::post(std::unique_ptr<SendOp> owned, Lock& lock) {
-  SendOp& op = *owned;
-  Work<void> work(owned.release());
-  if (op.refusal && op.refusal->code == Errc::too_large) ++tally().sends_refused;
-  if (!admit(op)) return work;
-  if (ended()) {
-    fail_with_loss(op);
-  } else {
-    outbound_.post(op);
-  }
+void Session::post(SendOp& op, Lock& lock) {
+  if (!enqueue(op)) return;
   const bool on_socket = live() && routes().link == Route::tcp;
   if (!on_socket || !gather(op)) {
     if (outbound_.waits_for_credit()) read(lock, nullptr);
@@ -115,17 +111,29 @@ Work<void> Session::post(std::unique_ptr<SendOp> owned, Lock& lock) {
   }
   if (on_socket) burst_.returned(Clock::now());
   if (!op.ended()) wake_for_deadline(op.deadline);
-  return work;
 }
 
-Work<Message> Session::post(std::unique_ptr<RecvOp> owned, Lock& lock) {
-  RecvOp& op = *owned;
-  Work<Message> work(owned.release());
-  if (!admit(op)) return work;
+bool Session::enqueue(SendOp& op) {
+  if (op.refusal && op.refusal->code == Errc::too_large) ++tally().sends_refused;
+  if (!admit(op)) return false;
+  if (ended()) {
+    fail_with_loss(op);
+  } else {
+    outbound_.post(op);
+  }
+  return true;
+}
+
+void Session::fail(SendOp& op, Error error) {
+  slot_->on_send_failed(op, error);
+  end_with(op, std::move(error));
+}
+
+void Session::post(RecvOp& op, Lock& lock) {
+  if (!admit(op)) return;
   inbound_.post(op);
   slot_->settle(lock);
   if (!op.ended()) wake_for_deadline(op.deadline);
-  return work;
 }
 
 void Session::wake_for_deadline(TimePoint deadline) {
@@ -138,7 +146,7 @@ Error Session::unmatched_error(Errc why, const std::string& what, std::optional<
   const std::string with_tag = tag ? cat(" with tag ", *tag) : "";
   if (why == Errc::cancelled) return error(why, "the ", what, with_tag, " was cancelled");
   return error(why, "the ", what, with_tag, " timed out",
-               live() ? "" : ": that rank has not connected yet, and status() says why");
+               live() || ended() ? "" : ": that rank has not connected yet, and status() says why");
 }
 
 std::size_t Session::discard(Tag tag) {
@@ -159,54 +167,24 @@ void Session::cancel(RecvOp& op) {
   });
 }
 
-void Session::unreport(Pending& pending) noexcept {
-  pending.abandoned = true;
-  if (std::exchange(pending.reports_loss, false)) --notice.reports;
+bool Session::return_message(Message& message, const Provenance& provenance) {
+  Lock lock(mutex_);
+  if (slot_->found_spent()) return false;
+  release_burst(lock);
+  inbound_.put_back(std::move(message), provenance);
+  slot_->revive(shared_from_this());
+  slot_->settle(lock);
+  return true;
 }
 
-void Session::abandon(SendOp& op) {
-  with_lock([&] {
-    const bool only_report = op.reports_loss && notice.reports == 1;
-    unreport(op);
-    const Error* failure = op.ended() ? op.failure() : nullptr;
-    if (failure == nullptr) return;
-    if (only_report && slot_->first_unseen_refusal(*this)) {
-      context_.write_log(LogLevel::warning, "a detached send to rank ", rank_,
-                         " failed because that rank was lost; sends by rank fail until the program "
-                         "takes that error from some operation");
-    }
-    const Errc code = failure->code;
-    const bool known = code == Errc::cancelled || code == Errc::closed || code == Errc::peer_left;
-    if (!known) end_for_gap(*failure);
-  });
-}
-
-void Session::abandon(RecvOp& op, bool detached) {
-  with_lock([&] {
-    unreport(op);
-    if (detached) return;
-    if (!op.ended()) {
-      inbound_.drop(op);
-    } else if (op.failure() == nullptr && !op.into) {
-      inbound_.put_back(std::move(op.value), op.provenance);
-    }
-    slot_->revive(shared_from_this());
-  });
-}
-
-void Session::return_message(Message&& message, const Provenance& provenance) {
-  with_lock([&] {
-    inbound_.put_back(std::move(message), provenance);
-    slot_->revive(shared_from_this());
-  });
-}
-
-void Session::return_loss() {
-  with_lock([&] {
-    --notice.reports;
-    notice.inbox_told = false;
-    slot_->revive(shared_from_this());
-  });
+bool Session::return_loss() {
+  Lock lock(mutex_);
+  if (slot_->found_spent()) return false;
+  --notice.reports;
+  notice.inbox_told = false;
+  slot_->revive(shared_from_this());
+  slot_->settle(lock);
+  return true;
 }
 
 void Session::send_roster(const Roster& roster) {
@@ -238,7 +216,37 @@ void Session::evict(std::string_view reason) {
 void Session::begin_leaving(const Error& closed) {
   closed_ = closed;
   farewell_ = Farewell::leaving;
+  writer_.queue(FrameType::leaving);
   inbound_.refuse_all(error(closed.code, closed.cause));
+  if (peer_leaving_) outbound_.fail_queued_for_leaving_peer();
+}
+
+void Session::on_peer_leaving() {
+  peer_leaving_ = true;
+  inbound_.credit_every_message();
+  if (closed_) outbound_.fail_queued_for_leaving_peer();
+}
+
+std::size_t Session::undelivered_bytes() const {
+  if (!link_) return 0;
+  // The end of the stream counts as one byte too.
+  const std::size_t after = bytes_since_message_ + (farewell_ == Farewell::said ? 1 : 0);
+  const std::size_t in_kernel = std::max(link_->unacknowledged_bytes(), after) - after;
+  return in_kernel + (batch_has_messages_ && !writing_ ? writer_.batch_bytes() : 0);
+}
+
+bool Session::has_stalled(Duration elapsed) {
+  const std::size_t undelivered = undelivered_bytes();
+  const bool owes = outbound_.unfinished() != 0 || inbound_.pending() != 0 || undelivered != 0;
+  // The receiver's watchdog ends a transfer that stalls. With nothing owed, the goodbye may still
+  // be waiting for another rank.
+  if (channels_.busy() || inbound_.transferring() || (!owes && farewell_ == Farewell::leaving)) {
+    leave_progress_.restart();
+    return false;
+  }
+  Duration limit = context_.settings.transfer_timeout;
+  if (!owes) limit = std::min(limit, LeaveProgress::longest_wait_for_hang_up);
+  return leave_progress_.stalled_for({outbound_.steps(), undelivered}, elapsed) >= limit;
 }
 
 void Session::say_goodbye(bool cut_short) {
@@ -267,6 +275,12 @@ void Session::end(Error error) {
   const auto self = shared_from_this();
   error.rank = rank_;
   error.peer = {};
+  if (closed_ && inbound_.pending() != 0) {
+    slot_->on_rest_cut_off(cat("a receive from rank ", rank_, " was cut off"), error);
+  } else if (closed_ && !peer_leaving_ && undelivered_bytes() != 0) {
+    slot_->on_rest_cut_off(cat("the last messages to rank ", rank_, " may not have arrived"),
+                           error);
+  }
   loss_ = std::move(error);
   state_ = State::ended;
   timer_.reset();
@@ -311,8 +325,7 @@ void Session::release_if_idle() {
   death_watch_.reset();
   reader_ = FrameReader();
   writer_ = {};
-  --slot_->context()->resources;
-  context_.tell_owner([](SessionOwner& owner) { owner.review_closing(); });
+  slot_->context()->count_returned_resource();
 }
 
 std::optional<TimePoint> Session::inspect(TimePoint now, Duration late) {
@@ -341,6 +354,7 @@ std::optional<TimePoint> Session::inspect(TimePoint now, Duration late) {
     if (!link_->pulse(now) && writer_.queued_bytes() == 0) writer_.queue(FrameType::heartbeat);
     warn_of_crossed_offers(now);
     context_.memory.age(now);
+    refill_memory_reserve();
   }
   slot_->settle(lock);
   if (!live()) return {};

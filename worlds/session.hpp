@@ -2,7 +2,7 @@
 //
 // It is guarded by its slot's mutex. session.cpp has its life and its operations; progress.cpp has
 // the I/O, which any thread may do, and parking.cpp the choice of which does; short_cut.cpp has the
-// quick way for small messages.
+// quick way for small messages, and dropped_work.cpp what happens when a Work is dropped.
 #pragma once
 
 #include <atomic>
@@ -19,6 +19,7 @@
 #include "worlds/context.hpp"
 #include "worlds/inbound.hpp"
 #include "worlds/lane.hpp"
+#include "worlds/leave_progress.hpp"
 #include "worlds/outbound.hpp"
 #include "worlds/tally.hpp"
 
@@ -70,7 +71,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   // These take the lock.
 
   Work<void> send(std::span<const Tensor> tensors, const SendOptions& options);
-  Work<Message> receive(std::unique_ptr<RecvOp> op);
+  Work<Message> receive(std::unique_ptr<RecvOp> owned);
   std::size_t discard(Tag tag);
   void evict(std::string_view reason);
   void send_roster(const Roster& roster);
@@ -85,9 +86,10 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   void cancel(RecvOp& op);
   void abandon(SendOp& op);
   void abandon(RecvOp& op, bool detached);
-  /// For a `recv_any` whose result was never taken.
-  void return_message(Message&& message, const Provenance& provenance);
-  void return_loss();
+  /// For a `recv_any` whose result was never taken. False if the world closes by itself for having
+  /// nothing left, in which case the inbox must keep the result.
+  bool return_message(Message& message, const Provenance& provenance);
+  bool return_loss();
   void on_channel_failed(Errc code, const std::string& cause);
   /// Hands the link back to the control thread.
   void unpark();
@@ -109,9 +111,12 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   /// These are false if it must be posted.
   bool send_at_once(const PlainFrame& frame, Tag tag);
   bool wait_at_once(RecvOp& op);
-  /// The operation has its `session` set to this one.
-  Work<void> post(std::unique_ptr<SendOp> owned, Lock& lock);
-  Work<Message> post(std::unique_ptr<RecvOp> owned, Lock& lock);
+  /// The operation has its `session` set to this one. Its Work must outlive `lock`, since dropping
+  /// a Work takes the lock.
+  void post(SendOp& op, Lock& lock);
+  void post(RecvOp& op, Lock& lock);
+  /// Queues a send that has no Work. The caller settles the slot.
+  void adopt_dropped(SendOp& op);
   /// Queues credit, writes what can be written, and has the control thread watch for the rest.
   void flush(Lock& lock, const Backlog& leftovers);
   /// True if `flush` would surely do nothing.
@@ -123,6 +128,9 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   void begin_leaving(const Error& closed);
   /// Says goodbye once all is finished, or at once if `cut_short`.
   void say_goodbye(bool cut_short);
+  /// While this member leaves: whether the peer has taken nothing for too long. `elapsed` is the
+  /// time since the last call.
+  bool has_stalled(Duration elapsed);
   /// Ends it once, for whatever cause. Later calls do nothing.
   void end(Error error);
   /// `end`, with `peer_lost`.
@@ -142,12 +150,8 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
     op.succeed();
     op.drop_reference();
   }
-  template <class Op>
-  void fail(Op& op, Error error) {
-    unattend(op);
-    op.fail(std::move(error));
-    op.drop_reference();
-  }
+  void fail(SendOp& op, Error error);
+  void fail(RecvOp& op, Error error) { end_with(op, std::move(error)); }
   template <class Op>
   void fail_with_loss(Op& op) {
     op.reports_loss = !op.abandoned;
@@ -186,12 +190,28 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
 
   template <class Op>
   bool admit(Op& op);
+  /// Queues a send without writing anything. False if it was refused.
+  bool enqueue(SendOp& op);
   void unattend(Pending& pending) noexcept {
     if (!std::exchange(pending.attended, false)) return;
     --attended_ops_;
     if (last_attended_.pending == &pending) last_attended_ = {};
   }
+  template <class Op>
+  void end_with(Op& op, Error error) {
+    unattend(op);
+    op.fail(std::move(error));
+    op.drop_reference();
+  }
   void unreport(Pending& pending) noexcept;
+  void mark_dropped(SendOp& op);
+  /// These return once the dropped operation no longer uses the program's memory.
+  void stop_reading_tensors(SendOp& op, Lock& lock);
+  void stop_writing_buffers(RecvOp& op, Lock& lock);
+  void on_peer_leaving();
+  /// The bytes of messages whose sends have succeeded, but that have not reached the peer's
+  /// machine.
+  [[nodiscard]] std::size_t undelivered_bytes() const;
   void settle_slot(Lock& lock);
   void wake_for_deadline(TimePoint deadline);
   void warn_of_crossed_offers(TimePoint now);
@@ -278,6 +298,12 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
 
   Farewell farewell_ = Farewell::none;
   std::optional<Error> closed_;
+  bool peer_leaving_ = false;
+  LeaveProgress leave_progress_;
+  /// Whether the current batch has messages in it, and how much has been written since the last
+  /// one.
+  bool batch_has_messages_ = false;
+  std::size_t bytes_since_message_ = SIZE_MAX / 2;
   TimePoint crossed_since_ = never;
   bool warned_of_crossing_ = false;
 };

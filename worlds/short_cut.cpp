@@ -39,11 +39,14 @@ Work<void> Session::send(std::span<const Tensor> tensors, const SendOptions& opt
     sent = send_at_once(*frame, options.tag);
   }
   if (sent) return Work<void>(new SentOp(context_.callbacks));
-  auto op = std::make_unique<SendOp>(context_, rank_, tensors, options);
-  if (op->strided) op->pack(context_, rank_, peer_limits());
-  op->session = shared_from_this();
+  auto owned = std::make_unique<SendOp>(context_, rank_, tensors, options);
+  SendOp& op = *owned;
+  if (op.strided) op.pack(context_, rank_, peer_limits());
+  op.session = shared_from_this();
+  Work<void> work(owned.release());
   Lock lock(mutex_);
-  return post(std::move(op), lock);
+  post(op, lock);
+  return work;
 }
 
 bool Session::send_at_once(const PlainFrame& frame, Tag tag) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "worlds/session.hpp"
+#include "worlds/withheld_sends.hpp"
 
 namespace manyworld::detail {
 
@@ -41,9 +42,13 @@ class Slot : public std::enable_shared_from_this<Slot> {
   /// The steps of closing. New operations fail with `error` from the first on.
   void begin_leaving(const Error& error);
   void say_goodbye();
-  /// Returns whether that cut off a session.
-  bool abort(bool with_goodbye);
+  /// Ends the session now. `why` is the reason that is given if that cuts something off.
+  void abort(bool with_goodbye, const std::string& why);
+  /// Aborts if the rank has taken nothing for too long. `elapsed` is the time since the last call.
+  void abort_if_stalled(Duration elapsed);
   void close();
+  /// What the rank has missed since `begin_leaving`, and why. Empty if it has missed nothing.
+  [[nodiscard]] std::string cut_off();
 
   /// Sends are waiting for the first session.
   [[nodiscard]] bool owes_first_session();
@@ -65,21 +70,37 @@ class Slot : public std::enable_shared_from_this<Slot> {
   void on_session_ended(const std::shared_ptr<Session>& session);
   /// A message or loss has been returned to `session`.
   void revive(const std::shared_ptr<Session>& session);
-  /// True the first time that it is asked about an ended session whose rank is back.
-  bool first_unseen_refusal(const Session& session);
+  /// What `spent` last returned.
+  [[nodiscard]] bool found_spent() const noexcept { return found_spent_; }
+  /// A send that a session had admitted is failing with `error`.
+  void on_send_failed(const SendOp& op, const Error& error);
+  /// A send has failed, and its Work was dropped unread.
+  void count_lost_send(const Error& error);
+  /// A session is ending while this member leaves, and its peer lacks more than the failed sends.
+  void on_rest_cut_off(std::string_view what, const Error& loss);
   Tally& tally() noexcept { return tally_; }
 
  private:
+  class WithheldOp;
+
   /// There is one session to think of, and operations by rank go to it.
   [[nodiscard]] bool undisturbed() const noexcept {
     return current_ && ended_.empty() && !closing_;
   }
   Work<void> post(std::unique_ptr<SendOp> op);
+  /// The oldest ended session whose loss an operation by rank must still report, or null.
+  [[nodiscard]] std::shared_ptr<Session> unreported_loss() const;
+  /// Takes the reference that `op` was made with.
+  Work<void> withhold(SendOp& op, std::shared_ptr<Session> lost);
+  /// Passes the withheld sends that were dropped on to the current session.
+  void release_withheld(bool last_call = false);
+  void log_lost_sends();
+  void wake_at(TimePoint due);
+  void on_timer();
   void settle_sessions(Lock& lock);
   /// Null if the slot is closing. `receive` is null for a send.
   std::shared_ptr<Session> target(const Receive* receive);
-  template <class T>
-  Work<T> refuse();
+  [[nodiscard]] Error closing_error() const;
   /// Whether the session's leftovers can still be received by rank or by the inbox.
   [[nodiscard]] bool reachable(const Session& session) const noexcept {
     return session.ordinal() >= reached_;
@@ -101,10 +122,21 @@ class Slot : public std::enable_shared_from_this<Slot> {
   std::uint64_t sessions_made_ = 0;
   /// The newest session that an operation by rank has reached.
   std::uint64_t reached_ = 0;
-  std::uint64_t warned_about_ = 0;
+  WithheldSends withheld_;
+  /// The ordinal of the session whose loss they have failed with.
+  std::uint64_t withheld_for_ = 0;
+  LostSendSummary lost_sends_;
+  /// Made at first use.
+  std::optional<Timer> timer_;
   bool enlisted_ = false;
+  bool found_spent_ = false;
   std::optional<Error> closing_;
   bool goodbye_due_ = false;
+  struct {
+    std::size_t sends = 0;
+    std::string rest;
+    std::string why;
+  } cut_off_;
   Identity identity_;
   std::string last_loss_;
   /// Set from a loss until the next session.

@@ -41,6 +41,7 @@ struct Tally {
   std::uint64_t sessions = 0;
   std::uint64_t losses = 0;
   std::uint64_t sends_refused = 0;
+  std::uint64_t sends_lost = 0;
   Latencies latencies;
 };
 

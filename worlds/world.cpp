@@ -14,6 +14,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration release_grace = 500ms;
+/// How long a leave with no deadline waits for its resources, once its sessions have ended.
+constexpr Duration longest_release = 5s;
 constexpr int max_events_behind = 4096;
 constexpr std::string_view not_joined = "it has not joined yet";
 
@@ -155,8 +157,7 @@ void WorldImpl::on_doomed(Error error) {
   if (phase_ >= Phase::overdue) return;
   phase_ = Phase::parting;
   connector_->stop();
-  for_each_slot(
-      [&](Slot& each) { cut_short_ = (each.abort(false) && !leaves_.empty()) || cut_short_; });
+  for_each_slot([&](Slot& each) { each.abort(false, error.cause); });
   leave_deadline_ = Clock::now();
   timer_->arm(leave_deadline_);
 }
@@ -274,8 +275,18 @@ WorldStatus WorldImpl::snapshot() const {
   return status;
 }
 
-Work<void> WorldImpl::leave(TimePoint deadline) {
-  auto& op = *new PlainOperation<void>(context_->callbacks);
+void WorldImpl::LeaveOp::finish(const std::optional<Error>& cut_off) {
+  if (!cut_off) return succeed();
+  fail(*cut_off);
+  log_if_ended_and_dropped();
+}
+
+void WorldImpl::LeaveOp::log_if_ended_and_dropped() {
+  if (ended_or_dropped_.exchange(true)) log_->write(LogLevel::error, failure()->message());
+}
+
+Work<void> WorldImpl::leave(std::optional<TimePoint> deadline) {
+  auto& op = *new LeaveOp(*context_);
   Work<void> work(&op);
   const Lock lock(mutex_);
   if (phase_ == Phase::closed) {
@@ -283,9 +294,15 @@ Work<void> WorldImpl::leave(TimePoint deadline) {
     return work;
   }
   leaves_.emplace_back(op);
-  if (!closing_)
+  if (!closing_) {
+    left_by_choice_ = true;
     begin_closing(context_->error(Errc::closed, -1, "this process has left the world"));
-  if (phase_ != Phase::overdue) leave_deadline_ = std::min(leave_deadline_, deadline);
+  }
+  if (!deadline) {
+    progress_sampled_at_ = std::min(progress_sampled_at_, Clock::now());
+  } else if (phase_ != Phase::overdue) {
+    leave_deadline_ = std::min(leave_deadline_, *deadline);
+  }
   context_->tell_owner([](SessionOwner& owner) { owner.review_closing(); });
   return work;
 }
@@ -296,7 +313,7 @@ void WorldImpl::begin_closing(Error error) {
   closing_ = std::move(error);
   phase_ = Phase::flushing;
   review_waits();
-  collectives_->close(*closing_);
+  collectives_cut_off_ = collectives_->close(*closing_);
   for_each_slot([&](Slot& each) { each.begin_leaving(*closing_); });
   Context::retire(context_, context_->memory.close());
 }
@@ -312,7 +329,14 @@ void WorldImpl::review_closing() {
   }
   if (phase_ == Phase::open || phase_ == Phase::closed) return;
 
-  const bool due = Clock::now() >= leave_deadline_;
+  const TimePoint now = Clock::now();
+  if (progress_sampled_at_ != never && phase_ != Phase::overdue) {
+    abort_stalled_slots(now);
+    if (!any_slot(&Slot::has_session, true)) {
+      leave_deadline_ = std::min(leave_deadline_, now + longest_release);
+    }
+  }
+  const bool due = now >= leave_deadline_;
   if (phase_ == Phase::flushing && !any_slot(&Slot::owes_first_session, true)) {
     phase_ = Phase::parting;
     connector_->stop();
@@ -323,11 +347,42 @@ void WorldImpl::review_closing() {
     phase_ = Phase::overdue;
     leave_deadline_ = Clock::now() + release_grace;
     connector_->stop();
-    for_each_slot([&](Slot& each) { cut_short_ = each.abort(true) || cut_short_; });
+    for_each_slot([](Slot& each) { each.abort(true, "the time for leaving was up"); });
   }
   const bool quiet = !any_slot(&Slot::has_session, true) && context_->resources == 0;
   if (phase_ != Phase::flushing && quiet) return finish_closing();
   timer_->arm(leave_deadline_);
+}
+
+void WorldImpl::abort_stalled_slots(TimePoint now) {
+  const Duration interval = std::min<Duration>(context_->settings.transfer_timeout / 8, 100ms);
+  if (now >= progress_sampled_at_ + interval) {
+    // A longer gap means that this process was paused, which is not the peers' fault.
+    const Duration elapsed = std::min(now - std::exchange(progress_sampled_at_, now), 2 * interval);
+    for_each_slot([&](Slot& each) { each.abort_if_stalled(elapsed); });
+  }
+  timer_->arm(progress_sampled_at_ + interval);
+}
+
+std::optional<Error> WorldImpl::cut_off() const {
+  constexpr std::size_t max_named = 8;
+  if (!left_by_choice_) return {};
+  Error error = context_->error(Errc::timeout, -1, "left too early");
+  std::size_t ranks = 0;
+  for_each_slot([&](Slot& each) {
+    const std::string missed = each.cut_off();
+    if (missed.empty() || ++ranks > max_named) return;
+    if (ranks == 1) error.rank = each.rank();
+    error.cause += cat(ranks == 1 ? ": " : "; ", missed);
+  });
+  if (ranks > max_named)
+    error.cause += cat("; and likewise for ", ranks - max_named, " more ranks");
+  if (collectives_cut_off_ != 0) {
+    error.cause +=
+        cat(ranks == 0 ? ": " : "; ", "collectives that nobody waited for were cut off (",
+            collectives_cut_off_, ")");
+  }
+  return ranks + collectives_cut_off_ != 0 ? std::optional(error) : std::nullopt;
 }
 
 void WorldImpl::finish_closing() {
@@ -342,14 +397,8 @@ void WorldImpl::finish_closing() {
   context_->write_log(LogLevel::info, "closed: ", closing_->cause);
   emit(EventKind::closed, {}, closing_);
   services_ = {};
-  for (const auto& op : std::exchange(leaves_, {})) {
-    if (!cut_short_) {
-      op->succeed();
-    } else {
-      op->fail(context_->error(Errc::timeout, -1,
-                               "left before every send had finished and every peer had answered"));
-    }
-  }
+  const std::optional<Error> missed = cut_off();
+  for (const Ref<LeaveOp>& op : std::exchange(leaves_, {})) op->finish(missed);
 }
 
 }  // namespace manyworld::detail

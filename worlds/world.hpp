@@ -43,7 +43,8 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
 
   /// For one slot to be connected, or if that is null for the world to be ready.
   Work<void> wait_for(Slot* only, const WaitOptions& options);
-  Work<void> leave(TimePoint deadline);
+  /// With no deadline it goes on for as long as the peers take data.
+  Work<void> leave(std::optional<TimePoint> deadline);
   WorldStatus status();
 
   /// For the manager's listeners, on the control thread.
@@ -53,6 +54,7 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
 
  private:
   class ReadyOp;
+  class LeaveOp;
 
   void on_session_ended(const std::shared_ptr<Session>& session) override;
   void on_roster(const Roster& roster) override;
@@ -71,7 +73,10 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
   /// Ends the waits that are satisfied, or all of them if the world is closing.
   void review_waits();
   void begin_closing(Error error);
+  void abort_stalled_slots(TimePoint now);
   void finish_closing();
+  /// The error of `leave`, if it has cut something off.
+  [[nodiscard]] std::optional<Error> cut_off() const;
 
   void on_timer();
   template <class F>
@@ -107,8 +112,28 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
   Phase phase_ = Phase::open;
   std::optional<Error> closing_;
   TimePoint leave_deadline_ = never;
-  bool cut_short_ = false;
-  std::vector<Ref<PlainOperation<void>>> leaves_;
+  /// It began to close because of a `leave`, and so owes an error for what is cut off.
+  bool left_by_choice_ = false;
+  std::size_t collectives_cut_off_ = 0;
+  /// When the peers' progress was last looked at; `never` unless a `leave` has no deadline.
+  TimePoint progress_sampled_at_ = never;
+  std::vector<Ref<LeaveOp>> leaves_;
+};
+
+/// Its error goes to the log if nobody reads it.
+class WorldImpl::LeaveOp final : public PlainOperation<void> {
+ public:
+  explicit LeaveOp(const Context& context) : PlainOperation(context.callbacks), log_(context.log) {}
+
+  void finish(const std::optional<Error>& cut_off);
+
+ private:
+  void abandon(bool /*detached*/) override { log_if_ended_and_dropped(); }
+  /// Whichever of the two happens second writes the line.
+  void log_if_ended_and_dropped();
+
+  std::shared_ptr<Log> log_;
+  std::atomic<bool> ended_or_dropped_{false};
 };
 
 class WorldImpl::ReadyOp final : public PlainOperation<void> {

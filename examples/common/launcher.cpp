@@ -21,7 +21,7 @@ using mw::tools::ExitStatus;
 using Clock = std::chrono::steady_clock;
 
 /// How long after `--duration` a rank may take to leave before it is killed.
-constexpr auto grace = mw::default_leave_timeout + 5s;
+constexpr auto grace = 15s;
 
 std::vector<std::string> flags_for(int rank) {
   return {"--multihost", "--rank", std::to_string(rank)};

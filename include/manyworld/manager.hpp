@@ -79,7 +79,7 @@ class MANYWORLD_API WorldManager {
   explicit WorldManager(ManagerOptions options);
   WorldManager(const WorldManager&) = delete;
   WorldManager& operator=(const WorldManager&) = delete;
-  /// Calls `close()`.
+  /// Closes as `close()` does, and writes an error to the log if that cuts something off.
   ~WorldManager();
 
   /// Becomes a member and returns at once. Members may start in any order, and the world heals by
@@ -106,10 +106,18 @@ class MANYWORLD_API WorldManager {
   /// Writes a line to this manager's log, for layers that are built on it. It never blocks.
   void log(LogLevel level, std::string_view line) const;
 
-  /// Leaves every world, closes every inbox, and waits for callbacks, all within `timeout` plus at
-  /// most a second. Callbacks that are still stuck then are left behind. It is idempotent and safe
-  /// from a callback.
-  void close(Duration timeout = default_leave_timeout) noexcept;
+  /// Leaves every world as World::leave does, and closes every inbox. It fails with `timeout` if it
+  /// had to cut something off, but has closed all the same. It is idempotent and safe from a
+  /// callback.
+  ///
+  /// It then waits for callbacks, and leaves those behind that are still stuck after 5 s. With a
+  /// `timeout`, all of this takes that long plus at most a second.
+  ///
+  /// While it waits for peers, it calls `interrupted` on this thread 40 times a second. Once that
+  /// returns true, as it might after a signal, whatever is unfinished is cut off. It must not
+  /// throw.
+  Result<void> close(std::optional<Duration> timeout = {},
+                     const std::function<bool()>& interrupted = {}) noexcept;
 
  private:
   std::shared_ptr<detail::ManagerImpl> impl_;

@@ -29,6 +29,9 @@ struct SendOptions {
   /// GPU tensors are read once the work that is now in this stream has finished. The call itself
   /// does not wait for that.
   Stream stream{};
+  /// A send whose Work is dropped or detached before it has ended copies its tensors, so that they
+  /// can be changed at once. True skips that copy: use it for tensors that are never changed again.
+  bool borrow = false;
 };
 
 struct RecvOptions {

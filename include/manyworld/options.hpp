@@ -57,8 +57,9 @@ struct WorldOptions {
   std::size_t prefetch_limit = std::size_t{64} << 20U;
   /// The bytes of freed receive buffers that the world keeps, for a few seconds, for reuse.
   std::size_t pool_limit = std::size_t{256} << 20U;
-  /// A started transfer that makes no progress for this long ends its session. Unset means five
-  /// times `timeout`. A GPU channel first gets up to 30 s to connect.
+  /// A started transfer that makes no progress for this long ends its session, and a `leave` with
+  /// no timeout gives up on a peer that takes nothing for this long. Unset means five times
+  /// `timeout`. A GPU channel first gets up to 30 s to connect.
   std::optional<Duration> transfer_timeout{};
 
   /// This member's GPU. `recv` and `recv_any` put tensors that were sent from a GPU here, and leave
@@ -100,11 +101,10 @@ struct AcceptOptions {
   std::size_t max_worlds = 16384;
 };
 
-/// How long `leave` and `close` wait by default for unfinished sends and for peers' answers.
-inline constexpr Duration default_leave_timeout = std::chrono::seconds(5);
-
 struct LeaveOptions {
-  Duration timeout = default_leave_timeout;
+  /// What is unfinished after this long is cut off. Unset means to go on for as long as a peer
+  /// takes data, and to give up on one that has taken nothing for `transfer_timeout`.
+  std::optional<Duration> timeout{};
 };
 
 }  // namespace manyworld

@@ -31,6 +31,8 @@ struct Counters {
   std::map<Route, RouteBytes> bytes{};
   /// Sends that were beyond a limit on messages, this member's or the other's.
   std::uint64_t sends_refused = 0;
+  /// Sends that failed although nobody waited for them: their Works were dropped or detached.
+  std::uint64_t sends_lost = 0;
 };
 
 /// How many durations fell into each of a fixed set of ranges.

@@ -54,8 +54,10 @@ MANYWORLD_API Error result_taken_error();
 /// An operation ends exactly once, whether or not anybody waits for it, and after that the library
 /// does not touch its buffers. Its result can be taken once, by `wait` or by `on_done`.
 ///
-/// Dropping a Work cancels a receive that is not matched yet, and puts the message of an untaken
-/// `recv` or `recv_any` back at the head of its queue. Dropping a send detaches it.
+/// Dropping a Work cancels a receive that has not ended. Its message, and that of an untaken `recv`
+/// or `recv_any`, goes back to the head of its queue. Dropping a send detaches it. Either way the
+/// buffers are free when the drop returns, which can take a copy, or wait for a transfer that Gloo
+/// or a GPU has begun.
 template <class T>
 class [[nodiscard]] Work {
  public:
@@ -112,8 +114,8 @@ class [[nodiscard]] Work {
     set_callback(std::forward<F>(callback), false);
   }
 
-  /// Lets the operation run and throws its result away. A detached send that fails ends its
-  /// session, so that the receiver cannot miss the gap.
+  /// Lets the operation run and throws its result away. A detached send that fails is counted and
+  /// logged, and ends its session, so that the receiver cannot miss the gap.
   void detach() noexcept { release(true); }
 
   /// False after `detach`, after a move, and when default-constructed.

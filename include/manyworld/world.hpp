@@ -20,8 +20,9 @@ namespace manyworld {
 ///
 /// Operations by rank wait until that rank's first session. A loss fails those that are pending,
 /// and new ones fail at once until the rank is back. If the program has not been handed the loss by
-/// then, the next operation fails with it, once. Whole messages that the old session left come
-/// before that error.
+/// then, operations fail with it until the program has read that error from one of them. Whole
+/// messages that the old session left come before that error. A send whose Work is dropped or
+/// detached meanwhile goes to the replacement.
 class MANYWORLD_API World {
  public:
   World() = default;
@@ -106,8 +107,9 @@ class MANYWORLD_API World {
 
   /// Fails unmatched receives and new operations with `closed`, finishes pending sends, and says
   /// goodbye. When it ends, the world's descriptors and mappings are returned and its name is free.
-  /// It fails with `timeout` if it had to cut something off, but has left all the same. Dropping or
-  /// cancelling the Work does not stop it.
+  /// It fails with `timeout` if something was cut off, but has left all the same. That includes
+  /// sends to a peer that is lost or leaves meanwhile. Dropping or cancelling the Work does not
+  /// stop it, and an error that nobody reads goes to the log.
   Work<void> leave(const LeaveOptions& options = {}) const;
 
   [[nodiscard]] WorldStatus status() const;

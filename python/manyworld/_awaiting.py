@@ -7,13 +7,14 @@ import contextlib
 from collections.abc import Generator
 from typing import Any, TypeVar
 
-from ._core import Work, World
+from ._core import Work
 from .errors import Error
 
 _T = TypeVar("_T")
 
 
-def _ended(work: Work[Any]) -> asyncio.Future[None]:
+def ended(work: Work[Any]) -> asyncio.Future[None]:
+    """Resolves when `work` has ended, and leaves its result untaken."""
     loop = asyncio.get_running_loop()
     future: asyncio.Future[None] = loop.create_future()
 
@@ -41,14 +42,14 @@ def await_work(work: Work[_T]) -> Generator[Any, None, _T]:
     if work.done():
         return work.wait()
     try:
-        yield from _ended(work)
+        yield from ended(work)
     except asyncio.CancelledError:
         if work._give_up():
             raise
         # A message that is already going into the caller's buffers has to be returned.
         while not work.done():
             with contextlib.suppress(asyncio.CancelledError):
-                yield from _ended(work)
+                yield from ended(work)
         with contextlib.suppress(Error):
             result = work.wait()
             if task := asyncio.current_task():
@@ -56,15 +57,3 @@ def await_work(work: Work[_T]) -> Generator[Any, None, _T]:
             return result
         raise
     return work.wait()
-
-
-async def enter(world: World) -> World:
-    return world
-
-
-async def leave(world: World, exception: tuple[object, ...]) -> None:
-    try:
-        await world.leave()
-    except Error:
-        if not exception or exception[0] is None:
-            raise

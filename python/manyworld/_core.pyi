@@ -19,6 +19,7 @@ from ._types import (
     TensorLike,
     Tensors,
 )
+from .errors import Error
 from .status import ManagerStatus, WorldStatus
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -111,6 +112,7 @@ class Peer:
         metadata: Metadata = b"",
         timeout: Seconds | None = None,
         stream: StreamLike | None = None,
+        borrow: bool = False,
     ) -> Work[None]: ...
     def recv(
         self,
@@ -185,8 +187,13 @@ class World:
         metadata: Metadata = b"",
         timeout: Seconds | None = None,
         stream: StreamLike | None = None,
+        borrow: bool = False,
     ) -> Work[None]:
-        """Sends one tensor, or a list of them, as one message."""
+        """Sends one tensor, or a list of them, as one message.
+
+        Leave them unchanged while you hold the unfinished Work. Dropping it copies them, unless
+        `borrow` is true.
+        """
     def recv(
         self,
         src: int,
@@ -281,7 +288,11 @@ class World:
     def peer(self, rank: int) -> Peer | None:
         """The current session with `rank`."""
     def evict(self, rank: int, reason: str = "") -> None: ...
-    def leave(self, *, timeout: Seconds = 5.0) -> Work[None]: ...
+    def leave(self, *, timeout: Seconds | None = None) -> Work[None]:
+        """Finishes pending sends, for as long as the peers take data, and says goodbye.
+
+        It fails with `TimeoutError` if something was cut off, but has left all the same.
+        """
     def status(self) -> WorldStatus: ...
     async def __aenter__(self) -> Self: ...
     async def __aexit__(self, *exception: object) -> None: ...
@@ -355,7 +366,7 @@ class Manager:
     def make_inbox(self) -> Inbox: ...
     def status(self) -> ManagerStatus: ...
     def metrics(self) -> str: ...
-    def close(self, timeout: Seconds) -> None: ...
+    def close(self, timeout: Seconds | None, log_error: Callable[[Error], object]) -> None: ...
 
 def options_from_env(
     init_method: str | None = None,

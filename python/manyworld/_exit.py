@@ -12,7 +12,7 @@ from . import _core
 
 
 class Closable(Protocol):
-    def close(self) -> object: ...
+    def __exit__(self, kind: object, value: object, traceback: object, /) -> object: ...
 
 
 # A dict for its order. Its single operations are atomic, and a lock could be inherited while held.
@@ -39,8 +39,13 @@ def forget(owner: Closable) -> None:
 
 
 def _close_all() -> None:
+    """Ends each as a `with` block that is raising would, so that what is cut off gets logged."""
+    reason: BaseException = getattr(sys, "last_value", SystemExit())
     while _open:
-        _open.popitem()[0].close()
+        try:
+            _open.popitem()[0].__exit__(type(reason), reason, None)
+        except KeyboardInterrupt as interrupt:
+            reason = interrupt
 
 
 def _running_threads() -> list[threading.Thread]:

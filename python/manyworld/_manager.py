@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import weakref
 from collections.abc import Callable
@@ -11,7 +12,9 @@ from typing import Self, Unpack
 
 from . import _core, _exit
 from ._core import Acceptor, Inbox, Message, Work, World
+from ._leaving import is_raising, timeout_for
 from ._types import Event, Seconds, WorldOptions
+from .errors import Error
 from .status import ManagerStatus
 
 _LEVELS = {
@@ -48,6 +51,7 @@ class WorldManager:
         if on_event is not None and not callable(on_event):
             raise TypeError(f"on_event must be callable, not {type(on_event).__name__}")
         log = logger or logging.getLogger("manyworld")
+        self._log = log
         self._on_event = on_event
         options = {
             # The logger filters the rest, so its level can be changed later.
@@ -109,16 +113,32 @@ class WorldManager:
         """The counters and latency histograms in Prometheus's text format."""
         return self._native.metrics()
 
-    def close(self, timeout: Seconds = 5.0) -> None:
-        """Leaves every world and waits for callbacks, within `timeout` and at most a second."""
-        self._native.close(timeout)
+    def close(self, timeout: Seconds | None = None) -> None:
+        """Leaves every world as `World.leave` does, and waits for callbacks.
+
+        It raises `TimeoutError` if something was cut off, but has closed all the same. Ctrl-C cuts
+        off what is unfinished.
+        """
+        try:
+            self._native.close(timeout, self._log_error)
+        except (Error, KeyboardInterrupt):
+            _exit.forget(self)
+            raise
         _exit.forget(self)
+
+    def _log_error(self, error: Error) -> None:
+        self._log.error("%s", error)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        try:
+            self.close(timeout_for(exception))
+        except Error as error:
+            if not is_raising(exception):
+                raise
+            self._log_error(error)
 
     async def __aenter__(self) -> Self:
         return self
@@ -126,4 +146,15 @@ class WorldManager:
     async def __aexit__(self, *exception: object) -> None:
         import asyncio
 
-        await asyncio.to_thread(self.close)
+        closing = asyncio.get_running_loop().run_in_executor(None, self.__exit__, *exception)
+        try:
+            await asyncio.shield(closing)
+        except asyncio.CancelledError:
+            # That is how Ctrl-C arrives here. The first close reports what this one cuts off.
+            with contextlib.suppress(Error):
+                self.close(0)
+            try:
+                await closing
+            except Error as error:
+                self._log_error(error)
+            raise

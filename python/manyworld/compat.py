@@ -238,4 +238,5 @@ class WorldManager:
         """Leaves every world and returns, where pymultiworld would end the process."""
         for name in list(self._communicator._whole):
             self.remove_world(name)
-        self._manager.close()
+        with contextlib.suppress(mw.TimeoutError):  # Each world's own leave logs what it cuts off.
+            self._manager.close()

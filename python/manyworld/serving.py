@@ -138,8 +138,7 @@ class Pool(_Member):
             "handler_timeout": handler_timeout,
         }
         self._native = _core.Pool(own, *self._sort(options))
-        self._at_exit = _CloseAtExit(self)
-        _exit.close_at_exit(self._at_exit)
+        _exit.close_at_exit(self)
 
     @property
     def address(self) -> str:
@@ -198,7 +197,7 @@ class Pool(_Member):
             self._close_and_log(0)
             raise
         finally:
-            _exit.forget(self._at_exit)
+            _exit.forget(self)
         self._native.close(None)
 
     def _close_and_log(self, timeout: Seconds | None) -> None:
@@ -223,16 +222,6 @@ class Pool(_Member):
             self._close_and_log(0)
             raise
         await to_thread(self.__exit__, kind, value, traceback)
-
-
-class _CloseAtExit:
-    """At the end of the program, nobody could catch what `Pool.close` raises."""
-
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-
-    def close(self) -> None:
-        self._pool._close_and_log(None)
 
 
 class Replica(_Member):

@@ -26,6 +26,7 @@ class Counters:
     losses: int
     bytes: dict[Route, RouteBytes]
     sends_refused: int
+    sends_lost: int
 
 
 @dataclass(frozen=True)

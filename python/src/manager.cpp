@@ -49,6 +49,22 @@ Acceptor accept(WorldManager& self, handle pattern, handle size, handle address,
   return without_gil([&] { return self.accept(options); });
 }
 
+/// Ctrl-C cuts it short. What was cut off is then given to `log_error`, and otherwise raised.
+void close(WorldManager& self, handle timeout, handle log_error) {
+  const std::optional<Duration> limit = timeout_from(timeout);
+  std::optional<nb::python_error> interruption;
+  const auto interrupted = [&] {
+    with_gil([&] {
+      if (PyErr_CheckSignals() != 0) interruption.emplace();
+    });
+    return interruption.has_value();
+  };
+  const Result<void> closed = without_gil([&] { return self.close(limit, interrupted); });
+  if (!interruption) return closed.value();
+  if (!closed) call(log_error, to_python(closed.error()));
+  throw std::move(*interruption);
+}
+
 nb::dict from_env(handle init_method, handle rank, handle size, handle name, handle address) {
   StartupOptions given{.name = string_from(name, "name"),
                        .address = string_from(address, "address")};
@@ -99,14 +115,7 @@ void bind_manager(nb::module_& module) {
            [](const WorldManager& self) {
              return to_python(without_gil([&] { return to_prometheus(self.status()); }));
            })
-      .def(
-          "close",
-          [](WorldManager& self, handle timeout) {
-            const Duration limit = duration_from(timeout, "timeout");
-            const WithoutGil released;
-            self.close(limit);
-          },
-          required("timeout"));
+      .def("close", &close, or_none("timeout"), required("log_error"));
 
   module.def("options_from_env", &from_env, or_none("init_method"), nb::kw_only(), or_none("rank"),
              or_none("size"), required("name") = "default", required("address") = "");

@@ -37,7 +37,7 @@ nb::object from_counters(const Counters& counters) {
     bytes[name_of(route)] = record("RouteBytes", count.sent, count.received);
   }
   return record("Counters", counters.messages_sent, counters.messages_received, counters.sessions,
-                counters.losses, bytes, counters.sends_refused);
+                counters.losses, bytes, counters.sends_refused, counters.sends_lost);
 }
 
 nb::object from_peer(const PeerStatus& peer) {

@@ -52,8 +52,10 @@ class PythonWork {
   void detach() {
     if (settled()) return;
     if (work_.use_count() > 1) raise(PyExc_RuntimeError, "another thread is waiting for this work");
-    work_->detach();
+    // Settled first, since other threads may run while it is being detached.
+    const std::shared_ptr<AnyWork> work = work_;
     settle(Errc::invalid_argument, "the work was detached");
+    work->detach();
   }
 
   /// For an `await` that was cancelled. False means that its result must still be awaited.

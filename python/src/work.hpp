@@ -26,13 +26,24 @@ class AnyWork {
 template <class T>
 class TypedWork final : public AnyWork {
  public:
-  explicit TypedWork(Work<T> work) : work_(std::move(work)) {}
+  TypedWork(Work<T> work, bool slow_to_drop)
+      : work_(std::move(work)), slow_to_drop_(slow_to_drop) {}
+  TypedWork(const TypedWork&) = delete;
+  TypedWork& operator=(const TypedWork&) = delete;
+  ~TypedWork() override {
+    const WithoutGil released(slow_to_drop_);
+    work_ = {};
+  }
 
   [[nodiscard]] bool wait_for(Duration timeout) const override { return work_.wait_for(timeout); }
   void cancel() const override { work_.cancel(); }
-  void detach() override { work_.detach(); }
+  void detach() override {
+    const WithoutGil released(std::exchange(slow_to_drop_, false));
+    work_.detach();
+  }
   void on_ready(std::function<void()> callback) override { work_.on_ready(std::move(callback)); }
   nb::object take() override {
+    slow_to_drop_ = false;
     if constexpr (std::is_void_v<T>) {
       work_.wait().value();
       return nb::none();
@@ -43,6 +54,8 @@ class TypedWork final : public AnyWork {
 
  private:
   Work<T> work_;
+  /// Dropping it unfinished can copy much memory, or wait for a transfer.
+  bool slow_to_drop_;
 };
 
 /// What an `await` that is cancelled does with an operation that it was too late to cancel.
@@ -57,8 +70,9 @@ nb::object wrap_work(std::shared_ptr<AnyWork> work, LateCancel late);
 /// T is void or a class that has been bound, such as Message.
 template <class T>
 nb::object to_python(Work<T> work,
-                     LateCancel late = std::is_void_v<T> ? LateCancel::keep : LateCancel::drop) {
-  return wrap_work(std::make_shared<TypedWork<T>>(std::move(work)), late);
+                     LateCancel late = std::is_void_v<T> ? LateCancel::keep : LateCancel::drop,
+                     bool slow_to_drop = false) {
+  return wrap_work(std::make_shared<TypedWork<T>>(std::move(work), slow_to_drop), late);
 }
 
 /// Blocks without the GIL until `ended(slice)` is true or `timeout` has passed, and says which.

@@ -32,12 +32,13 @@ struct Rank {
 
 template <class Target>
 nb::object send(const Target& target, handle tensors, handle tag, handle metadata, handle timeout,
-                handle stream) {
+                handle stream, handle borrow) {
   Importer importer(stream);
   const std::vector<Tensor> payload = importer.many(tensors, "tensors", Use::read);
   const SendOptions options{unsigned_from(tag, "tag"), bytes_from(metadata, "metadata"),
-                            timeout_from(timeout), importer.stream()};
-  return to_python(without_gil([&] { return target.send(payload, options); }, importer.heavy()));
+                            timeout_from(timeout), importer.stream(), bool_from(borrow, "borrow")};
+  return to_python(without_gil([&] { return target.send(payload, options); }, importer.heavy()),
+                   LateCancel::keep, importer.heavy() && !options.borrow);
 }
 
 template <class Target>
@@ -53,7 +54,7 @@ nb::object recv_into(const Target& target, handle buffers, handle tag, handle ti
   const std::vector<Tensor> places = importer.many(buffers, "buffers", Use::write);
   const RecvOptions options{tag_from(tag), timeout_from(timeout), {}, importer.stream()};
   return to_python(without_gil([&] { return target.recv_into(places, options); }, importer.heavy()),
-                   LateCancel::finish);
+                   LateCancel::finish, true);
 }
 
 /// Handles compare by what they refer to.
@@ -97,7 +98,8 @@ void bind_peer(nb::module_& module) {
   nb::class_<Peer> peer(module, "Peer");
   bind_identity(peer, [](const Peer& self) { return std::hash<Peer>()(self); });
   peer.def("send", &send<Peer>, required("tensors"), nb::kw_only(), required("tag") = 0,
-           required("metadata") = nb::bytes(""), or_none("timeout"), or_none("stream"))
+           required("metadata") = nb::bytes(""), or_none("timeout"), or_none("stream"),
+           required("borrow") = false)
       .def("recv", &recv<Peer>, nb::kw_only(), required("tag") = 0, or_none("timeout"),
            or_none("allocator"))
       .def("recv_into", &recv_into<Peer>, required("buffers"), nb::kw_only(), required("tag") = 0,
@@ -141,11 +143,13 @@ void bind_messages(nb::class_<World>& world) {
       .def(
           "send",
           [](const World& self, handle tensors, handle dst, handle tag, handle metadata,
-             handle timeout, handle stream) {
-            return send(Rank{self, int_from(dst, "dst")}, tensors, tag, metadata, timeout, stream);
+             handle timeout, handle stream, handle borrow) {
+            return send(Rank{self, int_from(dst, "dst")}, tensors, tag, metadata, timeout, stream,
+                        borrow);
           },
           required("tensors"), required("dst"), nb::kw_only(), required("tag") = 0,
-          required("metadata") = nb::bytes(""), or_none("timeout"), or_none("stream"))
+          required("metadata") = nb::bytes(""), or_none("timeout"), or_none("stream"),
+          required("borrow") = false)
       .def(
           "recv",
           [](const World& self, handle src, handle tag, handle timeout, handle allocator) {
@@ -201,26 +205,21 @@ void bind_membership(nb::class_<World>& world) {
       .def(
           "leave",
           [](const World& self, handle timeout) {
-            return to_python(self.leave({duration_from(timeout, "timeout")}));
+            return to_python(self.leave({timeout_from(timeout)}));
           },
-          nb::kw_only(), required("timeout") = to_python(default_leave_timeout))
+          nb::kw_only(), or_none("timeout"))
       .def("status",
            [](const World& self) { return to_python(without_gil([&] { return self.status(); })); })
       .def("__enter__", [](nb::object self) { return self; })
       .def("__exit__",
-           [](const World& self, const nb::args& exception) {
-             const nb::object leaving = to_python(self.leave());
-             // A send that was cut off is worth an error, but not in place of another.
-             if (exception.size() == 0 || exception[0].is_none()) {
-               leaving.attr("wait")();
-             } else {
-               leaving.attr("wait_for")(to_python(Duration::max()));
-             }
+           [](handle self, const nb::args& exception) {
+             call(from_package("_leaving", "exit_world"), self, exception);
            })
-      .def("__aenter__", [](handle self) { return call(from_package("_awaiting", "enter"), self); })
+      .def("__aenter__",
+           [](handle self) { return call(from_package("_leaving", "enter_world_async"), self); })
       .def("__aexit__",
            [](handle self, const nb::args& exception) {
-             return call(from_package("_awaiting", "leave"), self, exception);
+             return call(from_package("_leaving", "exit_world_async"), self, exception);
            })
       .def("__repr__", [](const World& self) {
         return to_python("<manyworld.World " + quoted(self.name()) + ", rank " +

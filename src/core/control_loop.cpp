@@ -21,11 +21,26 @@ struct ControlLoop::Reactor {
   asio::executor_work_guard<asio::io_context::executor_type> work{io.get_executor()};
 };
 
+/// The control thread is the one thread that is sure to exist, so it restarts the workers.
+struct ControlLoop::WorkerRetries {
+  explicit WorkerRetries(ControlLoop& loop)
+      : timer(loop,
+              [this] {
+                if (!retry_starting_workers()) retry_soon();
+              }),
+        alarm([this] { retry_soon(); }) {}
+
+  void retry_soon() { timer.arm(Clock::now() + thread_retry_interval); }
+
+  Timer timer;
+  ThreadShortageAlarm alarm;
+};
+
 ControlLoop::ControlLoop(SerialQueue::OnException on_exception) {
   try {
     reactor_ = std::make_shared<Reactor>();
-    // Asio opens its descriptors on first use. Have it fail here, where it can be reported.
-    const asio::steady_timer first_use(reactor_->io);
+    // Asio opens its descriptors for this first timer. They fail here, where it can be reported.
+    worker_retries_ = std::make_unique<WorkerRetries>(*this);
     thread_ = start_thread("mw-control", [reactor = reactor_, report = std::move(on_exception)] {
       const NoUserCode guard;
       while (!reactor->io.stopped()) {
@@ -57,6 +72,7 @@ void ControlLoop::stop() {
   if (!reactor) return;
   asio::post(reactor->io, [&io = reactor->io] { io.stop(); });
   thread_.join();
+  worker_retries_.reset();
 }
 
 std::shared_ptr<ControlLoop::Reactor> ControlLoop::reactor() {

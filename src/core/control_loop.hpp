@@ -31,8 +31,11 @@ class ControlLoop {
   /// Throws Exception after `stop`.
   std::shared_ptr<Reactor> reactor();
 
+  struct WorkerRetries;
+
   std::mutex mutex_;
   std::shared_ptr<Reactor> reactor_;
+  std::unique_ptr<WorkerRetries> worker_retries_;
   std::thread thread_;
 };
 

@@ -1,6 +1,7 @@
 // The names of the API's enumerations, and the text of its errors.
 #include <array>
 
+#include "core/memory_reserve.hpp"
 #include "core/text.hpp"
 #include "manyworld/backend.hpp"
 #include "manyworld/event.hpp"
@@ -86,7 +87,11 @@ std::string Error::message() const {
   return world.empty() ? cause : cat("world ", detail::quoted(world), ": ", cause);
 }
 
-Exception::Exception(Error error) : std::runtime_error(error.message()), error_(std::move(error)) {}
+// std::runtime_error copies its text inside the standard library, where `new` has no reserve.
+Exception::Exception(Error error)
+    : std::runtime_error(
+          detail::retry_with_reserve([&] { return std::runtime_error(error.message()); })),
+      error_(std::move(error)) {}
 
 Error detail::result_taken_error() {
   return {.code = Errc::invalid_argument,

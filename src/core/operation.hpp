@@ -129,10 +129,10 @@ class OperationOf : public Operation, public Source<T> {
   [[nodiscard]] const Error* failure() const noexcept { return error_.get(); }
 
   bool wait_for(Duration timeout) noexcept final { return ended() || await(timeout); }
-  void cancel() noexcept final {
+  void cancel() noexcept override {
     if (!ended() && !inherited()) request_cancel();
   }
-  bool claim() noexcept final { return !claimed_.exchange(true, std::memory_order_relaxed); }
+  bool claim() noexcept override { return !claimed_.exchange(true, std::memory_order_relaxed); }
   bool claim_callback() noexcept final { return !has_callback_.exchange(true); }
   Result<T> take() final {
     if (!ended()) return forked_error();

@@ -1,11 +1,23 @@
 // Recycled: a base for final classes that are made and destroyed once for every message.
 #pragma once
 
+#include <pthread.h>
+
 #include <cstddef>
 #include <new>
+#include <optional>
 #include <utility>
 
 namespace manyworld::detail {
+
+/// Under AddressSanitizer no object is reused, so that a use after free is still caught.
+#if defined(__SANITIZE_ADDRESS__)
+inline constexpr bool recycling_enabled = false;
+#elif defined(__has_feature)
+inline constexpr bool recycling_enabled = !__has_feature(address_sanitizer);
+#else
+inline constexpr bool recycling_enabled = true;
+#endif
 
 /// Each thread keeps the memory of the last ones that it destroyed. malloc keeps only seven, and
 /// takes five times the instructions.
@@ -27,12 +39,7 @@ class Recycled {
   }
 
  private:
-#if defined(__SANITIZE_ADDRESS__)
-  /// So that a use after free is still caught.
-  static constexpr std::size_t capacity = 0;
-#else
-  static constexpr std::size_t capacity = 128;
-#endif
+  static constexpr std::size_t capacity = recycling_enabled ? 128 : 0;
 
   struct Spare {
     Spare* below;
@@ -48,17 +55,22 @@ class Recycled {
     [[gnu::noinline]] void overflow(void* memory) noexcept {
       ::operator delete(memory);
       if (std::exchange(opened, true)) return;
-      static thread_local const Closer closer;
-      room = capacity;
+      // Not a thread_local with a destructor: glibc aborts if it has no memory to register one.
+      static const std::optional<pthread_key_t> key = make_key();
+      if (key && pthread_setspecific(*key, this) == 0) room = capacity;
     }
   };
 
-  struct Closer {
-    ~Closer() {
-      shelf.room = 0;
-      while (shelf.top != nullptr) ::operator delete(std::exchange(shelf.top, shelf.top->below));
-    }
-  };
+  /// A key whose value, a Shelf, is emptied when its thread ends.
+  static std::optional<pthread_key_t> make_key() noexcept {
+    const auto empty = [](void* value) {
+      Shelf& own = *static_cast<Shelf*>(value);
+      own.room = 0;
+      while (own.top != nullptr) ::operator delete(std::exchange(own.top, own.top->below));
+    };
+    pthread_key_t key{};
+    return pthread_key_create(&key, empty) == 0 ? std::optional(key) : std::nullopt;
+  }
 
   static thread_local Shelf shelf;
 };

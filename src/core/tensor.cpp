@@ -38,7 +38,10 @@ TensorBody* make_body(Dims shape, Dims strides, DType dtype, Extent extent,
                       std::size_t inline_bytes) {
   const std::size_t rank = shape.size();
   std::size_t room = inline_bytes == 0 ? 0 : inline_bytes + data_alignment;
-  void* memory = ::operator new(sizeof(TensorBody) + 2 * rank * sizeof(std::int64_t) + room);
+  const std::size_t bytes = sizeof(TensorBody) + 2 * rank * sizeof(std::int64_t) + room;
+  // This form of `new` bypasses the memory reserve, which a message's tensors would soon use up.
+  void* memory = ::operator new(bytes, std::nothrow);
+  if (memory == nullptr) throw_error(Errc::resource_exhausted, "cannot allocate ", bytes, " bytes");
   auto* body = new (memory) TensorBody;
   auto* dims = reinterpret_cast<std::int64_t*>(body + 1);
   std::int64_t dense = 1;

@@ -2,8 +2,9 @@
 #include "core/text.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
-#include <system_error>
+#include <cstring>
 
 namespace manyworld::detail {
 namespace {
@@ -83,7 +84,9 @@ std::string lowercase(std::string_view text) {
 }
 
 std::string errno_text(int number) {
-  std::string text = std::generic_category().message(number);
+  // Not std::error_category, which allocates without the memory reserve.
+  std::array<char, 128> buffer{};
+  std::string text = strerror_r(number, buffer.data(), buffer.size());
   if (!text.empty()) text[0] = lower(text[0]);
   return text;
 }

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 #include <csignal>
-#include <system_error>
+#include <iterator>
 #include <vector>
 
 #include "core/process.hpp"
@@ -19,23 +19,52 @@ thread_local const Activity* running_for = nullptr;
 
 class Workers {
  public:
-  void run(Job job) {
+  void run(Job job, Job if_no_thread) {
     std::unique_lock lock(mutex_);
-    jobs_.push_back(std::move(job));
-    if (!idle_.empty()) {
-      // The one that idled last, so that the others time out under a light load.
-      Sleeper* sleeper = idle_.back();
-      idle_.pop_back();
-      sleeper->called = true;
-      sleeper->wake.notify_one();
-      return;
-    }
+    jobs_.push_back({std::move(job), std::move(if_no_thread)});
+    if (call_idle_worker()) return;
     lock.unlock();
-    try {
-      start_thread("mw-worker", [this] { work(); }).detach();
-    } catch (const std::system_error&) {
-      return;  // Out of threads. The job stays queued for the next worker that starts or finishes.
+    if (start_worker()) return;
+    lock.lock();
+    if (missing_workers_++ == 0) short_since_ = Clock::now();
+    for (const Job* alarm : alarms_) (*alarm)();
+  }
+
+  bool retry() {
+    std::unique_lock lock(mutex_);
+    for (;;) {
+      // Workers that have finished other jobs take these too.
+      missing_workers_ = std::min(missing_workers_, jobs_.size());
+      if (missing_workers_ == 0) return true;
+      --missing_workers_;
+      if (call_idle_worker()) continue;
+      lock.unlock();
+      const bool started = start_worker();
+      lock.lock();
+      if (!started) break;
     }
+    ++missing_workers_;
+    if (Clock::now() - short_since_ < patience_for_threads) return false;
+
+    const auto can_wait = [](const Entry& entry) { return !entry.if_no_thread; };
+    const auto rest = std::stable_partition(jobs_.begin(), jobs_.end(), can_wait);
+    const std::vector<Entry> given_up(std::make_move_iterator(rest),
+                                      std::make_move_iterator(jobs_.end()));
+    jobs_.erase(rest, jobs_.end());
+    lock.unlock();
+    for (const Entry& entry : given_up) entry.if_no_thread();
+    return false;
+  }
+
+  void add_alarm(const Job& alarm) {
+    const std::lock_guard lock(mutex_);
+    alarms_.push_back(&alarm);
+    if (missing_workers_ != 0) alarm();
+  }
+
+  void remove_alarm(const Job& alarm) {
+    const std::lock_guard lock(mutex_);
+    std::erase(alarms_, &alarm);
   }
 
   void retire_idle() {
@@ -51,6 +80,12 @@ class Workers {
 
  private:
   static constexpr auto linger = 200ms;
+  static constexpr auto patience_for_threads = 100ms;
+
+  struct Entry {
+    Job job;
+    Job if_no_thread;
+  };
 
   struct Sleeper {
     std::condition_variable wake;
@@ -58,16 +93,35 @@ class Workers {
     bool retired = false;
   };
 
+  bool call_idle_worker() {
+    if (idle_.empty()) return false;
+    // The one that idled last, so that the others time out under a light load.
+    Sleeper* sleeper = idle_.back();
+    idle_.pop_back();
+    sleeper->called = true;
+    sleeper->wake.notify_one();
+    return true;
+  }
+
+  bool start_worker() {
+    try {
+      start_thread("mw-worker", [this] { work(); }).detach();
+      return true;
+    } catch (const std::exception&) {
+      return false;
+    }
+  }
+
   void work() {
     std::unique_lock lock(mutex_);
     Sleeper self;
     do {
       while (!jobs_.empty()) {
-        Job job = std::move(jobs_.front());
+        Entry entry = std::move(jobs_.front());
         jobs_.pop_front();
         lock.unlock();
-        job();
-        job = nullptr;
+        entry.job();
+        entry = {};
         lock.lock();
       }
       self.called = false;
@@ -79,7 +133,11 @@ class Workers {
   }
 
   std::mutex mutex_;
-  std::deque<Job> jobs_;
+  std::deque<Entry> jobs_;
+  /// Thread starts that have failed and are still to be made up for.
+  std::size_t missing_workers_ = 0;
+  TimePoint short_since_{};
+  std::vector<const Job*> alarms_;
   std::vector<Sleeper*> idle_;
   std::size_t retiring_ = 0;
   std::condition_variable gone_;
@@ -114,7 +172,19 @@ std::thread start_thread(const char* name, Job body) {
   });
 }
 
-void run_on_worker(Job job) { per_process<Workers>().run(std::move(job)); }
+void run_on_worker(Job job) { per_process<Workers>().run(std::move(job), nullptr); }
+
+void run_on_worker_or(Job job, Job if_no_thread) {
+  per_process<Workers>().run(std::move(job), std::move(if_no_thread));
+}
+
+ThreadShortageAlarm::ThreadShortageAlarm(Job ring) : ring_(std::move(ring)) {
+  per_process<Workers>().add_alarm(ring_);
+}
+
+ThreadShortageAlarm::~ThreadShortageAlarm() { per_process<Workers>().remove_alarm(ring_); }
+
+bool retry_starting_workers() { return per_process<Workers>().retry(); }
 
 void retire_idle_workers() { per_process<Workers>().retire_idle(); }
 
@@ -128,7 +198,14 @@ void Activity::wait_idle(TimePoint deadline) {
   const int own = running_for == this ? 1 : 0;
   change(-own);
   std::unique_lock lock(mutex_);
-  idle_.wait_until(lock, deadline, [&] { return busy_ == 0; });
+  const auto idle = [&] { return busy_ == 0; };
+  // There may be no control thread left to retry for a queue that has no worker.
+  while (!idle_.wait_until(lock, std::min(deadline, Clock::now() + thread_retry_interval), idle) &&
+         Clock::now() < deadline) {
+    lock.unlock();
+    retry_starting_workers();
+    lock.lock();
+  }
   busy_ += own;
 }
 

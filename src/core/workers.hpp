@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "core/time.hpp"
+#include "manyworld/error.hpp"
 
 namespace manyworld::detail {
 
@@ -20,7 +21,36 @@ using Job = std::function<void()>;
 std::thread start_thread(const char* name, Job body);
 
 /// Runs `job` on an idle worker or a new one, so it never waits for another job. It must not throw.
+/// If no thread can be started, the job waits until one can, or until a worker is free.
 void run_on_worker(Job job);
+
+/// The same for a job that an operation waits for. If there is still no thread after 100 ms,
+/// `if_no_thread` runs in its place, to fail that operation. It runs with no lock held, most often
+/// on a control thread, and so must not block.
+void run_on_worker_or(Job job, Job if_no_thread);
+
+/// What `if_no_thread` fails the operation with.
+inline Error no_thread_error() {
+  return {.code = Errc::resource_exhausted, .cause = "no thread could be started"};
+}
+
+inline constexpr Duration thread_retry_interval = std::chrono::milliseconds(10);
+
+/// Tries again to start the workers that could not be. True if none is missing any more.
+bool retry_starting_workers();
+
+/// While it lives, `ring` is called whenever a worker cannot be started. It may only arrange for
+/// calls of `retry_starting_workers`, since its caller can hold any lock.
+class ThreadShortageAlarm {
+ public:
+  explicit ThreadShortageAlarm(Job ring);
+  ThreadShortageAlarm(const ThreadShortageAlarm&) = delete;
+  ThreadShortageAlarm& operator=(const ThreadShortageAlarm&) = delete;
+  ~ThreadShortageAlarm();
+
+ private:
+  const Job ring_;
+};
 
 /// Ends idle workers now and waits briefly for them to go.
 void retire_idle_workers();

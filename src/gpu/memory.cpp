@@ -29,6 +29,14 @@ Tensor Memory::on_gpu(Dims shape, DType dtype) const {
   });
 }
 
+Tensor Memory::like(const Tensor& model) const {
+  if (on_cpu(model)) return on_host(model.shape(), model.dtype());
+  if (gpu_ != nullptr && gpu_->device() == model.device()) {
+    return on_gpu(model.shape(), model.dtype());
+  }
+  return Tensor::empty(model.spec().shape, model.dtype(), model.device());
+}
+
 void Memory::age(TimePoint now) const {
   for (BufferPool* pool : {host_.get(), pinned_.get(), device_.get()}) pool->age(now);
 }

@@ -20,6 +20,8 @@ class Memory {
   /// These two may block.
   [[nodiscard]] Tensor pinned(Dims shape, DType dtype, const Gpu& gpu) const;
   [[nodiscard]] Tensor on_gpu(Dims shape, DType dtype) const;
+  /// Contiguous, with the shape, dtype and device of `model`.
+  [[nodiscard]] Tensor like(const Tensor& model) const;
 
   /// As BufferPool's.
   void age(TimePoint now) const;

@@ -32,6 +32,7 @@ enum class FrameType : std::uint32_t {
   stream,       ///< epoch; then the next part of the collectives' stream
   limits,       ///< bytes, tensors, dimensions, metadata bytes: the most that one message may have
   death_watch,  ///< a step of swapping beacons
+  leaving,      ///< the sender takes no more messages, and says goodbye once its own are through
 };
 
 struct FrameHeader {

@@ -46,6 +46,9 @@ class Link : public ByteStream {
   virtual std::byte* reserve(std::size_t /*bytes*/) { return nullptr; }
   virtual void commit(std::size_t /*bytes*/) {}
 
+  /// How much of what was written could still be lost if this side closed the link.
+  [[nodiscard]] virtual std::size_t unacknowledged_bytes() const { return 0; }
+
   /// Shows the peer that this side lives, without waking it. False if that takes a frame.
   virtual bool pulse(TimePoint /*now*/) { return false; }
   /// The time of the peer's last `pulse` as the peer tells it, if that is new.

@@ -112,8 +112,8 @@ class Codec {
   }
 
   void field(Counters& counters) {
-    auto& [sent, received, sessions, losses, bytes, refused] = counters;
-    (*this)(sent, received, sessions, losses, bytes, refused);
+    auto& [sent, received, sessions, losses, bytes, refused, lost] = counters;
+    (*this)(sent, received, sessions, losses, bytes, refused, lost);
   }
 
   void field(Latencies& latencies) {

@@ -1,6 +1,7 @@
 // The link over a TCP socket.
 #include "link/tcp_link.hpp"
 
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/ioctl.h>
@@ -66,6 +67,12 @@ class TcpLink final : public Link {
     // Only the writing stops. What the peer sent before it went is still to be read.
     write_failed_ = errno != EAGAIN && errno != EINTR && errno != ENOBUFS && errno != ENOMEM;
     return 0;
+  }
+
+  [[nodiscard]] std::size_t unacknowledged_bytes() const override {
+    int bytes = 0;
+    ioctl(socket_.get(), SIOCOUTQ, &bytes);
+    return static_cast<std::size_t>(bytes);
   }
 
   std::optional<std::string> end_reason() override {

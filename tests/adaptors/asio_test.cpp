@@ -136,7 +136,7 @@ TEST_F(AsioAdaptor, DeliversErrorsAsResults) {
   EXPECT_EQ(code_of(std::move(taken)), Errc::invalid_argument);
 
   async_wait(receiver.recv(1), store());
-  left.close();
+  left.close().value();
   context->run_for(patience);
   EXPECT_EQ(result.value().error().code, Errc::closed);
 }

@@ -86,8 +86,10 @@ TEST_P(Chaos, AWorldThatOutlivesManySessionsKeepsNothingOfThem) {
     until([&] { return thread_count() <= idle_threads && mapping_count("memfd:") == 0; });
     return Usage();
   };
-  const Usage before = usage_after(10);
-  const Usage after = usage_after(GetParam().payload == GetParam().link ? 300 : 30);
+  // The first round fills malloc's caches, which count as memory in use.
+  const int sessions = GetParam().payload == GetParam().link ? 300 : 30;
+  const Usage before = usage_after(sessions);
+  const Usage after = usage_after(sessions);
   EXPECT_LE(after.descriptors, before.descriptors);
   EXPECT_LE(after.heap, before.heap + 32 * kib);
 }

@@ -23,7 +23,7 @@ Puppet::Puppet(const WorldOptions& options, int rank) : Puppet() { join(options,
 void Puppet::join(const WorldOptions& options, int rank, Where where) {
   run(line_of("join", std::quoted(options.name), rank, options.size, options.address,
               to_string(options.backend), options.timeout.value_or(long_timeout).count(),
-              options.inline_limit),
+              options.inline_limit, options.transfer_timeout.value_or(0s).count()),
       where);
 }
 

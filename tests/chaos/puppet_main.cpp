@@ -90,6 +90,9 @@ class Performer {
     options.backend = parse_backend(read<std::string>(arguments));
     options.timeout = Duration(read<Duration::rep>(arguments));
     options.inline_limit = read<std::size_t>(arguments);
+    if (const Duration limit(read<Duration::rep>(arguments)); limit != Duration::zero()) {
+      options.transfer_timeout = limit;
+    }
     world_ = manager_.join(options);
   }
 

@@ -5,6 +5,8 @@ manyworld_add_test(NAME manyworld_conformance_test
     suite.cpp
     addresses_test.cpp
     bad_input_test.cpp
+    cut_off_test.cpp
+    dropped_test.cpp
     inbox_test.cpp
     isolation_test.cpp
     leave_test.cpp
@@ -15,10 +17,3 @@ manyworld_add_test(NAME manyworld_conformance_test
     short_cut_test.cpp
     work_test.cpp
   LIBRARIES manyworld_test_support manyworld_test_names)
-
-# The sanitizers have an operator new of their own.
-if(NOT MANYWORLD_SANITIZE)
-  manyworld_add_test(NAME manyworld_no_memory_test
-    SOURCES no_memory_test.cpp
-    LIBRARIES manyworld_test_support)
-endif()

@@ -194,9 +194,9 @@ TEST_F(Callbacks, ThatAreStuckAreLeftBehindByClose) {
   gate.await_arrival();
 
   const auto started = std::chrono::steady_clock::now();
-  manager->close(10ms);
+  (void)manager->close(10ms);
   manager.reset();
-  EXPECT_LT(std::chrono::steady_clock::now() - started, default_leave_timeout);
+  EXPECT_LT(std::chrono::steady_clock::now() - started, 5s);
   gate.open();
   until([&] { return returned->load(); });
 }
@@ -208,7 +208,7 @@ TEST_F(Callbacks, ThatFinishInTimeAreAwaitedByClose) {
     finished = event.kind == EventKind::closed;
   }});
   manager.join(options(1));
-  manager.close(patience);
+  manager.close(patience).value();
   EXPECT_TRUE(finished);
 }
 
@@ -233,7 +233,7 @@ TEST_F(LogSinks, MayBlockAndLinesBeyondTheQueueAreCountedAndDropped) {
   constexpr int worlds = 5000;
   for (int i = 0; i < worlds; ++i) finish(manager.join({.name = "brief", .size = 1}).leave());
   gate.open();
-  manager.close(patience);
+  manager.close(patience).value();
   EXPECT_TRUE(told_of_drops);
   EXPECT_LT(lines, worlds);
 }
@@ -251,7 +251,7 @@ TEST_F(LogSinks, GetNoControlCharactersFromNamesOrReasons) {
   const World host = manager.join(shared);
   join(shared, 1);
   await_peer(host, 1).evict("\x1b[2J\rforged reason").value();
-  manager.close(patience);
+  manager.close(patience).value();
   EXPECT_GT(mentions, 0);
   EXPECT_EQ(unclean, 0);
 }

@@ -245,8 +245,8 @@ TEST_P(Conformance, ClosingTheManagerEndsEverythingAndHandlesOutliveIt) {
   Work<Message> on_inbox = inbox.recv_any();
   Work<void> ready = unformed.wait_ready();
 
-  manager->close();
-  manager->close();
+  manager->close().value();
+  manager->close().value();
   EXPECT_TRUE(is(thrown_by([&] { manager->join(shared); }), Errc::closed));
   EXPECT_TRUE(manager->status().worlds.empty());
   manager.reset();
@@ -290,8 +290,8 @@ TEST_P(Conformance, ClosingIsSafeWhileOtherThreadsUseTheWorld) {
   until([&watched = host] { return status_of(watched, 1).counters.messages_received > 20; });
 
   WorldManager& manager = owner(host).manager();
-  auto other_closer = std::async(std::launch::async, [&manager] { manager.close(patience); });
-  manager.close(patience);
+  auto other_closer = std::async(std::launch::async, [&manager] { (void)manager.close(patience); });
+  (void)manager.close(patience);
   EXPECT_TRUE(is(sending.get(), Errc::closed));
   EXPECT_TRUE(is(receiving.get(), Errc::closed));
   EXPECT_TRUE(is(peer_sending.get(), Errc::peer_left));

@@ -281,7 +281,8 @@ TEST_P(Matching, ASendOutlivesItsWorkAndItsTensor) {
   (void)member.send(numbered(1), 0);
   member.send(numbered(2, large), 0).detach();
   (void)member.send(
-      Tensor::adopt(owner->data(), owner, {owner->numel()}, uint8, {}, owner->device()), 0);
+      Tensor::adopt(owner->data(), owner, {owner->numel()}, uint8, {}, owner->device()), 0,
+      {.borrow = true});
   EXPECT_GT(owner.use_count(), 1);
 
   for (const int number : {1, 2, 3}) EXPECT_EQ(number_in(host.recv(1)), number);

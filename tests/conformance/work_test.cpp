@@ -289,7 +289,7 @@ TEST_P(Conformance, ACallbackRunsOnceOnAnotherThreadAndCanStillBeCancelled) {
   pending.cancel();
   pending.cancel();
   until([&] { return of_ended->calls > 0 && of_pending->calls > 0; });
-  owner(host).manager().close();
+  owner(host).manager().close().value();
 
   EXPECT_EQ(of_ended->code.load(), Errc::invalid_argument);
   EXPECT_EQ(of_pending->code.load(), Errc::cancelled);

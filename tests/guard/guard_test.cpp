@@ -45,7 +45,7 @@ Seal seal_for(Seal::Side side, const std::string& knock, const std::string& chal
 class Guarded : public testing::Test {
  protected:
   void TearDown() override {
-    for (WorldManager& manager : managers_) manager.close(100ms);
+    for (WorldManager& manager : managers_) (void)manager.close(100ms);
     EXPECT_FALSE(says(log(), token));
     unsetenv("MANYWORLD_TOKEN");
     unsetenv("MANYWORLD_TOKEN_FILE");
@@ -234,12 +234,12 @@ TEST_F(Guarded, AStrangerOnTheHostsPortDoesNotEndAWorkingWorld) {
   const World world = owner.join(options_for("hidden", 0, 2));
   const World member = guest(world, {.token = token});
   ASSERT_TRUE(delivers(member, world));
-  owner.close();
+  owner.close().value();
   const WorldOptions again = options_for("hidden", 0, 2, world.address());
   WorldManager& stranger = start({.token = "another"});
   stranger.join(again);
   until([&] { return says(member.status().reason, "wrong token"); });
-  stranger.close();
+  stranger.close().value();
   outcome(start().join(again).wait_ready()).value();
 }
 
@@ -263,7 +263,7 @@ TEST_F(Guarded, AnOlderBuildIsToldSoAndCanReadEveryOpening) {
   EXPECT_EQ(refusal.code, RefusalCode::wire_version);
   for (const Note& opening : {Note(Hello{}), Note(Knock{}), Note(StatusQuery{})}) {
     const std::string bytes = bytes_of(opening);
-    EXPECT_EQ(bytes.substr(0, 9) + bytes.substr(13, 4), std::string("MNYWORLD\0\2\0\2\0", 13));
+    EXPECT_EQ(bytes.substr(0, 9) + bytes.substr(13, 4), std::string("MNYWORLD\0\3\0\3\0", 13));
   }
 }
 
@@ -275,9 +275,9 @@ TEST_F(Guarded, OnlyAListenerBeyondLoopbackWithoutATokenWarns) {
   guarded.join(wide);
   open.join(options_for("narrow", 0, 2));
   open.join(wide);
-  guarded.close();
+  guarded.close().value();
   const std::string address = open.status().listeners.at(1);
-  open.close();
+  open.close().value();
   until([&] { return says(log(), "listening on " + address + " without a token"); });
   EXPECT_EQ(log().find("without a token"), log().rfind("without a token"));
 }

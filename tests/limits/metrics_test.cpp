@@ -56,7 +56,7 @@ TEST_F(Metrics, GiveEachValueOfAStatus) {
   PeerStatus peer{.rank = 2, .connected = true, .pending_sends = 3, .pending_receives = 4};
   peer.queued_messages = 5;
   peer.queued_bytes = 6;
-  peer.counters = {UINT64_MAX, 8, 9, 10, {{Route::gloo, {11, 12}}}, 13};
+  peer.counters = {UINT64_MAX, 8, 9, 10, {{Route::gloo, {11, 12}}}, 13, 14};
   peer.latencies.recovery.buckets[1] = 1;
   peer.latencies.recovery.buckets.back() = 2;
   peer.latencies.recovery.sum = 100s + 2500ns;
@@ -82,6 +82,7 @@ TEST_F(Metrics, GiveEachValueOfAStatus) {
            R"(sent_bytes_total{world="w",peer="2",route="gloo"} 11)",
            R"(received_bytes_total{world="w",peer="2",route="gloo"} 12)",
            R"(sends_refused_total{world="w",peer="2"} 13)",
+           R"(sends_lost_total{world="w",peer="2"} 14)",
            R"(recovery_seconds_bucket{world="w",le="0.000001"} 0)",
            R"(recovery_seconds_bucket{world="w",le="0.000003"} 2)",
            R"(recovery_seconds_bucket{world="w",le="30"} 2)",

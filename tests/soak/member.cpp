@@ -127,7 +127,7 @@ class Member {
       if (line == "explain") explain();
       if (line.starts_with("probe ")) begin_probe(std::stoi(line.substr(line.find(' '))));
     }
-    manager_.close();
+    (void)manager_.close();
   }
 
  private:

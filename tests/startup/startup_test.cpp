@@ -63,7 +63,7 @@ class Startup : public WorldTest {
   /// Ends the host, starts another with the same options, and waits until `member` has found it.
   World restart(const World& host, const World& member, const WorldOptions& options) {
     const Peer old = await_peer(member, 0);
-    owner(host).manager().close();
+    owner(host).manager().close().value();
     World next = join(options, 0);
     await_peer(member, 0, old);
     await_peer(next, member.rank());

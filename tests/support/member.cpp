@@ -46,7 +46,7 @@ Member::Member(std::function<void(const Event&)> on_event)
                 .log_level = LogLevel::info}) {}
 
 Member::~Member() {
-  manager_.close(200ms);
+  (void)manager_.close(200ms);
   std::vector<Event> events;  // They hold worlds, which may hold the callbacks that hold them.
   const std::lock_guard lock(record_->mutex);
   record_->recording = false;

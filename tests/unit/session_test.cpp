@@ -1,4 +1,5 @@
 // A real session meets frames that are malformed, or that come at just the wrong moment.
+#include <algorithm>
 #include <array>
 #include <future>
 #include <map>
@@ -265,6 +266,106 @@ TEST_F(Frames, ReceivesThatAreAllDroppedInMidTransferKeepTheOrder) {
   peer.data(1, Tensor::of({1}).bytes());
   EXPECT_EQ(outcome(std::move(first))->tensors[0].values<int>()[0], 1);
   EXPECT_EQ(outcome(world.recv(1))->tensors[0].values<int>()[0], 2);
+}
+
+TEST_F(Frames, LaterReceivesMoveUpWhenAnEarlierOneIsDroppedInMidTransfer) {
+  const World world = manager.join(hosting());
+  const WirePeer peer = WirePeer::join(world, 1, first_run);
+  std::array receives{world.recv(1), world.recv(1), world.recv(1)};
+  peer.offer(1, Tensor::of({1}));
+  peer.message(Tensor::of({2}));
+  until([&] { return world.status().peers[0].counters.messages_received == 1; });
+  receives[0] = {};
+
+  peer.data(1, Tensor::of({1}).bytes());
+  EXPECT_EQ(outcome(std::move(receives[1]))->tensors[0].values<int>()[0], 1);
+  EXPECT_EQ(outcome(std::move(receives[2]))->tensors[0].values<int>()[0], 2);
+}
+
+// The dropped receive's message is matched again while its successor is being delivered.
+TEST_F(Frames, AMessageGoesBackFromAheadOfAMatchedRecvInto) {
+  const World world = manager.join(hosting());
+  const WirePeer peer = WirePeer::join(world, 1, first_run);
+  std::array receives{world.recv(1), world.recv_into(Tensor::of({0}), 1), world.recv(1)};
+  peer.offer(1, Tensor::of({1}));
+  peer.message(Tensor::of({2}));
+  until([&] { return world.status().peers[0].counters.messages_received == 1; });
+  receives[0] = {};
+
+  peer.data(1, Tensor::of({1}).bytes());
+  EXPECT_EQ(outcome(std::move(receives[1]))->tensors[0].values<int>()[0], 2);
+  EXPECT_EQ(outcome(std::move(receives[2]))->tensors[0].values<int>()[0], 1);
+  EXPECT_EQ(world.status().peers[0].queued_messages, 0U);
+}
+
+TEST_F(Frames, ARecvIntoThatIsDroppedHalfFilledIsNeverWrittenAgain) {
+  const World world = manager.join(hosting());
+  const WirePeer peer = WirePeer::join(world, 1, first_run);
+  const Tensor sent = Tensor::of({1, 2});
+  const Tensor buffer = Tensor::of({0, 0});
+  Work<Message> dropped = world.recv_into(buffer, 1);
+  peer.offer(1, sent);
+  peer.data(1, sent.bytes().first(4));
+  peer.message(sent, /*tag=*/5);
+  EXPECT_TRUE(outcome(world.recv(1, {.tag = 5})));
+  dropped = {};
+  buffer.values<int>()[0] = 9;
+
+  peer.data(1, sent.bytes().last(4));
+  const Tensor received = outcome(world.recv(1))->tensors[0];
+  EXPECT_TRUE(std::ranges::equal(received.values<int>(), std::array{1, 2}));
+  EXPECT_TRUE(std::ranges::equal(buffer.values<int>(), std::array{9, 0}));
+}
+
+TEST_F(Frames, AHalfWrittenSendEndsAtItsTimeoutOrCancel) {
+  WorldOptions options = hosting();
+  options.inline_limit = max_inline_bytes;
+  const World world = manager.join(options);
+  const Tensor tensor = Tensor::zeros({max_inline_bytes}, uint8);
+  for (const bool cancelled : {false, true}) {
+    // It reads nothing, and the sockets' buffers hold less than the message.
+    const WirePeer peer = WirePeer::join(world, 1, cancelled ? second_run : first_run);
+    peer.frame(FrameType::credit, std::uint32_t{1});
+    peer.message(Tensor::of({1}));
+    const Peer frozen = world.peer(1);
+    EXPECT_TRUE(outcome(frozen.recv()));
+    Work<void> send = frozen.send(tensor, {.timeout = cancelled ? long_timeout : 20ms});
+    if (cancelled) send.cancel();
+    EXPECT_TRUE(outcome(std::move(send)));
+    EXPECT_TRUE(frozen.connected());
+    frozen.evict().value();
+  }
+}
+
+TEST_F(Frames, AnOfferThatWasBeingWithdrawnDoesNotBlameTheLoss) {
+  const World world = manager.join(hosting());
+  WirePeer peer = WirePeer::join(world, 1, first_run);
+  peer.frame(FrameType::credit, std::uint32_t{1} << 20U);
+  peer.message(Tensor::of({1}));
+  EXPECT_TRUE(outcome(world.recv(1)));
+  const Tensor tensor = Tensor::zeros({1 << 20}, uint8);
+  Work<void> timed = world.send(tensor, 1, {.timeout = 1ms});
+  peer.await_frame(FrameType::withdraw);
+  Work<void> cancelled = world.send(tensor, 1);
+  Work<void> untouched = world.send(tensor, 1);
+  cancelled.cancel();
+  peer.hang_up();
+  EXPECT_EQ(outcome(std::move(timed)).error().code, Errc::timeout);
+  EXPECT_EQ(outcome(std::move(cancelled)).error().code, Errc::cancelled);
+  EXPECT_EQ(outcome(std::move(untouched)).error().code, Errc::peer_lost);
+}
+
+TEST_F(Frames, LeavingReportsAFinishedSendThatIsStuckInTheSocket) {
+  WorldOptions options = hosting();
+  options.inline_limit = max_inline_bytes;
+  options.transfer_timeout = 50ms;
+  const World world = manager.join(options);
+  const WirePeer peer = WirePeer::join(world, 1, first_run);
+  peer.frame(FrameType::credit, std::uint32_t{1});
+  peer.message(Tensor::of({1}));
+  EXPECT_TRUE(outcome(world.recv(1)));
+  EXPECT_TRUE(outcome(world.send(Tensor::zeros({1 << 20}, uint8), 1, {.timeout = 20ms})));
+  EXPECT_NE(outcome(world.leave()).error().cause.find("may not have arrived"), std::string::npos);
 }
 
 TEST_F(Frames, EveryMessageThatIsPutBackAndMatchedAgainIsDelivered) {

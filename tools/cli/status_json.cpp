@@ -22,10 +22,13 @@ Json json_of(const Counters& counters) {
   for (const auto& [route, some] : counters.bytes) {
     bytes[std::string(to_string(route))] = {{"sent", some.sent}, {"received", some.received}};
   }
-  return {
-      {"messages_sent", counters.messages_sent}, {"messages_received", counters.messages_received},
-      {"sessions", counters.sessions},           {"losses", counters.losses},
-      {"sends_refused", counters.sends_refused}, {"bytes", bytes}};
+  return {{"messages_sent", counters.messages_sent},
+          {"messages_received", counters.messages_received},
+          {"sessions", counters.sessions},
+          {"losses", counters.losses},
+          {"sends_refused", counters.sends_refused},
+          {"sends_lost", counters.sends_lost},
+          {"bytes", bytes}};
 }
 
 Json json_of(const PeerStatus& peer) {
