@@ -75,7 +75,10 @@ manyworld_add_layer(collective src/collective USES core link gpu channel)
 
 manyworld_add_layer(watchdog watchdog USES core)
 
-manyworld_add_layer(worlds worlds USES core link gpu channel collective watchdog)
+file(GLOB worlds_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/worlds
+     ${PROJECT_SOURCE_DIR}/worlds/*/*.cpp)
+manyworld_add_layer(worlds worlds USES core link gpu channel collective watchdog
+                    SOURCES ${worlds_sources})
 
 set(MANYWORLD_LAYERS manyworld_core manyworld_link manyworld_gpu manyworld_channel
                      manyworld_collective manyworld_watchdog manyworld_worlds)

@@ -105,7 +105,8 @@ std::vector<BufferPool::Spare> BufferPool::take_spares() {
 
 void BufferPool::age(TimePoint now) {
   constexpr auto keep_for = std::chrono::seconds(5);
-  const Lock lock(mutex_);
+  const NoUserCode guard;
+  const std::lock_guard lock(mutex_);
   while (!spares_.empty() && now - spares_.front().since > keep_for) {
     held_bytes_ -= spares_.front().bytes;
     dispose(std::move(spares_.front().memory));

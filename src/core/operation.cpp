@@ -1,5 +1,5 @@
 // How a thread waits for an operation: it does the I/O itself for a moment, and then sleeps.
-// If a large transfer starts meanwhile, it is roused to move that.
+// If a large transfer starts meanwhile, it is woken to move that.
 #include "core/operation.hpp"
 
 #include <linux/futex.h>
@@ -75,7 +75,7 @@ bool Operation::await(Duration timeout) {
   TimePoint now = Clock::now();
   const TimePoint deadline = later(now, timeout);
   if (first == Poll::pointless) return sleep(deadline, false);
-  for (bool roused = false;; roused = true) {
+  for (bool woken = false;; woken = true) {
     const Stint stint = spin(now, deadline);
     if (ended()) return true;
     // Waiting for a worker says nothing about whether spinning pays.
@@ -83,9 +83,9 @@ bool Operation::await(Duration timeout) {
 
     const TimePoint gave_up = Clock::now();
     // A trickle is better left to the control thread.
-    const bool rousable =
-        (!roused || stint.worked > longest_spin) && gave_up >= history.contended_until;
-    const bool result = gave_up < deadline && sleep(deadline, rousable);
+    const bool wakeable =
+        (!woken || stint.worked > longest_spin) && gave_up >= history.contended_until;
+    const bool result = gave_up < deadline && sleep(deadline, wakeable);
     now = Clock::now();
     const bool goes_on = !result && now < deadline;
     const bool nearly = result && now - gave_up < 3 * longest_spin;
@@ -129,26 +129,26 @@ Operation::Stint Operation::spin(TimePoint start, TimePoint deadline) {
   }
 }
 
-bool Operation::sleep(TimePoint deadline, bool rousable) {
-  if (rousable) state_.fetch_or(rousable_bit);
-  attend();
+bool Operation::sleep(TimePoint deadline, bool wakeable) {
+  if (wakeable) state_.fetch_or(wakeable_bit);
+  mark_sleeping();
   const auto nanos = deadline.time_since_epoch().count();
   const timespec until{nanos / 1'000'000'000, nanos % 1'000'000'000};
   for (;;) {
     const std::uint32_t state = state_.fetch_or(sleeper_bit, std::memory_order_acq_rel);
     if ((state & ended_bit) != 0) return true;
-    if (rousable && (state & rousable_bit) == 0) return false;
+    if (wakeable && (state & wakeable_bit) == 0) return false;
     if (deadline != never && Clock::now() >= deadline) break;
     futex(state_, FUTEX_WAIT_BITSET_PRIVATE, state | sleeper_bit,
           deadline == never ? nullptr : &until);
   }
-  if (rousable) state_.fetch_and(~rousable_bit);
+  if (wakeable) state_.fetch_and(~wakeable_bit);
   return false;
 }
 
-bool Operation::rouse() {
-  if ((state_.load() & (rousable_bit | callback_bit)) != rousable_bit) return false;
-  state_.fetch_and(~rousable_bit);
+bool Operation::wake_to_poll() {
+  if ((state_.load() & (wakeable_bit | callback_bit)) != wakeable_bit) return false;
+  state_.fetch_and(~wakeable_bit);
   futex(state_, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr);
   return true;
 }
@@ -158,7 +158,7 @@ void Operation::call_when_ended(std::unique_ptr<Callback> callback) {
   if (inherited() || (state_.fetch_or(callback_bit, std::memory_order_acq_rel) & ended_bit) != 0) {
     schedule_callback();
   } else {
-    attend();
+    mark_sleeping();
   }
 }
 

@@ -42,9 +42,9 @@ class Operation {
     return (state_.load(std::memory_order_acquire) & ended_bit) != 0;
   }
 
-  /// Has the thread that sleeps on it go back to polling, after which it may `attend` again. False
-  /// if no thread is willing.
-  bool rouse();
+  /// Has the thread that sleeps on it go back to polling, after which it may `mark_sleeping` again.
+  /// False if no thread is willing.
+  bool wake_to_poll();
 
  protected:
   /// Does a bounded amount of the operation's I/O on the waiting thread.
@@ -52,7 +52,7 @@ class Operation {
   /// How long to go on polling an idle link, whatever this thread's recent waits say.
   [[nodiscard]] virtual Duration least_spin() const { return {}; }
   /// Somebody now sleeps on the operation or has a callback: the control thread must do its I/O.
-  virtual void attend() {}
+  virtual void mark_sleeping() {}
   virtual void request_cancel() {}
   /// The Work is gone, and the result will never be taken. The operation may have ended.
   virtual void abandon(bool /*detached*/) {}
@@ -71,7 +71,7 @@ class Operation {
   static constexpr std::uint32_t ended_bit = 1;
   static constexpr std::uint32_t sleeper_bit = 2;
   static constexpr std::uint32_t callback_bit = 4;
-  static constexpr std::uint32_t rousable_bit = 8;
+  static constexpr std::uint32_t wakeable_bit = 8;
 
   /// One spell of polling.
   struct Stint {
@@ -81,7 +81,7 @@ class Operation {
   };
   Stint spin(TimePoint start, TimePoint deadline);
   /// Returns whether the operation has ended.
-  bool sleep(TimePoint deadline, bool rousable);
+  bool sleep(TimePoint deadline, bool wakeable);
   void schedule_callback();
 
   std::atomic<std::uint32_t> references_{1};

@@ -92,7 +92,7 @@ class PromisedOperation final : public OperationOf<T> {
     return timeout - (Clock::now() - start);
   }
 
-  void attend() override {
+  void mark_sleeping() override {
     if (options_.on_attend) options_.on_attend();
   }
   void request_cancel() override {

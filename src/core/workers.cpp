@@ -8,6 +8,7 @@
 #include <iterator>
 #include <vector>
 
+#include "core/lock.hpp"
 #include "core/process.hpp"
 
 namespace manyworld::detail {
@@ -24,8 +25,16 @@ class Workers {
     jobs_.push_back({std::move(job), std::move(if_no_thread)});
     if (call_idle_worker()) return;
     lock.unlock();
+    if (this_thread_state.locks_held != 0) {
+      ++this_thread_state.deferred_worker_starts;
+    } else {
+      start_worker_or_retry_later();
+    }
+  }
+
+  void start_worker_or_retry_later() {
     if (start_worker()) return;
-    lock.lock();
+    const std::lock_guard lock(mutex_);
     if (missing_workers_++ == 0) short_since_ = Clock::now();
     for (const Job* alarm : alarms_) (*alarm)();
   }
@@ -176,6 +185,13 @@ void run_on_worker(Job job) { per_process<Workers>().run(std::move(job), nullptr
 
 void run_on_worker_or(Job job, Job if_no_thread) {
   per_process<Workers>().run(std::move(job), std::move(if_no_thread));
+}
+
+void start_deferred_workers() noexcept {
+  for (int count = std::exchange(this_thread_state.deferred_worker_starts, 0); count != 0;
+       --count) {
+    per_process<Workers>().start_worker_or_retry_later();
+  }
 }
 
 ThreadShortageAlarm::ThreadShortageAlarm(Job ring) : ring_(std::move(ring)) {

@@ -21,7 +21,8 @@ using Job = std::function<void()>;
 std::thread start_thread(const char* name, Job body);
 
 /// Runs `job` on an idle worker or a new one, so it never waits for another job. It must not throw.
-/// If no thread can be started, the job waits until one can, or until a worker is free.
+/// Under a Lock, the new worker is started once that is released. If no thread can be started, the
+/// job waits until one can, or until a worker is free.
 void run_on_worker(Job job);
 
 /// The same for a job that an operation waits for. If there is still no thread after 100 ms,

@@ -6,7 +6,7 @@
 #include "harness.hpp"
 #include "link/description.hpp"
 #include "link/frame.hpp"
-#include "worlds/roster.hpp"
+#include "worlds/membership/roster.hpp"
 
 namespace manyworld::detail::fuzz {
 namespace {

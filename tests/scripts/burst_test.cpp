@@ -1,5 +1,5 @@
 // Scripts of sends and pauses, played to Burst.
-#include "worlds/burst.hpp"
+#include "worlds/runtime/burst.hpp"
 
 #include <gtest/gtest.h>
 

@@ -6,8 +6,8 @@
 #include <random>
 #include <vector>
 
-#include "worlds/matcher.hpp"
-#include "worlds/send_queue.hpp"
+#include "worlds/protocol/matcher.hpp"
+#include "worlds/protocol/send_queue.hpp"
 
 namespace manyworld::detail {
 namespace {

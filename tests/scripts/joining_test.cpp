@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "core/text.hpp"
-#include "worlds/directory.hpp"
-#include "worlds/member.hpp"
+#include "worlds/membership/directory.hpp"
+#include "worlds/membership/member.hpp"
 
 namespace manyworld::detail {
 namespace {

@@ -1,4 +1,5 @@
-// A simulated process's collectives: the real Gate, driven as worlds/collectives.cpp drives it.
+// A simulated process's collectives: the real Gate, driven as worlds/collectives/collectives.cpp
+// drives it.
 #include "collectives.hpp"
 
 #include "program.hpp"

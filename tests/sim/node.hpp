@@ -1,5 +1,6 @@
-// A simulated process with one world: the real Member and Directory, driven as worlds/connector.cpp
-// drives them, with the handshake of src/link/ and the timer of watchdog/watchdog.cpp.
+// A simulated process with one world: the real Member and Directory, driven as
+// worlds/membership/connector.cpp drives them, with the handshake of src/link/ and the timer of
+// watchdog/watchdog.cpp.
 #pragma once
 
 #include <array>
@@ -8,8 +9,8 @@
 
 #include "collectives.hpp"
 #include "slot.hpp"
-#include "worlds/directory.hpp"
-#include "worlds/member.hpp"
+#include "worlds/membership/directory.hpp"
+#include "worlds/membership/member.hpp"
 
 namespace manyworld::detail::sim {
 

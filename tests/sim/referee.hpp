@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "collectives.hpp"
-#include "worlds/roster.hpp"
+#include "worlds/membership/roster.hpp"
 
 namespace manyworld::detail::sim {
 

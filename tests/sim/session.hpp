@@ -1,10 +1,10 @@
-// A simulated session: the real Liveness, SendQueue and Matcher, driven as worlds/session.cpp,
-// outbound.cpp and inbound.cpp drive them.
+// A simulated session: the real Liveness, SendQueue and Matcher, driven as
+// worlds/runtime/session.cpp, outbound.cpp and inbound.cpp drive them.
 #pragma once
 
 #include "network.hpp"
 #include "watchdog/liveness.hpp"
-#include "worlds/matcher.hpp"
+#include "worlds/protocol/matcher.hpp"
 
 namespace manyworld::detail::sim {
 

@@ -1,4 +1,4 @@
-// A simulated slot: one other rank across all its sessions, as in worlds/slot.cpp.
+// A simulated slot: one other rank across all its sessions, as in worlds/runtime/slot.cpp.
 #include "slot.hpp"
 
 #include "scene.hpp"

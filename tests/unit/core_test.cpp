@@ -199,7 +199,7 @@ TEST(UserCode, ADeleterNeverRunsUnderALock) {
   float value = 0;
   std::shared_ptr<void> owner(&value, [=](void*) { deleted_on.set(std::this_thread::get_id()); });
   Tensor tensor = Tensor::adopt(&value, std::move(owner), {}, float32);
-  std::mutex mutex;
+  Mutex mutex;
   const Lock lock(mutex);
   tensor = {};
   EXPECT_NE(deleted_on.get(), std::this_thread::get_id());

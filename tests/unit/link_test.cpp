@@ -9,7 +9,7 @@
 #include "link/frame.hpp"
 #include "link/handshake.hpp"
 #include "link/plain_frame.hpp"
-#include "worlds/roster.hpp"
+#include "worlds/membership/roster.hpp"
 
 namespace manyworld::detail {
 namespace {

@@ -57,26 +57,26 @@ class AwaitsPayload final : public OperationOf<void> {
     succeed();
     return Poll::progressed;
   }
-  void attend() override { attended = true; }
+  void mark_sleeping() override { attended = true; }
 };
 
 TEST(Rousing, ASleepingWaiterGoesBackToPollingButNobodyElseIsWilling) {
   // A thread that finds its core contended declines, so it may take several.
-  bool roused = false;
-  for (const TimePoint end = Clock::now() + patience; !roused && Clock::now() < end;) {
+  bool woken = false;
+  for (const TimePoint end = Clock::now() + patience; !woken && Clock::now() < end;) {
     auto* op = new AwaitsPayload;
     const Work<void> work(op);
     EXPECT_FALSE(work.wait_for(1ms));
-    EXPECT_FALSE(op->rouse()) << "its waiter has gone";
+    EXPECT_FALSE(op->wake_to_poll()) << "its waiter has gone";
     op->attended = false;
 
     const std::jthread waiter([&] { EXPECT_TRUE(work.wait_for(patience)); });
     while (!op->attended && Clock::now() < end) std::this_thread::yield();
     op->payload_comes = true;
-    roused = op->rouse();
-    if (!roused) op->succeed();
+    woken = op->wake_to_poll();
+    if (!woken) op->succeed();
   }
-  EXPECT_TRUE(roused);
+  EXPECT_TRUE(woken);
 }
 
 }  // namespace

@@ -1,0 +1,244 @@
+// The API's handles. Each call checks the handle and passes on.
+#include <new>
+
+#include "core/access.hpp"
+#include "manyworld/manyworld.hpp"
+#include "worlds/manager/manager.hpp"
+#include "worlds/runtime/inbox.hpp"
+
+namespace manyworld {
+namespace {
+
+using detail::Access;
+using detail::Context;
+using detail::failed_work;
+using detail::RecvOp;
+
+using detail::Session;
+using detail::WorldImpl;
+using Buffers = std::optional<std::span<const Tensor>>;
+
+const std::string& no_text() {
+  static const auto* const text = new std::string;
+  return *text;
+}
+
+template <class Impl>
+bool usable(const std::shared_ptr<Impl>& impl) noexcept {
+  return impl && !impl->context().birth.inherited();
+}
+
+/// Why `usable` is false.
+template <class Impl>
+Error unusable(const std::shared_ptr<Impl>& impl) {
+  if (impl) return detail::forked_error(impl->context().name());
+  return {.code = Errc::invalid_argument,
+          .cause = std::is_same_v<Impl, Session> ? "this Peer is empty" : "this World is empty"};
+}
+
+detail::Slot* slot_of(const std::shared_ptr<WorldImpl>& world, int rank) noexcept {
+  return usable(world) ? world->slot(rank) : nullptr;
+}
+
+/// Why `slot_of` is null.
+Error no_slot(const std::shared_ptr<WorldImpl>& world, int rank) {
+  if (!usable(world)) return unusable(world);
+  const Context& context = world->context();
+  const WorldOptions& options = context.settings.options;
+  if (rank == options.rank) {
+    return context.error(Errc::invalid_argument, rank, "rank ", rank, " is this member itself");
+  }
+  return context.error(Errc::invalid_argument, rank, "rank ", rank,
+                       " is out of range: this world has ranks 0 to ", options.size - 1);
+}
+
+template <class T>
+Work<T> refuse(const std::shared_ptr<WorldImpl>& world, int rank) {
+  return failed_work<T>(no_slot(world, rank), usable(world) ? world->context().callbacks : nullptr);
+}
+
+Work<Message> receive(const std::shared_ptr<WorldImpl>& world, int src, Buffers buffers,
+                      const RecvOptions& options) {
+  detail::Slot* slot = slot_of(world, src);
+  if (slot == nullptr) return refuse<Message>(world, src);
+  return slot->receive(std::make_unique<RecvOp>(world->context(), src, buffers, options));
+}
+
+Work<Message> receive(const std::shared_ptr<Session>& session, Buffers buffers,
+                      const RecvOptions& options) {
+  if (!usable(session)) return failed_work<Message>(unusable(session));
+  return session->receive(
+      std::make_unique<RecvOp>(session->context(), session->rank(), buffers, options));
+}
+
+}  // namespace
+
+Work<void> Peer::send(const TensorList& tensors) const { return send(tensors, {}); }
+
+Work<void> Peer::send(const TensorList& tensors, const SendOptions& options) const {
+  if (!usable(session_)) return failed_work<void>(unusable(session_));
+  return session_->send(tensors.span(), options);
+}
+
+Work<Message> Peer::recv() const { return recv({}); }
+Work<Message> Peer::recv(const RecvOptions& options) const {
+  return receive(session_, {}, options);
+}
+Work<Message> Peer::recv_into(const TensorList& buffers) const { return recv_into(buffers, {}); }
+
+Work<Message> Peer::recv_into(const TensorList& buffers, const RecvOptions& options) const {
+  return receive(session_, buffers.span(), options);
+}
+
+std::size_t Peer::discard(Tag tag) const { return usable(session_) ? session_->discard(tag) : 0; }
+
+Result<void> Peer::evict(std::string_view reason) const {
+  if (!usable(session_)) return unusable(session_);
+  session_->evict(reason);
+  return {};
+}
+
+int Peer::rank() const noexcept { return session_ ? session_->rank() : -1; }
+int Peer::pid() const noexcept { return session_ ? session_->identity().pid : 0; }
+bool Peer::connected() const noexcept { return usable(session_) && session_->live(); }
+
+const std::string& Peer::world_name() const noexcept {
+  return session_ ? session_->context().name() : no_text();
+}
+
+std::uint64_t Peer::incarnation() const noexcept {
+  return session_ ? session_->identity().incarnation : 0;
+}
+
+Work<void> World::wait_ready(const WaitOptions& options) const {
+  return usable(impl_) ? impl_->wait_for(nullptr, options) : failed_work<void>(unusable(impl_));
+}
+
+Work<void> World::wait_connected(int rank, const WaitOptions& options) const {
+  detail::Slot* slot = slot_of(impl_, rank);
+  return slot != nullptr ? impl_->wait_for(slot, options) : refuse<void>(impl_, rank);
+}
+
+Work<void> World::send(const TensorList& tensors, int dst, const SendOptions& options) const {
+  detail::Slot* slot = slot_of(impl_, dst);
+  if (slot != nullptr) return slot->send(tensors.span(), options);
+  return usable(impl_) ? detail::refused_work(impl_->context(), no_slot(impl_, dst))
+                       : refuse<void>(impl_, dst);
+}
+
+Work<Message> World::recv(int src, const RecvOptions& options) const {
+  return receive(impl_, src, {}, options);
+}
+
+Work<Message> World::recv_into(const TensorList& buffers, int src,
+                               const RecvOptions& options) const {
+  return receive(impl_, src, buffers.span(), options);
+}
+
+std::size_t World::discard(int src, Tag tag) const {
+  detail::Slot* slot = slot_of(impl_, src);
+  return slot != nullptr ? slot->discard(tag) : 0;
+}
+
+Peer World::peer(int rank) const {
+  detail::Slot* slot = slot_of(impl_, rank);
+  return slot != nullptr ? Access::handle<Peer>(slot->live_session()) : Peer();
+}
+
+Result<void> World::evict(int rank, std::string_view reason) const {
+  detail::Slot* slot = slot_of(impl_, rank);
+  if (slot == nullptr) return no_slot(impl_, rank);
+  const Result<std::shared_ptr<Session>> session = slot->latest_session();
+  if (!session) return session.error();
+  (*session)->evict(reason);
+  return {};
+}
+
+Work<void> World::leave(const LeaveOptions& options) const {
+  if (!usable(impl_)) return failed_work<void>(unusable(impl_));
+  if (!options.timeout) return impl_->leave({});
+  return impl_->leave(detail::deadline_after(options.timeout));
+}
+
+WorldStatus World::status() const {
+  if (usable(impl_)) return impl_->status();
+  const Error error = unusable(impl_);
+  return {.name = name(), .rank = rank(), .size = size(), .reason = error.cause, .closed = error};
+}
+
+const std::string& World::name() const noexcept {
+  return impl_ ? impl_->context().name() : no_text();
+}
+int World::rank() const noexcept { return impl_ ? impl_->context().settings.options.rank : -1; }
+int World::size() const noexcept { return impl_ ? impl_->context().settings.options.size : 0; }
+const std::string& World::address() const noexcept { return impl_ ? impl_->address() : no_text(); }
+
+Work<Message> Inbox::recv_any(const WaitOptions& options) const {
+  if (impl_) return impl_->recv_any(options);
+  return failed_work<Message>({.code = Errc::invalid_argument, .cause = "this Inbox is empty"});
+}
+
+void Inbox::close() const {
+  if (impl_) impl_->close();
+}
+
+const std::string& Acceptor::address() const noexcept {
+  return impl_ ? impl_->address() : no_text();
+}
+
+void Acceptor::close() const {
+  if (impl_) impl_->close();
+}
+
+Duration transfer_timeout_of(const WorldOptions& options) {
+  const WorldOptions timeouts{
+      .size = 1, .timeout = options.timeout, .transfer_timeout = options.transfer_timeout};
+  return detail::check_options(timeouts).transfer_timeout;
+}
+
+void WorldManager::log(LogLevel level, std::string_view line) const {
+  if (!impl_->inherited()) impl_->log().write(level, line);
+}
+
+WorldManager::WorldManager() : WorldManager(ManagerOptions{}) {}
+
+WorldManager::WorldManager(ManagerOptions options)
+    : impl_(detail::ManagerImpl::start(std::move(options))) {}
+
+WorldManager::~WorldManager() {
+  if (!impl_->inherited()) {
+    impl_->close_and_log();
+    return;
+  }
+  // A child must not run the destructors of what its parent's threads were using.
+  static_cast<void>(new (std::nothrow) std::shared_ptr(impl_));
+}
+
+World WorldManager::join(const WorldOptions& options) {
+  return Access::handle<World>(impl_->join(options));
+}
+
+Acceptor WorldManager::accept(const AcceptOptions& options) {
+  return Access::handle<Acceptor>(impl_->accept(options));
+}
+
+World WorldManager::find(std::string_view name) const {
+  return Access::handle<World>(impl_->find(name));
+}
+
+Work<Message> WorldManager::recv_any(const WaitOptions& options) {
+  return impl_->default_inbox()->recv_any(options);
+}
+
+Inbox WorldManager::inbox() const { return Access::handle<Inbox>(impl_->default_inbox()); }
+Inbox WorldManager::make_inbox() { return Access::handle<Inbox>(impl_->make_inbox()); }
+ManagerStatus WorldManager::status() const { return impl_->status(); }
+
+Result<void> WorldManager::close(std::optional<Duration> timeout,
+                                 const std::function<bool()>& interrupted) noexcept {
+  // A copy, since a callback that this waits for may destroy the manager.
+  const std::shared_ptr<detail::ManagerImpl> impl = impl_;
+  return impl->inherited() ? Result<void>() : impl->close(timeout, interrupted);
+}
+
+}  // namespace manyworld

@@ -1,0 +1,354 @@
+// The manager: the register of worlds and acceptors, and the doorkeeper of their listeners.
+#include "worlds/manager/manager.hpp"
+
+#include "core/memory_reserve.hpp"
+#include "link/interfaces.hpp"
+#include "worlds/runtime/inbox.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// Runs `function`, and has any Exception that it throws name the world.
+template <class F>
+auto naming(const std::string& world, F&& function) {
+  try {
+    return std::forward<F>(function)();
+  } catch (const Exception& exception) {
+    Error error = exception.error();
+    error.world = world;
+    throw Exception(std::move(error));
+  }
+}
+
+Guard guard_for(const ManagerOptions& options) {
+  // A name must fit into a hello.
+  require_range("max_name_bytes", options.max_name_bytes, 1, NoteReader::max_note_bytes / 2);
+  require_range("max_handshakes", options.max_handshakes, 1, std::size_t{1} << 20U);
+  return {Token::find(options.token, options.token_file), random_id(), options.max_name_bytes,
+          options.max_handshakes};
+}
+
+/// Where members can dial a host that listens at `door`.
+std::vector<Address> addresses_to_publish(const Settings& settings, const Endpoint& door) {
+  if (const auto& chosen = settings.advertise_address) {
+    return {{chosen->host, chosen->port.value_or(door.port())}};
+  }
+  std::vector<Endpoint> endpoints;
+  if (door.is_wildcard() && !settings.interface) endpoints = addresses_under(door);
+  if (endpoints.empty())
+    endpoints = {door.is_wildcard() ? settings.interface.value_or(door) : door};
+  std::vector<Address> addresses;
+  addresses.reserve(endpoints.size());
+  for (const Endpoint& endpoint : endpoints) addresses.push_back({endpoint.host(), door.port()});
+  return addresses;
+}
+
+}  // namespace
+
+void AcceptorImpl::close() {
+  const auto manager = manager_.lock();
+  if (manager && !manager->inherited()) manager->stop_accepting(*this);
+}
+
+std::shared_ptr<ManagerImpl> ManagerImpl::start(ManagerOptions options) {
+  watch_for_forks();
+  refill_memory_reserve();
+  Guard guard = guard_for(options);
+  auto manager = std::make_shared<ManagerImpl>();
+  Services& services = manager->services_;
+  services.activity = std::make_shared<Activity>();
+  services.log =
+      std::make_shared<Log>(std::move(options.log), options.log_level, services.activity);
+  services.loop = std::make_shared<ControlLoop>([log = services.log](const std::string& what) {
+    log->write(LogLevel::error, "the control thread caught an exception: ", what);
+  });
+  services.resolver = std::make_shared<Resolver>(services.loop);
+  services.ports = std::make_shared<Ports>(services.loop, manager, services.log, std::move(guard));
+  services.evictions = std::make_shared<Evictions>();
+  if (options.on_event) services.on_event = share_user_value(std::move(options.on_event));
+  services.forget_world = [weak = std::weak_ptr(manager)](const std::string& name) {
+    const auto self = weak.lock();
+    if (!self) return;
+    const Lock lock(self->mutex_);
+    const auto entry = self->worlds_.extract(name);
+    const auto count = self->accepted_counts_.find(entry.mapped().acceptor.get());
+    if (count != self->accepted_counts_.end() && --count->second == 0) {
+      self->accepted_counts_.erase(count);
+    }
+  };
+  manager->inbox_ = manager->make_inbox();
+  return manager;
+}
+
+void ManagerImpl::require_open() const {
+  if (closed_) throw_error(Errc::closed, "the manager is closed");
+}
+
+void ManagerImpl::require_free(const std::string& name) const {
+  require_open();
+  if (!worlds_.contains(name)) return;
+  throw_error(Errc::name_in_use,
+              "this manager is already in a world of that name; wait for its leave() first");
+}
+
+WorldImpl::Plan ManagerImpl::make_plan(const WorldOptions& options) {
+  const Guard& guard = services_.ports->guard();
+  if (options.name.empty() || options.name.size() > guard.max_name_bytes) {
+    throw_error(Errc::invalid_argument, "a world's name has 1 to ", guard.max_name_bytes,
+                " bytes (max_name_bytes), not ", options.name.size());
+  }
+  Settings settings = check_options(options);
+  {
+    const Lock lock(mutex_);
+    require_open();
+    const auto is_it = [&](const auto& inbox) { return inbox.lock() == settings.inbox; };
+    if (!settings.inbox) settings.inbox = inbox_;
+    if (std::ranges::none_of(inboxes_, is_it)) {
+      throw_error(Errc::invalid_argument, "the inbox belongs to another manager");
+    }
+  }
+  Communicator communicator(options);
+
+  std::shared_ptr<Doors> doors = open_doors(settings);
+  if (options.rank == 0 && doors && settings.lookup) {
+    settings.listing = Listing{guard.id, addresses_to_publish(settings, doors->first())};
+    settings.address = settings.listing->addresses.front();
+    // Here, so that a file that cannot be written is an error. A store may just not be up yet.
+    if (settings.lookup->is_file()) settings.lookup->publish(*settings.listing, false);
+  } else if (options.rank == 0 && doors && settings.address.port == 0) {
+    settings.address.port = doors->first().port();
+  }
+  return {std::move(settings), std::move(communicator), std::move(doors), random_id()};
+}
+
+std::shared_ptr<Doors> ManagerImpl::open_doors(const Settings& settings) const {
+  Ports& ports = *services_.ports;
+  const bool host = settings.options.rank == 0;
+  // Nobody dials the highest rank.
+  if (settings.options.rank == settings.options.size - 1) return nullptr;
+  if (const auto& chosen = settings.listen_address) {
+    const std::uint16_t usual_port = host ? settings.address.port.value_or(0) : 0;
+    return ports.open_at(chosen->host, chosen->port.value_or(usual_port));
+  }
+  // Another rank listens once it knows from which address it reaches the host.
+  if (!host) return nullptr;
+  if (!settings.lookup) return ports.open_for_host(settings.address);
+  return settings.interface ? ports.open_for_member(*settings.interface) : ports.open_everywhere();
+}
+
+std::shared_ptr<WorldImpl> ManagerImpl::join(const WorldOptions& options) {
+  return naming(options.name, [&] {
+    if (inherited()) throw Exception(forked_error());
+    {
+      const Lock lock(mutex_);
+      require_free(options.name);
+    }
+    WorldImpl::Plan plan = make_plan(options);
+    Lock lock(mutex_);
+    require_free(options.name);
+    auto world = WorldImpl::make(std::move(plan), services_);
+    worlds_[options.name] = {world, nullptr};
+    lock.unlocked([&] { world->start(); });
+    return world;
+  });
+}
+
+std::shared_ptr<AcceptorImpl> ManagerImpl::accept(const AcceptOptions& options) {
+  return naming(options.pattern, [&] {
+    if (inherited()) throw Exception(forked_error());
+    if (options.pattern.empty()) throw_error(Errc::invalid_argument, "the pattern is empty");
+    if (options.size < 2) {
+      throw_error(Errc::invalid_argument, "an accepted world has size 2 or more, not ",
+                  options.size);
+    }
+    if (options.max_worlds == 0)
+      throw_error(Errc::invalid_argument, "max_worlds must be at least 1");
+    WorldOptions model = options.world;
+    model.name = options.pattern;
+    model.rank = 0;
+    model.size = options.size;
+    model.address = options.address;
+    // A lookup lists worlds by name, and these have none yet.
+    model.lookup.clear();
+    WorldImpl::Plan plan = make_plan(model);
+    auto handle = std::make_shared<AcceptorImpl>(weak_from_this(), plan.settings.address.text());
+    const Lock lock(mutex_);
+    require_open();
+    invitations_.push_back(std::make_unique<Invitation>(
+        Invitation{handle, options.pattern, options.max_worlds, std::move(plan)}));
+    return handle;
+  });
+}
+
+void ManagerImpl::stop_accepting(const AcceptorImpl& handle) {
+  const Lock lock(mutex_);
+  std::erase_if(invitations_, [&](const auto& each) { return each->handle.get() == &handle; });
+}
+
+const ManagerImpl::Invitation* ManagerImpl::invitation_for(const Hello& hello,
+                                                           const Endpoint& local) const {
+  if (hello.world.empty()) return nullptr;
+  const auto found = std::ranges::find_if(invitations_, [&](const auto& each) {
+    return each->plan.doors->lead_to(local) && matches_pattern(each->pattern, hello.world);
+  });
+  return found != invitations_.end() ? found->get() : nullptr;
+}
+
+Verdict ManagerImpl::review(const Hello& hello, const Endpoint& local) {
+  if (const std::size_t most = services_.ports->guard().max_name_bytes; hello.world.size() > most) {
+    return Refusal{RefusalCode::too_large, cat("the world's name has ", hello.world.size(),
+                                               " bytes, and its max_name_bytes is ", most)};
+  }
+  if (services_.evictions->contains(hello.incarnation)) {
+    return Refusal{RefusalCode::evicted, "this member has been evicted"};
+  }
+  if (const auto world = find(hello.world)) return world->review(hello, local);
+
+  const Lock lock(mutex_);
+  const Invitation* invitation = invitation_for(hello, local);
+  if (invitation == nullptr) {
+    return Refusal{RefusalCode::unknown_world,
+                   cat("unknown world: it does not host ", quoted(hello.world), " yet")};
+  }
+  if (auto refusal = check_hello(invitation->plan.settings, invitation->plan.communicator, hello))
+    return std::move(*refusal);
+  const auto count = accepted_counts_.find(invitation->handle.get());
+  if (count != accepted_counts_.end() && count->second >= invitation->max_worlds) {
+    return Refusal{RefusalCode::busy,
+                   cat("it has accepted max_worlds (", invitation->max_worlds, ") already")};
+  }
+  return terms_for(invitation->plan.settings, invitation->plan.communicator, 0);
+}
+
+void ManagerImpl::admit(const Hello& hello, const Terms& terms, Connection connection) {
+  std::shared_ptr<WorldImpl> world;
+  {
+    const Lock lock(mutex_);
+    if (const auto found = worlds_.find(hello.world); found != worlds_.end()) {
+      world = found->second.world;
+    } else if (const Invitation* invitation = invitation_for(hello, connection.local)) {
+      const WorldImpl::Plan& model = invitation->plan;
+      WorldImpl::Plan plan{model.settings, model.communicator.fresh(), model.doors,
+                           terms.incarnation, true};
+      plan.settings.options.name = hello.world;
+      world = WorldImpl::make(std::move(plan), services_);
+      worlds_[hello.world] = {world, invitation->handle};
+      ++accepted_counts_[invitation->handle.get()];
+    }
+  }
+  if (world) world->admit(hello, terms, std::move(connection));
+}
+
+void ManagerImpl::rebuffed(const Hello& hello, const Refusal& refusal) {
+  if (const auto world = find(hello.world)) world->rebuffed(hello, refusal);
+}
+
+std::shared_ptr<WorldImpl> ManagerImpl::find(std::string_view name) {
+  if (inherited()) return nullptr;
+  const Lock lock(mutex_);
+  const auto found = worlds_.find(name);
+  return found != worlds_.end() ? found->second.world : nullptr;
+}
+
+std::shared_ptr<InboxImpl> ManagerImpl::make_inbox() {
+  if (inherited()) throw Exception(forked_error());
+  const Lock lock(mutex_);
+  require_open();
+  auto inbox = InboxImpl::make(
+      *services_.loop,
+      std::make_shared<SerialQueue>(services_.activity, [log = services_.log](const auto& what) {
+        log->write(LogLevel::error, "a callback of recv_any threw: ", what);
+      }));
+  std::erase_if(inboxes_, [](const auto& other) { return other.expired(); });
+  inboxes_.push_back(inbox);
+  return inbox;
+}
+
+std::vector<std::shared_ptr<WorldImpl>> ManagerImpl::worlds() {
+  const Lock lock(mutex_);
+  std::vector<std::shared_ptr<WorldImpl>> all;
+  all.reserve(worlds_.size());
+  for (const auto& [name, entry] : worlds_) all.push_back(entry.world);
+  return all;
+}
+
+ManagerStatus ManagerImpl::status() {
+  if (inherited()) return {};
+  ManagerStatus status{{}, services_.ports->addresses()};
+  for (const auto& world : worlds()) status.worlds.push_back(world->status());
+  return status;
+}
+
+Result<void> ManagerImpl::close(std::optional<Duration> timeout,
+                                const std::function<bool()>& interrupted) {
+  std::optional<TimePoint> deadline;
+  if (timeout) deadline = deadline_after(timeout);
+  bool hurried = false;
+  const auto ask = [&] { return hurried = interrupted(); };
+  std::vector<Error> errors = leave_all(deadline, interrupted ? std::function(ask) : nullptr);
+  stop(hurried ? Clock::now() : deadline);
+  if (errors.empty()) return {};
+  Error& first = errors.front();
+  constexpr std::size_t max_named = 8;
+  for (std::size_t i = 1; i < std::min(errors.size(), max_named); ++i) {
+    first.cause += "; " + errors[i].message();
+  }
+  if (errors.size() > max_named) {
+    first.cause += cat("; and likewise in ", errors.size() - max_named, " more worlds");
+  }
+  return std::move(first);
+}
+
+void ManagerImpl::close_and_log() {
+  for (const Error& error : leave_all({}, nullptr)) {
+    services_.log->write(LogLevel::error, error.message());
+  }
+  stop({});
+}
+
+std::vector<Error> ManagerImpl::leave_all(std::optional<TimePoint> deadline,
+                                          const std::function<bool()>& interrupted) {
+  std::vector<std::weak_ptr<InboxImpl>> inboxes;
+  {
+    const Lock lock(mutex_);
+    closed_ = true;
+    invitations_.clear();
+    inboxes = inboxes_;
+  }
+  std::vector<Work<void>> leaves;
+  for (const auto& world : worlds()) leaves.push_back(world->leave(deadline));
+  for (const auto& weak : inboxes) {
+    if (const auto inbox = weak.lock()) inbox->close();
+  }
+  // Each world ends its own leave, whatever its peers do.
+  std::vector<Error> errors;
+  bool interruptible = interrupted != nullptr;
+  for (Work<void>& leave : leaves) {
+    while (interruptible && !leave.wait_for(25ms)) {
+      if (!interrupted()) continue;
+      interruptible = false;
+      for (const auto& world : worlds()) world->leave(Clock::now()).on_done([](const auto&) {});
+    }
+    if (Result<void> left = leave.wait(); !left) errors.push_back(std::move(left).error());
+  }
+  return errors;
+}
+
+void ManagerImpl::stop(std::optional<TimePoint> deadline) {
+  constexpr Duration longest_wait_for_callbacks = 5s;
+  {
+    const Lock lock(mutex_);
+    if (stopped_) return;
+  }
+  services_.loop->stop();
+  const TimePoint now = Clock::now();
+  services_.activity->wait_idle(
+      std::max(deadline.value_or(now + longest_wait_for_callbacks), now + 100ms));
+  retire_idle_workers();
+  const Lock lock(mutex_);
+  stopped_ = true;
+}
+
+}  // namespace manyworld::detail

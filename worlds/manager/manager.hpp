@@ -1,0 +1,93 @@
+// The manager: the register of worlds and acceptors, and the doorkeeper of their listeners.
+//
+// Its mutex is never held while a world's is taken.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "manyworld/manager.hpp"
+#include "worlds/membership/world.hpp"
+
+namespace manyworld::detail {
+
+class AcceptorImpl {
+ public:
+  AcceptorImpl(std::weak_ptr<ManagerImpl> manager, std::string address)
+      : manager_(std::move(manager)), address_(std::move(address)) {}
+
+  [[nodiscard]] const std::string& address() const noexcept { return address_; }
+  void close();
+
+ private:
+  std::weak_ptr<ManagerImpl> manager_;
+  std::string address_;
+};
+
+class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>, public Doorkeeper {
+ public:
+  static std::shared_ptr<ManagerImpl> start(ManagerOptions options);
+
+  [[nodiscard]] bool inherited() const noexcept { return birth_.inherited(); }
+
+  std::shared_ptr<WorldImpl> join(const WorldOptions& options);
+  std::shared_ptr<AcceptorImpl> accept(const AcceptOptions& options);
+  void stop_accepting(const AcceptorImpl& handle);
+  std::shared_ptr<WorldImpl> find(std::string_view name);
+  [[nodiscard]] const std::shared_ptr<InboxImpl>& default_inbox() const noexcept { return inbox_; }
+  std::shared_ptr<InboxImpl> make_inbox();
+  ManagerStatus status() override;
+  [[nodiscard]] Log& log() const noexcept { return *services_.log; }
+  Result<void> close(std::optional<Duration> timeout, const std::function<bool()>& interrupted);
+  /// For a caller that can report no error: what was cut off goes to the log.
+  void close_and_log();
+
+ private:
+  /// One `accept` call.
+  struct Invitation {
+    std::shared_ptr<AcceptorImpl> handle;
+    std::string pattern;
+    std::size_t max_worlds;
+    WorldImpl::Plan plan;
+  };
+  struct Entry {
+    std::shared_ptr<WorldImpl> world;
+    /// The acceptor that opened it, if one did.
+    std::shared_ptr<AcceptorImpl> acceptor;
+  };
+
+  Verdict review(const Hello& hello, const Endpoint& local) override;
+  void admit(const Hello& hello, const Terms& terms, Connection connection) override;
+  void rebuffed(const Hello& hello, const Refusal& refusal) override;
+
+  /// Checks the options, loads the backend and listens. It may block.
+  WorldImpl::Plan make_plan(const WorldOptions& options);
+  std::shared_ptr<Doors> open_doors(const Settings& settings) const;
+  // These need the mutex held.
+  void require_open() const;
+  void require_free(const std::string& name) const;
+  const Invitation* invitation_for(const Hello& hello, const Endpoint& local) const;
+
+  std::vector<std::shared_ptr<WorldImpl>> worlds();
+  /// The two halves of closing. The first returns the errors of the worlds that cut something off.
+  std::vector<Error> leave_all(std::optional<TimePoint> deadline,
+                               const std::function<bool()>& interrupted);
+  void stop(std::optional<TimePoint> deadline);
+
+  Birth birth_;
+  Services services_;
+  std::shared_ptr<InboxImpl> inbox_;
+
+  Mutex mutex_;
+  /// A `close` has begun, and one has finished.
+  bool closed_ = false;
+  bool stopped_ = false;
+  std::map<std::string, Entry, std::less<>> worlds_;
+  std::vector<std::unique_ptr<Invitation>> invitations_;
+  std::map<const AcceptorImpl*, std::size_t> accepted_counts_;
+  std::vector<std::weak_ptr<InboxImpl>> inboxes_;
+};
+
+}  // namespace manyworld::detail

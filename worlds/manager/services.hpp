@@ -1,0 +1,47 @@
+// What a manager lends to each of its worlds.
+#pragma once
+
+#include <algorithm>
+#include <deque>
+#include <functional>
+#include <memory>
+
+#include "link/resolver.hpp"
+#include "manyworld/event.hpp"
+#include "worlds/manager/ports.hpp"
+
+namespace manyworld::detail {
+
+/// The incarnations that this manager has thrown out. It is the manager's and not a world's, since
+/// an accepted world closes when its member goes. For the control thread only.
+class Evictions {
+ public:
+  void add(std::uint64_t incarnation) {
+    if (contains(incarnation)) return;
+    if (incarnations_.size() == remembered) incarnations_.pop_front();
+    incarnations_.push_back(incarnation);
+  }
+  [[nodiscard]] bool contains(std::uint64_t incarnation) const {
+    return std::ranges::find(incarnations_, incarnation) != incarnations_.end();
+  }
+
+ private:
+  static constexpr std::size_t remembered = 4096;
+
+  std::deque<std::uint64_t> incarnations_;
+};
+
+struct Services {
+  std::shared_ptr<Activity> activity;
+  std::shared_ptr<Log> log;
+  std::shared_ptr<ControlLoop> loop;
+  std::shared_ptr<Resolver> resolver;
+  std::shared_ptr<Ports> ports;
+  std::shared_ptr<Evictions> evictions;
+  /// Null if the program wants no events.
+  std::shared_ptr<const std::function<void(const Event&)>> on_event;
+  /// Frees the name of a world that has closed.
+  std::function<void(const std::string& name)> forget_world;
+};
+
+}  // namespace manyworld::detail

@@ -1,0 +1,300 @@
+// Binds a world's Member and Directory to real dials and handshakes.
+#include "worlds/membership/connector.hpp"
+
+namespace manyworld::detail {
+
+using namespace std::chrono_literals;
+
+Terms terms_for(const Settings& settings, const Communicator& communicator,
+                std::uint64_t incarnation) {
+  const WorldOptions& options = settings.options;
+  std::string veto;
+  if (!options.shared_memory) veto = cat("rank ", options.rank, " has shared_memory off");
+  if (options.backend == Backend::tcp) veto = "the backend is tcp";
+  return {incarnation, settings.timeout, std::move(veto), options.socket_directory,
+          communicator.profile()};
+}
+
+std::optional<Refusal> check_hello(const Settings& settings, const Communicator& communicator,
+                                   const Hello& hello) {
+  const WorldOptions& own = settings.options;
+  if (hello.to_rank != own.rank) {
+    return Refusal{RefusalCode::unknown_world,
+                   cat("it is rank ", own.rank, " of that world, not rank ", hello.to_rank)};
+  }
+  if (hello.size != own.size) {
+    return Refusal{RefusalCode::incompatible,
+                   cat("the world has size ", own.size, ", but rank ", hello.rank, " has size ",
+                       hello.size, "; give all members the same size")};
+  }
+  if (hello.backend != own.backend) {
+    return Refusal{
+        RefusalCode::incompatible,
+        cat("the world has backend ", to_string(own.backend), ", but rank ", hello.rank,
+            " has backend ", to_string(hello.backend), "; give all members the same backend")};
+  }
+  if (hello.rank <= own.rank || hello.rank >= own.size || hello.incarnation == 0) {
+    return Refusal{RefusalCode::incompatible, cat("rank ", hello.rank, " is out of range")};
+  }
+  if (std::string objection = communicator.objection_to(hello.profile); !objection.empty()) {
+    return Refusal{RefusalCode::incompatible, std::move(objection)};
+  }
+  return {};
+}
+
+template <class F>
+void Connector::enter(const std::weak_ptr<Connector>& weak, F&& function) {
+  const auto self = weak.lock();
+  const auto world = self ? self->parts_.observer.lock() : nullptr;
+  if (!world) return;
+  const Lock lock(*self->parts_.mutex);
+  std::forward<F>(function)(*self);
+}
+
+std::shared_ptr<Connector> Connector::make(Parts parts) {
+  auto connector = std::make_shared<Connector>(std::move(parts));
+  ControlLoop& loop = *connector->parts_.services.loop;
+  connector->watchdog_ = Watchdog::make(loop);
+  connector->timer_.emplace(loop, [weak = connector->weak_from_this()] {
+    enter(weak, [](Connector& self) { self.tick(); });
+  });
+  return connector;
+}
+
+Connector::Connector(Parts parts)
+    : parts_(std::move(parts)),
+      settings_(parts_.context->settings),
+      member_(settings_.options.rank, settings_.options.size, settings_.address.text()),
+      sessions_(parts_.slots.size()) {
+  if (settings_.options.rank == 0) directory_.emplace(settings_.options.size, parts_.incarnation);
+}
+
+void Connector::tick() {
+  using Kind = Member::Action::Kind;
+  const auto observer = parts_.observer.lock();
+  if (settings_.listing && !stopped_) keep_published();
+  while (!stopped_) {
+    member_.tick(Clock::now(), actions_);
+    if (actions_.empty()) return timer_->arm(member_.next_tick());
+    for (const Member::Action& action : std::exchange(actions_, {})) {
+      if (stopped_) break;
+      if (action.kind == Kind::dial) dial(action);
+      if (action.kind == Kind::formed) observer->on_formed();
+      if (action.kind == Kind::close) {
+        observer->on_doomed(parts_.context->error(action.code, action.rank, action.text));
+      }
+      if (action.kind == Kind::end_session) {
+        const auto session = sessions_[static_cast<std::size_t>(action.rank)];
+        if (session) session->end_as_lost("another process now holds it");
+        reap(action.rank);
+      }
+    }
+  }
+}
+
+void Connector::stop() {
+  stopped_ = true;
+  dials_.clear();
+  publisher_.reset();
+  timer_.reset();
+  parts_.doors.reset();
+}
+
+void Connector::keep_published() {
+  if (!publisher_) {
+    publisher_ = std::make_shared<Publisher>(parts_.services.resolver, *settings_.lookup,
+                                             *settings_.listing);
+    publisher_->start(*parts_.services.loop, [weak = weak_from_this()](const std::string& failure) {
+      enter(weak, [&](Connector& self) {
+        if (std::exchange(self.publishing_failure_, failure) == failure || failure.empty()) return;
+        // A store may come and go with the process that holds it.
+        const LogLevel level =
+            self.settings_.lookup->is_file() ? LogLevel::warning : LogLevel::info;
+        self.parts_.context->write_log(level, "still trying; ", failure);
+      });
+    });
+  }
+  // This member's own entry is always empty.
+  publisher_->set_needed(std::ranges::count(sessions_, nullptr) > 1);
+}
+
+void Connector::dial(const Member::Action& action) {
+  const int rank = action.rank;
+  const auto weak = weak_from_this();
+  DialPlan plan;
+  plan.callee.token = parts_.services.ports->guard().token;
+  plan.callee.timeout = settings_.timeout;
+  if (rank == 0 && settings_.lookup) {
+    plan.callee.lookup = settings_.lookup;
+    plan.callee.last_listing = last_listing_;
+  }
+  try {
+    if (!plan.callee.lookup)
+      plan.callee.address = parse_address(action.text, "the advertised address");
+  } catch (const Exception& error) {
+    dials_.erase(rank);
+    return member_.on_dial_failed(rank, {RefusalCode::not_yet, error.what()}, Clock::now(),
+                                  actions_);
+  }
+  plan.terms = terms_for(settings_, parts_.context->communicator, parts_.incarnation);
+  plan.hello = [weak, rank, incarnation = action.incarnation](const Endpoint& local) {
+    Hello hello;
+    enter(weak, [&](Connector& self) {
+      hello = self.make_hello(rank, incarnation, self.settings_.interface.value_or(local));
+    });
+    return hello;
+  };
+  plan.vet = [evictions = parts_.services.evictions](std::uint64_t id) -> std::optional<Refusal> {
+    if (!evictions->contains(id)) return {};
+    return Refusal{RefusalCode::evicted, "it has been evicted"};
+  };
+  plan.on_connected = [weak, rank](Connection connection) {
+    enter(weak, [&](Connector& self) { self.connect(rank, std::move(connection), {}); });
+  };
+  plan.on_failed = [weak, rank](const Refusal& refusal) {
+    enter(weak, [&](Connector& self) { self.on_dial_failed(rank, refusal); });
+  };
+  dials_[rank] = detail::dial(*parts_.services.loop, *parts_.services.resolver, std::move(plan));
+}
+
+Hello Connector::make_hello(int to_rank, std::uint64_t to_incarnation, const Endpoint& local) {
+  const WorldOptions& own = settings_.options;
+  Hello hello{.world = own.name, .size = own.size, .backend = own.backend, .rank = own.rank};
+  hello.to_rank = to_rank;
+  hello.to_incarnation = to_incarnation;
+  // Nobody dials the highest rank.
+  if (to_rank != 0 || own.rank == own.size - 1) return hello;
+
+  if (!settings_.listen_address &&
+      (!parts_.doors || parts_.doors->first().host() != local.host())) {
+    parts_.doors = parts_.services.ports->open_for_member(local);
+  }
+  const Endpoint& door = parts_.doors->first();
+  Address address{door.is_wildcard() ? local.host() : door.host(), door.port()};
+  if (const auto& chosen = settings_.advertise_address) {
+    address = {chosen->host, chosen->port ? chosen->port : address.port};
+  }
+  hello.address = address.text();
+  return hello;
+}
+
+void Connector::on_dial_failed(int rank, Refusal refusal) {
+  // Anybody can say these two without the token. They close a world that has never been admitted,
+  // where they mean a mistake in its set-up, but a stranger on the host's port ends no working one.
+  const bool unauthorized = refusal.code == RefusalCode::unauthorized;
+  if (refusal.code == RefusalCode::wire_version && admitted_ &&
+      parts_.services.ports->guard().token) {
+    refusal.code = RefusalCode::not_yet;
+  }
+  if (rank == 0 && ((unauthorized && !admitted_) || refusal.code == RefusalCode::too_large)) {
+    return parts_.observer.lock()->on_doomed(
+        parts_.context->error(error_code_of(refusal.code), rank, "refused by rank 0 at ",
+                              settings_.address.text(), ": ", refusal.text));
+  }
+  const std::string before = member_.dial_failure(rank);
+  member_.on_dial_failed(rank, refusal, Clock::now(), actions_);
+  if (const std::string& now = member_.dial_failure(rank); now != before) {
+    const bool surprising = unauthorized || refusal.code == RefusalCode::rank_taken;
+    parts_.context->write_log(surprising ? LogLevel::warning : LogLevel::info, "still trying; ",
+                              now);
+  }
+  dials_.erase(rank);
+  tick();
+}
+
+Verdict Connector::review(const Hello& hello, const Endpoint& local) {
+  if (stopped_ || !parts_.doors || !parts_.doors->lead_to(local)) {
+    return Refusal{RefusalCode::unknown_world, "it has no such world open on that address"};
+  }
+  if (hello.to_incarnation != 0 && hello.to_incarnation != parts_.incarnation) {
+    return Refusal{RefusalCode::not_yet, "another process has that address now"};
+  }
+  if (auto refusal = check_hello(settings_, parts_.context->communicator, hello))
+    return refuse(hello, std::move(*refusal));
+
+  reap(hello.rank);
+  tick();
+  if (directory_ && !directory_->may_claim(hello.rank, hello.incarnation)) {
+    const PeerIdentity& holder = sessions_[static_cast<std::size_t>(hello.rank)]->identity();
+    return Refusal{RefusalCode::rank_taken,
+                   cat("rank_taken: pid ", holder.pid, " at ", holder.address, " holds rank ",
+                       hello.rank, "; stop it, or choose another rank")};
+  }
+  if (!directory_ && !member_.expects(hello.rank, hello.incarnation)) {
+    return Refusal{RefusalCode::not_yet, "it has not heard of this member from the host"};
+  }
+  return terms_for(settings_, parts_.context->communicator, parts_.incarnation);
+}
+
+Verdict Connector::refuse(const Hello& hello, Refusal refusal) {
+  if (refusal.code != RefusalCode::incompatible) return refusal;
+  last_refusal_ = cat("pid ", hello.pid, " was refused: ", printable(refusal.text));
+  if (const TimePoint now = Clock::now(); now - refusal_logged_at_ > 1s) {
+    refusal_logged_at_ = now;
+    parts_.context->write_log(LogLevel::warning, last_refusal_);
+  }
+  return refusal;
+}
+
+void Connector::admit(const Hello& hello, Connection connection) {
+  connect(hello.rank, std::move(connection), hello.address);
+}
+
+void Connector::rebuffed(const Hello& hello, const Refusal& refusal) {
+  if (refusal.code != RefusalCode::evicted) return;
+  member_.on_dial_failed(hello.rank, refusal, Clock::now(), actions_);
+  tick();
+}
+
+void Connector::connect(int rank, Connection connection, const std::string& address) {
+  dials_.erase(rank);
+  const auto index = static_cast<std::size_t>(rank);
+  const std::uint64_t incarnation = connection.incarnation;
+  // Channels listen at the connection's local address.
+  if (settings_.interface) connection.local = *settings_.interface;
+  const auto session = stopped_ ? nullptr : parts_.slots[index]->attach(std::move(connection));
+  if (!session) return;
+  reap(rank);
+  sessions_[index] = session;
+  admitted_ = admitted_ || rank == 0;
+  last_refusal_.clear();
+  member_.on_connected(rank, incarnation, Clock::now());
+  if (directory_) directory_->admit({rank, incarnation, address}, announcements_);
+  announce();
+  watchdog_->watch(session);
+  parts_.observer.lock()->on_joined(session);
+  tick();
+}
+
+void Connector::on_roster(const Roster& roster) {
+  member_.on_roster(roster, actions_);
+  tick();
+}
+
+void Connector::reap(int rank) {
+  std::shared_ptr<Session>& session = sessions_[static_cast<std::size_t>(rank)];
+  if (!session || !session->ended()) return;
+  const Error loss = std::exchange(session, nullptr)->loss();
+  member_.on_disconnected(rank, loss.code == Errc::peer_left, Clock::now());
+  if (directory_) directory_->release(rank, announcements_);
+  announce();
+  parts_.observer.lock()->on_parted(loss);
+}
+
+void Connector::announce() {
+  for (const Directory::Announcement& news : std::exchange(announcements_, {})) {
+    const auto& session = sessions_[static_cast<std::size_t>(news.to_rank)];
+    if (session && !stopped_) session->send_roster(news.roster);
+  }
+}
+
+std::optional<Epoch> Connector::epoch() const {
+  return directory_ ? directory_->epoch() : member_.epoch();
+}
+
+std::string Connector::obstacle(int rank) const {
+  if (rank < settings_.options.rank) return member_.dial_failure(rank);
+  return last_refusal_.empty() ? publishing_failure_ : last_refusal_;
+}
+
+}  // namespace manyworld::detail

@@ -1,0 +1,109 @@
+// Binds a world's Member and Directory to real dials and handshakes.
+//
+// It is guarded by its world's mutex, and changes only on the control thread.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "link/dialer.hpp"
+#include "link/publisher.hpp"
+#include "watchdog/watchdog.hpp"
+#include "worlds/manager/services.hpp"
+#include "worlds/membership/directory.hpp"
+#include "worlds/membership/member.hpp"
+#include "worlds/runtime/slot.hpp"
+
+namespace manyworld::detail {
+
+/// This side's terms for a world with these settings.
+Terms terms_for(const Settings& settings, const Communicator& communicator,
+                std::uint64_t incarnation);
+/// Why `hello` can never, or not now, be for rank `rank` of a world with these settings.
+std::optional<Refusal> check_hello(const Settings& settings, const Communicator& communicator,
+                                   const Hello& hello);
+
+class Connector : public std::enable_shared_from_this<Connector> {
+ public:
+  /// The world, which is called with its mutex held.
+  class Observer {
+   public:
+    virtual ~Observer() = default;
+    virtual void on_joined(const std::shared_ptr<Session>& session) = 0;
+    virtual void on_parted(const Error& loss) = 0;
+    virtual void on_formed() = 0;
+    virtual void on_doomed(Error error) = 0;
+  };
+
+  struct Parts {
+    std::shared_ptr<Context> context;
+    Services services;
+    /// By rank; this member's own is null.
+    std::vector<std::shared_ptr<Slot>> slots;
+    /// Null if this member has not had to listen yet.
+    std::shared_ptr<Doors> doors;
+    std::uint64_t incarnation = 0;
+    Mutex* mutex = nullptr;
+    /// It owns the mutex.
+    std::weak_ptr<Observer> observer;
+  };
+
+  static std::shared_ptr<Connector> make(Parts parts);
+  explicit Connector(Parts parts);
+
+  /// Does what is due.
+  void tick();
+  /// Starts no more sessions, and gives the listeners up.
+  void stop();
+
+  Verdict review(const Hello& hello, const Endpoint& local);
+  void admit(const Hello& hello, Connection connection);
+  /// The dialer of `hello` has refused this member.
+  void rebuffed(const Hello& hello, const Refusal& refusal);
+  void on_roster(const Roster& roster);
+  /// Deals with the end of the rank's session, if it has ended.
+  void reap(int rank);
+
+  [[nodiscard]] bool ever_formed() const noexcept { return member_.ever_formed(); }
+  [[nodiscard]] std::optional<Epoch> epoch() const;
+  /// What is known of why the rank is not connected, besides how its last session ended.
+  [[nodiscard]] std::string obstacle(int rank) const;
+
+ private:
+  /// Runs `function` under the world's mutex, if the world still lives.
+  template <class F>
+  static void enter(const std::weak_ptr<Connector>& weak, F&& function);
+
+  void keep_published();
+  void dial(const Member::Action& action);
+  Hello make_hello(int to_rank, std::uint64_t to_incarnation, const Endpoint& local);
+  void on_dial_failed(int rank, Refusal refusal);
+  void connect(int rank, Connection connection, const std::string& address);
+  Verdict refuse(const Hello& hello, Refusal refusal);
+  void announce();
+
+  Parts parts_;
+  const Settings& settings_;
+  Member member_;
+  std::optional<Directory> directory_;
+  Member::Actions actions_;
+  Directory::Actions announcements_;
+  std::shared_ptr<Watchdog> watchdog_;
+  std::optional<Timer> timer_;
+  bool stopped_ = false;
+
+  /// By rank: the sessions whose end has not been dealt with yet.
+  std::vector<std::shared_ptr<Session>> sessions_;
+  std::map<int, std::shared_ptr<Exchange>> dials_;
+  /// Whether any host has ever admitted this member.
+  bool admitted_ = false;
+  std::shared_ptr<Resolution> last_listing_ = std::make_shared<Resolution>();
+  std::shared_ptr<Publisher> publisher_;
+  std::string publishing_failure_;
+  std::string last_refusal_;
+  TimePoint refusal_logged_at_{};
+};
+
+}  // namespace manyworld::detail

@@ -1,0 +1,41 @@
+// Pure core: the host's record of who holds which rank.
+//
+// It is no judge. A rank is freed only when the host's own session with its holder ends.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "worlds/membership/roster.hpp"
+
+namespace manyworld::detail {
+
+class Directory {
+ public:
+  struct Announcement {
+    int to_rank;
+    Roster roster;
+  };
+  using Actions = std::vector<Announcement>;
+
+  Directory(int size, std::uint64_t host_incarnation);
+
+  /// The incumbent wins while its session lives, except against itself.
+  [[nodiscard]] bool may_claim(int rank, std::uint64_t incarnation) const;
+  void admit(const Roster::Entry& newcomer, Actions& actions);
+  void release(int rank, Actions& actions);
+
+  [[nodiscard]] std::optional<Epoch> epoch() const;
+
+ private:
+  void announce(const Roster& roster, int except_rank, Actions& actions) const;
+
+  std::uint64_t host_incarnation_;
+  /// By rank; an incarnation of 0 means free. The host's own is unused.
+  std::vector<Roster::Entry> holders_;
+  std::size_t free_ranks_;
+  std::uint64_t epochs_ = 0;
+};
+
+}  // namespace manyworld::detail

@@ -1,0 +1,126 @@
+// The inbox: pending `recv_any` calls on one side, and on the other the slots that have something.
+//
+// Its cost does not depend on the number of worlds. A slot's lock is taken before the inbox's.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "core/control_loop.hpp"
+#include "core/user_code.hpp"
+#include "worlds/runtime/operations.hpp"
+
+namespace manyworld::detail {
+
+class Slot;
+
+class InboxOp final : public OperationOf<Message>, public ListNode<InboxOp> {
+ public:
+  InboxOp(std::shared_ptr<InboxImpl> inbox, TimePoint due)
+      : deadline(due), inbox_(std::move(inbox)) {}
+
+  const TimePoint deadline;
+  /// Where its message or loss came from, once it has one.
+  std::shared_ptr<Session> session;
+  Provenance provenance;
+  /// Its error is that of a world that closed.
+  bool reports_closing = false;
+  bool attended = false;
+
+ private:
+  Poll poll() override;
+  void mark_sleeping() override;
+  void request_cancel() override;
+  void abandon(bool detached) override;
+  [[nodiscard]] SerialQueue* callback_queue() const override;
+
+  std::shared_ptr<InboxImpl> inbox_;
+};
+
+class InboxImpl : public std::enable_shared_from_this<InboxImpl> {
+ public:
+  static std::shared_ptr<InboxImpl> make(ControlLoop& loop, std::shared_ptr<SerialQueue> callbacks);
+  InboxImpl() = default;
+  InboxImpl(const InboxImpl&) = delete;
+  InboxImpl& operator=(const InboxImpl&) = delete;
+  ~InboxImpl();
+
+  Work<Message> recv_any(const WaitOptions& options);
+  void close();
+  /// Reports, once, that a world closed by itself.
+  void report_closing(Error error);
+  /// Takes back the message of a dropped `recv_any`, for a world that may have closed since.
+  void keep(InboxOp& dropped);
+
+  /// It has had a `recv_any`, and is not closed.
+  [[nodiscard]] bool active() const noexcept { return active_.load(std::memory_order_acquire); }
+  [[nodiscard]] bool inherited() const noexcept { return birth_.inherited(); }
+
+  // For slots, with their lock held.
+
+  /// If `may_deliver` and a call is pending, `end(InboxOp&)` ends it. Otherwise the slot joins the
+  /// ready list, and this returns false.
+  template <class F>
+  bool deliver(Slot& slot, bool may_deliver, F&& end) {
+    const Lock lock(mutex_);
+    if (!may_deliver || pending_.empty()) {
+      enlist(slot);
+      return false;
+    }
+    InboxOp& op = take(*pending_.first());
+    std::forward<F>(end)(op);
+    op.drop_reference();
+    return true;
+  }
+  /// False if the inbox has just become active.
+  bool enlist_while_inactive(const std::shared_ptr<Slot>& slot);
+  void delist(const Slot& slot);
+
+  // For sessions, with their lock held.
+
+  /// Whether the session may be parked. If so, this inbox's waiters poll it.
+  bool park(const std::shared_ptr<Session>& session);
+  void unpark(const Session& session);
+  /// If one thread sleeps in `recv_any`, has it go back to polling.
+  bool wake_to_poll();
+  /// Changes whenever a thread waits in `recv_any`.
+  [[nodiscard]] std::uint64_t polls() const noexcept {
+    return polls_.load(std::memory_order_relaxed);
+  }
+
+ private:
+  friend class InboxOp;
+
+  void enlist(Slot& slot);
+  /// Takes `op` off the pending list. The caller ends it and drops the list's reference.
+  InboxOp& take(InboxOp& op) noexcept;
+  void fail(InboxOp& op, Errc code, const char* cause);
+  void serve_pending(Lock& lock);
+  void on_timer();
+
+  Birth birth_;
+  std::shared_ptr<SerialQueue> callbacks_;
+  Mutex mutex_;
+  std::atomic<bool> active_{false};
+  bool closed_ = false;
+  List<InboxOp> pending_;
+  std::deque<std::shared_ptr<Slot>> ready_;
+  std::deque<Error> closings_;
+  struct Kept {
+    std::shared_ptr<Session> session;
+    Message message;
+    Provenance provenance;
+  };
+  /// Each session's are in the order in which they came.
+  std::vector<Kept> kept_;
+  std::unique_ptr<Timer> timer_;
+  TimePoint next_deadline_ = never;
+
+  std::vector<std::shared_ptr<Session>> parked_;
+  std::size_t attended_ops_ = 0;
+  std::atomic<std::uint64_t> polls_{0};
+};
+
+}  // namespace manyworld::detail

@@ -1,0 +1,226 @@
+// The sends and receives of a session, and how the API's arguments become one.
+#include "worlds/runtime/operations.hpp"
+
+#include <algorithm>
+
+#include "core/layout.hpp"
+#include "core/memory_reserve.hpp"
+#include "link/description.hpp"
+#include "worlds/runtime/session.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+/// Returns the GPU that some of them have elements on, or null. Throws Exception.
+const Gpu* check_tensors(std::span<const Tensor> tensors) {
+  const Gpu* gpu = nullptr;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const Tensor& tensor = tensors[i];
+    if (!tensor.defined()) throw_error(Errc::invalid_argument, "tensor ", i, " is undefined");
+    if (on_cpu(tensor) || tensor.nbytes() == 0) continue;
+    if (gpu == nullptr) gpu = &open_gpu(tensor.device());
+    if (gpu->device() != tensor.device()) {
+      throw_error(Errc::invalid_argument, "tensor ", i, " is on ", to_string(tensor.device()),
+                  " and an earlier one on ", to_string(gpu->device()),
+                  ", but a stream has one GPU");
+    }
+    gpu->check_pointer(tensor.data());
+  }
+  return gpu;
+}
+
+/// Throws Exception.
+void check_size(const MessageSize& size, const Context& context) {
+  const MessageSize limits = limits_of(context.settings.options);
+  if (size.within(limits)) return;
+  // No option can allow these, so the call itself is wrong.
+  if (size.tensors > max_tensors) {
+    throw_error(Errc::invalid_argument, "a message has at most ", max_tensors, " tensors, not ",
+                size.tensors);
+  }
+  if (size.metadata_bytes > max_metadata_bytes) {
+    throw_error(Errc::invalid_argument, "metadata has at most ", max_metadata_bytes, " bytes, not ",
+                size.metadata_bytes);
+  }
+  throw_error(Errc::too_large, describe_excess(size, limits, "this member's"));
+}
+
+/// The usual case, in which no check can fail.
+bool is_one_plain_buffer(std::span<const Tensor> buffers, const Context& context) {
+  return buffers.size() == 1 && buffers[0].defined() && on_cpu(buffers[0]) &&
+         buffers[0].is_contiguous() &&
+         size_of({}, buffers).within(limits_of(context.settings.options));
+}
+
+bool needs_packing(const Tensor& tensor) { return !tensor.is_contiguous() && on_cpu(tensor); }
+
+std::unique_ptr<Error> refusal_of(const Context& context, std::string_view action, int rank,
+                                  const Exception& cause) {
+  return std::make_unique<Error>(
+      context.error(cause.code(), rank, "cannot ", action, " rank ", rank, ": ", cause.what()));
+}
+
+class RefusedOp final : public PlainOperation<void> {
+ public:
+  explicit RefusedOp(const Context& context)
+      : PlainOperation(context.callbacks), warning_(context.unread_refusal_warning) {}
+
+ private:
+  void abandon(bool /*detached*/) override { warning_->write(*failure()); }
+
+  std::shared_ptr<UnreadRefusalWarning> warning_;
+};
+
+}  // namespace
+
+Work<void> refused_work(const Context& context, Error error) {
+  auto* op = new RefusedOp(context);
+  op->fail(std::move(error));
+  return Work<void>(op);
+}
+
+std::vector<Tensor> copies_of(std::span<const Tensor> tensors, const Memory& memory) {
+  std::vector<Tensor> copies;
+  copies.reserve(tensors.size());
+  for (const Tensor& tensor : tensors) {
+    copies.push_back(memory.like(tensor));
+    copy_tensor(copies.back(), tensor);
+  }
+  return copies;
+}
+
+SendOp::SendOp(const Context& context, int rank, std::span<const Tensor> given,
+               const SendOptions& options) {
+  tag = options.tag;
+  deadline = deadline_after(options.timeout);
+  size = size_of(options.metadata, given);
+  copies_if_dropped = !options.borrow && size.bytes != 0;
+  try {
+    check_size(size, context);
+    if (const Gpu* gpu = check_tensors(given)) {
+      written = gpu->mark(options.stream);
+      held = true;
+    }
+    // What is left of the reserve is for ending the operations that exist.
+    if (!refill_memory_reserve()) throw std::bad_alloc();
+    if (!options.metadata.empty()) metadata = options.metadata;
+  } catch (const Exception& error) {
+    refusal = refusal_of(context, "send to", rank, error);
+    return;
+  } catch (const std::bad_alloc&) {
+    refusal = refusal_of(context, "send to", rank,
+                         Exception({.code = Errc::resource_exhausted, .cause = "out of memory"}));
+    return;
+  }
+  if (given.size() == 1) {
+    only_ = given[0];
+    tensors = {&only_, 1};
+  } else {
+    several_.assign(given.begin(), given.end());
+    tensors = several_;
+  }
+  strided = std::ranges::any_of(tensors, needs_packing);
+  payload_bytes = size.bytes;
+  payload = tensors;
+  price(context.communicator.inlines(payload_bytes));
+}
+
+void SendOp::pack(const Context& context, int rank, const MessageSize& peer_limits) {
+  if (!size.within(peer_limits)) {
+    refusal = std::make_unique<Error>(refusal_by_peer(context, rank, peer_limits));
+    return;
+  }
+  started = Clock::now();
+  if (std::ranges::all_of(tensors, needs_packing)) copies_if_dropped = false;
+  try {
+    for (Tensor& tensor : own_tensors()) {
+      if (!needs_packing(tensor)) continue;
+      Tensor copy = context.memory.on_host(tensor.shape(), tensor.dtype());
+      copy_elements(copy, tensor);
+      tensor = std::move(copy);
+    }
+  } catch (const Exception& error) {
+    refusal = refusal_of(context, "send to", rank, error);
+  }
+}
+
+Error SendOp::refusal_by_peer(const Context& context, int rank,
+                              const MessageSize& peer_limits) const {
+  return context.error(Errc::too_large, rank, "cannot send to rank ", rank, ": ",
+                       describe_excess(size, peer_limits, "that rank's"));
+}
+
+void SendOp::price(bool with_header) {
+  inlined = with_header;
+  cost = message_overhead + description_bytes(metadata, tensors) + (inlined ? payload_bytes : 0);
+}
+
+void SendOp::replace_payload(std::vector<Tensor> copies) {
+  copies_ = std::move(copies);
+  payload = copies_;
+}
+
+std::vector<Tensor> SendOp::copy_tensors(const Memory& memory) const {
+  if (written) written->wait();
+  return copies_of(tensors, memory);
+}
+
+void SendOp::keep_copies(const Context& context, int rank) {
+  try {
+    std::vector<Tensor> copies = copy_tensors(context.memory);
+    swap_tensors(copies);
+  } catch (const Exception& error) {
+    refusal = refusal_of(context, "send to", rank, error);
+  }
+}
+
+void SendOp::swap_tensors(std::vector<Tensor>& copies) noexcept {
+  const std::span<Tensor> own = own_tensors();
+  for (std::size_t i = 0; i < own.size(); ++i) {
+    if (i < copies_.size() && copies_[i].data() == own[i].data()) copies_[i] = copies[i];
+    std::swap(own[i], copies[i]);
+  }
+  copies_if_dropped = false;
+}
+
+Poll SendOp::poll() { return session->poll(*this); }
+void SendOp::mark_sleeping() { session->mark_sleeping(*this, *this); }
+void SendOp::request_cancel() { session->cancel(*this); }
+void SendOp::abandon(bool /*detached*/) {
+  if (!ended() || failure() != nullptr) session->abandon(*this);
+}
+SerialQueue* SendOp::callback_queue() const { return session->context().callbacks.get(); }
+
+RecvOp::RecvOp(const Context& context, int rank, std::optional<std::span<const Tensor>> buffers,
+               const RecvOptions& options)
+    : into(buffers.has_value()) {
+  tag = options.tag;
+  deadline = deadline_after(options.timeout);
+  if (!into) {
+    allocator =
+        options.allocator ? share_user_value(options.allocator) : context.settings.allocator;
+    return;
+  }
+  if (is_one_plain_buffer(*buffers, context)) {
+    value.tensors = std::vector<Tensor>(1, buffers->front());
+    return;
+  }
+  try {
+    check_size(size_of({}, *buffers), context);
+    if (const Gpu* gpu = check_tensors(*buffers)) buffers_free = gpu->mark(options.stream);
+    if (overlaps(*buffers)) {
+      throw_error(Errc::invalid_argument, "some elements of the buffers overlap in memory");
+    }
+    value.tensors.assign(buffers->begin(), buffers->end());
+  } catch (const Exception& error) {
+    refusal = refusal_of(context, "receive from", rank, error);
+  }
+}
+
+Poll RecvOp::poll() { return session->poll(*this); }
+void RecvOp::mark_sleeping() { session->mark_sleeping(*this, *this); }
+void RecvOp::request_cancel() { session->cancel(*this); }
+void RecvOp::abandon(bool detached) { session->abandon(*this, detached); }
+SerialQueue* RecvOp::callback_queue() const { return session->context().callbacks.get(); }
+
+}  // namespace manyworld::detail
