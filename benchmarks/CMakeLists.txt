@@ -66,8 +66,16 @@ if(MANYWORLD_HAS_CUDA)
   target_link_libraries(manyworld_bench PRIVATE manyworld_cuda_headers ${CMAKE_DL_LIBS})
 endif()
 
+# scripts/count-instructions compiles this file itself, against the version that it measures.
+add_executable(round_trip_instructions round_trip_instructions.cpp)
+target_link_libraries(round_trip_instructions PRIVATE manyworld::manyworld)
+
 if(MANYWORLD_BUILD_TESTS)
   enable_testing()
+  foreach(receive recv_into recv_any)
+    add_test(NAME Benchmark.MakesRoundTrips.${receive} COMMAND round_trip_instructions ${receive} 2 100)
+    set_tests_properties(Benchmark.MakesRoundTrips.${receive} PROPERTIES TIMEOUT 120)
+  endforeach()
   add_test(NAME Benchmark.ReportsEveryCase
            COMMAND ${CMAKE_COMMAND} -DBENCH=$<TARGET_FILE:manyworld_bench> -DHAS_GLOO=${has_gloo}
                    -DHAS_MPI=${has_mpi} -P ${CMAKE_CURRENT_SOURCE_DIR}/check_output.cmake)
