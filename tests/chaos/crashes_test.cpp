@@ -351,7 +351,7 @@ TEST_P(Chaos, AWaitingRivalTakesTheRankWhenTheIncumbentDies) {
 }
 
 TEST_P(Chaos, AnAcceptedWorldClosesAfterACrashAndIsAcceptedAgain) {
-  Member& leader = start();
+  TestManager& leader = start();
   const WorldOptions shared = options(2, "replica/1");
   leader.manager().accept({"replica/*", 2, shared.address, shared});
   for (const std::size_t life : {1U, 2U}) {

@@ -10,7 +10,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 TEST_P(Chaos, AFrozenMemberIsGivenUpAndRejoinsWhenItWakes) {
-  Member& leader = start();
+  TestManager& leader = start();
   const auto [healthy_host, healthy_member] = form_pair(leader, watched_options(2, "healthy"));
   const WorldOptions shared = watched_options();
   const World host = leader.join(shared, 0);
@@ -153,8 +153,8 @@ TEST_F(Freezes, AWatchdogThatWasItselfFrozenAccusesNobody) {
 }
 
 TEST_F(Freezes, HeartbeatsSuitThePeersTimeoutAndSurviveBlockedCallbacks) {
-  const Gate gate;
-  Member slow([gate](const Event&) { gate.pass(); });
+  const Latch latch;
+  TestManager slow([latch](const Event&) { latch.pass(); });
   std::vector<std::pair<World, World>> pairs;
   for (const RouteCase& each : every_route()) {
     for (const int strict_rank : {0, 1}) {
@@ -165,7 +165,7 @@ TEST_F(Freezes, HeartbeatsSuitThePeersTimeoutAndSurviveBlockedCallbacks) {
   }
   std::this_thread::sleep_for(2 * short_timeout);
   for (const auto& [strict, lax] : pairs) talk(strict, lax);
-  gate.open();
+  latch.open();
 }
 
 TEST_F(Freezes, AHundredIdleTimeoutsAreNoFailureAndCostNextToNothing) {

@@ -21,7 +21,7 @@ TEST_P(Chaos, RoundsOfJoinTransferAndKillOrLeaveLeakNothing) {
   const int rounds = slow ? 100 : 1000;
   const DescriptorLimit limit(256);
   const WorldOptions shared = options();
-  // Not a Member, whose record of events would keep every session's handle.
+  // Not a TestManager, whose record of events would keep every session's handle.
   WorldManager manager({.log_level = LogLevel::error});
   const std::size_t idle_threads = thread_count();
   World host = manager.join(shared);
@@ -102,7 +102,7 @@ std::vector<Socket> hoard() {
 }
 
 TEST_P(Chaos, AtTheLimitOfDescriptorsErrorsAreTypedAndNothingSpins) {
-  Member& leader = start();
+  TestManager& leader = start();
   const auto [healthy_host, healthy_member] = form_pair(leader, options(2, "healthy"));
   talk(healthy_host, healthy_member);
   const WorldOptions hosted = options(2, "hosted");
@@ -134,7 +134,7 @@ TEST_F(DescriptorShortage, AtAnyStepOfAJoinIsSurvived) {
   const DescriptorLimit limit(256);
   for (const RouteCase& each : every_route()) {
     for (const int rank : {0, 1}) {
-      Member local;
+      TestManager local;
       Puppet remote;
       for (std::size_t spare = 1; spare <= 7; ++spare) {
         SCOPED_TRACE(each.name + ", rank " + std::to_string(rank) + ", " + std::to_string(spare));

@@ -144,7 +144,7 @@ TEST_P(Chaos, ANewManagerWorksInAForkedChild) {
   Work<Message> receive = parent.recv(1);
 
   EXPECT_TRUE(succeeds_in_child([&] {
-    Member fresh;
+    TestManager fresh;
     finish(fresh.join(with_child, 1).send(numbered(1, large), 0));
   }));
   EXPECT_EQ(number_in(receive), 1);

@@ -65,7 +65,7 @@ void stall_send(Puppet& sender, Puppet& receiver) {
 }
 
 TEST_P(Chaos, ASenderKilledPartWayFailsTheReceiveAndPausesNoOtherWorld) {
-  Member& leader = start();
+  TestManager& leader = start();
   const auto [healthy_host, healthy_member] = form_pair(leader, options(2, "healthy"));
   const WorldOptions shared = options();
   const World host = leader.join(shared, 0);
@@ -160,7 +160,7 @@ TEST_P(Chaos, AReceiverFrozenPartWayFailsTheSend) {
 }
 
 TEST_P(Chaos, RecvAnyDoesNotBindToAnOfferWhoseSenderFroze) {
-  Member& leader = start();
+  TestManager& leader = start();
   const World healthy = form_pair(leader, options(2, "healthy")).second;
   const WorldOptions shared = options();
   const World host = leader.join(shared, 0);

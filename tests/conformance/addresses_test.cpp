@@ -58,8 +58,8 @@ TEST_P(Conformance, TheHostsNameMayResolveLateAndThenMove) {
 
 TEST_P(Conformance, WithoutSharedMemoryOnEitherSideTheLinkIsTcpAndStatusSaysWhy) {
   for (const int refuser : {0, 1}) {
-    Member first;
-    Member second;
+    TestManager first;
+    TestManager second;
     WorldOptions shared = options();
     shared.shared_memory = refuser != 0;
     const World host = first.join(shared, 0);
@@ -170,16 +170,16 @@ TEST_F(Addresses, AMemberMayAdvertiseANameWithoutAPort) {
 }
 
 TEST_F(Addresses, ASlowResolverHoldsUpNeitherOtherWorldsNorLeaving) {
-  const Gate gate;
-  names.hold("slow.test", gate);
-  Member& worker = start();
+  const Latch latch;
+  names.hold("slow.test", latch);
+  TestManager& worker = start();
   const World waiting = worker.join(at(options(2, "slow"), port.address("slow.test")), 1);
-  gate.await_arrival();
+  latch.await_arrival();
 
   const WorldOptions by_name = at(options(), port.address("localhost"));
   talk(join(by_name, 0), worker.join(by_name, 1));
   finish(waiting.leave());
-  gate.open();
+  latch.open();
 }
 
 TEST_F(Addresses, ADialThatReachesAnotherJobsMemberJoinsNothing) {
@@ -203,7 +203,7 @@ TEST_F(Addresses, ADialThatReachesAnotherJobsMemberJoinsNothing) {
 }
 
 TEST_F(Addresses, AMemberThatDialsItselfKeepsWaiting) {
-  Member& confused = start();
+  TestManager& confused = start();
   confused.join(at(options(2, "other"), port.address()), 0);
   const World member = confused.join(at(options(3), port.address(), port.address()), 1);
   EXPECT_TRUE(is(failure(member.wait_ready({.timeout = 100ms})), Errc::timeout));

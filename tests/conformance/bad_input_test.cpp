@@ -44,7 +44,7 @@ class BadInput : public WorldTest {
 
   const Names no_dns;
   const Port& port = reserve_port();
-  Member& leader = start();
+  TestManager& leader = start();
   WorldOptions healthy;
 
  private:
@@ -114,7 +114,7 @@ TEST_F(BadInput, ANameIsJoinedOnceInAManager) {
 
 TEST_F(BadInput, ABusyPortIsNamed) {
   // If the listener used SO_REUSEPORT, a second host would get in and take half of the dials.
-  Member& rival = start();
+  TestManager& rival = start();
   const Error error = thrown_by([&] { rival.join(healthy, 0); });
   EXPECT_TRUE(is(error, Errc::address_in_use));
   EXPECT_TRUE(contains(error.message(), port.address()));

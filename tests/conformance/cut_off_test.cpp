@@ -134,7 +134,7 @@ TEST_F(CutOff, ALeaveThatNobodyReadsWritesToTheLog) {
 }
 
 TEST_F(CutOff, CloseNamesEachWorldAndCanBeInterrupted) {
-  Member& sender = start();
+  TestManager& sender = start();
   for (const char* name : {"one", "two"}) {
     sender.join(options(2, name), 0).send(numbered(1), 1).detach();
   }

@@ -30,7 +30,7 @@ TEST_P(Matching, ABufferCanBeRefilledOnceItsSendIsDropped) {
 
 TEST_P(Conformance, TheLastMessageAndLossOfAnAcceptedWorldCanBePutBackAfterItHasClosed) {
   const WorldOptions shared = options();
-  Member& leader = start();
+  TestManager& leader = start();
   leader.manager().accept({"*", 2, shared.address, shared});
   const World member = join(shared, 1);
   std::array untaken{leader.manager().recv_any(), leader.manager().recv_any(),

@@ -9,7 +9,7 @@ namespace manyworld::test {
 namespace {
 
 TEST_P(Matching, AnInboxTakesEveryTagOfEveryWorldInOrder) {
-  Member& leader = start();
+  TestManager& leader = start();
   constexpr int count = 20;
   const std::vector<std::string> names{"a", "b", "c"};
   for (const std::string& name : names) {
@@ -32,7 +32,7 @@ TEST_P(Matching, AnInboxTakesEveryTagOfEveryWorldInOrder) {
 TEST_P(Conformance, AnInboxTakesSendersInTurn) {
   // Turns are among whole messages, and a queued one is not whole until it has reached its GPU.
   put_payloads_on({});
-  Member& leader = start();
+  TestManager& leader = start();
   const WorldOptions trio = inline_options(3, "trio");
   const World hub = leader.join(trio, 0);
   const auto [solo, single] = form_pair(leader, inline_options(2, "solo"));
@@ -56,7 +56,7 @@ TEST_P(Conformance, AnInboxTakesSendersInTurn) {
 }
 
 TEST_P(Conformance, APendingRecvAnyServesAWorldThatIsJoinedLater) {
-  Member& leader = start();
+  TestManager& leader = start();
   Work<Message> pending = leader.manager().recv_any();
   const auto [host, member] = form_pair(leader, options());
   finish(member.send(numbered(1, large), 0));
@@ -127,7 +127,7 @@ TEST_P(Matching, ARecvAnyThatIsGivenUpSwallowsNothing) {
 }
 
 TEST_P(Conformance, EachWorldIsInExactlyOneInbox) {
-  Member& leader = start();
+  TestManager& leader = start();
   const Inbox side = leader.manager().make_inbox();
   EXPECT_NE(side, leader.manager().inbox());
   WorldOptions aside = options(2, "aside");
@@ -152,7 +152,7 @@ TEST_P(Conformance, EachWorldIsInExactlyOneInbox) {
 }
 
 TEST_P(Conformance, AnInboxReportsAGoodbyeOnceAfterTheMessages) {
-  Member& leader = start();
+  TestManager& leader = start();
   const auto [host, leaver] = form_pair(leader, inline_options(2, "left"));
   const World stayer = form_pair(leader, options(2, "right")).second;
   const Peer peer = host.peer(1);
@@ -169,7 +169,7 @@ TEST_P(Conformance, AnInboxReportsAGoodbyeOnceAfterTheMessages) {
 }
 
 TEST_P(Conformance, AnInboxReportsAWorldThatClosedByItselfOnce) {
-  Member& worker = start();
+  TestManager& worker = start();
   const WorldOptions first = options(2, "first");
   const World evictor = join(first, 0);
   const World evicted = worker.join(first, 1);
@@ -187,7 +187,7 @@ TEST_P(Conformance, AnInboxReportsAWorldThatClosedByItselfOnce) {
 }
 
 TEST_P(Conformance, LeavingAWorldDoesNotDisturbItsInbox) {
-  Member& leader = start();
+  TestManager& leader = start();
   const auto [host, member] = form_pair(leader, inline_options(2, "left"));
   const World sender = form_pair(leader, options(2, "right")).second;
   Work<Message> pending = leader.manager().recv_any();
@@ -197,7 +197,7 @@ TEST_P(Conformance, LeavingAWorldDoesNotDisturbItsInbox) {
 }
 
 TEST_P(Matching, ThreadsShareAnInboxAndEachMessageIsSeenOnce) {
-  Member& leader = start();
+  TestManager& leader = start();
   constexpr int each = 150;
   const auto take_share = [&leader] {
     std::vector<int> numbers;

@@ -9,13 +9,13 @@ namespace manyworld::test {
 namespace {
 
 /// Needs the control thread, workers and callbacks of `leader`: forms a world, uses it and leaves.
-void live_a_full_life(Member& leader, Member& other, const WorldOptions& options,
+void live_a_full_life(TestManager& leader, TestManager& other, const WorldOptions& options,
                       Where where = Where::here()) {
   const World host = leader.join(options, 0);
   const World member = other.join(options, 1);
   talk(host, member, where);
 
-  const Gate called;
+  const Latch called;
   called.open();
   host.recv(1, {.timeout = 1ms}).on_done([called](const Result<Message>&) { called.pass(); });
   called.await_arrival(where);
@@ -24,8 +24,8 @@ void live_a_full_life(Member& leader, Member& other, const WorldOptions& options
 }
 
 TEST_P(Conformance, AFullWindowOrAnUnformedWorldHoldsUpNoOther) {
-  Member& leader = start();
-  Member& other = start();
+  TestManager& leader = start();
+  TestManager& other = start();
   WorldOptions clogged = options(2, "clogged");
   const World sender = leader.join(clogged, 0);
   other.join(clogged, 1);
@@ -42,29 +42,29 @@ TEST_P(Conformance, AFullWindowOrAnUnformedWorldHoldsUpNoOther) {
 }
 
 TEST_P(Conformance, ABlockedCallbackHoldsUpOnlyItsWorldsLaterCallbacks) {
-  Member& leader = start();
+  TestManager& leader = start();
   const auto [host, member] = form_pair(leader, options(2, "slow"));
-  const Gate gate;
+  const Latch latch;
   const auto later_ran = std::make_shared<std::atomic<bool>>();
-  host.recv(1).on_done([gate](const Result<Message>&) { gate.pass(); });
+  host.recv(1).on_done([latch](const Result<Message>&) { latch.pass(); });
   host.recv(1).on_done([later_ran](const Result<Message>&) { *later_ran = true; });
   for (const int number : {1, 2}) finish(member.send(numbered(number), 0));
-  gate.await_arrival();
+  latch.await_arrival();
 
   talk(host, member);
   live_a_full_life(leader, start(), options());
   EXPECT_FALSE(*later_ran);
-  gate.open();
+  latch.open();
   until([&] { return later_ran->load(); });
 }
 
 TEST_P(Conformance, ManyBlockedEventHandlersHoldUpNoOtherWorld) {
-  const Gate gate;
+  const Latch latch;
   std::atomic<int> blocked = 0;
-  Member leader([&](const Event& event) {
+  TestManager leader([&](const Event& event) {
     if (event.kind != EventKind::formed || !event.world.name().starts_with("slow")) return;
     ++blocked;
-    gate.pass();
+    latch.pass();
   });
   constexpr int count = 40;
   for (int i = 0; i < count; ++i) leader.join(options(1, "slow" + std::to_string(i)), 0);
@@ -72,51 +72,51 @@ TEST_P(Conformance, ManyBlockedEventHandlersHoldUpNoOtherWorld) {
 
   live_a_full_life(leader, start(), options());
   EXPECT_EQ(leader.await(EventKind::closed).world.name(), "test");
-  gate.open();
+  latch.open();
 }
 
 TEST_P(Conformance, ABlockedAllocatorHoldsUpNoOtherWorld) {
-  Member& leader = start();
-  const Gate gate;
+  TestManager& leader = start();
+  const Latch latch;
   WorldOptions hooked = options(2, "slow");
-  hooked.allocator = [gate](const TensorSpec& spec) {
-    gate.pass();
+  hooked.allocator = [latch](const TensorSpec& spec) {
+    latch.pass();
     return Tensor::empty(spec.shape, spec.dtype, spec.device);
   };
   const auto [host, member] = form_pair(leader, hooked);
   const World healthy = form_pair(leader, options(2, "healthy")).second;
   Work<Message> any = leader.manager().recv_any();
   member.send(numbered(1, large), 0).detach();
-  gate.await_arrival();
+  latch.await_arrival();
 
   finish(healthy.send(numbered(2, large), 0));
   EXPECT_EQ(number_in(any), 2);
-  gate.open();
+  latch.open();
   EXPECT_EQ(number_in(leader.manager().recv_any()), 1);
 }
 
 TEST_P(Conformance, ABlockedDeleterHoldsUpNoWorld) {
-  Member& leader = start();
+  TestManager& leader = start();
   const auto [host, member] = form_pair(leader, options(2, "slow"));
-  const Gate gate;
+  const Latch latch;
   const Tensor memory = numbered(1, large);
-  std::shared_ptr<void> slow_owner(memory.data(), [memory, gate](void*) { gate.pass(); });
+  std::shared_ptr<void> slow_owner(memory.data(), [memory, latch](void*) { latch.pass(); });
   host.send(Tensor::adopt(memory.data(), std::move(slow_owner), {memory.numel()}, uint8, {},
                           memory.device()),
             1)
       .detach();
   EXPECT_EQ(number_in(member.recv(0)), 1);
-  gate.await_arrival();
+  latch.await_arrival();
 
   talk(host, member);
   live_a_full_life(leader, start(), options());
-  gate.open();
+  latch.open();
 }
 
 TEST_P(Conformance, ACallbackMayCallTheApiAndWait) {
   const WorldOptions shared = options();
   std::promise<Result<Message>> answer;
-  Member leader([&answer](const Event& event) {
+  TestManager leader([&answer](const Event& event) {
     if (event.kind != EventKind::formed) return;
     const Result<void> asked = event.world.send(numbered(1, large), 1).wait();
     answer.set_value(asked ? event.world.recv(1).wait() : asked.error());
@@ -135,7 +135,7 @@ TEST_P(Conformance, ACallbackMayDestroyTheManager) {
   auto manager = std::make_unique<WorldManager>();
   const World host = manager->join(shared);
   const World member = join(shared, 1);
-  const Gate destroyed;
+  const Latch destroyed;
   destroyed.open();
   host.recv(1).on_done([owned = std::move(manager), destroyed](const Result<Message>&) mutable {
     owned.reset();
@@ -172,7 +172,7 @@ TEST_F(Callbacks, OfOneWorldRunOneAtATimeAndInOrder) {
 }
 
 TEST_F(Callbacks, ThatThrowAreLoggedAndTheNextOneRuns) {
-  Member leader([](const Event&) { throw std::runtime_error("a careless handler"); });
+  TestManager leader([](const Event&) { throw std::runtime_error("a careless handler"); });
   const auto [host, member] = form_pair(leader, options());
   leader.await(EventKind::formed);
   until([&] { return leader.warnings("a careless handler") > 0; });
@@ -180,24 +180,24 @@ TEST_F(Callbacks, ThatThrowAreLoggedAndTheNextOneRuns) {
 }
 
 TEST_F(Callbacks, ThatAreStuckAreLeftBehindByClose) {
-  const Gate gate;
+  const Latch latch;
   const auto returned = std::make_shared<std::atomic<bool>>();
   auto manager = std::make_unique<WorldManager>();
   const WorldOptions shared = options();
   const World host = manager->join(shared);
   const World member = join(shared, 1);
-  host.recv(1).on_done([gate, returned, host](const Result<Message>&) {
-    gate.pass();
+  host.recv(1).on_done([latch, returned, host](const Result<Message>&) {
+    latch.pass();
     *returned = !host.recv(1).wait();
   });
   finish(member.send(numbered(1), 0));
-  gate.await_arrival();
+  latch.await_arrival();
 
   const auto started = std::chrono::steady_clock::now();
   (void)manager->close(10ms);
   manager.reset();
   EXPECT_LT(std::chrono::steady_clock::now() - started, 5s);
-  gate.open();
+  latch.open();
   until([&] { return returned->load(); });
 }
 
@@ -215,12 +215,12 @@ TEST_F(Callbacks, ThatFinishInTimeAreAwaitedByClose) {
 using LogSinks = WorldTest;
 
 TEST_F(LogSinks, MayBlockAndLinesBeyondTheQueueAreCountedAndDropped) {
-  const Gate gate;
+  const Latch latch;
   std::atomic<int> lines = 0;
   std::atomic<bool> told_of_drops = false;
   WorldManager manager({.log =
                             [&](LogLevel, std::string_view line) {
-                              gate.pass();
+                              latch.pass();
                               ++lines;
                               if (contains(line, "dropped")) told_of_drops = true;
                             },
@@ -228,11 +228,11 @@ TEST_F(LogSinks, MayBlockAndLinesBeyondTheQueueAreCountedAndDropped) {
   const WorldOptions shared = options();
   const World host = manager.join(shared);
   talk(host, join(shared, 1));
-  gate.await_arrival();
+  latch.await_arrival();
 
   constexpr int worlds = 5000;
   for (int i = 0; i < worlds; ++i) finish(manager.join({.name = "brief", .size = 1}).leave());
-  gate.open();
+  latch.open();
   manager.close(patience).value();
   EXPECT_TRUE(told_of_drops);
   EXPECT_LT(lines, worlds);

@@ -128,7 +128,7 @@ TEST_P(Conformance, AHandlePointsAtAnInstanceAndNotAtItsName) {
   const WorldOptions shared = options();
   const auto [old_host, member] = form_pair(shared);
   const Peer old_peer = old_host.peer(1);
-  Member& process = owner(old_host);
+  TestManager& process = owner(old_host);
   finish(old_host.leave());
   EXPECT_TRUE(process.manager().status().listeners.empty());
 
@@ -148,8 +148,8 @@ TEST_P(Conformance, AHandlePointsAtAnInstanceAndNotAtItsName) {
 }
 
 TEST_P(Conformance, AFinishedLeaveHasReturnedWhatTheWorldHeld) {
-  Member& first = start();
-  Member& second = start();
+  TestManager& first = start();
+  TestManager& second = start();
   const WorldOptions shared = options();
   const auto live_once = [&] {
     const World host = first.join(shared, 0);
@@ -172,7 +172,7 @@ TEST_P(Conformance, AFinishedLeaveHasReturnedWhatTheWorldHeld) {
 TEST_P(Conformance, EventsTellAWorldsStoryInOrder) {
   const WorldOptions shared = options();
   const auto [host, member] = form_pair(shared);
-  Member& process = owner(host);
+  TestManager& process = owner(host);
   process.await(formed);
   const Peer first = host.peer(1);
   finish(member.leave());

@@ -99,8 +99,8 @@ TEST_P(Conformance, MembersTalkBeforeTheWorldIsWhole) {
 }
 
 TEST_P(Conformance, WorldsShareOnePortOrUseSeveral) {
-  Member& leader = start();
-  Member& worker = start();
+  TestManager& leader = start();
+  TestManager& worker = start();
   const WorldOptions one_port = options();
   const std::vector<WorldOptions> all{named(one_port, "a"), named(one_port, "b"), options(2, "c")};
   std::vector<std::pair<World, World>> pairs;
@@ -129,7 +129,7 @@ TEST_P(Conformance, WorldsShareOnePortOrUseSeveral) {
 }
 
 TEST_P(Conformance, AManagerHoldsDifferentRanksInDifferentWorlds) {
-  std::vector<Member*> stages{&start(), &start(), &start()};
+  std::vector<TestManager*> stages{&start(), &start(), &start()};
   std::vector<std::pair<World, World>> ring;
   for (std::size_t i = 0; i < stages.size(); ++i) {
     const WorldOptions edge = options(2, "edge" + std::to_string(i));
@@ -166,7 +166,7 @@ TEST_P(Conformance, StatusDescribesTheWorldAndItsPeers) {
 }
 
 TEST_P(Conformance, AWorldThatIsNotHostedYetIsWaitedFor) {
-  Member& leader = start();
+  TestManager& leader = start();
   const WorldOptions early = options(2, "early");
   leader.join(early, 0);
   const World member = join(named(early, "late"), 1);
@@ -176,7 +176,7 @@ TEST_P(Conformance, AWorldThatIsNotHostedYetIsWaitedFor) {
 }
 
 TEST_P(Conformance, AcceptHostsTheWorldsThatNewcomersName) {
-  Member& leader = start();
+  TestManager& leader = start();
   const WorldOptions shared = options();
   const World early = join(named(shared, "replica/early"), 1);
   const Acceptor acceptor = leader.manager().accept(accepting("replica/*", shared));
@@ -197,7 +197,7 @@ TEST_P(Conformance, AcceptHostsTheWorldsThatNewcomersName) {
 }
 
 TEST_P(Conformance, AnAcceptedWorldClosesOnceItsMessagesAndItsLossAreTaken) {
-  Member& leader = start();
+  TestManager& leader = start();
   const WorldOptions shared = inline_options(2, "job");
   leader.manager().accept(accepting("*", shared));
   for (std::size_t round = 1; round <= 2; ++round) {
@@ -220,7 +220,7 @@ TEST_P(Conformance, AnAcceptedWorldClosesOnceItsMessagesAndItsLossAreTaken) {
 }
 
 TEST_P(Conformance, AnAcceptedWorldMayHaveManyRanksAndStaysWhileAnyIsThere) {
-  Member& leader = start();
+  TestManager& leader = start();
   const WorldOptions shared = options(3, "group");
   leader.manager().accept(accepting("group", shared));
   const World second = join(shared, 2);
@@ -236,11 +236,11 @@ TEST_P(Conformance, AnAcceptedWorldMayHaveManyRanksAndStaysWhileAnyIsThere) {
 using Accepting = WorldTest;
 
 TEST_F(Accepting, MatchesWholeNamesAgainstThePattern) {
-  Member& leader = start();
+  TestManager& leader = start();
   const WorldOptions shared = options();
   leader.manager().accept(accepting("gpu?/*.in", shared));
   leader.manager().accept(accepting("[cpu]", shared));
-  Member& worker = start();
+  TestManager& worker = start();
   for (const char* name : {"gpu0/.in", "gpu1/a.in/b.in", "[cpu]"}) {
     finish(worker.join(named(shared, name), 1).wait_ready());
   }
@@ -251,7 +251,7 @@ TEST_F(Accepting, MatchesWholeNamesAgainstThePattern) {
 }
 
 TEST_F(Accepting, LeavesJoinedWorldsTheirOwnOptions) {
-  Member& leader = start();
+  TestManager& leader = start();
   const WorldOptions joined = options(3, "special");
   WorldOptions others = joined;
   others.size = 2;
@@ -261,7 +261,7 @@ TEST_F(Accepting, LeavesJoinedWorldsTheirOwnOptions) {
 }
 
 TEST_F(Accepting, MakesNewcomersWaitWhileItIsFull) {
-  Member& leader = start();
+  TestManager& leader = start();
   const WorldOptions shared = options();
   AcceptOptions one_at_a_time = accepting("*", shared);
   one_at_a_time.max_worlds = 1;
@@ -278,7 +278,7 @@ TEST_F(Accepting, MakesNewcomersWaitWhileItIsFull) {
 }
 
 TEST_F(Accepting, StopsOnCloseWhileAcceptedWorldsGoOn) {
-  Member& leader = start();
+  TestManager& leader = start();
   WorldOptions shared = options();
   shared.address = "127.0.0.1:0";
   const Acceptor acceptor = leader.manager().accept(accepting("*", shared));
@@ -298,8 +298,8 @@ TEST_F(Accepting, StopsOnCloseWhileAcceptedWorldsGoOn) {
 }
 
 TEST_F(Accepting, ServesHundredsOfShortLivedWorldsAndKeepsNone) {
-  Member& leader = start();
-  Member& worker = start();
+  TestManager& leader = start();
+  TestManager& worker = start();
   const WorldOptions shared = options();
   const Inbox inbox = leader.manager().make_inbox();
   AcceptOptions to_inbox = accepting("job/*", shared);

@@ -292,7 +292,7 @@ TEST_P(Matching, ASendOutlivesItsWorkAndItsTensor) {
 TEST_P(Conformance, ReceivedTensorsOutliveTheirManager) {
   std::vector<Message> kept;
   {
-    Member brief;
+    TestManager brief;
     const auto [host, member] = form_pair(brief, options());
     for (const std::size_t bytes : {small, large}) {
       kept.push_back(carry(member, host, numbered(1, bytes)));

@@ -237,7 +237,7 @@ TEST_P(Conformance, CancelWakesAThreadThatWaits) {
 TEST_P(Conformance, OnReadyLeavesTheResultInTheWork) {
   const auto [host, member] = form_pair(options());
   for (const bool taken : {false, true}) {
-    const Gate ready;
+    const Latch ready;
     ready.open();
     Work<Message> receive = host.recv(1);
     receive.on_ready([ready] { ready.pass(); });

@@ -101,9 +101,9 @@ struct Side {
     check(cuStreamSynchronize(stream));
     return static_cast<std::size_t>(std::ranges::count(bytes, value));
   }
-  void hold(std::binary_semaphore& gate) const {
+  void hold(std::binary_semaphore& latch) const {
     const auto wait = [](void* held) { static_cast<std::binary_semaphore*>(held)->acquire(); };
-    check(cuLaunchHostFunc(stream, wait, &gate));
+    check(cuLaunchHostFunc(stream, wait, &latch));
   }
   void abort() const {
     use_device(device);
@@ -171,14 +171,14 @@ TEST_F(Double, CallsCheckTheirContextBoundsAndMemory) {
 
 TEST_F(Double, AFreeWaitsForEveryStream) {
   const Side side(0);
-  std::binary_semaphore gate(0);
-  side.hold(gate);
+  std::binary_semaphore latch(0);
+  side.hold(latch);
   auto freeing = std::async(std::launch::async, [&] {
     use_device(0);
     check(cuMemFree(side.out));
   });
   EXPECT_TRUE(stays_blocked(freeing));
-  gate.release();
+  latch.release();
   freeing.get();
 }
 
@@ -195,11 +195,11 @@ TEST_F(Double, WorkOnUnmappedMemoryFailsTheTest) {
     check(cuMemAddressReserve(&address, size, 0, 0, 0));
     check(cuMemMap(address, size, 0, handle, 0));
     check(cuMemSetAccess(address, size, &access, 1));
-    std::binary_semaphore gate(0);
-    side.hold(gate);
+    std::binary_semaphore latch(0);
+    side.hold(latch);
     side.fill(address, 1);
     check(cuMemUnmap(address, size));
-    gate.release();
+    latch.release();
     check(cuStreamSynchronize(side.stream));
   };
   EXPECT_DEATH(fill_after_unmap(), "freed or unmapped");
@@ -306,14 +306,14 @@ TEST_F(Double, AnAbortedRankMakesTheOthersCollectiveSucceedWithAWrongResult) {
 
 TEST_F(Double, AKernelQueuedAtAbortStillRunsAndLeavesPartialData) {
   const Pair pair;
-  std::binary_semaphore gate(0);
+  std::binary_semaphore latch(0);
   pair.b.fill(pair.b.in, 0);
-  pair.b.hold(gate);
+  pair.b.hold(latch);
   pair.b.receive();
   pair.settle();
   const std::jthread opener([&] {
     std::this_thread::sleep_for(moment);
-    gate.release();
+    latch.release();
   });
   pair.b.abort();
   EXPECT_GT(pair.b.received(7), 0U);

@@ -61,8 +61,8 @@ void run_a_new_kernel() {
 SlowKernel::SlowKernel(In in) {
   const OnGpu current;
   if (in == In::own_stream) CALL_CUDA(cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING);
-  const CUhostFn wait = [](void* gate) { static_cast<const Gate*>(gate)->pass(); };
-  CALL_CUDA(cuLaunchHostFunc, stream_, wait, &gate_);
+  const CUhostFn wait = [](void* latch) { static_cast<const Latch*>(latch)->pass(); };
+  CALL_CUDA(cuLaunchHostFunc, stream_, wait, &latch_);
 }
 
 void SlowKernel::then_copy(const Tensor& to, const Tensor& from) const {
@@ -73,7 +73,7 @@ void SlowKernel::then_copy(const Tensor& to, const Tensor& from) const {
 
 void SlowKernel::finish() {
   if (std::exchange(finished_, true)) return;
-  gate_.open();
+  latch_.open();
   const OnGpu current;
   CALL_CUDA(cuStreamSynchronize, stream_);
   if (stream_ != nullptr) CALL_CUDA(cuStreamDestroy, stream_);

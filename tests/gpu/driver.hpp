@@ -51,7 +51,7 @@ class SlowKernel {
 
  private:
   CUstream stream_ = nullptr;
-  Gate gate_;
+  Latch latch_;
   bool finished_ = false;
 };
 

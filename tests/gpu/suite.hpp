@@ -40,7 +40,7 @@ class GpuTest : public WorldTest {
 
  private:
   int gpus_ = 0;
-  Member* here_ = nullptr;
+  TestManager* here_ = nullptr;
 };
 
 /// Runs on each GPU route.

@@ -26,7 +26,7 @@ TEST_F(Serving, ACallerMayRefillItsBufferAsSoonAsSubmitReturns) {
       write_pattern(buffer.bytes(), i);
       works[i] = pool->submit({{buffer}});
     }
-    gate.open();
+    latch.open();
     for (int i = 0; i < burst; ++i) EXPECT_EQ(number_in(works[i]), i) << bytes << " bytes";
   }
 }
@@ -36,7 +36,7 @@ TEST_F(Serving, ARetrySendsWhatWasSubmittedThoughItsBufferHasChanged) {
   Runner& doomed = add(gated());
   const Tensor buffer = Tensor::of<int>({1, 2, 3, 4});
   Work<Message> work = pool->submit({{buffer.view({2}, {2})}});
-  gate.await_arrival();
+  latch.await_arrival();
   fill_bytes(buffer, 0);
   add(echo);
   doomed.replica.close();
@@ -58,7 +58,7 @@ TEST_F(Serving, AHandlerMayReuseItsOutputInAnyStage) {
 }
 
 TEST_F(Serving, ALoneOutputIsNotOverwrittenByARequestThatComesWhileItIsSent) {
-  const Gate fetching;
+  const Latch fetching;
   lead({.world = {.allocator = [fetching](const TensorSpec& spec) {
           fetching.pass();
           return Tensor::empty(spec.shape, spec.dtype);
@@ -74,7 +74,7 @@ TEST_F(Serving, ALoneOutputIsNotOverwrittenByARequestThatComesWhileItIsSent) {
 }
 
 TEST_F(Serving, BorrowedTensorsAreReadWhenTheyAreSent) {
-  const Gate fetching;
+  const Latch fetching;
   lead({.world = {.allocator = [fetching](const TensorSpec& spec) {
           fetching.pass();
           return Tensor::empty(spec.shape, spec.dtype);

@@ -14,7 +14,7 @@ TEST_F(Serving, DroppedAndDetachedRequestsRunAndACancelledOneDoesNot) {
   submit_and_drop(lead(), 10);
   pool->submit({}).detach();
   pool->submit({}).cancel();
-  gate.open();
+  latch.open();
   add(gated());
   until([&] { return runs >= 11; });
   finish(pool->submit({}));
@@ -43,9 +43,9 @@ TEST_F(Serving, ClosingFinishesWhatNobodyWaitsForAndFailsWhatSomebodyDoes) {
   EXPECT_TRUE(is(failure(pool->submit({})), Errc::closed));
 
   add(gated());
-  gate.await_arrival();
+  latch.await_arrival();
   EXPECT_FALSE(finished.done());
-  gate.open();
+  latch.open();
   EXPECT_TRUE(pool->close());
   finish(finished);
   EXPECT_EQ(runs, 11);
@@ -68,7 +68,7 @@ TEST_F(Serving, ClosingGoesOnBeyondTransferTimeoutWhileHandlersFinish) {
 TEST_F(Serving, ClosingGivesUpWithoutProgressAndSaysWhatItCutOff) {
   submit_and_drop(lead({.world = {.transfer_timeout = moment}}), 6);
   add(gated());
-  gate.await_arrival();
+  latch.await_arrival();
   const Error error = pool->close().error();
   EXPECT_TRUE(is(error, Errc::timeout));
   EXPECT_TRUE(contains(error.cause, "cut off 6 dropped"));

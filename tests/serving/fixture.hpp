@@ -33,7 +33,7 @@ class Serving : public ::testing::Test {
     std::future<Result<void>> ending;
   };
 
-  void TearDown() override { gate.open(); }
+  void TearDown() override { latch.open(); }
 
   Pool& lead(PoolOptions options = {}) {
     options.address = port.address();
@@ -59,11 +59,11 @@ class Serving : public ::testing::Test {
                     std::move(options), how);
   }
 
-  /// Counts its runs, and holds each at the gate.
+  /// Counts its runs, and holds each at the latch.
   Handler gated() {
     return [this](Message message) {
       ++runs;
-      gate.pass();
+      latch.pass();
       return message;
     };
   }
@@ -80,7 +80,7 @@ class Serving : public ::testing::Test {
   }
 
   Port port;
-  Gate gate;
+  Latch latch;
   std::atomic<int> runs{0};
   std::optional<Pool> pool;
   std::list<Runner> runners;

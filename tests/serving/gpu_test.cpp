@@ -13,7 +13,8 @@ class HeldStream {
     const OnGpu current;
     CALL_CUDA(cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING);
     CALL_CUDA(
-        cuLaunchHostFunc, stream_, [](void* gate) { static_cast<Gate*>(gate)->pass(); }, &gate_);
+        cuLaunchHostFunc, stream_, [](void* latch) { static_cast<Latch*>(latch)->pass(); },
+        &latch_);
     CALL_CUDA(cuMemcpyAsync, reinterpret_cast<CUdeviceptr>(to.data()),
               reinterpret_cast<CUdeviceptr>(from.data()), to.nbytes(), stream_);
   }
@@ -27,11 +28,11 @@ class HeldStream {
   }
 
   [[nodiscard]] Stream stream() const { return {stream_}; }
-  void release() const { gate_.open(); }
+  void release() const { latch_.open(); }
 
  private:
   CUstream stream_ = nullptr;
-  Gate gate_;
+  Latch latch_;
 };
 
 class GpuServing : public Serving {
@@ -48,7 +49,7 @@ TEST_F(GpuServing, CallerAndHandlerMayBothReuseTheirBuffers) {
   const Tensor output = blank(100 * kib).to(gpu);
   add(
       [&, output](const Message& request) {
-        gate.pass();
+        latch.pass();
         output.copy_from(request.tensors.at(0));
         return Message{{output}};
       },
@@ -60,7 +61,7 @@ TEST_F(GpuServing, CallerAndHandlerMayBothReuseTheirBuffers) {
     input.copy_from(numbered(i, 100 * kib));
     works[i] = pool->submit({{input}});
   }
-  gate.open();
+  latch.open();
   for (int i = 0; i < requests; ++i) {
     const Message result = finish(works[i]);
     EXPECT_EQ(result.tensors.at(0).device(), gpu);

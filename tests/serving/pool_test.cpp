@@ -32,7 +32,7 @@ TEST_F(Serving, WaitersPollersAndCallbacksOnManyThreadsEachGetTheirOwnResult) {
     clients[client] = std::async(std::launch::async, [this, client] {
       for (int i = 0; i < 100; ++i) {
         Work<Message> work = pool->submit({{numbered(client * 1000 + i)}});
-        const Gate called;
+        const Latch called;
         if (i % 10 == client) work.on_ready([called] { called.open(); });
         if (i % 10 == client) called.pass();
         if (i % 10 == 9) until([&] { return work.done(); });
@@ -52,7 +52,7 @@ TEST_F(Serving, AFullQueuePushesBack) {
   EXPECT_TRUE(is(failure(pool->submit({})), Errc::queue_full));
   Work<void> room = pool->wait_for_room();
   EXPECT_FALSE(room.wait_for(moment));
-  gate.open();
+  latch.open();
   finish(room);
   for (auto& work : works) finish(work);
 }
@@ -77,7 +77,7 @@ TEST_F(Serving, CancelsAndDeadlinesEndRequestsWhileTheHandlerIsBusy) {
   lead({.max_in_flight = 8});
   add(gated());
   Work<Message> running = pool->submit({});
-  gate.await_arrival();
+  latch.await_arrival();
   Work<Message> held = pool->submit({});
   auto waiter = std::async(std::launch::async, [&] { return failure(held); });
   EXPECT_FALSE(running.wait_for(moment));
@@ -86,7 +86,7 @@ TEST_F(Serving, CancelsAndDeadlinesEndRequestsWhileTheHandlerIsBusy) {
   EXPECT_TRUE(
       is(failure(pool->submit({{numbered(1, large)}}, {.timeout = moment})), Errc::timeout));
   EXPECT_EQ(pool->status().in_flight, 1);
-  gate.open();
+  latch.open();
   finish(running);
   until([&] { return pool->status().replicas.at(0).load == 0; });
   EXPECT_EQ(pool->status().replicas_lost, 0);
@@ -97,7 +97,7 @@ TEST_F(Serving, ALossMovesRequestsToAnotherReplicaUnlessTheyOptOut) {
   Runner& doomed = add(gated());
   Work<Message> retried = pool->submit({{numbered(1)}});
   Work<Message> once = pool->submit({}, {.retry = false});
-  gate.await_arrival();
+  latch.await_arrival();
   add(echo);
   doomed.replica.close();
   EXPECT_EQ(number_in(retried), 1);
@@ -106,11 +106,11 @@ TEST_F(Serving, ALossMovesRequestsToAnotherReplicaUnlessTheyOptOut) {
 
 TEST_F(Serving, ARequestThatOverrunsCostsOneReplicaWhichThenComesBack) {
   lead({.handler_timeout = short_timeout / 2});
-  const Gate told;
+  const Latch told;
   add(gated(), {.on_evicted = [told](const Error&) { told.open(); }, .name = "pod/7"});
   Work<Message> slow = pool->submit({});
   Work<Message> behind = pool->submit({{numbered(1)}});
-  gate.await_arrival();
+  latch.await_arrival();
   Runner& other = add(echo);
   const Error error = failure(slow);
   EXPECT_TRUE(is(error, Errc::timeout));
@@ -121,25 +121,25 @@ TEST_F(Serving, ARequestThatOverrunsCostsOneReplicaWhichThenComesBack) {
 
   other.replica.drain();
   EXPECT_TRUE(other.result());
-  gate.open();
+  latch.open();
   EXPECT_EQ(number_in(pool->submit({{numbered(2)}}, {.timeout = patience})), 2);
   EXPECT_EQ(pool->status().replicas.at(0).name, "pod/7");
 }
 
 TEST_F(Serving, ALaterStageComesBackEachTimeAndIsLinkedAgain) {
   lead({.stages = 2, .max_attempts = 100, .handler_timeout = moment});
-  const std::array<Gate, 2> gates;
+  const std::array<Latch, 2> latchs;
   add(echo);
   add(
-      [gates](Message input) {
-        if (input.tag < gates.size()) gates[input.tag].pass();
+      [latchs](Message input) {
+        if (input.tag < latchs.size()) latchs[input.tag].pass();
         return input;
       },
       {.stage = 1});
-  for (Tag round = 0; round < gates.size(); ++round) {
+  for (Tag round = 0; round < latchs.size(); ++round) {
     Work<Message> slow = pool->submit({.tag = round});
     EXPECT_TRUE(is(failure(slow), Errc::timeout));
-    gates[round].open();
+    latchs[round].open();
     EXPECT_EQ(finish(pool->submit({.tag = 9}, {.timeout = patience})).tag, 9);
   }
 }
@@ -150,7 +150,7 @@ TEST_F(Serving, OnEvictedCanEndTheReplica) {
                                                 [&] { runners.back().replica.drain(); },
                                                 [] { throw std::runtime_error("no more"); }};
   for (const std::function<void()>& end_it : ways) {
-    const Gate told;
+    const Latch told;
     const auto on_evicted = [told, end_it](const Error&) {
       told.open();
       end_it();
@@ -170,9 +170,9 @@ TEST_F(Serving, ARequestsOwnTimeoutExtendsTheHandlers) {
   lead({.handler_timeout = 1ms});
   add(gated());
   Work<Message> work = pool->submit({}, {.timeout = long_timeout});
-  gate.await_arrival();
+  latch.await_arrival();
   EXPECT_FALSE(work.wait_for(moment));
-  gate.open();
+  latch.open();
   finish(work);
   EXPECT_EQ(pool->status().replicas_lost, 0);
 }
@@ -230,11 +230,11 @@ TEST_F(Serving, ADrainingReplicaFinishesWhatItHasAndTakesNothingNew) {
   Runner& leaving = add(gated());
   Work<Message> first = pool->submit({});
   Work<Message> second = pool->submit({});
-  gate.await_arrival();
+  latch.await_arrival();
   leaving.replica.drain();
   until([&] { return pool->status().replicas.at(0).draining; });
   Work<Message> third = pool->submit({});
-  gate.open();
+  latch.open();
   finish(first);
   finish(second);
   EXPECT_TRUE(leaving.result());

@@ -242,7 +242,7 @@ TEST_F(Startup, AStoreThatHoldsMasterPortCarriesTheAddressEvenIfItComesLateOrGoe
 
 TEST_F(Startup, AMemberWhoseLookupFailsDialsTheLastAddressThatItKnew) {
   WorldOptions options = through("file://" + file);
-  Member& process = start();
+  TestManager& process = start();
   // This one keeps the manager's port open.
   const World keeper = process.join(through("file://" + folder + "/other", 2, "keeper"), 0);
   const auto [host, member] = form_pair(process, options);

@@ -49,15 +49,15 @@ RouteCase WorldTest::route() const { return every_route().front(); }
 
 const Port& WorldTest::reserve_port() { return ports_.emplace_back(); }
 
-Member& WorldTest::start() { return members_.emplace_back(); }
+TestManager& WorldTest::start() { return managers_.emplace_back(); }
 
 World WorldTest::join(const WorldOptions& options, int rank) { return start().join(options, rank); }
 
-Member& WorldTest::owner(const World& world) {
-  for (Member& member : members_) {
-    if (std::ranges::count(member.worlds(), world) > 0) return member;
+TestManager& WorldTest::owner(const World& world) {
+  for (TestManager& manager : managers_) {
+    if (std::ranges::count(manager.worlds(), world) > 0) return manager;
   }
-  give_up("no member joined this world");
+  give_up("no manager joined this world");
 }
 
 std::vector<World> WorldTest::form(const WorldOptions& options, Where where) {
@@ -72,7 +72,7 @@ std::pair<World, World> WorldTest::form_pair(const WorldOptions& options, Where 
   return form_pair(start(), options, where);
 }
 
-std::pair<World, World> WorldTest::form_pair(Member& host, const WorldOptions& options,
+std::pair<World, World> WorldTest::form_pair(TestManager& host, const WorldOptions& options,
                                              Where where) {
   const World first = host.join(options, 0);
   const World second = join(options, 1);
@@ -99,8 +99,8 @@ void RouteTest::TearDown() {
   put_payloads_on({});
   const RouteCase& expected = GetParam();
   const bool link_allowed = link_carries_payloads_ || expected.inline_limit > 0;
-  for (const Member& member : members()) {
-    for (const World& world : member.worlds()) {
+  for (const TestManager& manager : managers()) {
+    for (const World& world : manager.worlds()) {
       for (const PeerStatus& peer : world.status().peers) {
         for (const auto& [used, bytes] : peer.counters.bytes) {
           EXPECT_TRUE(used == expected.payload || (link_allowed && used == expected.link))

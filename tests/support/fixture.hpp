@@ -10,10 +10,10 @@
 #include <utility>
 #include <vector>
 
-#include "support/member.hpp"
 #include "support/payloads.hpp"
 #include "support/routes.hpp"
 #include "support/sockets.hpp"
+#include "support/test_manager.hpp"
 #include "support/wait.hpp"
 
 namespace manyworld {
@@ -40,25 +40,25 @@ class WorldTest : public ::testing::Test {
 
   const Port& reserve_port();
   /// A new manager, which stands for a process.
-  Member& start();
+  TestManager& start();
   /// Joins from a new manager.
   World join(const WorldOptions& options, int rank);
-  /// The Member that joined `world`.
-  Member& owner(const World& world);
+  /// The TestManager that joined `world`.
+  TestManager& owner(const World& world);
 
   /// Joins every rank from a manager of its own, and waits until all are ready.
   std::vector<World> form(const WorldOptions& options, Where where = Where::here());
   /// The same for a world of two: ranks 0 and 1.
   std::pair<World, World> form_pair(const WorldOptions& options, Where where = Where::here());
   /// The same, with rank 0 in `host`.
-  std::pair<World, World> form_pair(Member& host, const WorldOptions& options,
+  std::pair<World, World> form_pair(TestManager& host, const WorldOptions& options,
                                     Where where = Where::here());
 
-  [[nodiscard]] const std::list<Member>& members() const { return members_; }
+  [[nodiscard]] const std::list<TestManager>& managers() const { return managers_; }
 
  private:
   std::list<Port> ports_;
-  std::list<Member> members_;
+  std::list<TestManager> managers_;
 };
 
 /// A test that runs on each route, and ends by proving from the counters that no other was used.

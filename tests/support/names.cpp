@@ -14,7 +14,7 @@ namespace manyworld::test {
 struct Names::Table {
   struct Entry {
     std::vector<std::string> addresses;
-    std::optional<Gate> gate;
+    std::optional<Latch> latch;
     int lookups = 0;
   };
 
@@ -38,7 +38,7 @@ std::vector<std::string> look_up(const std::string& name) {
     ++the_table().entries[name].lookups;
     entry = the_table().entries[name];
   }
-  if (entry.gate) entry.gate->pass();
+  if (entry.latch) entry.latch->pass();
   if (!entry.addresses.empty()) return entry.addresses;
   return {name == "localhost" ? "127.0.0.1" : name};
 }
@@ -78,9 +78,9 @@ void Names::set(const std::string& name, std::vector<std::string> addresses) {
   table_.entries[name].addresses = std::move(addresses);
 }
 
-void Names::hold(const std::string& name, const Gate& gate) {
+void Names::hold(const std::string& name, const Latch& latch) {
   const std::lock_guard lock(table_.mutex);
-  table_.entries[name].gate = gate;
+  table_.entries[name].latch = latch;
 }
 
 int Names::lookups(const std::string& name) const {

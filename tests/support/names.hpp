@@ -19,8 +19,8 @@ class Names {
 
   /// Makes `name` resolve to these numeric addresses, in order.
   void set(const std::string& name, std::vector<std::string> addresses);
-  /// Makes look-ups of `name` wait at `gate`.
-  void hold(const std::string& name, const Gate& gate);
+  /// Makes look-ups of `name` wait at `latch`.
+  void hold(const std::string& name, const Latch& latch);
   /// How often `name` has been looked up.
   [[nodiscard]] int lookups(const std::string& name) const;
 

@@ -72,30 +72,30 @@ Error thrown_by(const std::function<void()>& call, Where where) {
   give_up("the call returned, but should have thrown", where);
 }
 
-struct Gate::State {
+struct Latch::State {
   std::mutex mutex;
   std::condition_variable changed;
   bool arrived = false;
   bool open = false;
 };
 
-Gate::Gate() : state_(std::make_shared<State>()) {}
+Latch::Latch() : state_(std::make_shared<State>()) {}
 
-void Gate::pass() const {
+void Latch::pass() const {
   std::unique_lock lock(state_->mutex);
   state_->arrived = true;
   state_->changed.notify_all();
   state_->changed.wait_for(lock, 2 * patience, [this] { return state_->open; });
 }
 
-void Gate::await_arrival(Where where) const {
+void Latch::await_arrival(Where where) const {
   std::unique_lock lock(state_->mutex);
   if (!state_->changed.wait_for(lock, patience, [this] { return state_->arrived; })) {
-    give_up("nothing came to the gate", where);
+    give_up("nothing came to the latch", where);
   }
 }
 
-void Gate::open() const {
+void Latch::open() const {
   const std::lock_guard lock(state_->mutex);
   state_->open = true;
   state_->changed.notify_all();

@@ -63,12 +63,12 @@ Error failure(Work<Message>&& work, Where where = Where::here());
 /// The error of a call that must throw Exception.
 Error thrown_by(const std::function<void()>& call, Where where = Where::here());
 
-/// Holds up library callbacks until the test lets them go. Copies are the same gate.
-class Gate {
+/// Holds up library callbacks until the test lets them go. Copies are the same latch.
+class Latch {
  public:
-  Gate();
+  Latch();
 
-  /// Blocks until the gate is open, or for longer than any wait in a test.
+  /// Blocks until the latch is open, or for longer than any wait in a test.
   void pass() const;
   /// Waits until some thread has called `pass`.
   void await_arrival(Where where = Where::here()) const;

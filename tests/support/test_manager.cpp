@@ -1,5 +1,5 @@
-// Implements Member.
-#include "support/member.hpp"
+// Implements TestManager.
+#include "support/test_manager.hpp"
 
 #include <gtest/gtest.h>
 
@@ -12,7 +12,7 @@
 namespace manyworld::test {
 
 /// Shared with the callbacks, which a closing manager may leave behind.
-struct Member::Record {
+struct TestManager::Record {
   struct Line {
     LogLevel level;
     std::string text;
@@ -34,7 +34,7 @@ struct Member::Record {
   }
 };
 
-Member::Member(std::function<void(const Event&)> on_event)
+TestManager::TestManager(std::function<void(const Event&)> on_event)
     : record_(std::make_shared<Record>()),
       manager_({.on_event =
                     [record = record_, next = std::move(on_event)](const Event& event) {
@@ -45,7 +45,7 @@ Member::Member(std::function<void(const Event&)> on_event)
                                           std::string_view line) { record->add(level, line); },
                 .log_level = LogLevel::info}) {}
 
-Member::~Member() {
+TestManager::~TestManager() {
   (void)manager_.close(200ms);
   std::vector<Event> events;  // They hold worlds, which may hold the callbacks that hold them.
   const std::lock_guard lock(record_->mutex);
@@ -57,31 +57,31 @@ Member::~Member() {
   }
 }
 
-World Member::join(WorldOptions options, int rank) {
+World TestManager::join(WorldOptions options, int rank) {
   options.rank = rank;
   if (options.backend == Backend::nccl) options.device = cuda(rank);
   return worlds_.emplace_back(manager_.join(options));
 }
 
-std::vector<EventKind> Member::event_kinds() const {
+std::vector<EventKind> TestManager::event_kinds() const {
   const std::lock_guard lock(record_->mutex);
   std::vector<EventKind> kinds(record_->events.size());
   std::ranges::transform(record_->events, kinds.begin(), &Event::kind);
   return kinds;
 }
 
-std::size_t Member::count(EventKind kind) const {
+std::size_t TestManager::count(EventKind kind) const {
   return static_cast<std::size_t>(std::ranges::count(event_kinds(), kind));
 }
 
-Event Member::await(EventKind kind, std::size_t nth, Where where) const {
+Event TestManager::await(EventKind kind, std::size_t nth, Where where) const {
   until([&] { return count(kind) >= nth; }, where);
   const std::lock_guard lock(record_->mutex);
   return *std::ranges::find_if(
       record_->events, [&](const Event& event) { return event.kind == kind && --nth == 0; });
 }
 
-std::size_t Member::warnings(std::string_view text) const {
+std::size_t TestManager::warnings(std::string_view text) const {
   const std::lock_guard lock(record_->mutex);
   return static_cast<std::size_t>(std::ranges::count_if(record_->log, [&](const auto& line) {
     return line.level >= LogLevel::warning && line.text.find(text) != std::string::npos;

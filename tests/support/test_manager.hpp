@@ -1,4 +1,4 @@
-// Member: a manager in the test's own process that records its events and its log.
+// TestManager: a manager in the test's own process that records its events and its log.
 #pragma once
 
 #include <cstddef>
@@ -12,14 +12,14 @@
 
 namespace manyworld::test {
 
-class Member {
+class TestManager {
  public:
   /// `on_event` runs after the event has been recorded.
-  explicit Member(std::function<void(const Event&)> on_event = {});
-  Member(const Member&) = delete;
-  Member& operator=(const Member&) = delete;
+  explicit TestManager(std::function<void(const Event&)> on_event = {});
+  TestManager(const TestManager&) = delete;
+  TestManager& operator=(const TestManager&) = delete;
   /// Closes without waiting long for unfinished sends, and prints the log if the test has failed.
-  ~Member();
+  ~TestManager();
 
   [[nodiscard]] WorldManager& manager() { return manager_; }
 
