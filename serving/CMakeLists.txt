@@ -1,6 +1,6 @@
 # Replica pools and pipelines, on the public API alone.
 
-add_library(manyworld_serving STATIC closing.cpp copies.cpp dispatcher.cpp leader.cpp note.cpp
+add_library(manyworld_serving STATIC closing.cpp copies.cpp dispatcher.cpp leader.cpp trailer.cpp
             options.cpp pool.cpp replica.cpp server.cpp unread_errors.cpp)
 add_library(manyworld::serving ALIAS manyworld_serving)
 target_link_libraries(manyworld_serving PUBLIC manyworld::manyworld)

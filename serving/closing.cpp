@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "leader.hpp"
-#include "note.hpp"
+#include "trailer.hpp"
 
 namespace manyworld::serving {
 namespace {
@@ -33,7 +33,7 @@ Work<void> Leader::begin_close(std::optional<Duration> timeout) {
       }
     });
   }
-  return watch(Goal::closed, {});
+  return wait_for_goal(Goal::closed, {});
 }
 
 void Leader::review_closing(TimePoint now) {
@@ -56,9 +56,10 @@ std::string Leader::reason_to_give_up(Closing& closing, TimePoint now) const {
   const std::string detail = obstacle.empty() ? "" : ": " + obstacle;
   if (closing.deadline) return now < *closing.deadline ? "" : "its timeout passed" + detail;
 
-  // Only a dropped request is worth waiting for a replica that may never come.
+  // With no replica to serve them, go on waiting only if a request was dropped, whose failure
+  // nobody would see, and only if the last replica was lost and so may come back.
   const auto is_dropped = [](const auto& each) { return each.second.answer->promise.dropped(); };
-  if (!obstacle.empty() && (deserted_ || std::ranges::none_of(requests_, is_dropped))) {
+  if (!obstacle.empty() && (last_replica_left_ || std::ranges::none_of(requests_, is_dropped))) {
     return obstacle;
   }
   if (closing.clock.elapsed() - closing.progressed_at < transfer_timeout_) return {};

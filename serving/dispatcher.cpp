@@ -68,7 +68,8 @@ void Dispatcher::on_lost(Id replica, const Error& cause) {
 void Dispatcher::lose(Id replica, const Error& cause, Id culprit) {
   ++replicas_lost_;
   const std::size_t stage = replicas_.at(replica).stage;
-  // All are judged before any hop closes, so that the last is not taken for having been alone.
+  // Recover all attempts before closing any hop. Otherwise the last one would seem to have been
+  // alone on the replica, and be blamed for its death.
   for (auto& [id, attempt] : attempts_) {
     if (attempt.depends_on(replica, stage)) recover(id, attempt, stage, cause, culprit);
   }
@@ -87,7 +88,8 @@ void Dispatcher::on_linked(Id from, Id to) {
 
 void Dispatcher::on_unlinked(Id from, Id to, const Error& cause) {
   if (!replicas_.contains(from) || replicas_.at(from).links.erase(to) == 0) return;
-  // This is often the first news of the receiver's death, so it counts as that would.
+  // A broken link is often the first sign that the receiver has died, so it counts as a loss for
+  // these attempts.
   const std::size_t stage = replicas_.at(to).stage;
   for (auto& [id, attempt] : attempts_) {
     const bool crosses = attempt.route[stage - 1] == from && attempt.route[stage] == to;
@@ -109,7 +111,8 @@ Id Dispatcher::on_report(Id replica, Id attempt, Outcome outcome) {
   Attempt& reported = found->second;
   if (reported.route[reporter.stage] != replica || !reported.is_open(reporter.stage)) return 0;
 
-  // What a replica has run has left the earlier stages, whose own reports may be slower.
+  // If this replica has run the attempt, the earlier stages have finished it, even if their reports
+  // have not arrived.
   const std::size_t first = outcome == Outcome::dropped ? reporter.stage : 0;
   for (std::size_t stage = first; stage <= reporter.stage; ++stage) {
     if (!reported.is_open(stage)) continue;
@@ -129,7 +132,8 @@ Id Dispatcher::on_report(Id replica, Id attempt, Outcome outcome) {
   if (reported.open == 0) attempts_.erase(found);
 
   if (outcome == Outcome::failed) {
-    // No caller should pay for a probe of a replica that is known to be broken.
+    // The request was used to probe a replica that is known to be broken, so it is retried and its
+    // caller sees no error.
     if (ended != 0 && is_out(reporter) && requests_.at(ended).retry &&
         !std::exchange(requests_.at(ended).was_probe, true)) {
       requeue(std::exchange(ended, 0));
@@ -173,7 +177,7 @@ void Dispatcher::clear() noexcept {
   actions_.clear();
 }
 
-void Dispatcher::settle(TimePoint now, std::vector<Action>& actions) {
+void Dispatcher::take_actions(TimePoint now, std::vector<Action>& actions) {
   const auto restart_clocks = [&] {
     for (const Id id : progressed_) {
       if (const auto found = replicas_.find(id); found != replicas_.end()) {
@@ -249,7 +253,8 @@ bool Dispatcher::is_out(const Replica& replica) const {
   return replica.health.broken() && has_sound_replica(replica.stage);
 }
 
-// Nothing overtakes a suspect that waits. So the first replica to run dry is the suspect's.
+// Requests start strictly in order. So while one waits for an idle replica to run alone on, no
+// later one keeps the replicas busy.
 void Dispatcher::start_queued(TimePoint now) {
   Stages with_failing = 0;
   for (const Id id : failing_) {
@@ -332,7 +337,8 @@ void Dispatcher::recover(Id id, Attempt& attempt, std::size_t stage, const Error
 
   if (id == culprit) return give_up(Errc::timeout, "the request overran, and is not retried: ");
 
-  // Also if it is not known to have got there, since that news can be slower than the death.
+  // The request is suspect even if the previous stage has not reported sending it, since that
+  // report can arrive after the news of the death.
   if (culprit == 0 && attempt.is_open(stage)) {
     request.suspect |= bit(stage);
     const bool alone = replicas_.at(attempt.route[stage]).load == 1;
@@ -411,7 +417,7 @@ void Dispatcher::evict_if_overdue(Id id) {
   const Duration limit =
       running != 0 ? attempts_.at(running).handler_timeout : settings_.handler_timeout;
 
-  // Those that send to it may be unable to finish until it does.
+  // Replicas that send to this one may be blocked by it, so their timeouts start again.
   if (replica.stage != 0 && (quiet >= limit || limit > settings_.handler_timeout)) {
     const std::size_t previous = replica.stage - 1;
     for (const auto& [number, attempt] : attempts_) {

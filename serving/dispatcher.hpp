@@ -1,8 +1,8 @@
 // Dispatcher: decides which replicas run which request. It owns no socket, thread or clock.
 //
 // Each attempt at a request gets its whole route at the start: one replica per stage. Each of those
-// hops stays open until its replica has had its last word on the attempt, or is lost. So the
-// dispatcher always knows what a loss may have swallowed, and when a draining replica may go.
+// hops stays open until its replica has sent its final report on the attempt, or is lost. So the
+// dispatcher always knows which requests a loss may affect, and when a draining replica may go.
 #pragma once
 
 #include <cstddef>
@@ -48,7 +48,7 @@ class Dispatcher {
     Error error{};
   };
 
-  /// A replica's last word on an attempt.
+  /// A replica's final report on an attempt.
   enum class Outcome {
     passed,
     answered,
@@ -62,7 +62,7 @@ class Dispatcher {
     /// Its open hops, and those among them that wait for no earlier stage.
     std::size_t load = 0;
     std::size_t holding = 0;
-    /// It is kept for one suspect.
+    /// It is running a request that may have killed another replica, and gets no other meanwhile.
     bool reserved = false;
     bool draining = false;
     /// The replicas of the next stage that it has a session with.
@@ -75,15 +75,15 @@ class Dispatcher {
     std::uint64_t served = 0;
     std::uint64_t failed = 0;
     Health health{};
-    /// The last roll call that it has answered, or that came before it did.
+    /// The last roll call that it has answered. One that began before it joined counts as answered.
     Id answered = 0;
   };
 
   explicit Dispatcher(const Settings& settings)
       : settings_(settings), stages_(settings.stages), clock_(settings.handler_timeout) {}
 
-  // Inputs. Call `settle` after one or more. Those about unknown requests, attempts and replicas
-  // are late, and are ignored.
+  // Inputs. Call `take_actions` after one or more. Those about unknown requests, attempts and
+  // replicas are late, and are ignored.
 
   /// Requests go in the order of their ids. Each handler gets `timeout` for this one, if that is
   /// longer than `handler_timeout`.
@@ -104,8 +104,8 @@ class Dispatcher {
 
   /// Applies the timeouts, starts what can start, and moves all actions since the last call into
   /// `actions`, which it clears first.
-  void settle(TimePoint now, std::vector<Action>& actions);
-  /// When `settle` is next due without an input. It may be early.
+  void take_actions(TimePoint now, std::vector<Action>& actions);
+  /// When `take_actions` is next due without an input. It may be early.
   [[nodiscard]] TimePoint alarm() const noexcept { return alarm_; }
 
   [[nodiscard]] bool has_room() const noexcept { return queue_.size() < settings_.max_queued; }
@@ -138,9 +138,10 @@ class Dispatcher {
     /// 0 while it is queued.
     Id attempt = 0;
     int losses = 0;
-    /// Where it met them, and so must now run alone.
+    /// The stages at which a replica died while it had this request. There it must now run alone.
     Stages suspect = 0;
-    /// Its next attempt may be its last, and goes only to replicas that have answered this.
+    /// Set if its next attempt may be its last. That goes only to replicas that have answered this
+    /// roll call, and so are known to be alive.
     Id roll_call = 0;
     /// A broken replica has failed it as a probe, so it is not used as one again.
     bool was_probe = false;
@@ -170,8 +171,9 @@ class Dispatcher {
   void close_hop(Attempt& attempt, std::size_t stage);
   /// Returns the request that wanted it.
   Id abandon(Id id, Attempt& attempt);
-  /// Retries or fails the attempt's request. The replica at `stage` may have died of it, unless
-  /// `culprit` names the attempt that cost that replica.
+  /// Retries or fails the attempt's request, after the loss of the replica at `stage`. If that was
+  /// evicted for a timeout, `culprit` is the attempt that overran. If it is 0, any attempt there
+  /// may have caused the loss.
   void recover(Id id, Attempt& attempt, std::size_t stage, const Error& cause, Id culprit = 0);
   void requeue(Id request);
   void lose(Id replica, const Error& cause, Id culprit);
@@ -192,7 +194,7 @@ class Dispatcher {
   std::set<Id> queue_;
   std::set<std::pair<TimePoint, Id>> deadlines_;
   std::map<Id, Attempt> attempts_;
-  /// The replicas whose handler timeout starts anew at the next `settle`.
+  /// The replicas whose handler timeout starts anew at the next `take_actions`.
   std::vector<Id> progressed_;
   std::set<Id> draining_;
   std::set<Id> failing_;

@@ -17,8 +17,9 @@ class Health {
  public:
   void on_success() noexcept { *this = {}; }
 
-  /// `stage_successes` counts what the replicas of its stage have served so far. Returns whether
-  /// this failure excuses the others that are failing.
+  /// `stage_successes` counts what the replicas of its stage have served so far. Returns true if
+  /// this replica was healthy and has now failed twice or more in a row. The caller then calls
+  /// `excuse` on the stage's failing replicas.
   bool on_failure(std::uint64_t stage_successes) noexcept {
     const bool was_failing = failing();
     if (was_failing && stage_successes != stage_successes_) {

@@ -1,10 +1,10 @@
-// The leader's side of the protocol: notes go into the Dispatcher, and its actions come out.
+// The leader's side of the protocol: trailers go into the Dispatcher, and its actions come out.
 #include "leader.hpp"
 
 #include <algorithm>
 
 #include "copies.hpp"
-#include "note.hpp"
+#include "trailer.hpp"
 
 namespace manyworld::serving {
 namespace {
@@ -17,7 +17,7 @@ void hang_up(const World& world) { world.leave({.timeout = Duration::zero()}).de
 void welcome(const Event& joined, std::uint64_t stages) {
   try {
     const std::string seen_at = joined.world.status().peers.at(0).address;
-    send(joined.peer, {.kind = Note::Kind::welcome, .number = stages}, seen_at).detach();
+    send(joined.peer, {.kind = Trailer::Kind::welcome, .number = stages}, seen_at).detach();
   } catch (const std::bad_alloc&) {
     hang_up(joined.world);
   }
@@ -65,51 +65,52 @@ void Leader::receive(const Error& error) {
   }
   const auto found = ids_.find(error.peer);
   if (found == ids_.end()) return;
-  deserted_ = error.code == Errc::peer_left;
+  last_replica_left_ = error.code == Errc::peer_left;
   dispatcher_.on_lost(found->second, error);
   forget(found->second);
 }
 
 void Leader::receive(Message& message) {
   const auto refuse = [&](const char* why) { static_cast<void>(message.from.evict(why)); };
-  const std::optional<Note> note = take_note(message);
-  if (!note) return refuse("it is not a replica of this version");
+  const std::optional<Trailer> trailer = take_trailer(message);
+  if (!trailer) return refuse("it is not a replica of this version");
   const auto found = ids_.find(message.from);
   if (found == ids_.end()) {
-    if (note->kind != Note::Kind::ready) return;
+    if (trailer->kind != Trailer::Kind::ready) return;
     try {
-      if (!dispatcher_.on_ready(note->id, note->number)) return refuse("its id or stage is wrong");
-      ids_[message.from] = note->id;
-      members_[note->id] = {message.from, std::move(message.metadata)};
+      if (!dispatcher_.on_ready(trailer->id, trailer->number))
+        return refuse("its id or stage is wrong");
+      ids_[message.from] = trailer->id;
+      sessions_[trailer->id] = {message.from, std::move(message.metadata)};
     } catch (const std::bad_alloc&) {
       hang_up(manager_.find(message.from.world_name()));
       throw;
     }
-    deserted_ = false;
+    last_replica_left_ = false;
     return;
   }
 
   const Id from = found->second;
-  const auto report = [&](Outcome what) { return dispatcher_.on_report(from, note->id, what); };
-  switch (note->kind) {
-    case Note::Kind::result:
-      message.tag = note->number;
-      // A late duplicate stays with the caller, who drops it outside the lock.
+  const auto report = [&](Outcome what) { return dispatcher_.on_report(from, trailer->id, what); };
+  switch (trailer->kind) {
+    case Trailer::Kind::result:
+      message.tag = trailer->number;
+      // A duplicate result is left in `message`, which the caller drops outside the lock.
       if (const Id request = report(Outcome::answered)) end(request, std::move(message));
       return;
-    case Note::Kind::failed:
-      return end(report(Outcome::failed), error_from(message, static_cast<Errc>(note->number)));
-    case Note::Kind::started:
-      return dispatcher_.on_started(from, note->id);
-    case Note::Kind::passed:
+    case Trailer::Kind::failed:
+      return end(report(Outcome::failed), error_from(message, static_cast<Errc>(trailer->number)));
+    case Trailer::Kind::started:
+      return dispatcher_.on_started(from, trailer->id);
+    case Trailer::Kind::passed:
       return static_cast<void>(report(Outcome::passed));
-    case Note::Kind::dropped:
+    case Trailer::Kind::dropped:
       return static_cast<void>(report(Outcome::dropped));
-    case Note::Kind::linked:
-      return dispatcher_.on_linked(from, note->id);
-    case Note::Kind::unlinked:
-      return dispatcher_.on_unlinked(from, note->id, error_from(message, Errc::peer_lost));
-    case Note::Kind::draining:
+    case Trailer::Kind::linked:
+      return dispatcher_.on_linked(from, trailer->id);
+    case Trailer::Kind::unlinked:
+      return dispatcher_.on_unlinked(from, trailer->id, error_from(message, Errc::peer_lost));
+    case Trailer::Kind::draining:
       return dispatcher_.on_draining(from);
     default:
       return refuse("it sent what only a leader may");
@@ -123,15 +124,15 @@ void Leader::dispatch(Id id, const Request& request) {
 
 void Leader::act() {
   const TimePoint now = Clock::now();
-  for (; !stale_members_.empty(); stale_members_.erase(stale_members_.begin())) {
-    hang_up(manager_.find(stale_members_.begin()->second.peer.world_name()));
+  for (; !stale_sessions_.empty(); stale_sessions_.erase(stale_sessions_.begin())) {
+    hang_up(manager_.find(stale_sessions_.begin()->second.peer.world_name()));
   }
   for (bool again = !closed_; again;) {
-    dispatcher_.settle(now, actions_);
+    dispatcher_.take_actions(now, actions_);
     again = false;
     for (const Action& action : actions_) again = !perform(action) || again;
   }
-  // The dispatcher's ticks bring this about, since an attempt is open.
+  // This needs no timer of its own: the dispatcher ticks while an attempt is open.
   if (now >= follow_at_) {
     for (const Id id : unfollowed_) {
       if (const auto found = requests_.find(id); found != requests_.end())
@@ -141,7 +142,7 @@ void Leader::act() {
     follow_at_ = never;
   }
   review_closing(now);
-  review_watches(now);
+  end_goal_waits(now);
   if (now >= next_trim_) {
     next_trim_ = now + trim_interval;
     copier_.trim();
@@ -151,28 +152,28 @@ void Leader::act() {
 }
 
 bool Leader::perform(const Action& action) {
-  const auto tell = [&](Note::Kind kind, std::string text = {}) {
-    send(members_.at(action.replica).peer, {kind, action.id}, std::move(text)).detach();
+  const auto tell = [&](Trailer::Kind kind, std::string text = {}) {
+    send(sessions_.at(action.replica).peer, {kind, action.id}, std::move(text)).detach();
   };
   switch (action.kind) {
     case Action::Kind::run:
       return run(action);
     case Action::Kind::drop:
-      tell(Note::Kind::drop);
+      tell(Trailer::Kind::drop);
       break;
     case Action::Kind::link:
-      tell(Note::Kind::link, members_.at(action.id).door);
+      tell(Trailer::Kind::link, sessions_.at(action.id).address);
       break;
     case Action::Kind::unlink:
-      tell(Note::Kind::unlink);
+      tell(Trailer::Kind::unlink);
       break;
     case Action::Kind::dismiss:
-      tell(Note::Kind::dismiss);
-      deserted_ = true;
+      tell(Trailer::Kind::dismiss);
+      last_replica_left_ = true;
       forget(action.replica);
       break;
     case Action::Kind::evict:
-      static_cast<void>(members_.at(action.replica).peer.evict(action.error.cause));
+      static_cast<void>(sessions_.at(action.replica).peer.evict(action.error.cause));
       forget(action.replica);
       break;
     case Action::Kind::fail:
@@ -185,9 +186,9 @@ bool Leader::perform(const Action& action) {
 bool Leader::run(const Action& action) {
   Request& request = requests_.at(action.request);
   const Message& message = request.message;
-  Work<void> sent = send(members_.at(action.replica).peer,
-                         {Note::Kind::run, action.id, message.tag, action.route}, message.metadata,
-                         message.tensors, request.options.stream);
+  Work<void> sent = send(sessions_.at(action.replica).peer,
+                         {Trailer::Kind::run, action.id, message.tag, action.route},
+                         message.metadata, message.tensors, request.options.stream);
   if (sent.done()) return on_sent(action.replica, action.id, sent.wait());
   request.sends.push_back({std::move(sent), action.replica, action.id});
   // A callback hands the transfer to the control thread. The thread that waits for the result moves
@@ -224,8 +225,8 @@ bool Leader::on_sent(Id replica, Id attempt, const Result<void>& result) {
 
 void Leader::start_over() noexcept {
   dispatcher_.clear();
-  stale_members_.merge(members_);
-  members_.clear();
+  stale_sessions_.merge(sessions_);
+  sessions_.clear();
   ids_.clear();
   try {
     for (auto next = requests_.begin(); next != requests_.end();) {
@@ -236,7 +237,7 @@ void Leader::start_over() noexcept {
     dispatcher_.clear();
     while (!requests_.empty()) end(requests_.begin()->first, out_of_memory_error());
   }
-  // The reader acts on this, shortly.
+  // Makes the thread that reads the inbox call `act` soon.
   next_trim_ = Clock::now() + std::chrono::milliseconds(1);
   if (blocked_until_) next_.cancel();
 }
@@ -245,7 +246,7 @@ void Leader::end(Id id, Result<Message> result) noexcept {
   auto entry = requests_.extract(id);
   if (entry.empty()) return;
   entry.mapped().answer->result = std::move(result);
-  if (entry.mapped().attended) --attended_;
+  if (entry.mapped().sleeping) --sleeping_requests_;
   ended_.insert(std::move(entry));
   wake_reader_of(id);
 }

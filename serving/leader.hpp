@@ -25,7 +25,7 @@ class Leader : public std::enable_shared_from_this<Leader> {
   void start();
 
   Work<Message> submit(Message message, const RequestOptions& options);
-  Work<void> watch(Goal goal, const WaitOptions& options);
+  Work<void> wait_for_goal(Goal goal, const WaitOptions& options);
   PoolStatus status();
   Work<void> begin_close(std::optional<Duration> timeout);
   /// With `log_error`, it logs what it cut off, for a caller that cannot pass an error on.
@@ -39,9 +39,9 @@ class Leader : public std::enable_shared_from_this<Leader> {
 
   /// A request's result, which its Work gets when the last holder lets go. Unfinished sends of
   /// borrowed tensors are holders, so nothing reads those once the request has ended.
-  struct Answer {
-    explicit Answer(PromiseOptions options) : promise(std::move(options)) {}
-    ~Answer() { promise.set(result ? std::move(*result) : out_of_memory_error()); }
+  struct PendingResult {
+    explicit PendingResult(PromiseOptions options) : promise(std::move(options)) {}
+    ~PendingResult() { promise.set(result ? std::move(*result) : out_of_memory_error()); }
 
     Promise<Message> promise;
     std::optional<Result<Message>> result;
@@ -56,7 +56,7 @@ class Leader : public std::enable_shared_from_this<Leader> {
   };
 
   struct Request {
-    std::shared_ptr<Answer> answer;
+    std::shared_ptr<PendingResult> answer;
     /// After `answer`, so that it is released first.
     Message message;
     RequestOptions options;
@@ -65,16 +65,16 @@ class Leader : public std::enable_shared_from_this<Leader> {
     /// A thread has waited for it, or it has a callback.
     bool awaited = false;
     /// Somebody sleeps on it or has a callback.
-    bool attended = false;
+    bool sleeping = false;
   };
 
-  struct Member {
+  struct ReplicaSession {
     Peer peer;
     /// Where the previous stage dials it.
-    std::string door;
+    std::string address;
   };
 
-  struct Watch {
+  struct GoalWait {
     Goal goal;
     TimePoint deadline;
     Promise<void> promise;
@@ -102,7 +102,8 @@ class Leader : public std::enable_shared_from_this<Leader> {
     return {weak_from_this(), std::move(function)};
   }
 
-  /// A pending Work counts as done only in a forked child, where the mutex may be held for ever.
+  /// True in a forked child, where the mutex may be held for ever. It relies on a pending Work
+  /// counting as done there.
   [[nodiscard]] bool inherited() const noexcept { return unforked_work_.done(); }
 
   static Error closed_error() noexcept { return make_error(Errc::closed, "the pool is closed"); }
@@ -124,12 +125,12 @@ class Leader : public std::enable_shared_from_this<Leader> {
 
   // In pool.cpp: what the program's threads and the pump do.
   void cancel(Id id);
-  void attend(Id id);
+  void mark_sleeping(Id id);
   void read_for(Id id, Duration timeout);
   void pump();
   /// Handles one message, or whatever is due first.
   void read(Lock& lock, TimePoint until);
-  void review_watches(TimePoint now);
+  void end_goal_waits(TimePoint now);
   [[nodiscard]] TimePoint alarm() const;
   void wake_reader_of(Id id) const noexcept;
 
@@ -140,7 +141,7 @@ class Leader : public std::enable_shared_from_this<Leader> {
   void cut_off(const std::string& reason);
   void leave_replicas();
 
-  // In leader.cpp: notes into the dispatcher and actions out of it, under the lock.
+  // In leader.cpp: trailers into the dispatcher and actions out of it, under the lock.
   void receive(const Error& error);
   void receive(Message& message);
   void dispatch(Id id, const Request& request);
@@ -149,7 +150,8 @@ class Leader : public std::enable_shared_from_this<Leader> {
   bool perform(const Action& action);
   bool run(const Action& action);
   bool on_sent(Id replica, Id attempt, const Result<void>& result);
-  /// Gives each of its sends a callback, which reports a failure and holds a borrower's Answer.
+  /// Gives each of its sends a callback, which reports a failure and holds a borrower's
+  /// PendingResult.
   void follow_sends(Request& request);
   /// After an exception, which may have left the dispatcher half changed. It forgets the replicas,
   /// which then join again, and queues the requests anew.
@@ -157,7 +159,7 @@ class Leader : public std::enable_shared_from_this<Leader> {
   void end(Id id, Result<Message> result) noexcept;
   void end_all() noexcept;
   void release_ended(Lock& lock) noexcept;
-  void forget(Id replica) { ids_.erase(members_.extract(replica).mapped().peer); }
+  void forget(Id replica) { ids_.erase(sessions_.extract(replica).mapped().peer); }
 
   Dispatcher dispatcher_;
   const Duration transfer_timeout_;
@@ -181,15 +183,15 @@ class Leader : public std::enable_shared_from_this<Leader> {
   bool closed_ = false;
   /// What the next `close` to finish returns.
   Result<void> close_result_;
-  /// The last replica to go said goodbye, and none has come since.
-  bool deserted_ = false;
+  /// The last replica that went away said goodbye, and none has joined since.
+  bool last_replica_left_ = false;
   // These are std::map so that an entry moves between two of them without an allocation.
   std::map<Id, Request> requests_;
   std::map<Id, Request> ended_;
-  std::map<Id, Member> members_;
+  std::map<Id, ReplicaSession> sessions_;
   /// Those that `start_over` forgot, until their sessions have been ended.
-  std::map<Id, Member> stale_members_;
-  std::map<Id, Watch> watches_;
+  std::map<Id, ReplicaSession> stale_sessions_;
+  std::map<Id, GoalWait> goal_waits_;
   std::unordered_map<Peer, Id> ids_;
   std::vector<Action> actions_;
   TimePoint next_trim_{};
@@ -202,7 +204,7 @@ class Leader : public std::enable_shared_from_this<Leader> {
   bool reading_ = false;
   Id reading_for_ = 0;
   std::optional<TimePoint> blocked_until_;
-  std::size_t attended_ = 0;
+  std::size_t sleeping_requests_ = 0;
   bool waiter_seen_ = false;
   bool pump_asleep_ = false;
   std::condition_variable wake_pump_;

@@ -1,7 +1,7 @@
 // Refuses options that are out of range, and those that would have no effect.
 #include "options.hpp"
 
-#include "note.hpp"
+#include "trailer.hpp"
 
 namespace manyworld::serving {
 namespace {
@@ -25,11 +25,11 @@ void check_world(const WorldOptions& world, const std::string& owner) {
   require_unset(world.network_interface.empty() || world.backend == Backend::gloo,
                 "network_interface", "it affects only the backend gloo; use listen_address");
 
-  // A world that refused a note would end its session.
+  // A world that refused a trailer would end its session.
   constexpr std::size_t least = 2 * max_cause_bytes;
-  require(world.max_metadata_bytes >= least, "serving needs a max_metadata_bytes of at least " +
-                                                 std::to_string(least) +
-                                                 ", since its own notes travel as metadata");
+  require(world.max_metadata_bytes >= least,
+          "serving needs a max_metadata_bytes of at least " + std::to_string(least) +
+              ", since it appends its own fields to the metadata");
 }
 
 }  // namespace

@@ -7,8 +7,8 @@
 
 #include "copies.hpp"
 #include "leader.hpp"
-#include "note.hpp"
 #include "options.hpp"
+#include "trailer.hpp"
 
 namespace manyworld {
 namespace serving {
@@ -28,10 +28,10 @@ void Leader::start() {
 Work<Message> Leader::submit(Message message, const RequestOptions& options) {
   if (inherited()) return inbox_.recv_any();  // It fails with `forked`.
   const Id id = ++last_id_;
-  auto answer = std::make_shared<Answer>(PromiseOptions{
+  auto answer = std::make_shared<PendingResult>(PromiseOptions{
       .on_cancel = weakly([id](Leader& self) { self.cancel(id); }),
       .on_wait = weakly([id](Leader& self, Duration timeout) { self.read_for(id, timeout); }),
-      .on_attend = weakly([id](Leader& self) { self.attend(id); }),
+      .on_attend = weakly([id](Leader& self) { self.mark_sleeping(id); }),
       .callbacks = callbacks_,
       .cancel_on_drop = false,
       .on_unread_error =
@@ -56,7 +56,7 @@ Work<Message> Leader::submit(Message message, const RequestOptions& options) {
   return work;
 }
 
-Work<void> Leader::watch(Goal goal, const WaitOptions& options) {
+Work<void> Leader::wait_for_goal(Goal goal, const WaitOptions& options) {
   const Id id = ++last_id_;
   Promise<void> promise(
       {.on_cancel = weakly([id](Leader& self) { self.cancel(id); }),
@@ -69,7 +69,7 @@ Work<void> Leader::watch(Goal goal, const WaitOptions& options) {
     return work;
   }
   Lock lock(mutex_);
-  watches_.emplace(id, Watch{goal, after(Clock::now(), options.timeout), std::move(promise)});
+  goal_waits_.emplace(id, GoalWait{goal, after(Clock::now(), options.timeout), std::move(promise)});
   transact(lock, [] {});
   return work;
 }
@@ -85,7 +85,7 @@ PoolStatus Leader::status() {
   status.queued = dispatcher_.queued();
   status.in_flight = dispatcher_.in_flight();
   for (const auto& [id, replica] : dispatcher_.replicas()) {
-    const Peer& peer = members_.at(id).peer;
+    const Peer& peer = sessions_.at(id).peer;
     status.replicas.push_back({replica_name_in(peer.world_name()), static_cast<int>(replica.stage),
                                peer.pid(), replica.load, replica.served, replica.links.size(),
                                replica.draining, replica.failed, dispatcher_.is_out(replica)});
@@ -98,7 +98,7 @@ void Leader::cancel(Id id) {
   Error cancelled = make_error(Errc::cancelled, "it was cancelled");
   Lock lock(mutex_);
   transact(lock, [&] {
-    if (const auto entry = watches_.extract(id)) {
+    if (const auto entry = goal_waits_.extract(id)) {
       entry.mapped().promise.set(std::move(cancelled));
       wake_reader_of(id);
     } else {
@@ -108,12 +108,12 @@ void Leader::cancel(Id id) {
   });
 }
 
-void Leader::attend(Id id) {
+void Leader::mark_sleeping(Id id) {
   const Lock lock(mutex_);
   const auto found = requests_.find(id);
   if (found == requests_.end()) return;
   found->second.awaited = true;
-  if (!std::exchange(found->second.attended, true)) ++attended_;
+  if (!std::exchange(found->second.sleeping, true)) ++sleeping_requests_;
   if (!reading_) wake_pump_.notify_one();
 }
 
@@ -125,13 +125,14 @@ void Leader::read_for(Id id, Duration timeout) {
   if (reading_) return;
   reading_ = true;
   reading_for_ = id;
-  // At least once, since the pump stands back even for a thread whose waits are very short.
-  while (requests_.contains(id) || watches_.contains(id)) {
+  // Read at least once. The pump leaves the inbox to any thread that waits, however short its
+  // timeout.
+  while (requests_.contains(id) || goal_waits_.contains(id)) {
     read(lock, until);
     if (Clock::now() >= until) break;
   }
   reading_ = false;
-  if (attended_ != 0 || pump_asleep_) wake_pump_.notify_one();
+  if (sleeping_requests_ != 0 || pump_asleep_) wake_pump_.notify_one();
 }
 
 void Leader::wake_reader_of(Id id) const noexcept {
@@ -141,7 +142,7 @@ void Leader::wake_reader_of(Id id) const noexcept {
 void Leader::pump() {
   Lock lock(mutex_);
   while (!closed_) {
-    if (!reading_ && (attended_ != 0 || !waiter_seen_)) {
+    if (!reading_ && (sleeping_requests_ != 0 || !waiter_seen_)) {
       reading_ = true;
       read(lock, never);
       reading_ = false;
@@ -179,17 +180,17 @@ void Leader::read(Lock& lock, TimePoint until) {
   lock.lock();
 }
 
-void Leader::review_watches(TimePoint now) {
-  const auto result_of = [&](const Watch& watch) -> std::optional<Result<void>> {
-    if (watch.goal == Goal::closed) return closed_ ? std::optional(Result<void>()) : std::nullopt;
+void Leader::end_goal_waits(TimePoint now) {
+  const auto result_of = [&](const GoalWait& wait) -> std::optional<Result<void>> {
+    if (wait.goal == Goal::closed) return closed_ ? std::optional(Result<void>()) : std::nullopt;
     if (closing_ || closed_) return closed_error();
     const char* const full = dispatcher_.has_room() ? "" : "the queue is full";
-    const std::string obstacle = watch.goal == Goal::room ? full : dispatcher_.obstacle();
+    const std::string obstacle = wait.goal == Goal::room ? full : dispatcher_.obstacle();
     if (obstacle.empty()) return Result<void>();
-    if (now < watch.deadline) return std::nullopt;
+    if (now < wait.deadline) return std::nullopt;
     return Error{.code = Errc::timeout, .cause = "timed out: " + obstacle};
   };
-  std::erase_if(watches_, [&](const auto& each) {
+  std::erase_if(goal_waits_, [&](const auto& each) {
     std::optional<Result<void>> result = result_of(each.second);
     if (!result) return false;
     each.second.promise.set(std::move(*result));
@@ -200,7 +201,7 @@ void Leader::review_watches(TimePoint now) {
 
 TimePoint Leader::alarm() const {
   TimePoint first = std::min(dispatcher_.alarm(), next_trim_);
-  for (const auto& [id, watch] : watches_) first = std::min(first, watch.deadline);
+  for (const auto& [id, wait] : goal_waits_) first = std::min(first, wait.deadline);
   if (!closing_) return first;
   return std::min(first, closing_->deadline.value_or(closing_->clock.next_tick()));
 }
@@ -219,11 +220,11 @@ Work<Message> Pool::submit(Message request, const RequestOptions& options) {
 }
 
 Work<void> Pool::wait_ready(const WaitOptions& options) {
-  return leader_->watch(serving::Leader::Goal::ready, options);
+  return leader_->wait_for_goal(serving::Leader::Goal::ready, options);
 }
 
 Work<void> Pool::wait_for_room(const WaitOptions& options) {
-  return leader_->watch(serving::Leader::Goal::room, options);
+  return leader_->wait_for_goal(serving::Leader::Goal::room, options);
 }
 
 PoolStatus Pool::status() const { return leader_->status(); }

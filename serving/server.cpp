@@ -10,9 +10,10 @@
 namespace manyworld::serving {
 namespace {
 
-using Kind = Note::Kind;
+using Kind = Trailer::Kind;
 
-/// Forgetting a drop costs no more than a run whose result is ignored.
+/// Drops that arrive before their attempt. If one is forgotten, the attempt runs and its result is
+/// ignored.
 constexpr std::size_t max_early_drops = 1024;
 /// So that a replica which is thrown out whenever it joins does not spin.
 constexpr Duration least_time_between_joins = std::chrono::milliseconds(100);
@@ -26,7 +27,7 @@ Id random_id() {
 std::string link_prefix(Id receiver) { return "link/" + std::to_string(receiver) + "/"; }
 
 /// Where the previous stage dials, with port 0 for a free one.
-std::string door_address(const std::string& advertised, const std::string& seen_at) {
+std::string address_for_previous_stage(const std::string& advertised, const std::string& seen_at) {
   if (advertised.empty()) return seen_at.substr(0, seen_at.rfind(':')) + ":0";
   const auto colons = std::ranges::count(advertised, ':');
   if (colons == 0 || advertised.ends_with(']')) return advertised + ":0";
@@ -67,7 +68,7 @@ World Server::join(std::string name, std::string address) {
 void Server::join_pool() {
   world_.leave({.timeout = Duration::zero()}).detach();
   world_ = join(world_name_for(options_.name, random_id()), options_.address);
-  earliest_return_ = Clock::now() + least_time_between_joins;
+  earliest_rejoin_ = Clock::now() + least_time_between_joins;
 }
 
 Result<bool> Server::run_for(const Handler& handler, Duration timeout,
@@ -75,7 +76,7 @@ Result<bool> Server::run_for(const Handler& handler, Duration timeout,
   const TimePoint until = after(Clock::now(), timeout);
   while (!outcome_) {
     try {
-      // The news comes first, since it may call the next job off.
+      // Messages are read before the next attempt runs, since one may cancel it.
       if (step(handler, options, until)) continue;
     } catch (const Exception& refusal) {
       outcome_ = refusal.code() == Errc::closed ? Result<void>() : refusal.error();
@@ -98,7 +99,7 @@ Result<bool> Server::run_for(const Handler& handler, Duration timeout,
 
 bool Server::step(const Handler& handler, const HandlerOptions& options, TimePoint until) {
   if (eviction_) {
-    come_back(*eviction_, std::min(until, next_trim_));
+    rejoin_after_eviction(*eviction_, std::min(until, next_trim_));
     return false;
   }
   if (must_rejoin_) {
@@ -119,16 +120,16 @@ bool Server::step(const Handler& handler, const HandlerOptions& options, TimePoi
   return false;
 }
 
-void Server::come_back(const Error& eviction, TimePoint until) {
+void Server::rejoin_after_eviction(const Error& eviction, TimePoint until) {
   forget_leader();
   std::unique_lock lock(mutex_);
   const auto ended = [&] { return closed_ || draining_; };
-  changed_.wait_until(lock, std::min(until, earliest_return_), ended);
+  changed_.wait_until(lock, std::min(until, earliest_rejoin_), ended);
   const bool told = changed_.wait_until(
       lock, until, [&] { return ended() || program_told_ || !options_.on_evicted; });
   if (ended()) {
     outcome_ = eviction;
-  } else if (told && Clock::now() >= earliest_return_) {
+  } else if (told && Clock::now() >= earliest_rejoin_) {
     lock.unlock();
     join_pool();
     eviction_.reset();
@@ -187,7 +188,7 @@ void Server::on_evicted(const Error& error) {
 
 void Server::link(const Event& joined) {
   const std::lock_guard lock(mutex_);
-  for (auto& [id, each] : links_) {
+  for (auto& [id, each] : successors_) {
     if (each.world != joined.world) continue;
     each.peer = joined.peer;
     send(leader_, {Kind::linked, id}).detach();
@@ -196,7 +197,7 @@ void Server::link(const Event& joined) {
 
 void Server::unlink(const Peer& lost, const Error& error) {
   const std::lock_guard lock(mutex_);
-  for (auto& [id, each] : links_) {
+  for (auto& [id, each] : successors_) {
     if (each.peer != lost) continue;
     each.peer = {};
     send(leader_, {Kind::unlinked, id}, "the link to the next stage ended: " + error.cause)
@@ -223,27 +224,29 @@ void Server::receive(const Error& error) {
 }
 
 void Server::receive(Message& message) {
-  std::optional<Note> note = take_note(message);
+  std::optional<Trailer> trailer = take_trailer(message);
   const bool from_leader = message.from.world_name() == world_.name();
-  if (!note && from_leader) {
+  if (!trailer && from_leader) {
     throw Exception(
         {Errc::incompatible, world_.name(), 0, "its host is not a pool of this version"});
   }
-  if (note && note->kind == Kind::run) return enqueue(std::move(*note), std::move(message));
+  if (trailer && trailer->kind == Kind::run)
+    return enqueue(std::move(*trailer), std::move(message));
   if (!from_leader) return;
-  if (note->kind == Kind::welcome) return greet(message, note->number);
-  if (note->kind == Kind::drop) return drop(note->id);
-  if (note->kind == Kind::dismiss) outcome_.emplace();
+  if (trailer->kind == Kind::welcome) return on_welcome(message, trailer->number);
+  if (trailer->kind == Kind::drop) return drop(trailer->id);
+  if (trailer->kind == Kind::dismiss) outcome_.emplace();
 
   const std::lock_guard lock(mutex_);
-  if (note->kind == Kind::link) {
-    links_[note->id] = {join(link_prefix(note->id) + std::to_string(id_), message.metadata)};
-  } else if (note->kind == Kind::unlink && links_.contains(note->id)) {
-    links_.extract(note->id).mapped().world.leave({.timeout = brief_leave}).detach();
+  if (trailer->kind == Kind::link) {
+    successors_[trailer->id] = {
+        join(link_prefix(trailer->id) + std::to_string(id_), message.metadata)};
+  } else if (trailer->kind == Kind::unlink && successors_.contains(trailer->id)) {
+    successors_.extract(trailer->id).mapped().world.leave({.timeout = brief_leave}).detach();
   }
 }
 
-void Server::greet(const Message& welcome, std::uint64_t stages) {
+void Server::on_welcome(const Message& welcome, std::uint64_t stages) {
   if (stage_ >= stages) {
     throw Exception({Errc::invalid_argument, world_.name(), 0,
                      "there is no stage " + std::to_string(stage_) + ": the pool has stages 0 to " +
@@ -251,15 +254,16 @@ void Server::greet(const Message& welcome, std::uint64_t stages) {
   }
   id_ = random_id();
   if (stage_ != 0) {
-    const std::string address = door_address(options_.world.advertise_address, welcome.metadata);
+    const std::string address =
+        address_for_previous_stage(options_.world.advertise_address, welcome.metadata);
     // The old one goes last, so that a fixed port stays bound.
-    std::exchange(door_, manager_->accept({link_prefix(id_) + "*", 2, address, options_.world}))
+    std::exchange(acceptor_, manager_->accept({link_prefix(id_) + "*", 2, address, options_.world}))
         .close();
   }
   const std::lock_guard lock(mutex_);
   if (draining_) return;
   leader_ = welcome.from;
-  send(leader_, {Kind::ready, id_, stage_}, door_.address()).detach();
+  send(leader_, {Kind::ready, id_, stage_}, acceptor_.address()).detach();
 }
 
 void Server::forget_leader() {
@@ -268,20 +272,20 @@ void Server::forget_leader() {
   early_drops_.clear();
   const std::lock_guard lock(mutex_);
   leader_ = {};
-  for (const auto& [id, each] : std::exchange(links_, {}))
+  for (const auto& [id, each] : std::exchange(successors_, {}))
     each.world.leave({.timeout = brief_leave}).detach();
   if (draining_) outcome_.emplace();
 }
 
-void Server::enqueue(Note note, Message input) {
-  const bool meant_for_this_session = stage_ < note.route.size() && note.route[stage_] == id_;
-  if (!meant_for_this_session || std::erase(early_drops_, note.id) != 0) return;
-  input.tag = note.number;
-  jobs_.push_back({std::move(note), std::move(input)});
+void Server::enqueue(Trailer trailer, Message input) {
+  const bool meant_for_this_session = stage_ < trailer.route.size() && trailer.route[stage_] == id_;
+  if (!meant_for_this_session || std::erase(early_drops_, trailer.id) != 0) return;
+  input.tag = trailer.number;
+  jobs_.push_back({std::move(trailer), std::move(input)});
 }
 
 void Server::drop(Id attempt) {
-  const auto is_it = [&](const Job& job) { return job.note.id == attempt; };
+  const auto is_it = [&](const QueuedAttempt& job) { return job.trailer.id == attempt; };
   // It may still be on its way from the previous stage.
   if (std::erase_if(jobs_, is_it) == 0 && stage_ != 0) early_drops_.push_back(attempt);
   if (early_drops_.size() > max_early_drops) early_drops_.pop_front();
@@ -289,27 +293,27 @@ void Server::drop(Id attempt) {
 }
 
 void Server::run_job(const Handler& handler, const HandlerOptions& options) {
-  Job job = std::move(jobs_.front());
+  QueuedAttempt job = std::move(jobs_.front());
   jobs_.pop_front();
-  if (stage_ != 0) send(leader_, {Kind::started, job.note.id}).detach();
+  if (stage_ != 0) send(leader_, {Kind::started, job.trailer.id}).detach();
   Message output;
   try {
     output = handler(std::move(job.input));
   } catch (const std::exception& thrown) {
-    return report_failure(leader_, job.note.id, Errc::handler_failed, thrown.what());
+    return report_failure(leader_, job.trailer.id, Errc::handler_failed, thrown.what());
   } catch (...) {
     // The unwinding of pthread_exit has no exception_ptr, and must go on.
     if (!std::current_exception()) throw;
-    return report_failure(leader_, job.note.id, Errc::handler_failed,
+    return report_failure(leader_, job.trailer.id, Errc::handler_failed,
                           "the handler threw something that is not a std::exception");
   }
-  if (!closed_) pass_on(std::move(job.note), std::move(output), options);
+  if (!closed_) pass_on(std::move(job.trailer), std::move(output), options);
 }
 
-void Server::pass_on(Note note, Message output, const HandlerOptions& options) {
-  const bool last = stage_ + 1 == note.route.size();
-  const Peer next = last ? leader_ : peer_of(note.route[stage_ + 1]);
-  if (!next) return send(leader_, {Kind::dropped, note.id}).detach();
+void Server::pass_on(Trailer trailer, Message output, const HandlerOptions& options) {
+  const bool last = stage_ + 1 == trailer.route.size();
+  const Peer next = last ? leader_ : peer_of(trailer.route[stage_ + 1]);
+  if (!next) return send(leader_, {Kind::dropped, trailer.id}).detach();
 
   // With nothing else to do, waiting for the send spares the copy. Only the leader is sure to take
   // a message promptly.
@@ -317,18 +321,18 @@ void Server::pass_on(Note note, Message output, const HandlerOptions& options) {
                              total_bytes(output.tensors) > small_message_bytes && !next_.done();
   if (!options.borrow && !wait_for_send) {
     const Result<void> copied = copy_output(output.tensors, stream_);
-    if (!copied) return report_sent(leader_, next, note.id, copied);
+    if (!copied) return report_sent(leader_, next, trailer.id, copied);
   }
-  note.kind = last ? Kind::result : Kind::run;
-  note.number = output.tag;
-  Work<void> sent = send(next, note, std::move(output.metadata), output.tensors, stream_);
-  if (wait_for_send || sent.done()) return report_sent(leader_, next, note.id, sent.wait());
+  trailer.kind = last ? Kind::result : Kind::run;
+  trailer.number = output.tag;
+  Work<void> sent = send(next, trailer, std::move(output.metadata), output.tensors, stream_);
+  if (wait_for_send || sent.done()) return report_sent(leader_, next, trailer.id, sent.wait());
 
   // Not before the send has ended, so that a hung kernel counts against this replica.
-  sent.on_done(
-      [weak = weak_from_this(), leader = leader_, next, id = note.id](const Result<void>& result) {
-        if (const auto self = weak.lock()) self->report_sent(leader, next, id, result);
-      });
+  sent.on_done([weak = weak_from_this(), leader = leader_, next,
+                id = trailer.id](const Result<void>& result) {
+    if (const auto self = weak.lock()) self->report_sent(leader, next, id, result);
+  });
 }
 
 void Server::report_sent(const Peer& leader, const Peer& next, Id attempt,
@@ -348,8 +352,8 @@ void Server::report_sent(const Peer& leader, const Peer& next, Id attempt,
 
 Peer Server::peer_of(Id replica) {
   const std::lock_guard lock(mutex_);
-  const auto found = links_.find(replica);
-  return found != links_.end() ? found->second.peer : Peer();
+  const auto found = successors_.find(replica);
+  return found != successors_.end() ? found->second.peer : Peer();
 }
 
 }  // namespace manyworld::serving

@@ -11,7 +11,7 @@
 
 #include "manyworld/copier.hpp"
 #include "manyworld/serving.hpp"
-#include "note.hpp"
+#include "trailer.hpp"
 
 namespace manyworld::serving {
 
@@ -28,12 +28,12 @@ class Server : public std::enable_shared_from_this<Server> {
   void close() noexcept;
 
  private:
-  struct Job {
-    Note note;
+  struct QueuedAttempt {
+    Trailer trailer;
     Message input;
   };
 
-  struct Link {
+  struct Successor {
     World world;
     /// The session that the leader has been told of.
     Peer peer{};
@@ -45,7 +45,7 @@ class Server : public std::enable_shared_from_this<Server> {
   /// Handles one message or runs one job. False if there was neither before `until`.
   bool step(const Handler& handler, const HandlerOptions& options, TimePoint until);
   /// Joins again after an eviction, unless the program ends the replica or `until` comes first.
-  void come_back(const Error& eviction, TimePoint until);
+  void rejoin_after_eviction(const Error& eviction, TimePoint until);
 
   // On a worker, so that the leader hears of a lost link even while the handler runs.
   void on_event(const Event& event);
@@ -55,12 +55,12 @@ class Server : public std::enable_shared_from_this<Server> {
 
   void receive(const Error& error);
   void receive(Message& message);
-  void greet(const Message& welcome, std::uint64_t stages);
+  void on_welcome(const Message& welcome, std::uint64_t stages);
   void forget_leader();
-  void enqueue(Note note, Message input);
+  void enqueue(Trailer trailer, Message input);
   void drop(Id attempt);
   void run_job(const Handler& handler, const HandlerOptions& options);
-  void pass_on(Note note, Message output, const HandlerOptions& options);
+  void pass_on(Trailer trailer, Message output, const HandlerOptions& options);
   /// Tells the leader what became of an output, from any thread.
   void report_sent(const Peer& leader, const Peer& next, Id attempt, const Result<void>& result);
   Peer peer_of(Id replica);
@@ -69,7 +69,7 @@ class Server : public std::enable_shared_from_this<Server> {
   const std::size_t stage_;
   const TensorCopier copier_;
   std::optional<WorldManager> manager_;
-  /// The leader may have missed a note for lack of memory here, so the session must be replaced.
+  /// The leader may have missed a trailer for lack of memory here, so the session must be replaced.
   std::atomic<bool> must_rejoin_{false};
   std::atomic<bool> closed_{false};
 
@@ -78,20 +78,20 @@ class Server : public std::enable_shared_from_this<Server> {
   Work<Message> next_;
   Stream stream_;
   Id id_ = 0;
-  Acceptor door_;
-  std::deque<Job> jobs_;
+  Acceptor acceptor_;
+  std::deque<QueuedAttempt> jobs_;
   std::deque<Id> early_drops_;
   TimePoint next_trim_{};
   /// Set from an eviction until it has joined again.
   std::optional<Error> eviction_;
   /// It does not come back from an eviction before this.
-  TimePoint earliest_return_{};
+  TimePoint earliest_rejoin_{};
   std::optional<Result<void>> outcome_;
 
   std::mutex mutex_;
   /// Only the running thread changes it, so that one may read it without the lock.
   Peer leader_;
-  std::map<Id, Link> links_;
+  std::map<Id, Successor> successors_;
   bool draining_ = false;
   /// `on_evicted` has returned since it last joined.
   bool program_told_ = false;

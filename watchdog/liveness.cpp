@@ -36,8 +36,9 @@ TimePoint Liveness::next_check(bool transferring) const noexcept {
       {heartbeat_, expiry(heard_, limits_.timeout), transferring ? stall_time() : never});
 }
 
-// On a grid, so that the heartbeats of many worlds share one wake-up. The check that comes with a
-// heartbeat is also what first sees a new transfer, so a long timeout does not make it rare.
+// Heartbeats fall on multiples of the interval, so that those of many worlds share one wake-up. The
+// check at a heartbeat is also the first to notice a new transfer, so the interval is at most a
+// second.
 void Liveness::schedule_heartbeat(TimePoint now) noexcept {
   const Duration interval =
       std::max<Duration>(std::min({limits_.timeout / 4, limits_.peer_timeout / 4,

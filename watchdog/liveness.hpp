@@ -25,10 +25,11 @@ class Liveness {
   Liveness() = default;
   Liveness(const Limits& limits, TimePoint now);
 
-  /// Any byte counts.
+  /// Something has arrived from the peer. Any byte counts.
   void heard(TimePoint now) noexcept { heard_ = std::max(heard_, now); }
-  /// The link has been looked at for a heartbeat that wakes nobody. If there is a new one,
-  /// `claimed` is its time on the peer's clock, which counts only as far as it can be true on ours.
+  /// Call it after each check for a heartbeat in shared memory. If there is a new one, `claimed` is
+  /// its time on the peer's clock. That is clamped to between the last check and `now`, since the
+  /// peer's clock may differ.
   void looked(std::optional<TimePoint> claimed, TimePoint now) noexcept;
   /// An incoming transfer has started or moved.
   void transferred(TimePoint now) noexcept { transferred_ = std::max(transferred_, now); }

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from ._core import World
 from ._manager import WorldManager
 from ._torch_group import Group
-from ._torch_store import Board
+from ._torch_store import JobFlags
 from ._torch_work import torch_error
 from ._types import Event
 from .errors import Error
@@ -62,7 +62,7 @@ class Job:
         settings = {key: options.pop(key) for key in _MANAGER_OPTIONS if key in options}
         self._manager = WorldManager(on_event=self._on_event, **settings)
         self._logger = settings.get("logger") or logging.getLogger("manyworld")
-        self._board = Board(store)
+        self._flags = JobFlags(store)
         self._options = options
         self._groups: dict[str, Group] = {}
         self._first: World | None = None
@@ -72,28 +72,28 @@ class Job:
         self._rejoining = False
 
     def make_first_group(self, description: Any, is_default: bool) -> Group:
-        board = self._board
-        lives_key = "default" if is_default else board.name
+        flags = self._flags
+        lives_key = "default" if is_default else flags.name
         self._names = Counter()
         self._life = _process.lives[lives_key]
         for life in range(1, self._life + 1):
-            board.mark(f"life/{life}")
+            flags.mark(f"life/{life}")
         if is_default and description.group_rank != 0:
-            board.outlive_rank_0()
+            flags.outlive_rank_0()
 
         def superseded() -> bool:
-            return board.marked(f"life/{self._life + 1}")
+            return flags.marked(f"life/{self._life + 1}")
 
         while True:
             while superseded():
                 self._life += 1
-                board.mark(f"life/{self._life}")
-            self._rejoining = board.marked(f"formed/{self._life}")
+                flags.mark(f"life/{self._life}")
+            self._rejoining = flags.marked(f"formed/{self._life}")
             world = self._join("default", description, self._options)
             if self._await_members(world, description.timeout, superseded):
                 break
             world.leave(timeout=0).detach()
-        board.mark(f"formed/{self._life}")
+        flags.mark(f"formed/{self._life}")
         _process.lives[lives_key] = self._life + 1
         self._first = world
         return self._adopt(world, description)
@@ -102,7 +102,7 @@ class Job:
         ranks = list(description.global_ranks_in_group)
         digest = hashlib.sha256(str(ranks).encode()).hexdigest()[:8]
         # torch's own id also counts the calls that failed, which a replacement has not made.
-        names_key = f"{self._board.name}/{digest}"
+        names_key = f"{self._flags.name}/{digest}"
         name = f"{digest}/{self._names[names_key] + 1}"
         # Before joining, since the others would take a rank that tries again for a loss.
         self._require([rank for r, rank in enumerate(ranks) if r != description.group_rank])
@@ -118,12 +118,12 @@ class Job:
 
     def close_if_empty(self) -> None:
         if not self._groups:
-            self._board.close()
+            self._flags.close()
             _process.jobs = {store: job for store, job in _process.jobs.items() if job is not self}
             self._manager.close()
 
     def _join(self, name: str, description: Any, given: dict[str, Any]) -> World:
-        name = f"{self._board.name}/{self._life}/{name}"
+        name = f"{self._flags.name}/{self._life}/{name}"
         rank, size = description.group_rank, description.group_size
         options: dict[str, Any] = {"network_interface": os.environ.get("GLOO_SOCKET_IFNAME")}
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
@@ -131,14 +131,14 @@ class Job:
         options.update(given)
         if size == 1:
             return self._manager.join(name, rank, size, **options)
-        if lookup := self._board.lookup:
+        if lookup := self._flags.lookup:
             return self._manager.join(name, rank, size, lookup=lookup, **options)
         # The library cannot read this kind of store, so a host's address is passed on once.
         if rank != 0:
-            address = self._board.root.get(name).decode()
+            address = self._flags.root.get(name).decode()
             return self._manager.join(name, rank, size, address, **options)
         world = self._manager.join(name, rank, size, f"{socket.gethostname()}:0", **options)
-        self._board.root.set(name, world.address)
+        self._flags.root.set(name, world.address)
         return world
 
     def _await_members(

@@ -1,8 +1,8 @@
 """Receives from any source with a tag, in order with the receives that name their source.
 
 The oldest such receive of a tag keeps a probe, a plain `recv`, posted with every rank. Later
-receives of that tag wait behind it, since it could match whatever they could. A probe that has
-matched in vain is kept for the next receive that it fits, so no message is lost or overtaken.
+receives of that tag wait behind it, since it could match whatever they could. If several probes
+match, the unused ones are kept for the next receives, so no message is lost or overtaken.
 """
 
 from __future__ import annotations
@@ -91,7 +91,7 @@ class Request:
         self.outcome.add_done_callback(lambda _: callback(self))
         self._receiver.keep(self)
 
-    def settle(self, deliver: Callable[[], object], source: int) -> None:
+    def complete(self, deliver: Callable[[], object], source: int) -> None:
         try:
             deliver()
         except Exception as error:
@@ -210,7 +210,7 @@ class Receiver:
             posted = request.posted = request.destination.receive(self._world, source, request.tag)
         except Exception as error:
             return partial(request.outcome.set_exception, error)
-        return partial(posted.add_done_callback, lambda _: request.settle(posted.wait, source))
+        return partial(posted.add_done_callback, lambda _: request.complete(posted.wait, source))
 
     def _serve_any(self, request: Request, line: _Line) -> _Ending | None:
         absences: list[Error] = []
@@ -247,7 +247,7 @@ class Receiver:
                 return error
 
     def _is_old_news(self, rank: int, error: PeerError) -> bool:
-        """A loss is raised once. A rank that has finished is no reason to fail at all."""
+        """True for a loss that has been raised already, and for a rank that said goodbye."""
         return isinstance(error, PeerLeftError) or (
             rank in self._passed and self._passed[rank] == error.peer
         )
@@ -268,4 +268,4 @@ class Receiver:
             mismatch = MismatchError(cause, self._world.name, rank)
             return partial(request.outcome.set_exception, mismatch)
         del line.probes[rank]
-        return partial(request.settle, partial(request.destination.fill, values), rank)
+        return partial(request.complete, partial(request.destination.fill, values), rank)

@@ -20,7 +20,7 @@ _ARRIVALS = "init/"
 _RETRY_SECONDS = 0.1
 
 
-class Board:
+class JobFlags:
     """Flags that all ranks of one job see. `store` is that of the job's first group."""
 
     def __init__(self, store: Any) -> None:

@@ -23,7 +23,7 @@ class PythonWork {
       : work_(std::move(work)), late_(late) {}
 
   bool wait_for(Duration timeout) const {
-    if (settled() || work_->wait_for(Duration::zero())) return true;
+    if (has_result() || work_->wait_for(Duration::zero())) return true;
     if (timeout == Duration::zero()) return false;
     // A copy, since another thread may give the operation up meanwhile.
     const std::shared_ptr<AnyWork> work = work_;
@@ -32,7 +32,7 @@ class PythonWork {
 
   nb::object wait() {
     wait_for(Duration::max());
-    if (!settled()) {
+    if (!has_result()) {
       try {
         value_ = work_->take();
       } catch (const Exception& failure) {
@@ -46,24 +46,24 @@ class PythonWork {
   }
 
   void cancel() const {
-    if (!settled()) work_->cancel();
+    if (!has_result()) work_->cancel();
   }
 
   void detach() {
-    if (settled()) return;
+    if (has_result()) return;
     if (work_.use_count() > 1) raise(PyExc_RuntimeError, "another thread is waiting for this work");
-    // Settled first, since other threads may run while it is being detached.
+    // The error is set first, since other threads may run while it is being detached.
     const std::shared_ptr<AnyWork> work = work_;
-    settle(Errc::invalid_argument, "the work was detached");
+    set_error(Errc::invalid_argument, "the work was detached");
     work->detach();
   }
 
   /// For an `await` that was cancelled. False means that its result must still be awaited.
   bool give_up() {
-    if (settled()) return true;
+    if (has_result()) return true;
     work_->cancel();
     if (late_ == LateCancel::drop)
-      settle(Errc::cancelled, "the task that awaited it was cancelled");
+      set_error(Errc::cancelled, "the task that awaited it was cancelled");
     return late_ != LateCancel::finish;
   }
 
@@ -71,7 +71,7 @@ class PythonWork {
     if (PyCallable_Check(callback.ptr()) == 0) wrong_type("callback", "callable", callback);
     PythonWork& work = *self.p;
     const bool first = work.callbacks_.empty();
-    if (work.called_back_ || (first && work.settled())) {
+    if (work.called_back_ || (first && work.has_result())) {
       notify_program(callback, nb::make_tuple(self.h));
       return;
     }
@@ -89,8 +89,8 @@ class PythonWork {
   }
 
  private:
-  [[nodiscard]] bool settled() const { return work_ == nullptr; }
-  void settle(Errc code, const char* cause) {
+  [[nodiscard]] bool has_result() const { return work_ == nullptr; }
+  void set_error(Errc code, const char* cause) {
     error_ = std::make_unique<Error>(Error{.code = code, .cause = cause});
     work_.reset();
   }

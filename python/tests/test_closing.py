@@ -94,7 +94,13 @@ def test_the_exit_logs_it_for_every_manager():
 
 @pytest.mark.parametrize(
     "ending",
-    ["manager.close()", "with world: pass", "asyncio.run(end(world))", "asyncio.run(end(manager))", ""],
+    [
+        "manager.close()",
+        "with world: pass",
+        "asyncio.run(end(world))",
+        "asyncio.run(end(manager))",
+        "",
+    ],
 )
 def test_ctrl_c_interrupts_it(manager, ending):
     host = manager.join("w", 0, 2, "127.0.0.1:0", **CALM)

@@ -34,8 +34,8 @@ class ChannelHost {
  public:
   virtual ~ChannelHost() = default;
 
-  /// Sends bytes over the link to the other side's `Channel::on_note`.
-  virtual void send_note(ConstBytes note) = 0;
+  /// Sends bytes over the link to the other side's `Channel::on_control`.
+  virtual void send_control(ConstBytes control) = 0;
   /// Once, when transfers no longer have to wait for the channel to be set up.
   virtual void connected() = 0;
   /// A part of some transfer has moved.
@@ -55,8 +55,8 @@ class Channel {
   virtual ~Channel() = default;
 
   virtual void start(Direction direction, Transfer transfer) = 0;
-  /// False if the note breaks the protocol.
-  virtual bool on_note(ByteReader& note) = 0;
+  /// False if the control message breaks the protocol.
+  virtual bool on_control(ByteReader& control) = 0;
   /// Gives up all transfers for good. True if it has let go of their memory already.
   virtual bool abort() = 0;
 };

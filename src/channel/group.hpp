@@ -80,10 +80,11 @@ class Group {
   /// fails or is aborted, and is then never called again. Either way it has let go of the memory.
   virtual void run(const GroupCall& call) = 0;
 
-  // These two come from any thread, under a lock: they may not block or call `send_note`.
+  // These two come from any thread, under a lock: they may not block or call `send_control`.
 
-  /// False if the note breaks the protocol. Notes can come before this rank's first `run`.
-  virtual bool on_note(int rank, ByteReader& note) = 0;
+  /// False if the control message breaks the protocol. Control messages can come before this rank's
+  /// first `run`.
+  virtual bool on_control(int rank, ByteReader& control) = 0;
   /// Makes `run` throw soon, and for good.
   virtual void abort() = 0;
 };
@@ -91,8 +92,8 @@ class Group {
 struct GroupSetup {
   int rank = 0;
   int size = 0;
-  /// Sends bytes over the link to that rank's `Group::on_note`. Not under the group's own locks.
-  std::function<void(int rank, ConstBytes note)> send_note;
+  /// Sends bytes over the link to that rank's `Group::on_control`. Not under the group's own locks.
+  std::function<void(int rank, ConstBytes control)> send_control;
   /// This member's IP address on its connection to the host, or the host's to rank 1.
   std::string local_host;
   /// The limit on connecting.

@@ -23,23 +23,23 @@ class ThreadedChannel : public Channel {
   }
 
  protected:
-  using Guard = std::unique_lock<std::mutex>;
+  using UniqueLock = std::unique_lock<std::mutex>;
 
   explicit ThreadedChannel(ChannelSetup channel_setup) : setup(std::move(channel_setup)) {}
 
   /// The derived destructor calls this first.
   void join_workers() {
     abort();
-    Guard lock(mutex);
+    UniqueLock lock(mutex);
     changed.wait(lock, [&] { return workers_ == 0; });
   }
 
-  /// Sends a note with these fields. The mutex must not be held.
+  /// Sends a control message with these fields. The mutex must not be held.
   template <class... Fields>
-  void tell(const Fields&... fields) const {
-    ByteWriter note;
-    note.put(fields...);
-    setup.host->send_note(note.bytes());
+  void send_control(const Fields&... fields) const {
+    ByteWriter control;
+    control.put(fields...);
+    setup.host->send_control(control.bytes());
   }
 
   // These need the mutex held.
@@ -59,14 +59,14 @@ class ThreadedChannel : public Channel {
 
   /// Not after an abort.
   void start_using_memory() noexcept { ++memory_users_; }
-  void stop_using_memory(Guard& lock) {
+  void stop_using_memory(UniqueLock& lock) {
     if (--memory_users_ != 0 || !std::exchange(owes_release_, false)) return;
     unlocked(lock, [&] { setup.host->released(); });
   }
 
   /// Runs `step` without the mutex. If it throws, the session ends and this returns false.
   template <class F>
-  bool unlocked(Guard& lock, F&& step) {
+  bool unlocked(UniqueLock& lock, F&& step) {
     bool succeeded = false;
     lock.unlock();
     try {

@@ -19,14 +19,14 @@ class ThreadedGroup : public Group {
   }
 
  protected:
-  using Guard = std::unique_lock<std::mutex>;
+  using UniqueLock = std::unique_lock<std::mutex>;
 
   explicit ThreadedGroup(GroupSetup group_setup) : setup(std::move(group_setup)) {}
 
   /// The derived destructor calls this first.
   void join_worker() {
     abort();
-    Guard lock(mutex);
+    UniqueLock lock(mutex);
     changed.wait(lock, [&] { return !working_; });
   }
 
@@ -34,12 +34,12 @@ class ThreadedGroup : public Group {
     return rank >= 0 && rank < setup.size && rank != setup.rank;
   }
 
-  /// Sends a note with these fields. The mutex must not be held.
+  /// Sends a control message with these fields. The mutex must not be held.
   template <class... Fields>
-  void tell(int rank, const Fields&... fields) const {
-    ByteWriter note;
-    note.put(fields...);
-    setup.send_note(rank, note.bytes());
+  void send_control(int rank, const Fields&... fields) const {
+    ByteWriter control;
+    control.put(fields...);
+    setup.send_control(rank, control.bytes());
   }
 
   // These need the mutex held.
@@ -54,14 +54,14 @@ class ThreadedGroup : public Group {
   }
   /// Throws if the group fails first.
   template <class Condition>
-  void await(Guard& lock, Condition condition) {
+  void await(UniqueLock& lock, Condition condition) {
     changed.wait(lock, [&] { return failed() || condition(); });
     check();
   }
 
   /// Runs `step` without the mutex. If it throws, the group fails and this returns false.
   template <class F>
-  bool unlocked(Guard& lock, F&& step) {
+  bool unlocked(UniqueLock& lock, F&& step) {
     std::exception_ptr thrown;
     lock.unlock();
     try {
@@ -79,7 +79,7 @@ class ThreadedGroup : public Group {
   void spawn(F job) {
     working_ = true;
     setup.run_on_worker([this, job = std::move(job)] {
-      Guard lock(mutex);
+      UniqueLock lock(mutex);
       job(lock);
       working_ = false;
       changed.notify_all();

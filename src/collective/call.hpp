@@ -30,7 +30,7 @@ struct CollectiveCall {
   /// As in GroupCall's table.
   std::vector<Tensor> inputs;
   std::vector<Tensor> outputs;
-  /// Their sizes. Only Staged makes memory of them that may be used.
+  /// The tensors' sizes. Do not use its pointers: `Staged::memory` gives those that are safe.
   GroupCall sizes;
   /// The GPU that some of them have elements on, or null.
   const Gpu* gpu = nullptr;

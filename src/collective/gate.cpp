@@ -49,13 +49,15 @@ void Gate::on_parted(int rank, Cause cause, Actions& actions) {
   gone.asked.reset();
   cause.witness = rank_;
   last_loss_ = cause;
-  // Even an ask that was given up may yet be answered. The same incarnation can be back by then,
-  // with its first notes of the epoch lost, so the answer must show that it predates the loss.
+  // The host may still answer an ask, even one that was withdrawn. If the lost rank has reconnected
+  // by then, its first notes of that epoch are gone. So losses are counted, and the host's answer
+  // repeats the count that it knew.
   const bool may_be_answered = state_ == State::asking || state_ == State::broken;
   if (++missing_ == 1 && may_be_answered && other(0).incarnation != 0) {
     actions.push_back({0, {Kind::withdraw, 0, ++other(0).losses}});
   }
-  // One that has said how far it got fails only what comes after that.
+  // A rank that sent `end` before it went has said which collective it will not finish. The earlier
+  // ones can still succeed.
   if (newcomer() || (state_ == State::open && gone.ended.epoch != epoch_)) {
     stop(std::move(cause), actions);
   }
@@ -63,10 +65,10 @@ void Gate::on_parted(int rank, Cause cause, Actions& actions) {
 
 bool Gate::on_note(int rank, const GateNote& note, Actions& actions) {
   Other& sender = other(rank);
-  const Place named{note.epoch, note.number};
+  const Position named{note.epoch, note.number};
   switch (note.kind) {
     case Kind::ask:
-      // An ask that crossed an opening was answered by it.
+      // Ignore an ask that was sent before the last `open` arrived, since that `open` answers it.
       if (note.epoch == sender.last_opened) sender.asked = note.number;
       if (rank_ == 0) ask(actions);
       return rank_ == 0;
@@ -79,10 +81,10 @@ bool Gate::on_note(int rank, const GateNote& note, Actions& actions) {
       on_open(note, actions);
       return true;
     case Kind::enter: {
-      Ticket& ticket = sender.tickets[note.number % 2];
-      ticket.place = named;
-      ticket.entry = note.entry;
-      ticket.payload.assign(note.payload.begin(), note.payload.end());
+      ReceivedEntry& received = sender.received_entries[note.number % 2];
+      received.position = named;
+      received.entry = note.entry;
+      received.payload.assign(note.payload.begin(), note.payload.end());
       compare(rank, actions);
       return true;
     }
@@ -95,7 +97,7 @@ bool Gate::on_note(int rank, const GateNote& note, Actions& actions) {
       } else if (state_ != State::open || note.epoch == epoch_) {
         sender.ended = named;
         sender.cause = note.cause;
-        heed_ends(actions);
+        apply_peer_ends(actions);
       }
       return true;
     case Kind::group:
@@ -159,7 +161,7 @@ void Gate::open(std::uint64_t epoch, Actions& actions) {
   epoch_ = epoch;
   finished_ = 0;
   for (Other& each : others_) each.in_epoch = each.incarnation != 0;
-  heed_ends(actions);
+  apply_peer_ends(actions);
 }
 
 void Gate::stop(Cause cause, Actions& actions) {
@@ -168,8 +170,8 @@ void Gate::stop(Cause cause, Actions& actions) {
   if (state_ == State::open) {
     tell_epoch({.kind = Kind::end, .epoch = epoch_, .number = finished_, .cause = cause}, actions);
   } else if (newcomer()) {
-    // Others may be waiting in their first collective without ever having met the rank that was
-    // lost. All of them have met the host.
+    // Other ranks may be waiting in their first collective without ever having connected to the
+    // lost rank. They are all connected to the host, so the news goes through it.
     for (int rank = 0; rank < (rank_ == 0 ? size() : 1); ++rank) {
       if (other(rank).incarnation != 0)
         actions.push_back({rank, {.kind = Kind::end, .cause = cause}});
@@ -182,7 +184,7 @@ void Gate::stop(Cause cause, Actions& actions) {
   confirming_ = false;
 }
 
-void Gate::heed_ends(Actions& actions) {
+void Gate::apply_peer_ends(Actions& actions) {
   for (const Other& each : others_) {
     if (state_ != State::open) return;
     if (each.ended.epoch == epoch_ && each.ended.number <= finished_) stop(each.cause, actions);
@@ -195,9 +197,9 @@ void Gate::tell_epoch(const GateNote& note, Actions& actions) const {
   }
 }
 
-void Gate::enter(const Signature& signature, Ways ways, std::span<const Share> shares,
-                 Actions& actions) {
-  GateEntry& entry = entry_.emplace(GateEntry{signature, ways});
+void Gate::enter(const Signature& signature, RouteOptions route_options,
+                 std::span<const Share> shares, Actions& actions) {
+  GateEntry& entry = entry_.emplace(GateEntry{signature, route_options});
   for (int rank = 0; rank < size(); ++rank) {
     const Share& share = other(rank).share = shares[static_cast<std::size_t>(rank)];
     if (signature.kind != CollectiveKind::all_to_all) continue;
@@ -213,15 +215,15 @@ void Gate::enter(const Signature& signature, Ways ways, std::span<const Share> s
   for (int rank = 0; rank < size(); ++rank) compare(rank, actions);
 }
 
-const Gate::Ticket* Gate::ticket_of(int rank) const {
-  const Ticket& ticket = other(rank).tickets[finished_ % 2];
-  return ticket.place == place() ? &ticket : nullptr;
+const Gate::ReceivedEntry* Gate::entry_from(int rank) const {
+  const ReceivedEntry& received = other(rank).received_entries[finished_ % 2];
+  return received.position == position() ? &received : nullptr;
 }
 
 void Gate::compare(int rank, Actions& actions) {
-  const Ticket* ticket = entry_ ? ticket_of(rank) : nullptr;
-  if (ticket == nullptr) return;
-  const GateEntry& theirs = ticket->entry;
+  const ReceivedEntry* received = entry_ ? entry_from(rank) : nullptr;
+  if (received == nullptr) return;
+  const GateEntry& theirs = received->entry;
   const Share& share = other(rank).share;
   const bool same_call = theirs.signature == entry_->signature;
   if (same_call && theirs.sends == share.expects && theirs.expects == share.sends) return;
@@ -239,23 +241,24 @@ void Gate::compare(int rank, Actions& actions) {
        actions);
 }
 
-std::optional<Ways> Gate::passed() const {
+std::optional<RouteOptions> Gate::passed() const {
   if (!entry_) return {};
-  Ways ways = entry_->ways;
+  RouteOptions route_options = entry_->route_options;
   std::uint64_t balance = entry_->balance;
   for (int rank = 0; rank < size(); ++rank) {
     if (rank == rank_) continue;
-    const Ticket* ticket = ticket_of(rank);
-    if (ticket == nullptr) return {};
-    ways = {ways.inlined && ticket->entry.ways.inlined, ways.nccl && ticket->entry.ways.nccl};
-    balance += ticket->entry.balance;
+    const ReceivedEntry* received = entry_from(rank);
+    if (received == nullptr) return {};
+    route_options = {route_options.inlined && received->entry.route_options.inlined,
+                     route_options.nccl && received->entry.route_options.nccl};
+    balance += received->entry.balance;
   }
-  // Two other ranks differ. They will end the epoch, and say how.
+  // Two other ranks disagree about their sizes. They will end the epoch and give the cause.
   if (balance != 0) return {};
-  return ways;
+  return route_options;
 }
 
-ConstBytes Gate::payload(int rank) const { return ticket_of(rank)->payload; }
+ConstBytes Gate::payload(int rank) const { return entry_from(rank)->payload; }
 
 void Gate::confirm(Actions& actions) {
   confirming_ = true;
@@ -268,14 +271,14 @@ void Gate::finish(Actions& actions) {
   ++finished_;
   entry_.reset();
   confirming_ = false;
-  heed_ends(actions);
+  apply_peer_ends(actions);
 }
 
 std::vector<int> Gate::awaited() const {
   const auto holds_up = [&](int rank) {
     const Other& each = other(rank);
     if (state_ == State::asking) return each.incarnation == 0 || (rank_ == 0 && !each.asked);
-    return entry_ && (confirming_ ? each.confirmed != place() : ticket_of(rank) == nullptr);
+    return entry_ && (confirming_ ? each.confirmed != position() : entry_from(rank) == nullptr);
   };
   std::vector<int> ranks;
   for (int rank = 0; rank < size(); ++rank) {

@@ -42,26 +42,29 @@ class Gate {
   /// False if the note breaks the protocol. `group` notes are not for the gate.
   bool on_note(int rank, const GateNote& note, Actions& actions);
 
-  /// A collective is next. A fresh member asks, but unlike a regroup gives up at a loss.
+  /// Call it before each collective. Before the first one, it asks the host for an epoch. That ask
+  /// fails if a rank is lost, while `regroup` would go on waiting.
   void begin(Actions& actions);
   /// Ends any open epoch, and asks until the next one opens or `stop` is called.
   void regroup(Actions& actions);
-  /// A cancel, a timeout, a failure or a leave here: ends the epoch for all, or the asking.
+  /// For a cancel, a timeout, a failure or a leave on this rank. It ends the open epoch on all
+  /// ranks, or withdraws the ask for one.
   void stop(Cause cause, Actions& actions);
 
   // The steps of one collective, while the gate is open.
 
   /// `shares` are by rank, and their payloads must last until the actions have been carried out.
-  void enter(const Signature& signature, Ways ways, std::span<const Share> shares,
+  void enter(const Signature& signature, RouteOptions route_options, std::span<const Share> shares,
              Actions& actions);
-  /// Once every rank has entered the same call: the ways that all of them have.
-  [[nodiscard]] std::optional<Ways> passed() const;
+  /// Set once every rank has entered the same call: the options that all of them offer.
+  [[nodiscard]] std::optional<RouteOptions> passed() const;
   /// What came with that rank's entry.
   [[nodiscard]] ConstBytes payload(int rank) const;
-  /// For a collective that a group ran.
+  /// A group has run the collective on this rank. It succeeds once every rank has confirmed that.
   void confirm(Actions& actions);
   [[nodiscard]] bool confirmed() const;
-  /// The gate may be broken afterwards, if another rank will go no further.
+  /// Moves on to the next collective. The gate breaks if another rank has said that it will not
+  /// make that one.
   void finish(Actions& actions);
 
   [[nodiscard]] State state() const noexcept { return state_; }
@@ -72,14 +75,14 @@ class Gate {
   [[nodiscard]] std::vector<int> awaited() const;
 
  private:
-  struct Place {
+  struct Position {
     std::uint64_t epoch = 0;
     std::uint64_t number = 0;
 
-    friend bool operator==(Place, Place) = default;
+    friend bool operator==(Position, Position) = default;
   };
-  struct Ticket {
-    Place place;
+  struct ReceivedEntry {
+    Position position;
     GateEntry entry;
     std::vector<std::byte> payload;
   };
@@ -92,13 +95,13 @@ class Gate {
     std::uint32_t losses = 0;
     /// The last epoch that the host opened over this session.
     std::uint64_t last_opened = 0;
-    /// At the host: the roster of its standing ask.
+    /// At the host: the roster with which this rank is asking for an epoch, if it is.
     std::optional<std::uint64_t> asked;
-    /// By the parity of their numbers.
-    std::array<Ticket, 2> tickets;
-    Place confirmed;
+    /// Its last two entries, indexed by the collective's number modulo 2.
+    std::array<ReceivedEntry, 2> received_entries;
+    Position confirmed;
     /// The first collective that it will not finish.
-    Place ended;
+    Position ended;
     Cause cause;
     /// This rank's share with it in the current collective.
     Share share;
@@ -109,9 +112,9 @@ class Gate {
     return others_[static_cast<std::size_t>(rank)];
   }
   [[nodiscard]] int size() const noexcept { return static_cast<int>(others_.size()); }
-  [[nodiscard]] Place place() const noexcept { return {epoch_, finished_}; }
+  [[nodiscard]] Position position() const noexcept { return {epoch_, finished_}; }
   /// Null until that rank has entered the current collective.
-  [[nodiscard]] const Ticket* ticket_of(int rank) const;
+  [[nodiscard]] const ReceivedEntry* entry_from(int rank) const;
   /// It has not had an epoch, and has not called `regroup`.
   [[nodiscard]] bool newcomer() const noexcept;
 
@@ -120,7 +123,7 @@ class Gate {
   void on_open(const GateNote& note, Actions& actions);
   void open(std::uint64_t epoch, Actions& actions);
   void compare(int rank, Actions& actions);
-  void heed_ends(Actions& actions);
+  void apply_peer_ends(Actions& actions);
   void tell_epoch(const GateNote& note, Actions& actions) const;
 
   const int rank_;

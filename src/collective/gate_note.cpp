@@ -19,7 +19,7 @@ bool read_entry(ByteReader& in, GateEntry& entry) {
                in.get<ReduceOp>(),
                in.get<std::int32_t>(),
                in.get<std::uint64_t>()};
-  entry.ways = {in.get<bool>(), in.get<bool>()};
+  entry.route_options = {in.get<bool>(), in.get<bool>()};
   if (signature.kind == CollectiveKind::all_to_all) {
     entry.sends = in.get<std::uint64_t>();
     entry.expects = in.get<std::uint64_t>();
@@ -33,7 +33,7 @@ bool read_cause(ByteReader& in, Cause& cause, int size) {
   cause.rank = in.get<std::int32_t>();
   cause.witness = in.get<std::int32_t>();
   cause.text = printable(in.text().substr(0, max_cause_bytes));
-  // Any other code would be taken for news about the reader's own process.
+  // Other codes, such as `closed`, would mislead the program about its own process.
   constexpr std::array shared{Errc::timeout, Errc::cancelled, Errc::peer_left, Errc::mismatch};
   if (std::ranges::find(shared, cause.code) == shared.end()) cause.code = Errc::peer_lost;
   return cause.rank >= -1 && cause.rank < size && cause.witness >= 0 && cause.witness < size;
@@ -65,7 +65,7 @@ void encode_gate_note(ByteWriter& out, const GateNote& note) {
     const GateEntry& entry = note.entry;
     const Signature& call = entry.signature;
     out.put(call.kind, call.dtype.code, call.dtype.bits, call.dtype.lanes, call.op, call.root,
-            call.count, entry.ways.inlined, entry.ways.nccl);
+            call.count, entry.route_options.inlined, entry.route_options.nccl);
     if (call.kind == CollectiveKind::all_to_all) out.put(entry.sends, entry.expects, entry.balance);
   } else if (note.kind == Kind::end) {
     const Cause& cause = note.cause;

@@ -37,8 +37,9 @@ constexpr bool has_root(CollectiveKind kind) noexcept {
   return kind == broadcast || kind == reduce || kind == gather || kind == scatter;
 }
 
-/// The ways in which a rank can do its part. A collective takes one that every rank has.
-struct Ways {
+/// The routes that a rank can use for a collective, besides the default one. A collective takes one
+/// only if every rank offers it.
+struct RouteOptions {
   /// Its payload came with its entry.
   bool inlined = false;
   bool nccl = false;
@@ -47,7 +48,7 @@ struct Ways {
 /// A rank's entry into a collective, as one other rank gets it.
 struct GateEntry {
   Signature signature{};
-  Ways ways{};
+  RouteOptions route_options{};
   /// In an all_to_all: the elements that it sends to that rank, and expects from it.
   std::uint64_t sends = 0;
   std::uint64_t expects = 0;

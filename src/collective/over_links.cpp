@@ -16,7 +16,7 @@ namespace {
 /// stays in the cache, and TCP with more, but all ranks must cut alike whatever their links are.
 constexpr std::size_t reduction_depth = 4;
 constexpr std::size_t reduction_bytes = std::size_t{4} << 20U;
-constexpr std::size_t close_pair_chunk = std::size_t{128} << 10U;
+constexpr std::size_t shm_pair_chunk = std::size_t{128} << 10U;
 constexpr std::size_t smallest_chunk = std::size_t{16} << 10U;
 constexpr std::size_t relay_chunk = std::size_t{1} << 20U;
 /// A multiple of every element's size.
@@ -25,13 +25,13 @@ constexpr std::size_t granule = 64;
 /// Transfers that are waited for together.
 class Batch {
  public:
-  explicit Batch(Wires& wires) : wires_(wires) {}
+  explicit Batch(PeerStreams& streams) : streams_(streams) {}
 
   void send(int peer, Bytes bytes) {
-    if (!bytes.empty()) works_.push_back(wires_.send(peer, bytes));
+    if (!bytes.empty()) works_.push_back(streams_.send(peer, bytes));
   }
   void receive(int peer, Bytes bytes, const std::optional<Fold>& fold = {}) {
-    if (!bytes.empty()) works_.push_back(wires_.receive(peer, bytes, fold));
+    if (!bytes.empty()) works_.push_back(streams_.receive(peer, bytes, fold));
   }
   void wait() {
     for (Work<void>& work : works_) work.wait().value();
@@ -39,14 +39,15 @@ class Batch {
   }
 
  private:
-  Wires& wires_;
+  PeerStreams& streams_;
   std::vector<Work<void>> works_;
 };
 
 /// Each rank starts with its neighbour, so that they do not all turn to rank 0 at once.
 template <class F>
-void for_each_peer(const Wires& wires, F function) {
-  for (int step = 1; step < wires.size(); ++step) function((wires.rank() + step) % wires.size());
+void for_each_peer(const PeerStreams& streams, F function) {
+  for (int step = 1; step < streams.size(); ++step)
+    function((streams.rank() + step) % streams.size());
 }
 
 /// Piece `index` of `whole`, when that is cut every `length` bytes. It is empty beyond the end.
@@ -65,37 +66,37 @@ void copy(Bytes to, const std::byte* from) {
   if (!to.empty() && to.data() != from) std::memcpy(to.data(), from, to.size());
 }
 
-void exchange(const GroupCall& call, Wires& wires) {
-  Batch all(wires);
-  for_each_peer(wires, [&](int peer) { all.receive(peer, incoming(call, peer)); });
-  for_each_peer(wires, [&](int peer) { all.send(peer, outgoing(call, peer)); });
-  copy(incoming(call, wires.rank()), outgoing(call, wires.rank()).data());
+void exchange(const GroupCall& call, PeerStreams& streams) {
+  Batch all(streams);
+  for_each_peer(streams, [&](int peer) { all.receive(peer, incoming(call, peer)); });
+  for_each_peer(streams, [&](int peer) { all.send(peer, outgoing(call, peer)); });
+  copy(incoming(call, streams.rank()), outgoing(call, streams.rank()).data());
   all.wait();
 }
 
 /// The root sends each byte once, and the others pass their shards on.
-void relay(const GroupCall& call, Wires& wires) {
-  const int rank = wires.rank();
+void relay(const GroupCall& call, PeerStreams& streams) {
+  const int rank = streams.rank();
   const Bytes whole = rank == call.root ? call.inputs[0] : call.outputs[0];
-  const std::size_t length = shard_length(whole, wires.size() - 1);
+  const std::size_t length = shard_length(whole, streams.size() - 1);
   const auto shard = [&](int owner) {
     return piece(whole, length, static_cast<std::size_t>(owner > call.root ? owner - 1 : owner));
   };
-  Batch rest(wires);
+  Batch rest(streams);
   if (rank == call.root) {
-    for_each_peer(wires, [&](int peer) { rest.send(peer, shard(peer)); });
+    for_each_peer(streams, [&](int peer) { rest.send(peer, shard(peer)); });
     return rest.wait();
   }
-  for_each_peer(wires, [&](int peer) {
+  for_each_peer(streams, [&](int peer) {
     if (peer != call.root) rest.receive(peer, shard(peer));
   });
   std::vector<Batch> arrivals;
   for (std::size_t i = 0; i < pieces(shard(rank).size(), relay_chunk); ++i) {
-    arrivals.emplace_back(wires).receive(call.root, piece(shard(rank), relay_chunk, i));
+    arrivals.emplace_back(streams).receive(call.root, piece(shard(rank), relay_chunk, i));
   }
   for (std::size_t i = 0; i < arrivals.size(); ++i) {
     arrivals[i].wait();
-    for_each_peer(wires, [&](int peer) {
+    for_each_peer(streams, [&](int peer) {
       if (peer != call.root) rest.send(peer, piece(shard(rank), relay_chunk, i));
     });
   }
@@ -105,22 +106,23 @@ void relay(const GroupCall& call, Wires& wires) {
 /// While one chunk of this rank's shard is combined, the next ones and the results are on the way.
 class Reduction {
  public:
-  Reduction(const GroupCall& call, Wires& wires)
+  Reduction(const GroupCall& call, PeerStreams& streams)
       : call_(call),
-        wires_(wires),
-        rank_(wires.rank()),
-        folds_(call.kind == CollectiveKind::all_reduce && wires.close_pair()),
-        parts_(static_cast<std::size_t>(wires.size())),
+        streams_(streams),
+        rank_(streams.rank()),
+        folds_(call.kind == CollectiveKind::all_reduce && streams.is_shm_pair()),
+        parts_(static_cast<std::size_t>(streams.size())),
         shard_bytes_(scatters() ? call.outputs[0].size()
-                                : shard_length(call.inputs[0], wires.size())),
-        chunk_bytes_(wires.close_pair()
-                         ? close_pair_chunk
+                                : shard_length(call.inputs[0], streams.size())),
+        chunk_bytes_(streams.is_shm_pair()
+                         ? shm_pair_chunk
                          : std::max(smallest_chunk, reduction_bytes / reduction_depth /
                                                         parts_.size() / granule * granule)),
         place_bytes_(std::min(chunk_bytes_, shard_bytes_)),
-        scratch_(folds_ ? Bytes() : wires.scratch(reduction_depth * parts_.size() * place_bytes_)) {
+        scratch_(folds_ ? Bytes()
+                        : streams.scratch(reduction_depth * parts_.size() * place_bytes_)) {
     for (std::size_t i = 0; i < reduction_depth; ++i)
-      rounds_.push_back({Batch(wires), Batch(wires)});
+      rounds_.push_back({Batch(streams), Batch(streams)});
   }
 
   void run() {
@@ -160,7 +162,7 @@ class Reduction {
 
   void exchange_parts(std::size_t chunk) {
     Batch& batch = rounds_[chunk % reduction_depth].parts;
-    for_each_peer(wires_, [&](int peer) {
+    for_each_peer(streams_, [&](int peer) {
       if (folds_) {
         batch.receive(peer, part(rank_, chunk), Fold(call_.reducer, rank_));
       } else {
@@ -171,27 +173,27 @@ class Reduction {
   }
 
   Bytes combine(std::size_t chunk) {
-    for (int rank = 0; rank < wires_.size(); ++rank) {
+    for (int rank = 0; rank < streams_.size(); ++rank) {
       parts_[static_cast<std::size_t>(rank)] =
           (rank == rank_ ? part(rank, chunk) : place(rank, chunk)).data();
     }
     Bytes result = gets_results(rank_) ? part(rank_, chunk) : place(rank_, chunk);
     if (scatters()) result = piece(call_.outputs[0], chunk_bytes_, chunk);
     call_.reducer.combine(result.data(), parts_, result.size() / call_.reducer.element_bytes,
-                          wires_.size());
+                          streams_.size());
     return result;
   }
 
   void exchange_results(std::size_t chunk, Bytes result) {
     Batch& batch = rounds_[chunk % reduction_depth].results;
-    for_each_peer(wires_, [&](int peer) {
+    for_each_peer(streams_, [&](int peer) {
       if (gets_results(rank_)) batch.receive(peer, part(peer, chunk));
       if (gets_results(peer)) batch.send(peer, result);
     });
   }
 
   const GroupCall& call_;
-  Wires& wires_;
+  PeerStreams& streams_;
   const int rank_;
   /// The other rank's parts are combined where they lie in the link.
   const bool folds_;
@@ -205,10 +207,10 @@ class Reduction {
 
 }  // namespace
 
-void run_over_wires(const GroupCall& call, Wires& wires) {
-  if (reduces(call.kind)) return Reduction(call, wires).run();
-  if (call.kind == CollectiveKind::broadcast && wires.size() > 2) return relay(call, wires);
-  exchange(call, wires);
+void run_over_links(const GroupCall& call, PeerStreams& streams) {
+  if (reduces(call.kind)) return Reduction(call, streams).run();
+  if (call.kind == CollectiveKind::broadcast && streams.size() > 2) return relay(call, streams);
+  exchange(call, streams);
 }
 
 void complete_from(const GroupCall& call, std::span<const std::byte* const> payloads) {

@@ -10,9 +10,9 @@
 namespace manyworld::detail {
 
 /// A stream of bytes to and from each other rank. Memory stays in use until its Work has ended.
-class Wires {
+class PeerStreams {
  public:
-  virtual ~Wires() = default;
+  virtual ~PeerStreams() = default;
 
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int size() const = 0;
@@ -20,13 +20,13 @@ class Wires {
   /// With a `fold`, what comes is combined with `bytes` and does not replace them.
   virtual Work<void> receive(int peer, Bytes bytes, const std::optional<Fold>& fold) = 0;
   /// Whether there are two ranks, and they share memory. Both get the same answer.
-  [[nodiscard]] virtual bool close_pair() const = 0;
+  [[nodiscard]] virtual bool is_shm_pair() const = 0;
   /// It lasts until all Works have ended.
   virtual Bytes scratch(std::size_t bytes) = 0;
 };
 
 /// Blocks. If it throws, some transfers may not have ended.
-void run_over_wires(const GroupCall& call, Wires& wires);
+void run_over_links(const GroupCall& call, PeerStreams& streams);
 
 /// Fills the outputs of a collective whose payloads came with their entries. `payloads` are by
 /// rank, with this rank's own contribution among them, and have the sizes that `incoming` gives.

@@ -19,8 +19,8 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
   static constexpr std::size_t smallest = std::size_t{128} << 10U;
   using Source = std::function<std::shared_ptr<void>(std::size_t bytes)>;
 
-  /// If there is a `fence`, a buffer is reused only once a call to it, on a worker, has begun after
-  /// the buffer came back and has returned.
+  /// `fence` waits until the GPU has finished all earlier work. If there is one, a returned buffer
+  /// is reused only after a whole call to it, which a worker makes.
   explicit BufferPool(std::size_t limit_bytes, Job fence = nullptr)
       : fence_(std::move(fence)), limit_bytes_(limit_bytes) {}
 

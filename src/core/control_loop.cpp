@@ -117,7 +117,7 @@ void Timer::arm(TimePoint due) {
   });
 }
 
-struct Watch::State : std::enable_shared_from_this<State> {
+struct FdWatch::State : std::enable_shared_from_this<State> {
   State(std::shared_ptr<ControlLoop::Reactor> on, int descriptor, Job job)
       : reactor(std::move(on)), fd(descriptor), on_ready(std::move(job)), stream(reactor->io) {}
 
@@ -147,12 +147,12 @@ struct Watch::State : std::enable_shared_from_this<State> {
   std::uint64_t parks = 0;
 };
 
-Watch::Watch(ControlLoop& loop, int fd, Job on_ready)
+FdWatch::FdWatch(ControlLoop& loop, int fd, Job on_ready)
     : state_(std::make_shared<State>(loop.reactor(), fd, std::move(on_ready))) {}
 
-Watch::~Watch() { park(); }
+FdWatch::~FdWatch() { park(); }
 
-void Watch::arm(bool readable, bool writable) {
+void FdWatch::arm(bool readable, bool writable) {
   State& state = *state_;
   if ((!readable || state.waiting[0]) && (!writable || state.waiting[1])) return;
   const std::lock_guard lock(state.mutex);
@@ -166,7 +166,7 @@ void Watch::arm(bool readable, bool writable) {
   if (writable) state.wait(1);
 }
 
-void Watch::park() {
+void FdWatch::park() {
   State& state = *state_;
   const std::lock_guard lock(state.mutex);
   if (!state.stream.is_open()) return;

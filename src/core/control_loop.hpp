@@ -27,7 +27,7 @@ class ControlLoop {
 
  private:
   friend class Timer;
-  friend class Watch;
+  friend class FdWatch;
   /// Throws Exception after `stop`.
   std::shared_ptr<Reactor> reactor();
 
@@ -58,12 +58,12 @@ class Timer {
 
 /// Calls `on_ready` on the control thread, under the same terms as Timer. Destroy it before closing
 /// the descriptor.
-class Watch {
+class FdWatch {
  public:
-  Watch(ControlLoop& loop, int fd, Job on_ready);
-  Watch(const Watch&) = delete;
-  Watch& operator=(const Watch&) = delete;
-  ~Watch();
+  FdWatch(ControlLoop& loop, int fd, Job on_ready);
+  FdWatch(const FdWatch&) = delete;
+  FdWatch& operator=(const FdWatch&) = delete;
+  ~FdWatch();
 
   /// Asks for one call when the descriptor is readable, or writable, or has failed.
   void arm(bool readable, bool writable);

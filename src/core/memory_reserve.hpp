@@ -1,4 +1,4 @@
-// The memory reserve, which lets the library keep its books and report errors when the heap is
+// The memory reserve, which lets the library update its state and report errors when the heap is
 // full.
 //
 // Queuing a callback, arming a timer and wording an error all allocate, often under a lock and half

@@ -25,9 +25,9 @@ struct SpinHistory {
   Duration budget = longest_spin;
   /// Until then other threads want the core, and a yield would cost a whole time slice.
   TimePoint contended_until{};
-  /// How long the next such spell lasts. It grows only while the contention does not let up, so
-  /// that a passing process costs little more than its own time.
-  Duration next_spell{};
+  /// How long to stop yielding the next time. It grows only while the contention lasts, so a
+  /// short-lived process on this core stops the spinning only briefly.
+  Duration next_contention{};
   /// The last yield ran another thread, likely the peer, which spinning here would only delay.
   bool core_shared = false;
 };
@@ -47,9 +47,9 @@ TimePoint yield(TimePoint before) {
   const TimePoint after = Clock::now();
   history.core_shared = after - before > 1500ns;
   if (after - before <= 1ms) return after;
-  if (before > history.contended_until + 10ms) history.next_spell = {};
-  history.contended_until = after + history.next_spell;
-  history.next_spell = std::clamp<Duration>(3 * history.next_spell, 1ms, 100ms);
+  if (before > history.contended_until + 10ms) history.next_contention = {};
+  history.contended_until = after + history.next_contention;
+  history.next_contention = std::clamp<Duration>(3 * history.next_contention, 1ms, 100ms);
   return after;
 }
 
@@ -76,53 +76,54 @@ bool Operation::await(Duration timeout) {
   const TimePoint deadline = later(now, timeout);
   if (first == Poll::pointless) return sleep(deadline, false);
   for (bool woken = false;; woken = true) {
-    const Stint stint = spin(now, deadline);
+    const SpinResult spun = spin(now, deadline);
     if (ended()) return true;
     // Waiting for a worker says nothing about whether spinning pays.
-    if (stint.last == Poll::pointless) return sleep(deadline, false);
+    if (spun.last == Poll::pointless) return sleep(deadline, false);
 
     const TimePoint gave_up = Clock::now();
-    // A trickle is better left to the control thread.
+    // If the last wake-up found little to move, leave the rest to the control thread.
     const bool wakeable =
-        (!woken || stint.worked > longest_spin) && gave_up >= history.contended_until;
+        (!woken || spun.worked > longest_spin) && gave_up >= history.contended_until;
     const bool result = gave_up < deadline && sleep(deadline, wakeable);
     now = Clock::now();
     const bool goes_on = !result && now < deadline;
-    const bool nearly = result && now - gave_up < 3 * longest_spin;
-    history.budget = goes_on || nearly ? longest_spin : std::max(history.budget / 2, shortest_spin);
+    const bool nearly_made_it = result && now - gave_up < 3 * longest_spin;
+    history.budget =
+        goes_on || nearly_made_it ? longest_spin : std::max(history.budget / 2, shortest_spin);
     if (!goes_on) return result;
   }
 }
 
-Operation::Stint Operation::spin(TimePoint start, TimePoint deadline) {
-  Stint stint;
+Operation::SpinResult Operation::spin(TimePoint start, TimePoint deadline) {
+  SpinResult spun;
   TimePoint progressed_at = start;
   TimePoint looked_at = start;
   Duration budget = history.budget;
   bool yielded = false;
   for (unsigned round = 1;; ++round) {
-    stint.last = poll();
+    spun.last = poll();
     if (ended()) {
-      // What came without a yield came from another core.
+      // If the answer came without a yield, the peer runs on another core.
       history.core_shared = history.core_shared && yielded;
-      return stint;
+      return spun;
     }
-    if (stint.last == Poll::pointless) return stint;
-    if (stint.last == Poll::idle && round % 16 != 0 && !history.core_shared) {
+    if (spun.last == Poll::pointless) return spun;
+    if (spun.last == Poll::idle && round % 16 != 0 && !history.core_shared) {
       // Most answers come within the first polls, which a pause would only space out.
       if (round > 16) relax();
       continue;
     }
     const TimePoint now = Clock::now();
-    if (now >= deadline) return stint;
+    if (now >= deadline) return spun;
     const Duration since_look = now - std::exchange(looked_at, now);
-    if (stint.last == Poll::progressed) {
+    if (spun.last == Poll::progressed) {
       progressed_at = now;
-      stint.worked += since_look;
-      budget = std::clamp(2 * stint.worked, longest_spin, longest_spin_in_transfer);
+      spun.worked += since_look;
+      budget = std::clamp(2 * spun.worked, longest_spin, longest_spin_in_transfer);
     } else if (now - progressed_at > shortest_spin || history.core_shared) {
       const bool spent = now - progressed_at > std::max(budget, least_spin());
-      if (spent || now < history.contended_until) return stint;
+      if (spent || now < history.contended_until) return spun;
       looked_at = yield(now);
       yielded = true;
     }

@@ -73,13 +73,13 @@ class Operation {
   static constexpr std::uint32_t callback_bit = 4;
   static constexpr std::uint32_t wakeable_bit = 8;
 
-  /// One spell of polling.
-  struct Stint {
+  /// What one call of `spin` achieved.
+  struct SpinResult {
     Poll last = Poll::idle;
     /// The time spent in polls that moved something.
     Duration worked{};
   };
-  Stint spin(TimePoint start, TimePoint deadline);
+  SpinResult spin(TimePoint start, TimePoint deadline);
   /// Returns whether the operation has ended.
   bool sleep(TimePoint deadline, bool wakeable);
   void schedule_callback();

@@ -28,7 +28,7 @@ class PromisedOperation final : public OperationOf<T> {
     if (this->inherited() || is_set_.exchange(true)) return false;
     if (!result) {
       this->fail(std::move(result).error());
-      note(failed_bit);
+      record(failed_bit);
       return true;
     }
     if constexpr (!std::is_void_v<T>) this->value = *std::move(result);
@@ -56,7 +56,7 @@ class PromisedOperation final : public OperationOf<T> {
     }
   }
 
-  void note(unsigned bit) {
+  void record(unsigned bit) {
     const bool other_came_first = history_.fetch_or(bit) != 0;
     if (other_came_first && options_.on_unread_error) options_.on_unread_error(*this->failure());
   }
@@ -82,7 +82,7 @@ class PromisedOperation final : public OperationOf<T> {
     PromisedOperation& operation_;
   };
 
-  /// Returns what is left of `timeout`.
+  /// Gives the waiting thread to `on_wait`. Returns what is left of `timeout`.
   Duration lend_thread(Duration timeout) {
     if (!options_.on_wait || timeout <= Duration::zero() || this->ended() || this->inherited()) {
       return timeout;
@@ -99,7 +99,7 @@ class PromisedOperation final : public OperationOf<T> {
     if (options_.on_cancel) options_.on_cancel();
   }
   void abandon(bool detached) override {
-    note(dropped_bit);
+    record(dropped_bit);
     if (!detached && options_.cancel_on_drop) this->cancel();
   }
   [[nodiscard]] SerialQueue* callback_queue() const override {

@@ -25,30 +25,30 @@ template <class T>
 class Recycled {
  public:
   static void* operator new(std::size_t bytes) {
-    Shelf& own = shelf;
+    FreeList& own = free_list;
     if (own.top == nullptr) return ::operator new(bytes);
     ++own.room;
-    return std::exchange(own.top, own.top->below);
+    return std::exchange(own.top, own.top->next);
   }
 
   static void operator delete(void* memory) noexcept {
-    Shelf& own = shelf;
+    FreeList& own = free_list;
     if (own.room == 0) return own.overflow(memory);
     --own.room;
-    own.top = new (memory) Spare{own.top};
+    own.top = new (memory) FreeBlock{own.top};
   }
 
  private:
   static constexpr std::size_t capacity = recycling_enabled ? 128 : 0;
 
-  struct Spare {
-    Spare* below;
+  struct FreeBlock {
+    FreeBlock* next;
   };
 
-  /// It has no destructor, so that reaching it needs no check, and it can be reached until its
-  /// thread has gone.
-  struct Shelf {
-    Spare* top = nullptr;
+  /// It has no destructor. So an access needs no check that it is initialised, and stays valid
+  /// while the thread exits.
+  struct FreeList {
+    FreeBlock* top = nullptr;
     std::size_t room = 0;
     bool opened = false;
 
@@ -61,21 +61,21 @@ class Recycled {
     }
   };
 
-  /// A key whose value, a Shelf, is emptied when its thread ends.
+  /// A key whose value, a FreeList, is emptied when its thread ends.
   static std::optional<pthread_key_t> make_key() noexcept {
     const auto empty = [](void* value) {
-      Shelf& own = *static_cast<Shelf*>(value);
+      FreeList& own = *static_cast<FreeList*>(value);
       own.room = 0;
-      while (own.top != nullptr) ::operator delete(std::exchange(own.top, own.top->below));
+      while (own.top != nullptr) ::operator delete(std::exchange(own.top, own.top->next));
     };
     pthread_key_t key{};
     return pthread_key_create(&key, empty) == 0 ? std::optional(key) : std::nullopt;
   }
 
-  static thread_local Shelf shelf;
+  static thread_local FreeList free_list;
 };
 
 template <class T>
-constinit thread_local typename Recycled<T>::Shelf Recycled<T>::shelf;
+constinit thread_local typename Recycled<T>::FreeList Recycled<T>::free_list;
 
 }  // namespace manyworld::detail

@@ -42,7 +42,7 @@ class Workers {
   bool retry() {
     std::unique_lock lock(mutex_);
     for (;;) {
-      // Workers that have finished other jobs take these too.
+      // Running workers may have taken some of the waiting jobs meanwhile.
       missing_workers_ = std::min(missing_workers_, jobs_.size());
       if (missing_workers_ == 0) return true;
       --missing_workers_;

@@ -60,7 +60,7 @@ void retire_idle_workers();
 class Activity {
  public:
   void change(int delta);
-  /// A job that calls this does not wait for its own queue.
+  /// Waits until no queue is busy. Called from a queue's job, it does not count that queue.
   void wait_idle(TimePoint deadline);
 
  private:

@@ -16,9 +16,10 @@ namespace manyworld::detail {
 namespace {
 
 static_assert(sizeof(BeaconPage) <= BeaconPage::bytes);
-static_assert(sizeof(BeaconPage::Seat) == sizeof(robust_list), "one offset serves all the seats");
+static_assert(sizeof(BeaconPage::Futex) == sizeof(robust_list),
+              "one offset serves all the futexes");
 
-/// Only the mapping that exists by then can write.
+/// After sealing, only this process's existing mapping can write to the page.
 constexpr int seals = size_seals | F_SEAL_FUTURE_WRITE;
 
 struct Shared {
@@ -51,7 +52,7 @@ Beacon::Beacon()
       page_(static_cast<BeaconPage*>(
           map_shared(memory_, BeaconPage::bytes, PROT_READ | PROT_WRITE))) {
   seal(memory_, seals);
-  // Nobody waits for it to start. Until then, the sockets tell of a death.
+  // Nobody waits for the thread to start. Until it has, peers learn of a death from the sockets.
   holder_ = start_thread("mw-beacon", [this] { hold(); });
 }
 
@@ -60,8 +61,8 @@ Beacon::~Beacon() {
   holder_.join();
 }
 
-void Beacon::set_seats(std::uint32_t word) noexcept {
-  for (BeaconPage::Seat& seat : page_->seats) seat.word.store(word);
+void Beacon::set_futexes(std::uint32_t word) noexcept {
+  for (BeaconPage::Futex& futex : page_->futexes) futex.word.store(word);
 }
 
 void Beacon::hold() {
@@ -70,19 +71,19 @@ void Beacon::hold() {
   std::size_t before_bytes = 0;
   if (syscall(SYS_get_robust_list, 0, &before, &before_bytes) != 0) return;
 
-  std::array<robust_list, std::tuple_size_v<decltype(BeaconPage::seats)>> links{};
+  std::array<robust_list, std::tuple_size_v<decltype(BeaconPage::futexes)>> links{};
   robust_list_head head{};
   robust_list* last = &head.list;
   for (robust_list& link : links) last = last->next = &link;
   last->next = &head.list;
-  head.futex_offset = reinterpret_cast<std::intptr_t>(page_->seats.data()) -
+  head.futex_offset = reinterpret_cast<std::intptr_t>(page_->futexes.data()) -
                       reinterpret_cast<std::intptr_t>(links.data());
   if (syscall(SYS_set_robust_list, &head, sizeof head) != 0) return;
 
   // Watchers cannot write, so the bit that asks the kernel to wake them is set for them.
-  set_seats(static_cast<std::uint32_t>(gettid()) | FUTEX_WAITERS);
+  set_futexes(static_cast<std::uint32_t>(gettid()) | FUTEX_WAITERS);
   until_released_.wait();
-  set_seats(0);
+  set_futexes(0);
   syscall(SYS_set_robust_list, before, before_bytes);
 }
 

@@ -21,15 +21,17 @@
 namespace manyworld::detail {
 
 struct BeaconPage {
-  /// 0 while the beacon is unlit, then the holder's thread id, and at last FUTEX_OWNER_DIED.
-  struct alignas(robust_list) Seat {
+  /// `word` is 0 until the holder thread has started, then that thread's id, and FUTEX_OWNER_DIED
+  /// once the process has died.
+  struct alignas(robust_list) Futex {
     std::atomic<std::uint32_t> word;
   };
 
   static constexpr std::size_t bytes = 4096;
 
-  /// The kernel wakes one waiter per word, who may be dying too. So watchers spread out.
-  std::array<Seat, 256> seats;
+  /// The kernel wakes only one waiter per futex, and that process may be dying too. So there are
+  /// many futexes, and each watcher picks one at random.
+  std::array<Futex, 256> futexes;
 };
 
 struct UnmapBeacon {
@@ -37,13 +39,14 @@ struct UnmapBeacon {
   void operator()(const BeaconPage* page) const noexcept;
 };
 
-/// Maps a peer's beacon for reading. Throws Exception unless that can never raise SIGBUS.
+/// Maps a peer's beacon for reading. Throws Exception if the memory is not sealed, since the peer
+/// could then shrink it and a read would raise SIGBUS.
 std::unique_ptr<const BeaconPage, UnmapBeacon> map_beacon(const Fd& memory);
 
 class Beacon {
  public:
-  /// The process's one beacon, which lives while anybody holds it. Letting go last joins its
-  /// thread, and announces nothing. Throws if it cannot be made.
+  /// The process's one beacon, which lives while anybody holds it. Dropping the last reference
+  /// joins its thread, and peers do not take that for a death. Throws if it cannot be made.
   static std::shared_ptr<const Beacon> share();
 
   Beacon();
@@ -56,7 +59,7 @@ class Beacon {
 
  private:
   void hold();
-  void set_seats(std::uint32_t word) noexcept;
+  void set_futexes(std::uint32_t word) noexcept;
 
   Fd memory_;
   std::unique_ptr<BeaconPage, UnmapBeacon> page_;

@@ -7,14 +7,15 @@
 #include <array>
 
 #include "link/beacon.hpp"
-#include "link/lookout.hpp"
+#include "link/death_watcher.hpp"
 
 namespace manyworld::detail {
 namespace {
 
-/// It only saves attempts that are bound to fail, so it need not be trusted. A pid would not do for
-/// `process`, since each container has its own.
-struct Whereabouts {
+/// Tells whether a peer is another process on this machine. It only saves attempts that are bound
+/// to fail, so a peer's claim need not be trusted. A pid would not do for `process`, since each
+/// container has its own.
+struct ProcessLocation {
   /// Empty if it is unknown.
   std::string machine = boot_id();
   std::uint64_t process = random_id();
@@ -36,7 +37,7 @@ DeathWatch::DeathWatch(std::string socket_directory, Job on_death)
 DeathWatch::~DeathWatch() = default;
 
 void DeathWatch::begin(FrameWriter& writer) {
-  const auto& own = per_process<Whereabouts>();
+  const auto& own = per_process<ProcessLocation>();
   writer.queue(FrameType::death_watch, Step::here, own.machine, own.process);
 }
 
@@ -57,7 +58,7 @@ bool DeathWatch::on_frame(ByteReader& body, FrameWriter& writer) {
 }
 
 void DeathWatch::on_here(ByteReader& body, FrameWriter& writer) {
-  const auto& own = per_process<Whereabouts>();
+  const auto& own = per_process<ProcessLocation>();
   const std::string_view machine = body.text();
   const bool elsewhere = !machine.empty() && !own.machine.empty() && machine != own.machine;
   if (body.get<std::uint64_t>() == own.process || elsewhere) return;
@@ -75,9 +76,9 @@ void DeathWatch::on_ask(ByteReader& body, FrameWriter& writer) {
 
 void DeathWatch::on_delivered(ByteReader& body) {
   if (!body.get<bool>() || !rendezvous_) return;
-  lookout_ = std::make_unique<Lookout>(rendezvous_->collect().descriptor, on_death_);
+  watcher_ = std::make_unique<DeathWatcher>(rendezvous_->collect().descriptor, on_death_);
 }
 
-bool DeathWatch::watching() const noexcept { return lookout_ && lookout_->lit(); }
+bool DeathWatch::watching() const noexcept { return watcher_ && watcher_->armed(); }
 
 }  // namespace manyworld::detail

@@ -16,12 +16,12 @@
 namespace manyworld::detail {
 
 class Beacon;
-class Lookout;
+class DeathWatcher;
 
 /// Under the session's lock. No call blocks.
 class DeathWatch {
  public:
-  /// `on_death` is called as Lookout calls it.
+  /// `on_death` is called as DeathWatcher calls it.
   DeathWatch(std::string socket_directory, Job on_death);
   DeathWatch(const DeathWatch&) = delete;
   DeathWatch& operator=(const DeathWatch&) = delete;
@@ -33,7 +33,7 @@ class DeathWatch {
   bool on_frame(ByteReader& body, FrameWriter& writer);
 
   [[nodiscard]] bool watching() const noexcept;
-  [[nodiscard]] bool has_threads() const noexcept { return beacon_ || lookout_; }
+  [[nodiscard]] bool has_threads() const noexcept { return beacon_ || watcher_; }
 
  private:
   /// The first field of each frame. Each is followed by its other fields.
@@ -53,7 +53,7 @@ class DeathWatch {
   std::optional<Step> last_step_;
   std::optional<Rendezvous> rendezvous_;
   std::shared_ptr<const Beacon> beacon_;
-  std::unique_ptr<Lookout> lookout_;
+  std::unique_ptr<DeathWatcher> watcher_;
 };
 
 }  // namespace manyworld::detail

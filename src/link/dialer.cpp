@@ -9,10 +9,10 @@
 namespace manyworld::detail {
 namespace {
 
-class Dial final : public Call {
+class Dial final : public OutgoingExchange {
  public:
   Dial(ControlLoop& loop, Resolver& resolver, DialPlan plan)
-      : Call(loop, resolver, plan.callee), plan_(std::move(plan)) {}
+      : OutgoingExchange(loop, resolver, plan.target), plan_(std::move(plan)) {}
 
  private:
   void on_given_up(const Refusal& refusal) override { plan_.on_failed(refusal); }
@@ -35,16 +35,16 @@ class Dial final : public Call {
     ask(hello);
   }
 
-  void on_answer(Note note) override {
-    if (auto* welcome = std::get_if<Welcome>(&note); welcome != nullptr && !welcome_) {
-      return welcomed(std::move(*welcome));
+  void on_reply(HandshakePacket packet) override {
+    if (auto* welcome = std::get_if<Welcome>(&packet); welcome != nullptr && !welcome_) {
+      return on_welcome(std::move(*welcome));
     }
-    const auto* admit = std::get_if<Admit>(&note);
+    const auto* admit = std::get_if<Admit>(&packet);
     if (admit == nullptr || !welcome_ || (admit->shm.shared && !shm_link_)) {
       return fail("the handshake went out of order");
     }
-    // The eviction may have come since the welcome. The next dial tells it so.
-    if (plan_.vet(welcome_->incarnation)) return fail("it has been evicted");
+    // The peer may have been evicted since its welcome. The next dial sends it the refusal.
+    if (plan_.check_peer(welcome_->incarnation)) return fail("it has been evicted");
     Connection connection = conclude(std::move(shm_link_), admit->shm);
     connection.incarnation = welcome_->incarnation;
     connection.pid = welcome_->pid;
@@ -53,14 +53,14 @@ class Dial final : public Call {
     plan_.on_connected(std::move(connection));
   }
 
-  void welcomed(Welcome welcome) {
+  void on_welcome(Welcome welcome) {
     if (welcome.version < oldest_wire_version || welcome.version > newest_wire_version) {
       return refused(
           {RefusalCode::wire_version,
            cat("it answered in wire version ", welcome.version, ", and this build speaks ",
                oldest_wire_version, " to ", newest_wire_version)});
     }
-    if (const std::optional<Refusal> refusal = plan_.vet(welcome.incarnation)) {
+    if (const std::optional<Refusal> refusal = plan_.check_peer(welcome.incarnation)) {
       if (send(*refusal)) fail("it has been evicted");
       return;
     }

@@ -4,17 +4,17 @@
 #include <functional>
 #include <memory>
 
-#include "link/call.hpp"
+#include "link/outgoing_exchange.hpp"
 
 namespace manyworld::detail {
 
 struct DialPlan {
-  Callee callee;
+  DialTarget target;
   Terms terms;
   /// Makes the hello for a connection from `local`. It may throw Exception.
   std::function<Hello(const Endpoint& local)> hello;
-  /// May refuse the incarnation that answered.
-  std::function<std::optional<Refusal>(std::uint64_t incarnation)> vet;
+  /// Returns a refusal if this member must not connect to the incarnation that answered.
+  std::function<std::optional<Refusal>(std::uint64_t incarnation)> check_peer;
   /// Exactly one of these two is called, later, unless the attempt is dropped first. A failure that
   /// is not the peer's refusal has the code `not_yet`.
   std::function<void(Connection)> on_connected;

@@ -1,4 +1,4 @@
-// A TCP connection while it carries handshake notes.
+// A TCP connection while it carries handshake packets.
 #include "link/exchange.hpp"
 
 #include <netinet/tcp.h>
@@ -14,7 +14,7 @@ namespace manyworld::detail {
 void Exchange::open(Fd socket, bool connecting, Duration timeout) {
   socket_ = std::move(socket);
   connecting_ = connecting;
-  reader_ = NoteReader();
+  reader_ = HandshakeReader();
   seal_.reset();
   const int on = 1;
   setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
@@ -29,10 +29,10 @@ void Exchange::allow(Duration timeout) {
   timer_->arm(deadline_after(timeout));
 }
 
-bool Exchange::send(const Note& note) {
-  if (!seal_) return send_unsealed(note);
+bool Exchange::send(const HandshakePacket& packet) {
+  if (!seal_) return send_unsealed(packet);
   ByteWriter out;
-  encode_note(out, note);
+  encode_packet(out, packet);
   const std::string content(reinterpret_cast<const char*>(out.bytes().data()), out.size());
   return send_unsealed(Sealed{content, seal_->sign(content)});
 }
@@ -42,10 +42,10 @@ Ticket Exchange::masked(Ticket ticket) const {
   return ticket;
 }
 
-bool Exchange::send_unsealed(const Note& note) {
+bool Exchange::send_unsealed(const HandshakePacket& packet) {
   ByteWriter out;
-  encode_note(out, note);
-  // The two sides take turns, so the socket's buffer is empty and takes a whole note.
+  encode_packet(out, packet);
+  // The two sides take turns, so the socket's buffer is empty and takes a whole packet.
   const ssize_t sent = ::send(socket_.get(), out.bytes().data(), out.size(), MSG_NOSIGNAL);
   if (sent == static_cast<ssize_t>(out.size())) return true;
   fail(errno_text(sent < 0 ? errno : ENOBUFS));
@@ -87,23 +87,23 @@ void Exchange::on_ready() {
     if (got == 0) return fail("connection closed during the handshake");
     if (got < 0 && errno != EAGAIN && errno != EINTR) return fail(errno_text(errno));
     if (got < 0) return watch_->arm(true, false);
-    std::optional<Note> note = reader_.advance(static_cast<std::size_t>(got));
+    std::optional<HandshakePacket> packet = reader_.advance(static_cast<std::size_t>(got));
     if (reader_.malformed()) return fail("what answers there is not Manyworld");
-    if (note) {
+    if (packet) {
       watch_->arm(true, false);
-      return deliver(std::move(*note));
+      return deliver(std::move(*packet));
     }
   }
 }
 
-void Exchange::deliver(Note note) {
-  if (!seal_) return on_note(std::move(note));
-  const auto* outer = std::get_if<Sealed>(&note);
+void Exchange::deliver(HandshakePacket packet) {
+  if (!seal_) return on_packet(std::move(packet));
+  const auto* outer = std::get_if<Sealed>(&packet);
   if (outer == nullptr || !seal_->verify(outer->content, outer->signature))
-    return on_unproven(note);
-  std::optional<Note> inner = decode_note(std::as_bytes(std::span(outer->content)));
+    return on_unproven(packet);
+  std::optional<HandshakePacket> inner = decode_packet(std::as_bytes(std::span(outer->content)));
   if (!inner) return fail("what answers there is not Manyworld");
-  on_note(std::move(*inner));
+  on_packet(std::move(*inner));
 }
 
 void Exchange::on_deadline() {

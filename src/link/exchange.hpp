@@ -1,4 +1,4 @@
-// A TCP connection while it carries handshake notes. For the control thread only.
+// A TCP connection while it carries handshake packets. For the control thread only.
 #pragma once
 
 #include <functional>
@@ -27,7 +27,7 @@ struct Connection {
   std::string profile;
 };
 
-/// A member's own side of every handshake.
+/// What this member brings to each handshake.
 struct Terms {
   /// 0 for a world that is yet to be accepted: the handshake then chooses it.
   std::uint64_t incarnation = 0;
@@ -48,21 +48,21 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
 
  protected:
   virtual void on_connected() {}
-  virtual void on_note(Note note) = 0;
-  /// A note that should have been sealed by the other side, and was not.
-  virtual void on_unproven(const Note& note) = 0;
+  virtual void on_packet(HandshakePacket packet) = 0;
+  /// A packet that should have been sealed by the other side, and was not.
+  virtual void on_unproven(const HandshakePacket& packet) = 0;
   /// The socket has been closed.
   virtual void on_failure(const std::string& reason) = 0;
 
   /// Takes a socket that is connected, or else still `connecting`.
   void open(Fd socket, bool connecting, Duration timeout);
-  /// Replaces the deadline.
+  /// Sets the deadline to `timeout` from now.
   void allow(Duration timeout);
   /// False if it failed, in which case `on_failure` has been called.
-  bool send(const Note& note);
+  bool send(const HandshakePacket& packet);
   /// For a refusal that somebody with another token must be able to read.
-  bool send_unsealed(const Note& note);
-  /// From now on, notes are sealed in both directions.
+  bool send_unsealed(const HandshakePacket& packet);
+  /// From now on, packets are sealed in both directions.
   void seal_with(Seal seal) { seal_ = std::move(seal); }
   [[nodiscard]] bool sealed() const noexcept { return seal_.has_value(); }
   /// Hides the ticket's secret from eavesdroppers if there is a token, or reveals it again.
@@ -77,15 +77,15 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
 
  private:
   void on_ready();
-  void deliver(Note note);
+  void deliver(HandshakePacket packet);
   void on_deadline();
 
   ControlLoop& loop_;
   Fd socket_;
-  std::optional<Watch> watch_;
+  std::optional<FdWatch> watch_;
   std::optional<Timer> timer_;
   Duration allowed_{};
-  NoteReader reader_;
+  HandshakeReader reader_;
   std::optional<Seal> seal_;
   bool connecting_ = false;
 };

@@ -1,4 +1,5 @@
-// The notes of the handshake: hello, welcome, confirm, admit, or a refusal in place of any answer.
+// The packets of the handshake: hello, welcome, confirm, admit, or a refusal in place of any
+// answer.
 #include "link/handshake.hpp"
 
 #include "core/text.hpp"
@@ -7,12 +8,12 @@ namespace manyworld::detail {
 namespace {
 
 constexpr std::string_view magic = "MNYWORLD";
-/// The magic number, the kind of note and the length of its body.
+/// The magic number, the kind of packet and the length of its body.
 constexpr std::size_t envelope_bytes = magic.size() + 1 + 4;
 constexpr std::size_t max_reason_bytes = 2048;
 
-/// What follows the versions in a note of kind 0.
-enum class Opening : std::uint8_t { hello, knock, status_query };
+/// What follows the versions in a packet of kind 0.
+enum class Opening : std::uint8_t { hello, challenge_request, status_query };
 
 std::string_view clipped(const std::string& text) {
   return std::string_view(text).substr(0, max_reason_bytes);
@@ -27,8 +28,9 @@ void put(ByteWriter& out, const Hello& hello) {
           hello.to_manager);
 }
 
-void put(ByteWriter& out, const Knock& knock) {
-  out.put(oldest_wire_version, newest_wire_version, Opening::knock, knock.to_manager, knock.nonce);
+void put(ByteWriter& out, const ChallengeRequest& request) {
+  out.put(oldest_wire_version, newest_wire_version, Opening::challenge_request, request.to_manager,
+          request.nonce);
 }
 
 void put(ByteWriter& out, const StatusQuery& /*query*/) {
@@ -53,11 +55,12 @@ void put(ByteWriter& out, const StatusPart& part) { out.put(part.last, part.byte
 ShmChoice get_shm(ByteReader& in) { return {in.get<bool>(), printable(in.text())}; }
 
 /// Any opening in a version that does not fit reads as a hello with nothing but its versions.
-std::optional<Note> get_opening(ByteReader& in) {
+std::optional<HandshakePacket> get_opening(ByteReader& in) {
   Hello hello{in.get<std::uint16_t>(), in.get<std::uint16_t>()};
   if (!hello.version_fits()) return hello;
   const auto opening = in.get<Opening>();
-  if (opening == Opening::knock) return Knock{in.get<std::uint64_t>(), std::string(in.text())};
+  if (opening == Opening::challenge_request)
+    return ChallengeRequest{in.get<std::uint64_t>(), std::string(in.text())};
   if (opening == Opening::status_query) return StatusQuery{};
   if (opening != Opening::hello) return {};
   hello.features = in.get<std::uint64_t>();
@@ -77,7 +80,7 @@ std::optional<Note> get_opening(ByteReader& in) {
 }
 
 /// Fields that a later build appends are ignored.
-std::optional<Note> get_note(std::uint8_t kind, ByteReader& in) {
+std::optional<HandshakePacket> get_packet(std::uint8_t kind, ByteReader& in) {
   switch (kind) {
     case 0:
       return get_opening(in);
@@ -116,28 +119,28 @@ Errc error_code_of(RefusalCode code) noexcept {
   return code == RefusalCode::wire_version ? Errc::incompatible : Errc::unavailable;
 }
 
-void encode_note(ByteWriter& out, const Note& note) {
-  const bool opens =
-      std::holds_alternative<Knock>(note) || std::holds_alternative<StatusQuery>(note);
+void encode_packet(ByteWriter& out, const HandshakePacket& packet) {
+  const bool opens = std::holds_alternative<ChallengeRequest>(packet) ||
+                     std::holds_alternative<StatusQuery>(packet);
   out.put_raw(magic.data(), magic.size());
-  out.put(static_cast<std::uint8_t>(opens ? 0 : note.index()), std::uint32_t{0});
+  out.put(static_cast<std::uint8_t>(opens ? 0 : packet.index()), std::uint32_t{0});
   const std::size_t body_at = out.size();
-  std::visit([&](const auto& alternative) { put(out, alternative); }, note);
+  std::visit([&](const auto& alternative) { put(out, alternative); }, packet);
   out.overwrite(body_at - 4, static_cast<std::uint32_t>(out.size() - body_at));
 }
 
-std::optional<Note> decode_note(ConstBytes bytes) {
-  NoteReader reader;
+std::optional<HandshakePacket> decode_packet(ConstBytes bytes) {
+  HandshakeReader reader;
   while (!reader.malformed() && bytes.size() >= reader.space().size()) {
     const Bytes space = reader.space();
     std::memcpy(space.data(), bytes.data(), space.size());
     bytes = bytes.subspan(space.size());
-    if (auto note = reader.advance(space.size())) return bytes.empty() ? note : std::nullopt;
+    if (auto packet = reader.advance(space.size())) return bytes.empty() ? packet : std::nullopt;
   }
   return {};
 }
 
-std::optional<Note> NoteReader::advance(std::size_t count) {
+std::optional<HandshakePacket> HandshakeReader::advance(std::size_t count) {
   filled_ += count;
   if (std::memcmp(buffer_.data(), magic.data(), std::min(filled_, magic.size())) != 0) {
     malformed_ = true;
@@ -147,17 +150,17 @@ std::optional<Note> NoteReader::advance(std::size_t count) {
   ByteReader in(ConstBytes(buffer_).subspan(magic.size()));
   const auto kind = in.get<std::uint8_t>();
   const std::size_t body_bytes = in.get<std::uint32_t>();
-  if (!malformed_ && body_bytes <= max_note_bytes && in.remaining() < body_bytes) {
+  if (!malformed_ && body_bytes <= max_packet_bytes && in.remaining() < body_bytes) {
     buffer_.resize(envelope_bytes + body_bytes);
     return {};
   }
-  std::optional<Note> note = get_note(kind, in);
-  malformed_ = malformed_ || !note || !in.ok();
+  std::optional<HandshakePacket> packet = get_packet(kind, in);
+  malformed_ = malformed_ || !packet || !in.ok();
   restart();
-  return malformed_ ? std::nullopt : note;
+  return malformed_ ? std::nullopt : packet;
 }
 
-void NoteReader::restart() {
+void HandshakeReader::restart() {
   buffer_.resize(envelope_bytes);
   filled_ = 0;
 }

@@ -1,9 +1,11 @@
-// The notes of the handshake: hello, welcome, confirm, admit, or a refusal in place of any answer.
+// The packets of the handshake: hello, welcome, confirm, admit, or a refusal in place of any
+// answer.
 //
-// With a token, a knock, a challenge and two proofs come first, and from the proofs on every note
-// travels inside a sealed one. A status query can take the place of the hello.
+// With a token, a request for a challenge, the challenge and two proofs come first, and from the
+// proofs on every packet travels inside a sealed one. A status query can take the place of the
+// hello.
 //
-// Every wire version keeps the envelope, the versions at the start of an opening note, and the
+// Every wire version keeps the envelope, the versions at the start of an opening packet, and the
 // refusal, so that builds that differ can say so.
 #pragma once
 
@@ -52,7 +54,7 @@ struct Hello {
 };
 
 /// Opens a connection in place of the hello, if the dialer has a token.
-struct Knock {
+struct ChallengeRequest {
   std::uint64_t to_manager = 0;
   std::string nonce{};
 };
@@ -61,16 +63,16 @@ struct Challenge {
   std::string nonce{};
 };
 
-/// Says nothing: its seal is the proof.
+/// Has no content. Its signature shows that the sender knows the token.
 struct Proof {};
 
 struct Sealed {
-  /// Another note, encoded.
+  /// Another packet, encoded.
   std::string content{};
   std::string signature{};
 };
 
-/// Asks for the first part, or the next.
+/// Asks for the next part of the manager's status.
 struct StatusQuery {};
 
 struct StatusPart {
@@ -112,7 +114,7 @@ enum class RefusalCode : std::uint8_t {
   not_yet = 6,
   unauthorized = 7,
   too_large = 8,
-  /// A limit on how many at once has been reached.
+  /// Too many handshakes, status queries or accepted worlds at once. A later attempt may succeed.
   busy = 9,
 };
 
@@ -124,27 +126,27 @@ struct Refusal {
   std::string text{};
 };
 
-/// The order is on the wire. The last two open a connection, and so travel as kinds of hello, which
-/// an older build reads far enough to refuse.
-using Note = std::variant<Hello, Refusal, Welcome, Confirm, Admit, Challenge, Proof, Sealed,
-                          StatusPart, Knock, StatusQuery>;
+/// A packet's index in this list is its number on the wire. The last two are sent with the hello's
+/// number, so that a build with another wire version can read their versions and refuse them.
+using HandshakePacket = std::variant<Hello, Refusal, Welcome, Confirm, Admit, Challenge, Proof,
+                                     Sealed, StatusPart, ChallengeRequest, StatusQuery>;
 
-void encode_note(ByteWriter& out, const Note& note);
-/// Empty unless the bytes are exactly one note.
-std::optional<Note> decode_note(ConstBytes bytes);
+void encode_packet(ByteWriter& out, const HandshakePacket& packet);
+/// Empty unless the bytes are exactly one packet.
+std::optional<HandshakePacket> decode_packet(ConstBytes bytes);
 
-/// Gathers one note, and never asks for a byte beyond it: what follows belongs to the link.
-class NoteReader {
+/// Gathers one packet, and never asks for a byte beyond it: what follows belongs to the link.
+class HandshakeReader {
  public:
-  static constexpr std::size_t max_note_bytes = 8192;
+  static constexpr std::size_t max_packet_bytes = 8192;
 
-  NoteReader() { restart(); }
+  HandshakeReader() { restart(); }
 
   /// Where the next bytes go. Never empty.
   Bytes space() { return Bytes(buffer_).subspan(filled_); }
-  /// Returns the note that `count` more bytes complete, if they do.
-  std::optional<Note> advance(std::size_t count);
-  /// The stream is not Manyworld's. That is known from the first wrong byte.
+  /// Returns the packet that `count` more bytes complete, if they do.
+  std::optional<HandshakePacket> advance(std::size_t count);
+  /// True from the first byte that Manyworld would not have sent.
   [[nodiscard]] bool malformed() const noexcept { return malformed_; }
 
  private:

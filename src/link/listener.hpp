@@ -11,10 +11,10 @@
 
 namespace manyworld::detail {
 
-using Verdict = std::variant<Terms, Refusal>;
+using HelloReply = std::variant<Terms, Refusal>;
 
-/// What all of a manager's listeners go by.
-struct Guard {
+/// The same for all of a manager's listeners.
+struct ListenerSettings {
   std::optional<Token> token;
   /// Random and no secret. It tells this manager from another that had the same address.
   std::uint64_t id = 0;
@@ -24,16 +24,17 @@ struct Guard {
 
 /// Decides who gets in. It is called on the control thread; `local` is the address that was
 /// dialled.
-class Doorkeeper {
+class AdmissionHandler {
  public:
-  virtual ~Doorkeeper() = default;
+  virtual ~AdmissionHandler() = default;
 
-  /// Changes nothing. It is asked at the hello and again at the confirm.
-  virtual Verdict review(const Hello& hello, const Endpoint& local) = 0;
-  /// Straight after a `review` that gave Terms.
+  /// Whether to admit the dialer. It admits nobody yet, and is called twice: at the hello and at
+  /// the confirm.
+  virtual HelloReply evaluate_hello(const Hello& hello, const Endpoint& local) = 0;
+  /// Called straight after an `evaluate_hello` that returned Terms.
   virtual void admit(const Hello& hello, const Terms& terms, Connection connection) = 0;
-  /// The dialer will not confirm, and says why.
-  virtual void rebuffed(const Hello& hello, const Refusal& refusal) = 0;
+  /// The dialer has read the welcome and refused this side, for instance because it has evicted it.
+  virtual void on_refused(const Hello& hello, const Refusal& refusal) = 0;
   /// This one is called on a worker.
   virtual ManagerStatus status() = 0;
 };
@@ -43,33 +44,33 @@ class Listener : public std::enable_shared_from_this<Listener> {
   /// Binds at once, on any thread. Throws Exception, with `unavailable` if this machine does not
   /// have the address.
   static std::shared_ptr<Listener> open(const Endpoint& endpoint, std::shared_ptr<ControlLoop> loop,
-                                        std::weak_ptr<Doorkeeper> doorkeeper,
-                                        std::shared_ptr<Log> log, Guard guard);
+                                        std::weak_ptr<AdmissionHandler> handler,
+                                        std::shared_ptr<Log> log, ListenerSettings settings);
 
   /// With the real port.
   [[nodiscard]] const Endpoint& endpoint() const noexcept { return endpoint_; }
 
  private:
-  class Answer;
+  class IncomingExchange;
 
   Listener() = default;
   void on_ready();
-  void make_room();
+  void drop_oldest_exchange();
   void log_refusal(const Endpoint& remote, const std::string& reason);
 
   std::shared_ptr<ControlLoop> loop_;
-  std::weak_ptr<Doorkeeper> doorkeeper_;
+  std::weak_ptr<AdmissionHandler> handler_;
   std::shared_ptr<Log> log_;
-  Guard guard_;
+  ListenerSettings settings_;
   TimePoint next_refusal_log_{};
-  /// Each status that is being made or sent holds a copy.
-  std::shared_ptr<int> status_seats_ = std::make_shared<int>();
+  /// Each status query in progress holds a copy, so the use count is their number.
+  std::shared_ptr<int> status_permits_ = std::make_shared<int>();
   Endpoint endpoint_;
   Fd socket_;
-  std::optional<Watch> watch_;
+  std::optional<FdWatch> watch_;
   std::optional<Timer> retry_;
   bool starved_ = false;
-  std::list<std::shared_ptr<Answer>> answers_;  // Oldest first.
+  std::list<std::shared_ptr<IncomingExchange>> exchanges_;  // Oldest first.
 };
 
 }  // namespace manyworld::detail

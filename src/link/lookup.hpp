@@ -13,7 +13,7 @@ namespace manyworld::detail {
 
 /// What a host publishes.
 struct Listing {
-  /// Its manager's Guard::id, by which a dialer knows that the listing is not stale.
+  /// Its manager's ListenerSettings::id, by which a dialer knows that the listing is not stale.
   std::uint64_t manager = 0;
   /// Likeliest first.
   std::vector<Address> addresses;
@@ -27,13 +27,14 @@ class Lookup {
   /// every rank hears at once of a path that cannot work.
   Lookup(std::string_view text, std::string_view world);
 
-  /// With the path that was taken.
+  /// The URL, with a file's path made absolute.
   [[nodiscard]] std::string text() const;
-  /// Tells this entry from any other.
+  /// Unique to this place and world.
   [[nodiscard]] std::string key() const { return text() + ' ' + world_; }
   [[nodiscard]] bool is_file() const noexcept { return !store_; }
 
-  /// If it is published `again`, it only makes up for a loss, and yields to a later listing.
+  /// With `again`, it writes only if the listing has gone missing. So it does not overwrite that of
+  /// a later host.
   void publish(const Listing& listing, bool again) const;
   /// The latest listing, resolved. It throws nothing: a failure is in the result.
   [[nodiscard]] Resolution find() const;

@@ -1,4 +1,4 @@
-// The measures of a message that have limits, and the words for going beyond one.
+// The sizes of a message that have limits, and the error text for exceeding one.
 #include "link/message_size.hpp"
 
 #include "core/text.hpp"

@@ -1,4 +1,4 @@
-// The measures of a message that have limits, and the words for going beyond one.
+// The sizes of a message that have limits, and the error text for exceeding one.
 #pragma once
 
 #include <algorithm>
@@ -26,7 +26,7 @@ struct MessageSize {
   }
 };
 
-/// Its `bytes` stop at SIZE_MAX, which views of very little memory can reach.
+/// `bytes` saturates at SIZE_MAX. Views with a stride of 0 can reach that with very little memory.
 inline MessageSize size_of(std::string_view metadata, std::span<const Tensor> tensors) noexcept {
   MessageSize size{.tensors = tensors.size(), .metadata_bytes = metadata.size()};
   for (const Tensor& tensor : tensors) {

@@ -39,7 +39,7 @@ class PlainFrame {
   }
 
   /// The tag of the frame that `stream` starts with, if all of it is there and describes exactly
-  /// this tensor. Nothing is decoded, so a peer's bytes can be no more than unequal.
+  /// this tensor. It compares bytes and decodes nothing, so malformed input just fails to match.
   [[nodiscard]] std::optional<Tag> recognise(ConstBytes stream) const noexcept {
     if (stream.size() < bytes()) return {};
     const Tag tag = ByteReader(stream.subspan(sizeof(FrameHeader))).get<Tag>();

@@ -15,7 +15,7 @@ namespace manyworld::detail {
 /// the control thread only.
 class Publisher : public std::enable_shared_from_this<Publisher> {
  public:
-  /// Hears why each attempt failed, or nothing if it succeeded.
+  /// Called after each attempt with why it failed, or with an empty string.
   using Report = std::function<void(const std::string& failure)>;
 
   Publisher(std::shared_ptr<Resolver> resolver, Lookup lookup, Listing listing)

@@ -11,7 +11,8 @@
 
 namespace manyworld::detail {
 
-/// The secret tells the ticket's holder from any other local process.
+/// How to reach a Rendezvous. Any local process can connect to `name`, so the sender must also show
+/// `secret`.
 struct Ticket {
   std::uint64_t name = 0;
   std::uint64_t secret = 0;
@@ -36,7 +37,7 @@ class Rendezvous {
   /// After the other side has said that `deliver` succeeded.
   Delivery collect();
 
-  /// The other side's two steps.
+  /// The sender's two steps: connect, and then pass the descriptor.
   static Fd visit(const Ticket& ticket, const std::string& directory);
   static void deliver(const Fd& socket, const Ticket& ticket, const Fd& descriptor);
 

@@ -14,7 +14,8 @@
 namespace manyworld::detail {
 
 struct Resolution {
-  /// A name's have port 0. Empty if the look-up failed.
+  /// Empty if the look-up failed. Those of a host name have port 0, and those of a listing their
+  /// own.
   std::vector<Endpoint> endpoints{};
   std::string failure{};
   /// For a listing: the manager that published it.
@@ -26,7 +27,7 @@ Resolution resolve(const std::string& host);
 
 /// A socket that becomes writable once it has connected or failed. If it is empty, see `errno`.
 Fd start_connecting(const Endpoint& target);
-/// By then: the `errno` of the failure, or 0.
+/// Once such a socket is writable: the `errno` of the failure, or 0.
 int connect_error(const Fd& socket);
 
 /// Nothing is cached, since a name can move. Look-ups of one name that overlap share one worker.
@@ -40,7 +41,8 @@ class Resolver : public std::enable_shared_from_this<Resolver> {
   /// `reply` runs later on the control thread, if the caller still holds it.
   void look_up(const std::string& host, const std::shared_ptr<Reply>& reply);
 
-  /// The same for any `question` that blocks and throws nothing. Those with one `key` are the same.
+  /// The same for any `question` that blocks and throws nothing. Calls with the same `key` that
+  /// overlap get one answer.
   void run(const std::string& key, std::function<Resolution()> question,
            const std::shared_ptr<Reply>& reply, bool blocks = true);
 

@@ -81,7 +81,8 @@ ConstBytes RingReader::peek() noexcept {
 
 void RingReader::skip(std::size_t count) noexcept {
   record_ = record_.subspan(count);
-  // A writer waits only on a full ring, so telling it at every eighth is always enough.
+  // A writer waits only on a full ring, so it is enough to publish the position after each eighth
+  // of the ring.
   if (record_.empty() && position_ - published_ >= ring_.data.size() / 8) {
     published_ = position_;
     ring_.control->consumed.store(position_);

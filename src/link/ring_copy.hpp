@@ -44,7 +44,8 @@ class StoreChoice {
     if (turn_ == cached_turn) {
       cached_time_ = time;
     } else {
-      // The margin stands for the reader's loss. One trial can be spoilt by an interrupt.
+      // Streaming stores slow the reader down, so they must be twice as fast here to win. An
+      // interrupt can spoil one trial, so it takes more than one to change the choice.
       votes_ = std::clamp(votes_ + (cached_time_ > 2 * time ? 1 : -1), 0, 3);
     }
   }

@@ -134,12 +134,12 @@ class ShmLink final : public Link {
   void tell_of_record() {
     if (Ring::take(writer_.control().reader_waits)) ring_doorbell();
   }
-  /// If the socket is full, the peer has rings to wake it already.
+  /// If the socket is full, the bytes that are in it will wake the peer.
   void ring_doorbell() { send(socket_.get(), "", 1, MSG_NOSIGNAL); }
 
   Mapping mapping_;
   Fd socket_;
-  std::optional<Watch> watch_;
+  std::optional<FdWatch> watch_;
   ControlLoop* loop_ = nullptr;
   Job on_ready_;
   bool posted_ = false;

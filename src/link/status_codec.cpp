@@ -10,7 +10,7 @@
 namespace manyworld::detail {
 namespace {
 
-/// Writes what it is shown, or overwrites it with what it reads.
+/// Encodes the fields that it is given or, when reading, overwrites them with what it decodes.
 class Codec {
  public:
   Codec() = default;
@@ -146,7 +146,8 @@ class Codec {
   bool reading_ = false;
   std::string written_;
   std::string_view rest_;
-  /// For the entries of all lists, each of which takes far more memory than it does bytes.
+  /// How many more list entries may be decoded. An entry takes far more memory than its encoding
+  /// does.
   std::size_t room_ = std::size_t{1} << 19U;
   bool ok_ = true;
 };

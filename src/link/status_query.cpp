@@ -2,7 +2,7 @@
 #include <future>
 
 #include "core/text.hpp"
-#include "link/call.hpp"
+#include "link/outgoing_exchange.hpp"
 #include "link/status_codec.hpp"
 #include "manyworld/manager.hpp"
 
@@ -11,9 +11,9 @@ namespace detail {
 namespace {
 
 /// Asks for one part after another, since the two sides of an exchange take turns.
-class StatusCall final : public Call {
+class StatusExchange final : public OutgoingExchange {
  public:
-  using Call::Call;
+  using OutgoingExchange::OutgoingExchange;
 
   std::future<Result<ManagerStatus>> result() { return result_.get_future(); }
 
@@ -23,8 +23,8 @@ class StatusCall final : public Call {
     ask(StatusQuery{});
   }
 
-  void on_answer(Note note) override {
-    const auto* part = std::get_if<StatusPart>(&note);
+  void on_reply(HandshakePacket packet) override {
+    const auto* part = std::get_if<StatusPart>(&packet);
     if (part == nullptr) return fail("it answered with something other than a status");
     bytes_ += part->bytes;
     if (bytes_.size() > max_status_bytes) return fail("its status has no end");
@@ -52,12 +52,12 @@ ManagerStatus fetch(Address address, const FetchOptions& options) {
   }
   address.port = address.port.value_or(default_port);
   // The wait below is the only deadline.
-  Callee callee{address, {}, Token::find(options.token, options.token_file), Duration::max()};
+  DialTarget target{address, {}, Token::find(options.token, options.token_file), Duration::max()};
   const auto loop = std::make_shared<ControlLoop>([](const std::string& /*what*/) {});
   const auto resolver = std::make_shared<Resolver>(loop);
-  const auto call = std::make_shared<StatusCall>(*loop, *resolver, std::move(callee));
-  auto future = call->result();
-  loop->post([call] { call->start(); });
+  const auto exchange = std::make_shared<StatusExchange>(*loop, *resolver, std::move(target));
+  auto future = exchange->result();
+  loop->post([exchange] { exchange->start(); });
   const Duration timeout = std::min<Duration>(options.timeout, std::chrono::hours(24));
   const bool answered = future.wait_for(timeout) == std::future_status::ready;
   loop->stop();

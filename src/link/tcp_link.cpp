@@ -161,7 +161,7 @@ class TcpLink final : public Link {
   }
 
   Fd socket_;
-  std::optional<Watch> watch_;
+  std::optional<FdWatch> watch_;
   ControlLoop* loop_ = nullptr;
   Job on_ready_;
   bool posted_ = false;

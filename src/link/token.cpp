@@ -1,4 +1,4 @@
-// The shared secret, and the seal that it puts on the notes of one handshake.
+// The shared secret, and the seal that it puts on the packets of one handshake.
 #include "link/token.hpp"
 
 #include <openssl/crypto.h>
@@ -88,24 +88,24 @@ Seal::Seal(Token token, Side own, std::string_view dialer_nonce, std::string_vie
       dialer_nonce_(dialer_nonce),
       listener_nonce_(listener_nonce) {}
 
-std::string Seal::sign(std::string_view note) { return signature_of(own_, ++notes_, note); }
+std::string Seal::sign(std::string_view packet) { return signature_of(own_, ++packets_, packet); }
 
-bool Seal::verify(std::string_view note, std::string_view signature) {
+bool Seal::verify(std::string_view packet, std::string_view signature) {
   const Side other = own_ == Side::dialer ? Side::listener : Side::dialer;
-  const std::string expected = signature_of(other, ++notes_, note);
+  const std::string expected = signature_of(other, ++packets_, packet);
   return signature.size() == expected.size() &&
          CRYPTO_memcmp(signature.data(), expected.data(), expected.size()) == 0;
 }
 
 std::uint64_t Seal::shared_secret() const {
-  // No note has place 0, so this signature is never sent.
+  // No packet has place 0, so this signature is never sent.
   const std::string secret = signature_of(Side::listener, 0, {});
   return ByteReader(std::as_bytes(std::span(secret))).get<std::uint64_t>();
 }
 
-std::string Seal::signature_of(Side side, std::uint64_t place, std::string_view note) const {
+std::string Seal::signature_of(Side side, std::uint64_t place, std::string_view packet) const {
   ByteWriter message;
-  message.put(side, place, dialer_nonce_, listener_nonce_, note);
+  message.put(side, place, dialer_nonce_, listener_nonce_, packet);
   return token_.sign(message.bytes());
 }
 

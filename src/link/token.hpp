@@ -1,4 +1,4 @@
-// The shared secret, and the seal that it puts on the notes of one handshake.
+// The shared secret, and the seal that it puts on the packets of one handshake.
 #pragma once
 
 #include <cstdint>
@@ -29,7 +29,7 @@ class Token {
 /// 32 random bytes.
 std::string make_nonce();
 
-/// Signs one side's notes and checks the other's. A signature covers both nonces, the side that
+/// Signs one side's packets and checks the other's. A signature covers both nonces, the side that
 /// made it and its place in the conversation, so it is good on no other connection, in no other
 /// order, and not when it is sent back to its maker.
 class Seal {
@@ -38,21 +38,21 @@ class Seal {
 
   Seal(Token token, Side own, std::string_view dialer_nonce, std::string_view listener_nonce);
 
-  std::string sign(std::string_view note);
+  std::string sign(std::string_view packet);
   /// In constant time.
-  bool verify(std::string_view note, std::string_view signature);
+  bool verify(std::string_view packet, std::string_view signature);
   /// A number that both sides know and no eavesdropper does.
   [[nodiscard]] std::uint64_t shared_secret() const;
 
  private:
   [[nodiscard]] std::string signature_of(Side side, std::uint64_t place,
-                                         std::string_view note) const;
+                                         std::string_view packet) const;
 
   Token token_;
   Side own_;
   std::string dialer_nonce_;
   std::string listener_nonce_;
-  std::uint64_t notes_ = 0;
+  std::uint64_t packets_ = 0;
 };
 
 }  // namespace manyworld::detail

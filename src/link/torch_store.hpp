@@ -20,7 +20,7 @@ class TorchStore {
   bool has(std::string_view key);
   /// Returns once the store has the value.
   void set(std::string_view key, std::string_view value);
-  /// Empty if nobody sets the key within `wait`, and then the connection is spent.
+  /// Empty if nobody sets the key within `wait`. The connection cannot be used after that.
   std::optional<std::string> get(std::string_view key, Duration wait);
 
  private:

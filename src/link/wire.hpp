@@ -1,4 +1,4 @@
-// Writes and reads the fields of frames and handshake notes, which are little-endian.
+// Writes and reads the fields of frames and handshake packets, which are little-endian.
 #pragma once
 
 #include <algorithm>

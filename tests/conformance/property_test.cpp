@@ -69,7 +69,7 @@ class Direction {
   }
 
   /// Ends every operation, and receives whatever the random receives left.
-  void settle() {
+  void finish_all() {
     for (Receive& receive : receives_) {
       receive.cancelled = true;
       receive.work.cancel();
@@ -221,7 +221,7 @@ TEST_P(Matching, RandomTrafficArrivesAsTheModelSays) {
     std::array directions{Direction(host, member, dice), Direction(member, host, dice)};
     const int steps = GetParam().on_gpu ? 400 : 1500;
     for (int i = 0; i < steps; ++i) directions.at(dice.below(2)).step();
-    for (Direction& direction : directions) direction.settle();
+    for (Direction& direction : directions) direction.finish_all();
     for (Direction& direction : directions) ASSERT_NO_FATAL_FAILURE(direction.check());
     EXPECT_EQ(status_of(host, 1).counters.sessions, 1U);
   }

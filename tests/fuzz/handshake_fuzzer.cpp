@@ -1,4 +1,4 @@
-// Fuzzes all that a stranger can send to the port or answer from it: notes, seals and a status.
+// Fuzzes all that a stranger can send to the port or answer from it: packets, seals and a status.
 //
 // An input's first byte is the size of the socket's reads, or 0 if the rest is a status.
 #include <algorithm>
@@ -15,9 +15,9 @@ namespace {
 /// Longer text may be cut short when it is encoded again.
 constexpr std::size_t unclipped_bytes = 500;
 
-Buffer encoded(const Note& note) {
+Buffer encoded(const HandshakePacket& packet) {
   ByteWriter out;
-  encode_note(out, note);
+  encode_packet(out, packet);
   return copy_of(out.bytes());
 }
 
@@ -35,43 +35,45 @@ void check_seal(const Sealed& sealed) {
   require(!seal_of(Seal::Side::dialer).verify(sealed.content, signature), "no seal is reflected");
 }
 
-void check_note(const Note& note, ConstBytes bytes) {
-  const Buffer once = encoded(note);
-  const std::optional<Note> whole = decode_note(bytes);
-  require(whole && encoded(*whole) == once, "a note is the same however it is split");
-  const std::optional<Note> again = decode_note(once);
-  require(again && again->index() == note.index(), "a note's own encoding is accepted");
-  require(bytes.size() > unclipped_bytes || encoded(*again) == once, "a note round-trips");
+void check_packet(const HandshakePacket& packet, ConstBytes bytes) {
+  const Buffer once = encoded(packet);
+  const std::optional<HandshakePacket> whole = decode_packet(bytes);
+  require(whole && encoded(*whole) == once, "a packet is the same however it is split");
+  const std::optional<HandshakePacket> again = decode_packet(once);
+  require(again && again->index() == packet.index(), "a packet's own encoding is accepted");
+  require(bytes.size() > unclipped_bytes || encoded(*again) == once, "a packet round-trips");
   std::visit(
       [](const auto& each) {
         if constexpr (requires { each.text; }) require(harmless(each.text), "text is harmless");
         if constexpr (requires { each.shm; }) require(harmless(each.shm.reason), "so are reasons");
       },
-      note);
-  if (const auto* sealed = std::get_if<Sealed>(&note)) {
+      packet);
+  if (const auto* sealed = std::get_if<Sealed>(&packet)) {
     check_seal(*sealed);
     const ConstBytes content = bytes_of(sealed->content);
-    if (const std::optional<Note> inner = decode_note(content)) check_note(*inner, content);
+    if (const std::optional<HandshakePacket> inner = decode_packet(content))
+      check_packet(*inner, content);
   }
 }
 
 void check_stream(ConstBytes stream, std::size_t step) {
-  NoteReader reader;
-  std::size_t note_start = 0;
+  HandshakeReader reader;
+  std::size_t packet_start = 0;
   for (std::size_t at = 0; at < stream.size() && !reader.malformed();) {
     const Bytes space = reader.space();
-    require(!space.empty() && space.size() <= NoteReader::max_note_bytes, "a note is bounded");
+    require(!space.empty() && space.size() <= HandshakeReader::max_packet_bytes,
+            "a packet is bounded");
     const std::size_t count = std::min({space.size(), step, stream.size() - at});
     std::copy_n(stream.subspan(at).begin(), count, space.begin());
     at += count;
-    const std::optional<Note> note = [&] {
-      const AllocationBound bound(32 * NoteReader::max_note_bytes);
+    const std::optional<HandshakePacket> packet = [&] {
+      const AllocationBound bound(32 * HandshakeReader::max_packet_bytes);
       return reader.advance(count);
     }();
-    if (!note) continue;
+    if (!packet) continue;
     require(!reader.malformed(), "nothing comes of a malformed stream");
-    check_note(*note, stream.subspan(note_start, at - note_start));
-    note_start = at;
+    check_packet(*packet, stream.subspan(packet_start, at - packet_start));
+    packet_start = at;
   }
 }
 
@@ -110,11 +112,11 @@ std::vector<Buffer> seeds() {
   const std::string content(text_of(encoded(hello)));
   const Sealed sealed{content, seal_of(Seal::Side::dialer, "another").sign(content)};
   std::vector<Buffer> all;
-  for (const Note& note : std::initializer_list<Note>{
+  for (const HandshakePacket& packet : std::initializer_list<HandshakePacket>{
            hello, sealed, Refusal{RefusalCode::evicted, "why"}, Welcome{.shm = {false, "why"}},
            Confirm{}, Admit{}, Challenge{"nonce"}, Proof{}, StatusPart{true, "part"},
-           Knock{1, "nonce"}, StatusQuery{}}) {
-    all.push_back(seed(255, encoded(note)));
+           ChallengeRequest{1, "nonce"}, StatusQuery{}}) {
+    all.push_back(seed(255, encoded(packet)));
   }
   PeerStatus peer{.rank = 1, .reason = "away", .gpu_route = Route::nccl};
   peer.counters.bytes[Route::tcp] = {1, 300};

@@ -24,22 +24,24 @@ testing::AssertionResult says(const std::string& text, const std::string& part) 
 
 Error closing(const World& world) { return outcome(world.wait_ready()).error(); }
 
-std::string bytes_of(const Note& note) {
+std::string bytes_of(const HandshakePacket& packet) {
   ByteWriter out;
-  encode_note(out, note);
+  encode_packet(out, packet);
   return {reinterpret_cast<const char*>(out.bytes().data()), out.size()};
 }
 
-Sealed wrap(Seal& seal, const Note& note) { return {bytes_of(note), seal.sign(bytes_of(note))}; }
-
-template <class T>
-T unwrap(Seal& seal, const Sealed& note) {
-  EXPECT_TRUE(seal.verify(note.content, note.signature));
-  return std::get<T>(decode_note(std::as_bytes(std::span(note.content))).value());
+Sealed wrap(Seal& seal, const HandshakePacket& packet) {
+  return {bytes_of(packet), seal.sign(bytes_of(packet))};
 }
 
-Seal seal_for(Seal::Side side, const std::string& knock, const std::string& challenge) {
-  return {Token::find(token, "").value(), side, knock, challenge};
+template <class T>
+T unwrap(Seal& seal, const Sealed& packet) {
+  EXPECT_TRUE(seal.verify(packet.content, packet.signature));
+  return std::get<T>(decode_packet(std::as_bytes(std::span(packet.content))).value());
+}
+
+Seal seal_for(Seal::Side side, const std::string& request, const std::string& challenge) {
+  return {Token::find(token, "").value(), side, request, challenge};
 }
 
 class Guarded : public testing::Test {
@@ -73,7 +75,7 @@ class Guarded : public testing::Test {
 
   /// A connection on which both sides have proved the token.
   static std::pair<WirePeer, Seal> proven(const World& world) {
-    WirePeer peer = WirePeer::greet(world.address(), Knock{.nonce = "n"});
+    WirePeer peer = WirePeer::greet(world.address(), ChallengeRequest{.nonce = "n"});
     Seal seal = seal_for(Seal::Side::dialer, "n", peer.hear<Challenge>().nonce);
     peer.say(wrap(seal, Proof{}));
     unwrap<Proof>(seal, peer.hear<Sealed>());
@@ -154,11 +156,11 @@ TEST_F(Guarded, AStrangerLearnsNothingFromAnyListener) {
   outcome(member.join(options_for("hidden", 1, 3, world.address())).wait_connected(0)).value();
   Hello absent = hello_to(world, 1, 7);
   absent.world = "absent";
-  for (const std::string& door : {world.address(), member.status().listeners.at(0)}) {
-    const std::string answer = bytes_of(WirePeer::greet(door, StatusQuery{}).hear<Refusal>());
+  for (const std::string& address : {world.address(), member.status().listeners.at(0)}) {
+    const std::string answer = bytes_of(WirePeer::greet(address, StatusQuery{}).hear<Refusal>());
     EXPECT_TRUE(says(answer, "requires a token"));
     for (const Hello& hello : {hello_to(world, 1, 7), hello_to(world, 2, 7), absent}) {
-      EXPECT_EQ(bytes_of(WirePeer::greet(door, hello).hear<Refusal>()), answer);
+      EXPECT_EQ(bytes_of(WirePeer::greet(address, hello).hear<Refusal>()), answer);
     }
   }
 }
@@ -166,23 +168,26 @@ TEST_F(Guarded, AStrangerLearnsNothingFromAnyListener) {
 TEST_F(Guarded, ARecordedOrUnsealedNoteIsRefusedAtEveryStep) {
   const World world = host();
   const Hello hello = hello_to(world, 1, 7);
-  const auto knock = [&] { return WirePeer::greet(world.address(), Knock{.nonce = "n"}); };
-  const auto expect_denied = [](const WirePeer& peer, const Note& note) {
-    peer.say(note);
+  const auto ask_for_challenge = [&] {
+    return WirePeer::greet(world.address(), ChallengeRequest{.nonce = "n"});
+  };
+  const auto expect_denied = [](const WirePeer& peer, const HandshakePacket& packet) {
+    peer.say(packet);
     EXPECT_EQ(peer.hear<Refusal>().code, RefusalCode::unauthorized);
     peer.await_hang_up();
   };
-  const WirePeer honest = knock();
+  const WirePeer honest = ask_for_challenge();
   Seal seal = seal_for(Seal::Side::dialer, "n", honest.hear<Challenge>().nonce);
   const Sealed proof = wrap(seal, Proof{});
   honest.say(proof);
   const auto answer = honest.hear<Sealed>();
   unwrap<Proof>(seal, answer);
-  for (const Note& note :
-       {Note(proof), Note(answer), Note(hello), Note(Sealed{proof.content, ""})}) {
-    const WirePeer peer = knock();
+  for (const HandshakePacket& packet :
+       {HandshakePacket(proof), HandshakePacket(answer), HandshakePacket(hello),
+        HandshakePacket(Sealed{proof.content, ""})}) {
+    const WirePeer peer = ask_for_challenge();
     peer.hear<Challenge>();
-    expect_denied(peer, note);
+    expect_denied(peer, packet);
   }
   expect_denied(honest, proof);
 
@@ -213,17 +218,17 @@ TEST_F(Guarded, AMemberTellsAFalseHostNothingAndDoesNotTakeItsOwnProofBack) {
   const WireListener false_host;
   const World world = start().join(options_for("hidden", 1, 2, false_host.address()));
   const WirePeer liar = false_host.accept();
-  const auto first = liar.hear<Knock>();
+  const auto first = liar.hear<ChallengeRequest>();
   liar.say(Refusal{RefusalCode::evicted, "go away\x1b[2J"});
 
   const WirePeer mirror = false_host.accept();
   EXPECT_TRUE(says(world.status().reason, "go away\\x1b[2J"));
-  const auto knock = mirror.hear<Knock>();
-  EXPECT_NE(knock.nonce, first.nonce);
-  mirror.say(Challenge{knock.nonce});
+  const auto request = mirror.hear<ChallengeRequest>();
+  EXPECT_NE(request.nonce, first.nonce);
+  mirror.say(Challenge{request.nonce});
   const auto proof = mirror.hear<Sealed>();
   for (const std::string& secret : {token, world.name()}) {
-    EXPECT_FALSE(says(bytes_of(knock) + bytes_of(proof), secret));
+    EXPECT_FALSE(says(bytes_of(request) + bytes_of(proof), secret));
   }
   mirror.say(proof);
   EXPECT_TRUE(says(closing(world).cause, "did not prove"));
@@ -261,7 +266,9 @@ TEST_F(Guarded, AnOlderBuildIsToldSoAndCanReadEveryOpening) {
   const World world = host();
   const auto refusal = WirePeer::greet(world.address(), Hello{1, 1}).hear<Refusal>();
   EXPECT_EQ(refusal.code, RefusalCode::wire_version);
-  for (const Note& opening : {Note(Hello{}), Note(Knock{}), Note(StatusQuery{})}) {
+  for (const HandshakePacket& opening :
+       {HandshakePacket(Hello{}), HandshakePacket(ChallengeRequest{}),
+        HandshakePacket(StatusQuery{})}) {
     const std::string bytes = bytes_of(opening);
     EXPECT_EQ(bytes.substr(0, 9) + bytes.substr(13, 4), std::string("MNYWORLD\0\3\0\3\0", 13));
   }
@@ -330,9 +337,9 @@ TEST_F(Guarded, AStatusIsDecodedAsTextOrNotAtAll) {
 TEST_F(Guarded, OneHandshakeTooManyDisplacesTheOldestStranger) {
   const World world = start({.token = token, .max_handshakes = 2}).join(options_for("w", 0, 2));
   auto [member, seal] = proven(world);
-  const WirePeer idle = WirePeer::greet(world.address(), Knock{});
+  const WirePeer idle = WirePeer::greet(world.address(), ChallengeRequest{});
   idle.hear<Challenge>();
-  const WirePeer newcomer = WirePeer::greet(world.address(), Knock{});
+  const WirePeer newcomer = WirePeer::greet(world.address(), ChallengeRequest{});
   newcomer.hear<Challenge>();
   EXPECT_EQ(idle.hear<Refusal>().code, RefusalCode::busy);
   member.say(wrap(seal, hello_to(world, 1, 7)));
@@ -342,7 +349,7 @@ TEST_F(Guarded, OneHandshakeTooManyDisplacesTheOldestStranger) {
 TEST_F(Guarded, AMemberThatIsDisplacedAfterItsProofIsNotToldOfAWrongToken) {
   const World world = start({.token = token, .max_handshakes = 1}).join(options_for("w", 0, 2));
   const WirePeer member = proven(world).first;
-  WirePeer::greet(world.address(), Knock{}).hear<Challenge>();
+  WirePeer::greet(world.address(), ChallengeRequest{}).hear<Challenge>();
   EXPECT_EQ(member.hear<Refusal>().code, RefusalCode::busy);
 }
 

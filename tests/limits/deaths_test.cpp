@@ -15,7 +15,7 @@
 
 #include "../unit/wire_peer.hpp"
 #include "link/beacon.hpp"
-#include "link/lookout.hpp"
+#include "link/death_watcher.hpp"
 #include "link/shared_memory.hpp"
 #include "link/shm_link.hpp"
 #include "link/tcp_link.hpp"
@@ -85,10 +85,11 @@ INSTANTIATE_TEST_SUITE_P(Links, Deaths, testing::Values(Backend::automatic, Back
 
 TEST_P(Deaths, AreSeenInEveryWorldByOneThreadThatThenEnds) {
   start_victim(40);
-  until([] { return threads_named("mw-lookout").count == 1; });
+  until([] { return threads_named("mw-death-watch").count == 1; });
   victim->signal(SIGKILL);
   for (const World& world : worlds) expect_death(world);
-  until([] { return threads_named("mw-lookout").count + threads_named("mw-beacon").count == 0; });
+  until(
+      [] { return threads_named("mw-death-watch").count + threads_named("mw-beacon").count == 0; });
 }
 
 TEST_P(Deaths, FollowTheLastMessageAlsoForAReplacement) {
@@ -148,9 +149,9 @@ class PlayedBeacon {
   }
 
   void show(std::uint32_t word) {
-    for (BeaconPage::Seat& seat : page_->seats) {
-      seat.word = word;
-      syscall(SYS_futex, &seat.word, FUTEX_WAKE, 1);
+    for (BeaconPage::Futex& futex : page_->futexes) {
+      futex.word = word;
+      syscall(SYS_futex, &futex.word, FUTEX_WAKE, 1);
     }
   }
   void die() { show(FUTEX_WAITERS | FUTEX_OWNER_DIED); }
@@ -164,49 +165,49 @@ class PlayedBeacon {
 
 bool has_futex_waitv() { return syscall(449, nullptr, 0, 0, nullptr, 0) < 0 && errno == EINVAL; }
 
-TEST(Lookouts, ShareFewThreadsThatSleepAndTellOnlyOfTheDead) {
+TEST(DeathWatchers, ShareFewThreadsThatSleepAndTellOnlyOfTheDead) {
   std::vector<PlayedBeacon> beacons(250);
   std::vector<std::atomic<int>> told(beacons.size());
-  std::deque<Lookout> lookouts;
+  std::deque<DeathWatcher> watchers;
   for (std::size_t i = 0; i < 4 * beacons.size(); ++i) {
-    lookouts.emplace_back(beacons[i % 250].memory, [&count = told[i % 250]] { ++count; });
+    watchers.emplace_back(beacons[i % 250].memory, [&count = told[i % 250]] { ++count; });
   }
-  until([] { return threads_named("mw-lookout").count == 2; });
+  until([] { return threads_named("mw-death-watch").count == 2; });
   until([] {
-    const std::size_t before = threads_named("mw-lookout").sleeps;
+    const std::size_t before = threads_named("mw-death-watch").sleeps;
     std::this_thread::sleep_for(100ms);
-    return threads_named("mw-lookout").sleeps == before || !has_futex_waitv();
+    return threads_named("mw-death-watch").sleeps == before || !has_futex_waitv();
   });
 
-  lookouts.pop_front();
+  watchers.pop_front();
   for (const std::size_t dead : {0, 126, 127, 249}) {
     beacons[dead].die();
     until([&] { return told[dead] == (dead == 0 ? 3 : 4); });
   }
-  lookouts.emplace_back(beacons[0].memory, [&] { ++told[0]; });
+  watchers.emplace_back(beacons[0].memory, [&] { ++told[0]; });
   until([&] { return told[0] == 4; });
-  lookouts.clear();
+  watchers.clear();
   EXPECT_EQ(std::count(told.begin(), told.end(), 0), 250 - 4);
-  until([] { return threads_named("mw-lookout").count == 0; });
+  until([] { return threads_named("mw-death-watch").count == 0; });
 }
 
-TEST(Lookouts, AreNotKeptBusyByAPeerThatKeepsWakingThem) {
+TEST(DeathWatchers, AreNotKeptBusyByAPeerThatKeepsWakingThem) {
   PlayedBeacon restless;
   std::atomic<bool> told = false;
-  const Lookout lookout(restless.memory, [&] { told = true; });
+  const DeathWatcher watcher(restless.memory, [&] { told = true; });
   const TimePoint start = Clock::now();
   for (std::uint32_t i = 1; i <= 2000; ++i) restless.show(FUTEX_WAITERS | i);
-  const std::size_t sleeps = threads_named("mw-lookout").sleeps;
+  const std::size_t sleeps = threads_named("mw-death-watch").sleeps;
   EXPECT_LE(sleeps, 10 + 2 * static_cast<std::size_t>((Clock::now() - start) / 5ms));
   EXPECT_FALSE(told);
   restless.die();
   until([&] { return told.load(); });
 }
 
-TEST(Lookouts, WorkWithoutFutexWaitv) {
+TEST(DeathWatchers, WorkWithoutFutexWaitv) {
   PlayedBeacon beacon;
   std::atomic<bool> told = false;
-  std::optional<Lookout> lookout;
+  std::optional<DeathWatcher> watcher;
   // The filter holds for this thread and the one that it starts.
   std::thread([&] {
     std::array<sock_filter, 4> rules{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
@@ -217,19 +218,19 @@ TEST(Lookouts, WorkWithoutFutexWaitv) {
     prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
     prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter);
     EXPECT_FALSE(has_futex_waitv());
-    lookout.emplace(beacon.memory, [&] { told = true; });
+    watcher.emplace(beacon.memory, [&] { told = true; });
   }).join();
-  until([] { return threads_named("mw-lookout").sleeps > 3; });
+  until([] { return threads_named("mw-death-watch").sleeps > 3; });
   beacon.die();
   until([&] { return told.load(); });
 }
 
-TEST(Lookouts, RefuseMemoryThatCouldBeTakenAway) {
+TEST(DeathWatchers, RefuseMemoryThatCouldBeTakenAway) {
   const Fd unsealed = make_shared_memory("test", BeaconPage::bytes);
   const Fd empty = make_shared_memory("test", 0);
   seal(empty, size_seals | F_SEAL_FUTURE_WRITE);
-  EXPECT_THROW(Lookout(unsealed, [] {}), Exception);
-  EXPECT_THROW(Lookout(empty, [] {}), Exception);
+  EXPECT_THROW(DeathWatcher(unsealed, [] {}), Exception);
+  EXPECT_THROW(DeathWatcher(empty, [] {}), Exception);
 }
 
 TEST(Beacons, CannotBeWrittenByAPeerAndAnnounceNothingWhenPutOut) {
@@ -241,10 +242,10 @@ TEST(Beacons, CannotBeWrittenByAPeerAndAnnounceNothingWhenPutOut) {
   EXPECT_EQ(ftruncate(memory.get(), 0), -1);
 
   std::atomic<bool> told = false;
-  const Lookout lookout(memory, [&] { told = true; });
-  until([&] { return lookout.lit(); });
+  const DeathWatcher watcher(memory, [&] { told = true; });
+  until([&] { return watcher.armed(); });
   beacon.reset();
-  EXPECT_FALSE(lookout.lit());
+  EXPECT_FALSE(watcher.armed());
   EXPECT_FALSE(told);
 }
 

@@ -1,4 +1,4 @@
-// Scripts of joining and healing, played to the Directory and the Member.
+// Scripts of joining and healing, played to the Directory and the MembershipView.
 #include <gtest/gtest.h>
 
 #include <string>
@@ -7,7 +7,7 @@
 
 #include "core/text.hpp"
 #include "worlds/membership/directory.hpp"
-#include "worlds/membership/member.hpp"
+#include "worlds/membership/membership_view.hpp"
 
 namespace manyworld::detail {
 namespace {
@@ -62,7 +62,8 @@ class MemberScript {
     now += time;
     member.tick(now, actions_);
     Trace lines;
-    for (const Member::Action& action : std::exchange(actions_, {})) lines.push_back(text(action));
+    for (const MembershipView::Action& action : std::exchange(actions_, {}))
+      lines.push_back(text(action));
     return lines;
   }
   Trace connect(std::uint64_t incarnation) {
@@ -88,19 +89,19 @@ class MemberScript {
     return pass();
   }
 
-  Member member;
+  MembershipView member;
   TimePoint now = TimePoint() + 1h;
 
  private:
-  static std::string text(const Member::Action& action) {
-    using Kind = Member::Action::Kind;
+  static std::string text(const MembershipView::Action& action) {
+    using Kind = MembershipView::Action::Kind;
     if (action.kind == Kind::dial) return cat("dial ", action.text, " for ", action.incarnation);
     if (action.kind == Kind::end_session) return cat("end ", action.rank);
     if (action.kind == Kind::close) return cat("close ", to_string(action.code));
     return "formed";
   }
 
-  Member::Actions actions_;
+  MembershipView::Actions actions_;
 };
 
 const Trace nothing;
@@ -173,7 +174,7 @@ TEST(Directory, ReleasingAFreeRankChangesNothing) {
   EXPECT_EQ(script.directory.epoch(), (Epoch{host, 1}));
 }
 
-TEST(Member, DialsTheHostAndThenOnlyLowerRanks) {
+TEST(MembershipView, DialsTheHostAndThenOnlyLowerRanks) {
   MemberScript script(2, 4);
   EXPECT_EQ(script.pass(), dial_host);
   EXPECT_EQ(script.pass(1s), nothing);
@@ -186,7 +187,7 @@ TEST(Member, DialsTheHostAndThenOnlyLowerRanks) {
   EXPECT_EQ(script.member.next_tick(), never);
 }
 
-TEST(Member, TheHostDialsNobodyAndFormsEachTimeItIsWhole) {
+TEST(MembershipView, TheHostDialsNobodyAndFormsEachTimeItIsWhole) {
   MemberScript script(0, 2);
   EXPECT_EQ(script.pass(), nothing);
   EXPECT_EQ(script.connect(11), formed);
@@ -195,13 +196,13 @@ TEST(Member, TheHostDialsNobodyAndFormsEachTimeItIsWhole) {
   EXPECT_EQ(script.connect(12), formed);
 }
 
-TEST(Member, AWorldOfOneFormsAtOnceAndOnlyOnce) {
+TEST(MembershipView, AWorldOfOneFormsAtOnceAndOnlyOnce) {
   MemberScript script(0, 1);
   EXPECT_EQ(script.pass(), formed);
   EXPECT_EQ(script.pass(1s), nothing);
 }
 
-TEST(Member, ACutPairHealsByItselfWithTheHigherRankDialling) {
+TEST(MembershipView, ACutPairHealsByItselfWithTheHigherRankDialling) {
   MemberScript lower = in_whole_world(1);
   MemberScript higher = in_whole_world(2);
   EXPECT_EQ(lower.lose(2), nothing);
@@ -212,14 +213,14 @@ TEST(Member, ACutPairHealsByItselfWithTheHigherRankDialling) {
   EXPECT_EQ(higher.member.epoch(), (Epoch{host, 1}));
 }
 
-TEST(Member, APairHealsWhileTheHostIsAway) {
+TEST(MembershipView, APairHealsWhileTheHostIsAway) {
   MemberScript script = in_whole_world(2);
   EXPECT_EQ(script.lose(0), dial_host);
   EXPECT_FALSE(script.member.epoch());
   EXPECT_EQ(script.lose(1), (Trace{"dial at11 for 11"}));
 }
 
-TEST(Member, AbsenceFromARestartedHostsRosterMeansNothing) {
+TEST(MembershipView, AbsenceFromARestartedHostsRosterMeansNothing) {
   MemberScript script = in_whole_world(1);
   EXPECT_EQ(script.lose(0), dial_host);
   EXPECT_EQ(script.connect(next_host), formed);
@@ -229,28 +230,28 @@ TEST(Member, AbsenceFromARestartedHostsRosterMeansNothing) {
   EXPECT_EQ(script.member.epoch(), (Epoch{next_host, 1}));
 }
 
-TEST(Member, AnotherIncarnationInARankEndsItsSession) {
+TEST(MembershipView, AnotherIncarnationInARankEndsItsSession) {
   MemberScript script = in_whole_world(2);
   EXPECT_EQ(script.roster({12}, Epoch{host, 2}), (Trace{"end 1"}));
   EXPECT_EQ(script.lose(1), (Trace{"dial at12 for 12"}));
   EXPECT_EQ(script.connect(12), formed);
 }
 
-TEST(Member, AReplacedHigherRankIsNoLongerExpected) {
+TEST(MembershipView, AReplacedHigherRankIsNoLongerExpected) {
   MemberScript script = in_whole_world(1);
   EXPECT_EQ(script.roster({22}, Epoch{host, 2}), (Trace{"end 2"}));
   EXPECT_FALSE(script.member.expects(2, 21));
   EXPECT_TRUE(script.member.expects(2, 22));
 }
 
-TEST(Member, NewsOfAReplacementCutsTheBackoffShort) {
+TEST(MembershipView, NewsOfAReplacementCutsTheBackoffShort) {
   MemberScript script = in_whole_world(2);
   script.lose(1);
   EXPECT_EQ(script.refuse(1, RefusalCode::not_yet), nothing);
   EXPECT_EQ(script.roster({12}), (Trace{"dial at12 for 12"}));
 }
 
-TEST(Member, ANewcomerKeepsTryingForATakenRankAndKnowsWhy) {
+TEST(MembershipView, ANewcomerKeepsTryingForATakenRankAndKnowsWhy) {
   MemberScript script(1, 2);
   script.pass();
   EXPECT_EQ(script.refuse(0, RefusalCode::rank_taken, "pid 7 has it"), dial_host);
@@ -259,14 +260,14 @@ TEST(Member, ANewcomerKeepsTryingForATakenRankAndKnowsWhy) {
   EXPECT_EQ(script.member.dial_failure(0), "");
 }
 
-TEST(Member, OneThatHeldTheRankAndFindsItTakenWasReplaced) {
+TEST(MembershipView, OneThatHeldTheRankAndFindsItTakenWasReplaced) {
   MemberScript script = in_whole_world(1);
   script.lose(0);
   EXPECT_EQ(script.refuse(0, RefusalCode::rank_taken), (Trace{"close replaced"}));
   EXPECT_EQ(script.member.next_tick(), never);
 }
 
-TEST(Member, AnEvictionByAnyRankClosesIt) {
+TEST(MembershipView, AnEvictionByAnyRankClosesIt) {
   for (const int rank : {0, 1}) {
     MemberScript script = in_whole_world(2);
     script.lose(rank);
@@ -275,18 +276,18 @@ TEST(Member, AnEvictionByAnyRankClosesIt) {
   }
 }
 
-TEST(Member, OnlyTheHostsWireVersionIsFinal) {
+TEST(MembershipView, OnlyTheHostsWireVersionIsFinal) {
   MemberScript script = in_whole_world(2);
   // Another job may have taken over a dead member's port.
   script.lose(1);
   EXPECT_EQ(script.refuse(1, RefusalCode::wire_version), nothing);
-  EXPECT_EQ(script.pass(Member::longest_backoff), (Trace{"dial at11 for 11"}));
+  EXPECT_EQ(script.pass(MembershipView::longest_backoff), (Trace{"dial at11 for 11"}));
   script.lose(0);
   EXPECT_EQ(script.refuse(0, RefusalCode::wire_version), (Trace{"close incompatible"}));
 }
 
 // Two ranks can be on one GPU that the host is not on.
-TEST(Member, AnyRankThatWasDialledCanFindItIncompatible) {
+TEST(MembershipView, AnyRankThatWasDialledCanFindItIncompatible) {
   for (const int rank : {0, 1}) {
     MemberScript script = in_whole_world(2);
     script.lose(rank);
@@ -294,7 +295,7 @@ TEST(Member, AnyRankThatWasDialledCanFindItIncompatible) {
   }
 }
 
-TEST(Member, AnUnknownWorldOrRefusalMeansRetry) {
+TEST(MembershipView, AnUnknownWorldOrRefusalMeansRetry) {
   for (const RefusalCode code : {RefusalCode::unknown_world, RefusalCode{200}}) {
     MemberScript script(1, 2);
     script.pass();
@@ -302,7 +303,7 @@ TEST(Member, AnUnknownWorldOrRefusalMeansRetry) {
   }
 }
 
-TEST(Member, RedialsAHostThatLeftButNoOtherRankThatDid) {
+TEST(MembershipView, RedialsAHostThatLeftButNoOtherRankThatDid) {
   MemberScript script = in_whole_world(2);
   EXPECT_EQ(script.goodbye(1), nothing);
   EXPECT_EQ(script.member.next_tick(), never);
@@ -310,13 +311,13 @@ TEST(Member, RedialsAHostThatLeftButNoOtherRankThatDid) {
   EXPECT_TRUE(script.member.ever_formed());
 }
 
-TEST(Member, AGoodbyeThatComesAfterNewsOfTheSuccessorStillLeadsToADial) {
+TEST(MembershipView, AGoodbyeThatComesAfterNewsOfTheSuccessorStillLeadsToADial) {
   MemberScript script = in_whole_world(2);
   script.roster({12});
   EXPECT_EQ(script.goodbye(1), (Trace{"dial at12 for 12"}));
 }
 
-TEST(Member, FormsEvenIfTheHostLeftBeforeItMetTheLastRank) {
+TEST(MembershipView, FormsEvenIfTheHostLeftBeforeItMetTheLastRank) {
   MemberScript script(2, 3);
   script.pass();
   script.connect(host);
@@ -326,7 +327,7 @@ TEST(Member, FormsEvenIfTheHostLeftBeforeItMetTheLastRank) {
   EXPECT_EQ(script.connect(11), formed);
 }
 
-TEST(Member, DoesNotFormFromRanksThatWereNeverThereTogether) {
+TEST(MembershipView, DoesNotFormFromRanksThatWereNeverThereTogether) {
   MemberScript script(1, 4);
   script.pass();
   script.connect(host);
@@ -339,29 +340,29 @@ TEST(Member, DoesNotFormFromRanksThatWereNeverThereTogether) {
   EXPECT_EQ(script.connect(22), formed);
 }
 
-TEST(Member, BackoffDoublesUpToItsCap) {
+TEST(MembershipView, BackoffDoublesUpToItsCap) {
   MemberScript script(1, 2);
   script.pass();
   EXPECT_EQ(script.refuse(0, RefusalCode::not_yet), dial_host);
-  Duration expected = Member::first_backoff;
+  Duration expected = MembershipView::first_backoff;
   for (int attempt = 0; attempt < 100; ++attempt) {
     ASSERT_EQ(script.refuse(0, RefusalCode::not_yet), nothing);
     ASSERT_EQ(script.member.next_tick(), script.now + expected);
     ASSERT_EQ(script.pass(expected - 1ns), nothing);
     ASSERT_EQ(script.pass(1ns), dial_host);
-    expected = std::min(2 * expected, Member::longest_backoff);
+    expected = std::min(2 * expected, MembershipView::longest_backoff);
   }
 }
 
-TEST(Member, SessionsThatEndAtOnceBackOffButALastingOneStartsAfresh) {
+TEST(MembershipView, SessionsThatEndAtOnceBackOffButALastingOneStartsAfresh) {
   MemberScript script(1, 2);
   for (int attempt = 0; attempt < 20; ++attempt) {
-    script.pass(Member::longest_backoff);
+    script.pass(MembershipView::longest_backoff);
     script.connect(host);
     script.lose(0);
   }
-  EXPECT_EQ(script.member.next_tick(), script.now + Member::longest_backoff);
-  script.pass(Member::longest_backoff);
+  EXPECT_EQ(script.member.next_tick(), script.now + MembershipView::longest_backoff);
+  script.pass(MembershipView::longest_backoff);
   script.connect(host);
   script.pass(1s);
   EXPECT_EQ(script.lose(0), dial_host);

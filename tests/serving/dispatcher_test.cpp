@@ -47,7 +47,7 @@ class Script : public Dispatcher {
   std::string after_pause(Duration time) {
     now_ = time;
     std::vector<Action> actions;
-    settle(serving::TimePoint(time), actions);
+    take_actions(serving::TimePoint(time), actions);
     std::string text;
     for (const Action& action : actions) {
       if (action.kind == Kind::drop) drops_[action.replica].push_back(action.id);
@@ -335,7 +335,7 @@ class Fleet {
   /// Delivers the next message of one wire.
   bool advance() {
     std::vector<Dispatcher::Action> actions;
-    leader_.settle({}, actions);
+    leader_.take_actions({}, actions);
     for (const Dispatcher::Action& action : actions) perform(action);
     if (wires_.empty()) return false;
     const auto wire = std::next(wires_.begin(), static_cast<int>(random_() % wires_.size()));

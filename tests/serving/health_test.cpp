@@ -64,7 +64,7 @@ class Traffic {
 
   void start_work() {
     std::vector<Action> actions;
-    leader_.settle(now_, actions);
+    leader_.take_actions(now_, actions);
     for (const Action& action : actions) {
       if (action.kind != Action::Kind::run) continue;
       const bool fails = broken.contains(action.replica) || bad_.contains(action.request);

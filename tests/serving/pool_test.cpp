@@ -266,12 +266,13 @@ TEST_F(Serving, ActivationsDoNotPassThroughTheLeader) {
 }
 
 TEST_F(Serving, ALossBetweenTwoStagesIsRetriedThoughTheLeaderHasLostNobody) {
-  const Port door;
-  Proxy proxy(door.number());
+  const Port listening;
+  Proxy proxy(listening.number());
   lead({.stages = 2});
   add(echo, {.world = {.shared_memory = false}});
-  add(echo, {.stage = 1,
-             .world = {.listen_address = door.address(), .advertise_address = proxy.address()}});
+  add(echo,
+      {.stage = 1,
+       .world = {.listen_address = listening.address(), .advertise_address = proxy.address()}});
   finish(pool->submit({}));
 
   proxy.set(Proxy::Mode::silent);

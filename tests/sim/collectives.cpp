@@ -112,7 +112,7 @@ void Collectives::step_in_epoch(Call& call) {
     return gate_.enter(call.signature, call.ways, call.shares, actions_);
   }
   if (call.stage == Call::Stage::entered) {
-    const std::optional<Ways> ways = gate_.passed();
+    const std::optional<RouteOptions> ways = gate_.passed();
     if (!ways) return;
     call.taken = *ways;
     for (int rank = 0; rank < scene.plan.size; ++rank) {

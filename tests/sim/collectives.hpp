@@ -22,7 +22,7 @@ struct Call {
   Node* node = nullptr;
   bool regroup = false;
   Signature signature;
-  Ways ways;
+  RouteOptions ways;
   std::array<Gate::Share, max_ranks> shares{};
   Stage stage = Stage::queued;
   bool cancelled = false;
@@ -30,7 +30,7 @@ struct Call {
   bool last = false;
   /// What the gate let it pass with.
   Meeting met{};
-  Ways taken;
+  RouteOptions taken;
 
   /// The process's call before it.
   Call* before = nullptr;

@@ -1,4 +1,4 @@
-// A simulated process: its life, its Member and Directory, its watchdog and its handshakes.
+// A simulated process: its life, its MembershipView and Directory, its watchdog and its handshakes.
 #include "node.hpp"
 
 #include "scene.hpp"
@@ -121,7 +121,7 @@ void Node::tick() {
   while (!ended) {
     member_.tick(stage_.now(), actions_);
     if (actions_.empty()) break;
-    for (const Member::Action& action : std::exchange(actions_, {})) {
+    for (const MembershipView::Action& action : std::exchange(actions_, {})) {
       if (!ended) act(action);
     }
   }
@@ -136,16 +136,16 @@ void Node::tick() {
   }
 }
 
-void Node::act(const Member::Action& action) {
+void Node::act(const MembershipView::Action& action) {
   switch (action.kind) {
-    case Member::Action::Kind::dial:
+    case MembershipView::Action::Kind::dial:
       return dial(action);
-    case Member::Action::Kind::formed:
+    case MembershipView::Action::Kind::formed:
       log("the world has formed");
       return scene_.referee.on_formed(*this);
-    case Member::Action::Kind::close:
+    case MembershipView::Action::Kind::close:
       return close(action.code);
-    case Member::Action::Kind::end_session:
+    case MembershipView::Action::Kind::end_session:
       if (Session* session = sessions_[action.rank]) session->end(End::fenced);
       return reap(action.rank);
   }
@@ -218,7 +218,7 @@ void Node::on_watchdog() {
 
 // The two sides of hello, welcome, confirm and admit.
 
-void Node::dial(const Member::Action& action) {
+void Node::dial(const MembershipView::Action& action) {
   if (Socket* old = dials_[action.rank]) scene_.network.close(*old);
   Socket& socket = scene_.network.connect(*this, scene_.listener_on(std::stoi(action.text)));
   socket.dialled = action.rank;

@@ -1,4 +1,4 @@
-// A simulated process with one world: the real Member and Directory, driven as
+// A simulated process with one world: the real MembershipView and Directory, driven as
 // worlds/membership/connector.cpp drives them, with the handshake of src/link/ and the timer of
 // watchdog/watchdog.cpp.
 #pragma once
@@ -10,7 +10,7 @@
 #include "collectives.hpp"
 #include "slot.hpp"
 #include "worlds/membership/directory.hpp"
-#include "worlds/membership/member.hpp"
+#include "worlds/membership/membership_view.hpp"
 
 namespace manyworld::detail::sim {
 
@@ -55,7 +55,7 @@ class Node : public Actor {
   [[nodiscard]] Slot& slot(int rank) { return slots_[static_cast<std::size_t>(rank)]; }
   [[nodiscard]] Collectives& collectives() noexcept { return collectives_; }
   [[nodiscard]] std::optional<Epoch> epoch() const;
-  /// Whether the rank has a session, or the Member is yet to hear of its end.
+  /// Whether the rank has a session, or the MembershipView is yet to hear of its end.
   [[nodiscard]] bool counts_on(int rank) const { return sessions_[rank] != nullptr; }
 
   [[nodiscard]] Session::Mark mark() const;
@@ -81,10 +81,10 @@ class Node : public Actor {
   };
 
   void tick();
-  void act(const Member::Action& action);
+  void act(const MembershipView::Action& action);
   void close(Errc code);
 
-  void dial(const Member::Action& action);
+  void dial(const MembershipView::Action& action);
   void send_note(Socket& socket, Packet::Kind kind, std::uint64_t value = 0);
   void on_answer(Socket& socket, const Packet& note);
   void fail_dial(Socket& socket, RefusalCode code, std::string_view why);
@@ -102,10 +102,10 @@ class Node : public Actor {
   Scene& scene_;
   Stage& stage_;
   Birth birth_;
-  Member member_;
+  MembershipView member_;
   Collectives collectives_{*this};
   std::optional<Directory> directory_;
-  Member::Actions actions_;
+  MembershipView::Actions actions_;
   Directory::Actions announcements_;
   /// By rank. That of this process's own rank stays unused.
   std::vector<Slot> slots_;

@@ -25,9 +25,9 @@ function(manyworld_plant name promise source right wrong)
     TIMEOUT 300 PASS_REGULAR_EXPRESSION "Seed [0-9]+ breaks \"${promise}\"")
 endfunction()
 
-manyworld_plant(no_fencing_of_old_sessions "no loss goes unseen" worlds/membership/member.cpp
+manyworld_plant(no_fencing_of_old_sessions "no loss goes unseen" worlds/membership/membership_view.cpp
   "target.connected && target.met != entry.incarnation" "false")
-manyworld_plant(no_redial_of_a_host_that_left "healing is automatic" worlds/membership/member.cpp
+manyworld_plant(no_redial_of_a_host_that_left "healing is automatic" worlds/membership/membership_view.cpp
   "said_goodbye && rank != 0 && target.met == target.listed" "said_goodbye")
 manyworld_plant(rival_pushes_out_incumbent "survivors carry on" worlds/membership/directory.cpp
   "holder == 0 || holder == incarnation" "true")
@@ -40,4 +40,4 @@ manyworld_plant(leftovers_outside_the_window "bounded memory" worlds/protocol/ma
 manyworld_plant(want_is_never_reconsidered "every operation ends" worlds/protocol/send_queue.cpp
   "want.dry = want.dry && !takes(want.tag, tag);" ";")
 manyworld_plant(entry_of_an_old_epoch_counts "(never wrong data|every operation ends)" src/collective/gate.cpp
-  "ticket.place == place()" "ticket.place.epoch != 0 && ticket.place.number == finished_")
+  "received.position == position()" "received.position.epoch != 0 && received.position.number == finished_")

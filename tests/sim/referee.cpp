@@ -261,7 +261,7 @@ void Referee::on_call_ended(Call& call) {
   const auto opens_epoch = [](const Call& each) {
     return each.before == nullptr || each.before->regroup;
   };
-  Ways common{true, true};
+  RouteOptions common{true, true};
   for (int rank = 0; rank < scene_.plan.size; ++rank) {
     Call& other = *call.met[rank];
     const auto check = [&](bool holds, Promise promise, const char* problem) {

@@ -134,10 +134,11 @@ TEST_F(Answering, AnEvictedIncarnationIsNotReadmittedButAnotherIs) {
 TEST_F(Answering, HangsUpOnNotesThatAreOutOfOrder) {
   const World world = manager.join(hosting());
   const Hello hello = hello_to(world, 1, first_run);
-  for (const Note& note : {Note(hello), Note(Welcome{}), Note(Admit{})}) {
+  for (const HandshakePacket& packet :
+       {HandshakePacket(hello), HandshakePacket(Welcome{}), HandshakePacket(Admit{})}) {
     const WirePeer peer = WirePeer::greet(world.address(), hello);
     peer.hear<Welcome>();
-    peer.say(note);
+    peer.say(packet);
     peer.await_hang_up();
   }
   EXPECT_EQ(world.status().peers[0].counters.sessions, 0U);
@@ -200,14 +201,14 @@ TEST_F(Dialling, AMemberThatReachesItselfIsNotItsOwnHost) {
 
 TEST_F(Dialling, NamesTheIncarnationThatTheRosterGaveForALowerRank) {
   const World host = other_manager.join(options_for("tested", 0, 3));
-  const WireListener door;
+  const WireListener listener;
   Hello hello = hello_to(host, 1, first_run);
-  hello.address = door.address();
+  hello.address = listener.address();
   const WirePeer lower = WirePeer::greet(host.address(), hello);
   lower.hear<Welcome>();
   lower.say(Confirm{});
   manager.join(options_for("tested", 2, 3, host.address()));
-  const auto heard = door.accept().hear<Hello>();
+  const auto heard = listener.accept().hear<Hello>();
   EXPECT_EQ(heard.to_rank, 1);
   EXPECT_EQ(heard.to_incarnation, first_run);
 }

@@ -1,4 +1,4 @@
-// The parts of a link: addresses, frames, and the codecs of descriptions and notes.
+// The parts of a link: addresses, frames, and the codecs of descriptions and packets.
 #include <gtest/gtest.h>
 
 #include <array>
@@ -238,36 +238,36 @@ TEST(Description, SizesBeyondTheLimitsAreRefused) {
   EXPECT_FALSE(decodes(negative, description));
 }
 
-Buffer encoded(const Note& note) {
+Buffer encoded(const HandshakePacket& packet) {
   ByteWriter out;
-  encode_note(out, note);
+  encode_packet(out, packet);
   return copy_of(out.bytes());
 }
 
 /// Feeds `reader` one byte at a time, and takes off `bytes` what it asked for.
-std::optional<Note> feed(NoteReader& reader, ConstBytes& bytes) {
+std::optional<HandshakePacket> feed(HandshakeReader& reader, ConstBytes& bytes) {
   while (!bytes.empty() && !reader.malformed()) {
     reader.space()[0] = bytes[0];
     bytes = bytes.subspan(1);
-    if (std::optional<Note> note = reader.advance(1)) return note;
+    if (std::optional<HandshakePacket> packet = reader.advance(1)) return packet;
   }
   return {};
 }
 
-std::optional<Note> decoded(ConstBytes bytes) {
-  NoteReader reader;
+std::optional<HandshakePacket> decoded(ConstBytes bytes) {
+  HandshakeReader reader;
   return feed(reader, bytes);
 }
 
 /// Changes the length of the body, in the envelope too.
-Buffer with_body_size(Buffer note, std::uint32_t size) {
-  const std::size_t envelope = NoteReader().space().size();
-  std::memcpy(&note[envelope - sizeof size], &size, sizeof size);
-  note.resize(envelope + size);
-  return note;
+Buffer with_body_size(Buffer packet, std::uint32_t size) {
+  const std::size_t envelope = HandshakeReader().space().size();
+  std::memcpy(&packet[envelope - sizeof size], &size, sizeof size);
+  packet.resize(envelope + size);
+  return packet;
 }
 
-std::vector<Note> sample_notes() {
+std::vector<HandshakePacket> sample_packets() {
   return {Hello{.features = 1,
                 .world = "left",
                 .size = 4,
@@ -284,44 +284,46 @@ std::vector<Note> sample_notes() {
           Confirm{{false, "why not"}}, Admit{{true, ""}}};
 }
 
-TEST(Note, EachKindRoundTripsThroughOneReader) {
-  NoteReader reader;
-  for (const Note& note : sample_notes()) {
-    const Buffer bytes = encoded(note);
+TEST(HandshakePacket, EachKindRoundTripsThroughOneReader) {
+  HandshakeReader reader;
+  for (const HandshakePacket& packet : sample_packets()) {
+    const Buffer bytes = encoded(packet);
     ConstBytes rest = bytes;
-    EXPECT_TRUE(encoded(feed(reader, rest).value_or(Note())) == bytes) << note.index();
+    EXPECT_TRUE(encoded(feed(reader, rest).value_or(HandshakePacket())) == bytes) << packet.index();
     EXPECT_TRUE(rest.empty());
   }
 }
 
-TEST(Note, AShortBodyIsMalformedButFieldsOfALaterBuildAreIgnored) {
-  for (const Note& note : sample_notes()) {
-    const Buffer bytes = encoded(note);
-    const auto body = static_cast<std::uint32_t>(bytes.size() - NoteReader().space().size());
+TEST(HandshakePacket, AShortBodyIsMalformedButFieldsOfALaterBuildAreIgnored) {
+  for (const HandshakePacket& packet : sample_packets()) {
+    const Buffer bytes = encoded(packet);
+    const auto body = static_cast<std::uint32_t>(bytes.size() - HandshakeReader().space().size());
     for (std::uint32_t size = 0; size < body; ++size) {
-      EXPECT_FALSE(decoded(with_body_size(bytes, size))) << note.index() << " cut to " << size;
+      EXPECT_FALSE(decoded(with_body_size(bytes, size))) << packet.index() << " cut to " << size;
     }
-    EXPECT_TRUE(encoded(decoded(with_body_size(bytes, body + 9)).value_or(Note())) == bytes);
-    EXPECT_FALSE(decoded(with_body_size(bytes, NoteReader::max_note_bytes + 1)));
+    EXPECT_TRUE(encoded(decoded(with_body_size(bytes, body + 9)).value_or(HandshakePacket())) ==
+                bytes);
+    EXPECT_FALSE(decoded(with_body_size(bytes, HandshakeReader::max_packet_bytes + 1)));
   }
 }
 
-TEST(Note, OnlyTheVersionsAreReadOfAHelloFromAnotherWire) {
+TEST(HandshakePacket, OnlyTheVersionsAreReadOfAHelloFromAnotherWire) {
   constexpr std::uint16_t next = newest_wire_version + 1;
   const Buffer bytes = with_body_size(encoded(Hello{next, next}), 2 * sizeof next);
-  EXPECT_EQ(std::get<Hello>(decoded(bytes).value_or(Note())).oldest_version, next);
+  EXPECT_EQ(std::get<Hello>(decoded(bytes).value_or(HandshakePacket())).oldest_version, next);
 }
 
-TEST(Note, AStrangerIsKnownFromItsFirstByte) {
-  NoteReader reader;
+TEST(HandshakePacket, AStrangerIsKnownFromItsFirstByte) {
+  HandshakeReader reader;
   reader.space()[0] = std::byte{'G'};
   EXPECT_FALSE(reader.advance(1));
   EXPECT_TRUE(reader.malformed());
 }
 
-TEST(Note, AReasonArrivesBoundedAndOnOneLine) {
+TEST(HandshakePacket, AReasonArrivesBoundedAndOnOneLine) {
   const Buffer bytes = encoded(Refusal{RefusalCode::not_yet, "a\n" + std::string(100'000, 'b')});
-  EXPECT_TRUE(std::get<Refusal>(decoded(bytes).value_or(Note())).text.starts_with(R"(a\x0ab)"));
+  EXPECT_TRUE(
+      std::get<Refusal>(decoded(bytes).value_or(HandshakePacket())).text.starts_with(R"(a\x0ab)"));
 }
 
 Buffer encoded(const Roster& roster) {

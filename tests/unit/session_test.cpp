@@ -44,7 +44,8 @@ std::map<std::string, void (*)(const WirePeer&)> protocol_faults() {
       {"data that was never accepted", [](P p) { p.data(id, tensor.bytes()); }},
       {"an accept of no offer", [](P p) { p.frame(Type::accept, id); }},
       {"a done for no offer", [](P p) { p.frame(Type::done, id); }},
-      {"a note for no channel", [](P p) { p.frame(Type::channel, Route::gloo, std::string()); }},
+      {"a control message for no channel",
+       [](P p) { p.frame(Type::channel, Route::gloo, std::string()); }},
       {"a roster from a member", [](P p) { p.frame(Type::roster, id, id, std::int32_t{0}); }},
       {"a payload that is not the one described",
        [](P p) {

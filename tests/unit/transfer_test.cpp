@@ -48,7 +48,7 @@ TEST(Fold, GivesTheBitsOfOneWholeCombineHoweverTheBytesAreSplit) {
 /// Only a poll can end it, and only once its payload has begun to come.
 class AwaitsPayload final : public OperationOf<void> {
  public:
-  std::atomic<bool> attended{false};
+  std::atomic<bool> sleeping{false};
   std::atomic<bool> payload_comes{false};
 
  private:
@@ -57,7 +57,7 @@ class AwaitsPayload final : public OperationOf<void> {
     succeed();
     return Poll::progressed;
   }
-  void mark_sleeping() override { attended = true; }
+  void mark_sleeping() override { sleeping = true; }
 };
 
 TEST(Rousing, ASleepingWaiterGoesBackToPollingButNobodyElseIsWilling) {
@@ -68,10 +68,10 @@ TEST(Rousing, ASleepingWaiterGoesBackToPollingButNobodyElseIsWilling) {
     const Work<void> work(op);
     EXPECT_FALSE(work.wait_for(1ms));
     EXPECT_FALSE(op->wake_to_poll()) << "its waiter has gone";
-    op->attended = false;
+    op->sleeping = false;
 
     const std::jthread waiter([&] { EXPECT_TRUE(work.wait_for(patience)); });
-    while (!op->attended && Clock::now() < end) std::this_thread::yield();
+    while (!op->sleeping && Clock::now() < end) std::this_thread::yield();
     op->payload_comes = true;
     woken = op->wake_to_poll();
     if (!woken) op->succeed();

@@ -76,7 +76,7 @@ bool delivers(const World& from, const World& to) {
   return message && message->tensors.at(0).values<int>()[0] == 42;
 }
 
-WirePeer WirePeer::greet(const std::string& address, const Note& opening) {
+WirePeer WirePeer::greet(const std::string& address, const HandshakePacket& opening) {
   const Endpoint target = loopback(parse_address(address, "address").port.value_or(0));
   WirePeer peer(new_socket());
   require(connect(peer.socket_.get(), target.data(), target.size()) == 0, "connect");
@@ -98,9 +98,9 @@ void WirePeer::write(ConstBytes bytes) const {
   require(sent >= 0 || errno == EPIPE || errno == ECONNRESET, "send");
 }
 
-void WirePeer::say(const Note& note) const {
+void WirePeer::say(const HandshakePacket& packet) const {
   ByteWriter out;
-  encode_note(out, note);
+  encode_packet(out, packet);
   write(out.bytes());
 }
 
@@ -150,14 +150,15 @@ void WirePeer::await_hang_up() const {
   until([&] { return read_some(ignored) == 0; });
 }
 
-Note WirePeer::next_note() const {
-  NoteReader reader;
+HandshakePacket WirePeer::next_packet() const {
+  HandshakeReader reader;
   while (!reader.malformed()) {
     const Bytes space = reader.space();
     read(space);
-    if (std::optional<Note> note = reader.advance(space.size())) return std::move(*note);
+    if (std::optional<HandshakePacket> packet = reader.advance(space.size()))
+      return std::move(*packet);
   }
-  throw std::runtime_error("a note was malformed");
+  throw std::runtime_error("a packet was malformed");
 }
 
 std::size_t WirePeer::read_some(Bytes into) const {

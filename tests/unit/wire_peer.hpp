@@ -1,4 +1,4 @@
-// A member played by hand over a loopback socket, so that a test decides every note and frame.
+// A member played by hand over a loopback socket, so that a test decides every packet and frame.
 #pragma once
 
 #include <chrono>
@@ -40,17 +40,17 @@ class WirePeer {
   explicit WirePeer(Fd socket) : socket_(std::move(socket)) {}
 
   /// Dials and says `opening`.
-  static WirePeer greet(const std::string& address, const Note& opening);
+  static WirePeer greet(const std::string& address, const HandshakePacket& opening);
   /// The whole handshake. It returns once `world` has the session and has granted credit.
   static WirePeer join(const World& world, int rank, std::uint64_t incarnation);
 
   /// The other side is free to have hung up.
   void write(ConstBytes bytes) const;
-  void say(const Note& note) const;
-  /// The next note, which must be a T.
+  void say(const HandshakePacket& packet) const;
+  /// The next packet, which must be a T.
   template <class T>
   T hear() const {
-    return std::get<T>(next_note());
+    return std::get<T>(next_packet());
   }
 
   void frame_with(FrameType type, const ByteWriter& body, ConstBytes payload = {}) const;
@@ -71,7 +71,7 @@ class WirePeer {
   void hang_up() { socket_ = Fd(); }
 
  private:
-  [[nodiscard]] Note next_note() const;
+  [[nodiscard]] HandshakePacket next_packet() const;
   /// Zero at the end of the stream.
   [[nodiscard]] std::size_t read_some(Bytes into) const;
   void read(Bytes into) const;

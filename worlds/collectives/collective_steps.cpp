@@ -30,7 +30,7 @@ std::size_t largest_piece(const GroupCall& call) {
 void Collectives::step(Op& op) {
   using Stage = Op::Stage;
   if (op.stage == Stage::running) return;
-  if (op.verdict) return fail(op);
+  if (op.forced_error) return fail(op);
   if (!op.call) {
     if (std::exchange(op.stage, Stage::entered) == Stage::queued) {
       // The groups must go with their epoch, even if the next one opens at once.
@@ -57,18 +57,18 @@ void Collectives::step_in_epoch(Op& op) {
   using Stage = Op::Stage;
   if (op.stage == Stage::queued) return op.written ? wait_for_stream(op) : enter(op);
   if (op.stage == Stage::entered) {
-    const std::optional<Ways> ways = gate_.passed();
-    if (!ways) return;
-    if (ways->inlined) return complete_inline(op);
+    const std::optional<RouteOptions> route_options = gate_.passed();
+    if (!route_options) return;
+    if (route_options->inlined) return complete_inline(op);
     // One rank has nobody to run a group with.
     const std::optional<Route> host =
         size_ > 1 ? context_->communicator.host_group() : std::nullopt;
-    return run(op, ways->nccl ? Route::nccl : host);
+    return run(op, route_options->nccl ? Route::nccl : host);
   }
   if (op.stage == Stage::ran && op.route) {
     op.stage = Stage::confirming;
     gate_.confirm(actions_);
-    if (attended_ != 0) unpark_all(*circle_);
+    if (sleeping_ops_ != 0) unpark_all(*sessions_);
   } else if (op.stage == Stage::ran || (op.stage == Stage::confirming && gate_.confirmed())) {
     finish(op);
   }
@@ -108,7 +108,7 @@ bool Collectives::nccl_can_run(const CollectiveCall& call) const {
   const Communicator& communicator = context_->communicator;
   return call.gpu != nullptr && size_ > 1 && call.all_on(communicator.device()) &&
          communicator.nccl_serves(call.sizes) &&
-         std::ranges::all_of(*circle_, [](const std::shared_ptr<Session>& session) {
+         std::ranges::all_of(*sessions_, [](const std::shared_ptr<Session>& session) {
            return !session || session->routes().nccl_possible;
          });
 }
@@ -116,25 +116,26 @@ bool Collectives::nccl_can_run(const CollectiveCall& call) const {
 void Collectives::enter(Op& op) {
   const CollectiveCall& call = *op.call;
   const std::size_t largest = largest_piece(call.sizes);
-  const Ways ways{.inlined = call.gpu == nullptr && context_->communicator.inlines(largest) &&
-                             largest <= max_gate_payload_bytes &&
-                             largest * circle_->size() <= max_inline_total,
-                  .nccl = nccl_can_run(call)};
-  if (ways.inlined) op.inlined.emplace(call, rank_, Device{}, context_->memory);
+  const RouteOptions route_options{.inlined = call.gpu == nullptr &&
+                                              context_->communicator.inlines(largest) &&
+                                              largest <= max_gate_payload_bytes &&
+                                              largest * sessions_->size() <= max_inline_total,
+                                   .nccl = nccl_can_run(call)};
+  if (route_options.inlined) op.inlined.emplace(call, rank_, Device{}, context_->memory);
 
-  shares_.assign(circle_->size(), {});
+  shares_.assign(sessions_->size(), {});
   for (int rank = 0; rank < size_; ++rank) {
     const auto index = static_cast<std::size_t>(rank);
-    if (ways.inlined) shares_[index].payload = outgoing(op.inlined->memory(), rank);
+    if (route_options.inlined) shares_[index].payload = outgoing(op.inlined->memory(), rank);
     if (call.signature.kind != CollectiveKind::all_to_all) continue;
     shares_[index].sends = static_cast<std::uint64_t>(call.inputs[index].numel());
     shares_[index].expects = static_cast<std::uint64_t>(call.outputs[index].numel());
   }
   op.stage = Op::Stage::entered;
-  gate_.enter(call.signature, ways, shares_, actions_);
+  gate_.enter(call.signature, route_options, shares_, actions_);
   // The payloads are the op's, and the op may end next.
   send_notes();
-  if (attended_ != 0) unpark_all(*circle_);
+  if (sleeping_ops_ != 0) unpark_all(*sessions_);
 }
 
 void Collectives::complete_inline(Op& op) {
@@ -155,16 +156,16 @@ void Collectives::complete_inline(Op& op) {
 std::shared_ptr<Group> Collectives::group_on(std::optional<Route> route) {
   if (const auto found = groups_.find(route); found != groups_.end()) return found->second;
   const std::uint64_t epoch = gate_.epoch();
-  if (!route) return groups_[route] = make_link_group(circle_, rank_, epoch, context_->memory);
+  if (!route) return groups_[route] = make_link_group(sessions_, rank_, epoch, context_->memory);
 
-  const Session* first = (*circle_)[rank_ == 0 ? 1 : 0].get();
+  const Session* first = (*sessions_)[rank_ == 0 ? 1 : 0].get();
   const bool known = route == context_->communicator.host_group() ||
                      (route == Route::nccl && first != nullptr && first->routes().nccl_possible);
   if (!known) return nullptr;
   GroupSetup setup;
   setup.rank = rank_;
   setup.size = size_;
-  setup.send_note = [weak = weak_from_this(), epoch, on = *route](int rank, ConstBytes bytes) {
+  setup.send_control = [weak = weak_from_this(), epoch, on = *route](int rank, ConstBytes bytes) {
     const auto self = weak.lock();
     if (!self) return;
     const Lock lock(self->mutex_);
@@ -190,7 +191,7 @@ void Collectives::run(Op& op, std::optional<Route> route) {
     op.stall = cat(to_string(*route), " did not finish it in ", limit);
     wake_at(op.stalls_at);
     // A group's notes come over the links, which its worker does not poll.
-    unpark_all(*circle_);
+    unpark_all(*sessions_);
   }
   op.stage = Op::Stage::running;
   ++context_->resources;
@@ -242,7 +243,7 @@ void Collectives::on_ran(Op& op, const std::optional<Error>& failure) {
 
 void Collectives::finish(Op& op) {
   const GroupCall& sizes = op.call->sizes;
-  for (const std::shared_ptr<Session>& session : *circle_) {
+  for (const std::shared_ptr<Session>& session : *sessions_) {
     if (!session) continue;
     session->count_collective_bytes(
         op.route.value_or(session->routes().link),

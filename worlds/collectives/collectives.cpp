@@ -26,7 +26,7 @@ Collectives::Collectives(std::shared_ptr<Context> context, std::uint64_t incarna
       rank_(context_->settings.options.rank),
       size_(context_->settings.options.size),
       gate_(rank_, size_, incarnation),
-      circle_(std::make_shared<SessionsByRank>(static_cast<std::size_t>(size_))) {}
+      sessions_(std::make_shared<SessionsByRank>(static_cast<std::size_t>(size_))) {}
 
 Work<void> Collectives::start(const Request& request, const CollectiveOptions& options) {
   auto op = std::make_unique<Op>(shared_from_this(), options.timeout);
@@ -64,34 +64,34 @@ Work<void> Collectives::post(std::unique_ptr<Op> owned) {
 
 void Collectives::Op::request_cancel() {
   owner_->handle([&] {
-    if (ended() || verdict) return;
+    if (ended() || forced_error) return;
     owner_->give_up(owner_->context_->error(Errc::cancelled, -1, "the ", name(), " was cancelled"),
                     Errc::cancelled, cat("cancelled its ", name()));
   });
 }
 
 Poll Collectives::poll(Op& op) {
-  std::shared_ptr<const SessionsByRank> circle;
+  std::shared_ptr<const SessionsByRank> sessions;
   {
     const Lock lock(mutex_);
     // A worker has the next step, and does its own polling.
     const Op::Stage stage = queue_.empty() ? Op::Stage::running : queue_.front()->stage;
     if (stage == Op::Stage::running || stage == Op::Stage::awaiting_stream) return Poll::pointless;
-    circle = circle_;
+    sessions = sessions_;
   }
   polled_here = this;
-  const Poll outcome = poll_all(*circle, op);
+  const Poll outcome = poll_all(*sessions, op);
   polled_here = nullptr;
   const auto has_notes = [](const auto& session) { return session && session->has_gate_notes(); };
-  if (std::ranges::any_of(*circle, has_notes)) handle([] {});
+  if (std::ranges::any_of(*sessions, has_notes)) handle([] {});
   return outcome;
 }
 
 void Collectives::mark_sleeping(Op& op) {
   const Lock lock(mutex_);
   if (op.ended()) return;
-  if (!std::exchange(op.attended, true)) ++attended_;
-  if (queue_.front()->stage != Op::Stage::running) unpark_all(*circle_);
+  if (!std::exchange(op.sleeping, true)) ++sleeping_ops_;
+  if (queue_.front()->stage != Op::Stage::running) unpark_all(*sessions_);
 }
 
 // One that fails at once has ended before it can be detached, so its report is taken back.
@@ -112,7 +112,7 @@ void Collectives::on_timer() {
     const TimePoint now = Clock::now();
     next_deadline_ = never;
     for (const Ref<Op>& op : queue_) {
-      if (op->verdict) continue;
+      if (op->forced_error) continue;
       if (op->deadline <= now) {
         const std::vector<int> ranks = gate_.awaited();
         const std::string how = cat(op->name(), " timed out after ", *op->timeout, awaited());
@@ -122,7 +122,7 @@ void Collectives::on_timer() {
         op->stalls_at = never;
         gate_.stop({Errc::peer_lost, -1, op->stall}, actions_);
       }
-      if (!op->verdict) wake_at(std::min(op->deadline, op->stalls_at));
+      if (!op->forced_error) wake_at(std::min(op->deadline, op->stalls_at));
     }
   });
 }
@@ -150,7 +150,7 @@ std::string Collectives::obstacle() {
 
 void Collectives::give_up(const Error& error, Errc for_others, std::string_view what_happened) {
   for (const Ref<Op>& op : queue_) {
-    if (!op->verdict) op->verdict = error;
+    if (!op->forced_error) op->forced_error = error;
   }
   gate_.stop({for_others, rank_, cat("rank ", rank_, " ", what_happened)}, actions_);
 }
@@ -165,15 +165,15 @@ std::size_t Collectives::close(const Error& error) {
             "left the world");
   });
   const Lock lock(mutex_);
-  circle_ = std::make_shared<SessionsByRank>(circle_->size());
+  sessions_ = std::make_shared<SessionsByRank>(sessions_->size());
   blamed_.reset();
   return dropped;
 }
 
 void Collectives::replace_session(int rank, std::shared_ptr<Session> session) {
-  auto circle = std::make_shared<SessionsByRank>(*circle_);
-  (*circle)[static_cast<std::size_t>(rank)] = std::move(session);
-  circle_ = std::move(circle);
+  auto sessions = std::make_shared<SessionsByRank>(*sessions_);
+  (*sessions)[static_cast<std::size_t>(rank)] = std::move(session);
+  sessions_ = std::move(sessions);
 }
 
 void Collectives::on_joined(const std::shared_ptr<Session>& session) {
@@ -181,9 +181,9 @@ void Collectives::on_joined(const std::shared_ptr<Session>& session) {
     if (polled_here == self) return;
     // It only posts, because the slot's mutex is held.
     const auto alive = weak.lock();
-    if (!alive || alive->look_posted_.exchange(true)) return;
+    if (!alive || alive->read_posted_.exchange(true)) return;
     loop->post([alive] {
-      alive->look_posted_ = false;
+      alive->read_posted_ = false;
       alive->handle([] {});
     });
   };
@@ -199,7 +199,7 @@ void Collectives::on_parted(const Error& loss) {
   handle([&] {
     if (closed_) return;
     // A rank may exit as soon as it has finished, when all that this one needs is on the links.
-    if (!queue_.empty()) poll_all(*circle_, *queue_.front());
+    if (!queue_.empty()) poll_all(*sessions_, *queue_.front());
     advance();
     gate_.on_parted(
         loss.rank,
@@ -221,7 +221,7 @@ void Collectives::advance() {
     const auto before = std::pair(op.stage, gate_.state());
     step(op);
     if (op.ended()) {
-      attended_ -= op.attended ? 1 : 0;
+      sleeping_ops_ -= op.sleeping ? 1 : 0;
       queue_.pop_front();
     } else if (before == std::pair(op.stage, gate_.state())) {
       return;
@@ -230,7 +230,7 @@ void Collectives::advance() {
 }
 
 void Collectives::read_notes() {
-  for (const std::shared_ptr<Session>& session : *circle_) {
+  for (const std::shared_ptr<Session>& session : *sessions_) {
     if (!session || !session->has_gate_notes()) continue;
     session->take_gate_notes(notes_);
     for (ByteReader in(notes_.bytes()); in.remaining() != 0;) {
@@ -249,7 +249,7 @@ bool Collectives::on_note(int rank, ConstBytes bytes) {
   if (gate_.state() != State::open || note->epoch != gate_.epoch()) return true;
   const std::shared_ptr<Group> group = group_on(note->route);
   ByteReader in(note->payload);
-  return group && group->on_note(rank, in) && in.ok();
+  return group && group->on_control(rank, in) && in.ok();
 }
 
 void Collectives::send_notes() {
@@ -258,7 +258,7 @@ void Collectives::send_notes() {
 }
 
 void Collectives::tell(int rank, const GateNote& note) const {
-  Session* session = (*circle_)[static_cast<std::size_t>(rank)].get();
+  Session* session = (*sessions_)[static_cast<std::size_t>(rank)].get();
   if (session != nullptr) session->send_gate_note(note);
 }
 
@@ -271,7 +271,7 @@ void Collectives::drop_groups() {
 }
 
 void Collectives::fail(Op& op) {
-  if (op.verdict) return op.fail(*op.verdict);
+  if (op.forced_error) return op.fail(*op.forced_error);
   const Cause& cause = gate_.cause();
   Error error = context_->error(cause.code, cause.rank, "the ", op.name(), " failed: ", cause.text,
                                 cause.witness == rank_ || cause.witness == cause.rank
@@ -297,7 +297,7 @@ void Collectives::find_blamed_session() {
   if (gate_.state() != State::broken || std::exchange(blame_found_, true)) return;
   const Cause& cause = gate_.cause();
   const bool loss = cause.code == Errc::peer_lost || cause.code == Errc::peer_left;
-  if (loss && cause.rank >= 0) blamed_ = (*circle_)[static_cast<std::size_t>(cause.rank)];
+  if (loss && cause.rank >= 0) blamed_ = (*sessions_)[static_cast<std::size_t>(cause.rank)];
 }
 
 }  // namespace manyworld::detail

@@ -84,15 +84,15 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
   const int rank_;
   const int size_;
   /// The control thread has been asked to look at the notes.
-  std::atomic<bool> look_posted_{false};
+  std::atomic<bool> read_posted_{false};
 
   Mutex mutex_;
   Gate gate_;
   /// It is replaced and never changed, so that it can be polled without the lock.
-  std::shared_ptr<const SessionsByRank> circle_;
+  std::shared_ptr<const SessionsByRank> sessions_;
   std::deque<Ref<Op>> queue_;
   /// The queued ops that somebody sleeps on, or has a callback for.
-  std::size_t attended_ = 0;
+  std::size_t sleeping_ops_ = 0;
   std::optional<Error> closed_;
   std::optional<Timer> timer_;
   TimePoint next_deadline_ = never;
@@ -142,11 +142,11 @@ class Collectives::Op final : public OperationOf<void> {
   std::optional<Staged> inlined;
   std::optional<Route> route;
   /// It is to fail with this, whatever the gate says.
-  std::optional<Error> verdict;
+  std::optional<Error> forced_error;
   /// If it has not ended by then, its group is given up for this reason.
   TimePoint stalls_at = never;
   std::string stall;
-  bool attended = false;
+  bool sleeping = false;
   bool abandoned = false;
   /// The session whose loss its error reports.
   std::shared_ptr<Session> reports_loss_of;

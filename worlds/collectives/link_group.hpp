@@ -13,12 +13,12 @@ namespace manyworld::detail {
 using SessionsByRank = std::vector<std::shared_ptr<Session>>;
 
 /// Does a bounded amount of each session's I/O.
-Poll poll_all(const SessionsByRank& circle, const Operation& awaited);
+Poll poll_all(const SessionsByRank& sessions, const Operation& awaited);
 /// Hands each link back to the control thread.
-void unpark_all(const SessionsByRank& circle);
+void unpark_all(const SessionsByRank& sessions);
 
 /// It takes each session's lock.
-std::shared_ptr<Group> make_link_group(std::shared_ptr<const SessionsByRank> circle, int rank,
+std::shared_ptr<Group> make_link_group(std::shared_ptr<const SessionsByRank> sessions, int rank,
                                        std::uint64_t epoch, const Memory& memory);
 
 }  // namespace manyworld::detail

@@ -1,4 +1,4 @@
-// The manager: the register of worlds and acceptors, and the doorkeeper of their listeners.
+// The manager: it holds the worlds and acceptors, and decides whom their listeners admit.
 #include "worlds/manager/manager.hpp"
 
 #include "core/memory_reserve.hpp"
@@ -22,26 +22,26 @@ auto naming(const std::string& world, F&& function) {
   }
 }
 
-Guard guard_for(const ManagerOptions& options) {
+ListenerSettings listener_settings_for(const ManagerOptions& options) {
   // A name must fit into a hello.
-  require_range("max_name_bytes", options.max_name_bytes, 1, NoteReader::max_note_bytes / 2);
+  require_range("max_name_bytes", options.max_name_bytes, 1, HandshakeReader::max_packet_bytes / 2);
   require_range("max_handshakes", options.max_handshakes, 1, std::size_t{1} << 20U);
   return {Token::find(options.token, options.token_file), random_id(), options.max_name_bytes,
           options.max_handshakes};
 }
 
-/// Where members can dial a host that listens at `door`.
-std::vector<Address> addresses_to_publish(const Settings& settings, const Endpoint& door) {
+/// Where members can dial a host that listens at `endpoint`.
+std::vector<Address> addresses_to_publish(const Settings& settings, const Endpoint& endpoint) {
   if (const auto& chosen = settings.advertise_address) {
-    return {{chosen->host, chosen->port.value_or(door.port())}};
+    return {{chosen->host, chosen->port.value_or(endpoint.port())}};
   }
   std::vector<Endpoint> endpoints;
-  if (door.is_wildcard() && !settings.interface) endpoints = addresses_under(door);
+  if (endpoint.is_wildcard() && !settings.interface) endpoints = addresses_under(endpoint);
   if (endpoints.empty())
-    endpoints = {door.is_wildcard() ? settings.interface.value_or(door) : door};
+    endpoints = {endpoint.is_wildcard() ? settings.interface.value_or(endpoint) : endpoint};
   std::vector<Address> addresses;
   addresses.reserve(endpoints.size());
-  for (const Endpoint& endpoint : endpoints) addresses.push_back({endpoint.host(), door.port()});
+  for (const Endpoint& each : endpoints) addresses.push_back({each.host(), endpoint.port()});
   return addresses;
 }
 
@@ -55,7 +55,7 @@ void AcceptorImpl::close() {
 std::shared_ptr<ManagerImpl> ManagerImpl::start(ManagerOptions options) {
   watch_for_forks();
   refill_memory_reserve();
-  Guard guard = guard_for(options);
+  ListenerSettings listener_settings = listener_settings_for(options);
   auto manager = std::make_shared<ManagerImpl>();
   Services& services = manager->services_;
   services.activity = std::make_shared<Activity>();
@@ -65,7 +65,8 @@ std::shared_ptr<ManagerImpl> ManagerImpl::start(ManagerOptions options) {
     log->write(LogLevel::error, "the control thread caught an exception: ", what);
   });
   services.resolver = std::make_shared<Resolver>(services.loop);
-  services.ports = std::make_shared<Ports>(services.loop, manager, services.log, std::move(guard));
+  services.listener_pool = std::make_shared<ListenerPool>(services.loop, manager, services.log,
+                                                          std::move(listener_settings));
   services.evictions = std::make_shared<Evictions>();
   if (options.on_event) services.on_event = share_user_value(std::move(options.on_event));
   services.forget_world = [weak = std::weak_ptr(manager)](const std::string& name) {
@@ -94,10 +95,11 @@ void ManagerImpl::require_free(const std::string& name) const {
 }
 
 WorldImpl::Plan ManagerImpl::make_plan(const WorldOptions& options) {
-  const Guard& guard = services_.ports->guard();
-  if (options.name.empty() || options.name.size() > guard.max_name_bytes) {
-    throw_error(Errc::invalid_argument, "a world's name has 1 to ", guard.max_name_bytes,
-                " bytes (max_name_bytes), not ", options.name.size());
+  const ListenerSettings& listener_settings = services_.listener_pool->settings();
+  if (options.name.empty() || options.name.size() > listener_settings.max_name_bytes) {
+    throw_error(Errc::invalid_argument, "a world's name has 1 to ",
+                listener_settings.max_name_bytes, " bytes (max_name_bytes), not ",
+                options.name.size());
   }
   Settings settings = check_options(options);
   {
@@ -111,31 +113,33 @@ WorldImpl::Plan ManagerImpl::make_plan(const WorldOptions& options) {
   }
   Communicator communicator(options);
 
-  std::shared_ptr<Doors> doors = open_doors(settings);
-  if (options.rank == 0 && doors && settings.lookup) {
-    settings.listing = Listing{guard.id, addresses_to_publish(settings, doors->first())};
+  std::shared_ptr<Listeners> listeners = open_listeners(settings);
+  if (options.rank == 0 && listeners && settings.lookup) {
+    settings.listing =
+        Listing{listener_settings.id, addresses_to_publish(settings, listeners->first())};
     settings.address = settings.listing->addresses.front();
-    // Here, so that a file that cannot be written is an error. A store may just not be up yet.
+    // Publish now, so that `join` fails if the file cannot be written. A store may not be up yet,
+    // so that is left to the Publisher.
     if (settings.lookup->is_file()) settings.lookup->publish(*settings.listing, false);
-  } else if (options.rank == 0 && doors && settings.address.port == 0) {
-    settings.address.port = doors->first().port();
+  } else if (options.rank == 0 && listeners && settings.address.port == 0) {
+    settings.address.port = listeners->first().port();
   }
-  return {std::move(settings), std::move(communicator), std::move(doors), random_id()};
+  return {std::move(settings), std::move(communicator), std::move(listeners), random_id()};
 }
 
-std::shared_ptr<Doors> ManagerImpl::open_doors(const Settings& settings) const {
-  Ports& ports = *services_.ports;
+std::shared_ptr<Listeners> ManagerImpl::open_listeners(const Settings& settings) const {
+  ListenerPool& pool = *services_.listener_pool;
   const bool host = settings.options.rank == 0;
   // Nobody dials the highest rank.
   if (settings.options.rank == settings.options.size - 1) return nullptr;
   if (const auto& chosen = settings.listen_address) {
     const std::uint16_t usual_port = host ? settings.address.port.value_or(0) : 0;
-    return ports.open_at(chosen->host, chosen->port.value_or(usual_port));
+    return pool.open_at(chosen->host, chosen->port.value_or(usual_port));
   }
   // Another rank listens once it knows from which address it reaches the host.
   if (!host) return nullptr;
-  if (!settings.lookup) return ports.open_for_host(settings.address);
-  return settings.interface ? ports.open_for_member(*settings.interface) : ports.open_everywhere();
+  if (!settings.lookup) return pool.open_for_host(settings.address);
+  return settings.interface ? pool.open_for_member(*settings.interface) : pool.open_everywhere();
 }
 
 std::shared_ptr<WorldImpl> ManagerImpl::join(const WorldOptions& options) {
@@ -170,56 +174,57 @@ std::shared_ptr<AcceptorImpl> ManagerImpl::accept(const AcceptOptions& options) 
     model.rank = 0;
     model.size = options.size;
     model.address = options.address;
-    // A lookup lists worlds by name, and these have none yet.
+    // A lookup lists worlds by name, and accepted worlds get theirs only when a member dials.
     model.lookup.clear();
     WorldImpl::Plan plan = make_plan(model);
     auto handle = std::make_shared<AcceptorImpl>(weak_from_this(), plan.settings.address.text());
     const Lock lock(mutex_);
     require_open();
-    invitations_.push_back(std::make_unique<Invitation>(
-        Invitation{handle, options.pattern, options.max_worlds, std::move(plan)}));
+    accept_rules_.push_back(std::make_unique<AcceptRule>(
+        AcceptRule{handle, options.pattern, options.max_worlds, std::move(plan)}));
     return handle;
   });
 }
 
 void ManagerImpl::stop_accepting(const AcceptorImpl& handle) {
   const Lock lock(mutex_);
-  std::erase_if(invitations_, [&](const auto& each) { return each->handle.get() == &handle; });
+  std::erase_if(accept_rules_, [&](const auto& each) { return each->handle.get() == &handle; });
 }
 
-const ManagerImpl::Invitation* ManagerImpl::invitation_for(const Hello& hello,
-                                                           const Endpoint& local) const {
+const ManagerImpl::AcceptRule* ManagerImpl::accept_rule_for(const Hello& hello,
+                                                            const Endpoint& local) const {
   if (hello.world.empty()) return nullptr;
-  const auto found = std::ranges::find_if(invitations_, [&](const auto& each) {
-    return each->plan.doors->lead_to(local) && matches_pattern(each->pattern, hello.world);
+  const auto found = std::ranges::find_if(accept_rules_, [&](const auto& each) {
+    return each->plan.listeners->covers(local) && matches_pattern(each->pattern, hello.world);
   });
-  return found != invitations_.end() ? found->get() : nullptr;
+  return found != accept_rules_.end() ? found->get() : nullptr;
 }
 
-Verdict ManagerImpl::review(const Hello& hello, const Endpoint& local) {
-  if (const std::size_t most = services_.ports->guard().max_name_bytes; hello.world.size() > most) {
+HelloReply ManagerImpl::evaluate_hello(const Hello& hello, const Endpoint& local) {
+  if (const std::size_t most = services_.listener_pool->settings().max_name_bytes;
+      hello.world.size() > most) {
     return Refusal{RefusalCode::too_large, cat("the world's name has ", hello.world.size(),
                                                " bytes, and its max_name_bytes is ", most)};
   }
   if (services_.evictions->contains(hello.incarnation)) {
     return Refusal{RefusalCode::evicted, "this member has been evicted"};
   }
-  if (const auto world = find(hello.world)) return world->review(hello, local);
+  if (const auto world = find(hello.world)) return world->evaluate_hello(hello, local);
 
   const Lock lock(mutex_);
-  const Invitation* invitation = invitation_for(hello, local);
-  if (invitation == nullptr) {
+  const AcceptRule* rule = accept_rule_for(hello, local);
+  if (rule == nullptr) {
     return Refusal{RefusalCode::unknown_world,
                    cat("unknown world: it does not host ", quoted(hello.world), " yet")};
   }
-  if (auto refusal = check_hello(invitation->plan.settings, invitation->plan.communicator, hello))
+  if (auto refusal = check_hello(rule->plan.settings, rule->plan.communicator, hello))
     return std::move(*refusal);
-  const auto count = accepted_counts_.find(invitation->handle.get());
-  if (count != accepted_counts_.end() && count->second >= invitation->max_worlds) {
+  const auto count = accepted_counts_.find(rule->handle.get());
+  if (count != accepted_counts_.end() && count->second >= rule->max_worlds) {
     return Refusal{RefusalCode::busy,
-                   cat("it has accepted max_worlds (", invitation->max_worlds, ") already")};
+                   cat("it has accepted max_worlds (", rule->max_worlds, ") already")};
   }
-  return terms_for(invitation->plan.settings, invitation->plan.communicator, 0);
+  return terms_for(rule->plan.settings, rule->plan.communicator, 0);
 }
 
 void ManagerImpl::admit(const Hello& hello, const Terms& terms, Connection connection) {
@@ -228,21 +233,21 @@ void ManagerImpl::admit(const Hello& hello, const Terms& terms, Connection conne
     const Lock lock(mutex_);
     if (const auto found = worlds_.find(hello.world); found != worlds_.end()) {
       world = found->second.world;
-    } else if (const Invitation* invitation = invitation_for(hello, connection.local)) {
-      const WorldImpl::Plan& model = invitation->plan;
-      WorldImpl::Plan plan{model.settings, model.communicator.fresh(), model.doors,
+    } else if (const AcceptRule* rule = accept_rule_for(hello, connection.local)) {
+      const WorldImpl::Plan& model = rule->plan;
+      WorldImpl::Plan plan{model.settings, model.communicator.fresh(), model.listeners,
                            terms.incarnation, true};
       plan.settings.options.name = hello.world;
       world = WorldImpl::make(std::move(plan), services_);
-      worlds_[hello.world] = {world, invitation->handle};
-      ++accepted_counts_[invitation->handle.get()];
+      worlds_[hello.world] = {world, rule->handle};
+      ++accepted_counts_[rule->handle.get()];
     }
   }
   if (world) world->admit(hello, terms, std::move(connection));
 }
 
-void ManagerImpl::rebuffed(const Hello& hello, const Refusal& refusal) {
-  if (const auto world = find(hello.world)) world->rebuffed(hello, refusal);
+void ManagerImpl::on_refused(const Hello& hello, const Refusal& refusal) {
+  if (const auto world = find(hello.world)) world->on_refused(hello, refusal);
 }
 
 std::shared_ptr<WorldImpl> ManagerImpl::find(std::string_view name) {
@@ -276,7 +281,7 @@ std::vector<std::shared_ptr<WorldImpl>> ManagerImpl::worlds() {
 
 ManagerStatus ManagerImpl::status() {
   if (inherited()) return {};
-  ManagerStatus status{{}, services_.ports->addresses()};
+  ManagerStatus status{{}, services_.listener_pool->addresses()};
   for (const auto& world : worlds()) status.worlds.push_back(world->status());
   return status;
 }
@@ -314,7 +319,7 @@ std::vector<Error> ManagerImpl::leave_all(std::optional<TimePoint> deadline,
   {
     const Lock lock(mutex_);
     closed_ = true;
-    invitations_.clear();
+    accept_rules_.clear();
     inboxes = inboxes_;
   }
   std::vector<Work<void>> leaves;

@@ -1,4 +1,4 @@
-// The manager: the register of worlds and acceptors, and the doorkeeper of their listeners.
+// The manager: it holds the worlds and acceptors, and decides whom their listeners admit.
 //
 // Its mutex is never held while a world's is taken.
 #pragma once
@@ -26,7 +26,8 @@ class AcceptorImpl {
   std::string address_;
 };
 
-class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>, public Doorkeeper {
+class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>,
+                          public AdmissionHandler {
  public:
   static std::shared_ptr<ManagerImpl> start(ManagerOptions options);
 
@@ -41,12 +42,12 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>, publ
   ManagerStatus status() override;
   [[nodiscard]] Log& log() const noexcept { return *services_.log; }
   Result<void> close(std::optional<Duration> timeout, const std::function<bool()>& interrupted);
-  /// For a caller that can report no error: what was cut off goes to the log.
+  /// Closes, and logs any error. For the destructor, which cannot return one.
   void close_and_log();
 
  private:
   /// One `accept` call.
-  struct Invitation {
+  struct AcceptRule {
     std::shared_ptr<AcceptorImpl> handle;
     std::string pattern;
     std::size_t max_worlds;
@@ -58,20 +59,21 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>, publ
     std::shared_ptr<AcceptorImpl> acceptor;
   };
 
-  Verdict review(const Hello& hello, const Endpoint& local) override;
+  HelloReply evaluate_hello(const Hello& hello, const Endpoint& local) override;
   void admit(const Hello& hello, const Terms& terms, Connection connection) override;
-  void rebuffed(const Hello& hello, const Refusal& refusal) override;
+  void on_refused(const Hello& hello, const Refusal& refusal) override;
 
   /// Checks the options, loads the backend and listens. It may block.
   WorldImpl::Plan make_plan(const WorldOptions& options);
-  std::shared_ptr<Doors> open_doors(const Settings& settings) const;
+  std::shared_ptr<Listeners> open_listeners(const Settings& settings) const;
   // These need the mutex held.
   void require_open() const;
   void require_free(const std::string& name) const;
-  const Invitation* invitation_for(const Hello& hello, const Endpoint& local) const;
+  const AcceptRule* accept_rule_for(const Hello& hello, const Endpoint& local) const;
 
   std::vector<std::shared_ptr<WorldImpl>> worlds();
-  /// The two halves of closing. The first returns the errors of the worlds that cut something off.
+  /// The two steps of closing. `leave_all` returns an error for each world that left with something
+  /// unsent.
   std::vector<Error> leave_all(std::optional<TimePoint> deadline,
                                const std::function<bool()>& interrupted);
   void stop(std::optional<TimePoint> deadline);
@@ -85,7 +87,7 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>, publ
   bool closed_ = false;
   bool stopped_ = false;
   std::map<std::string, Entry, std::less<>> worlds_;
-  std::vector<std::unique_ptr<Invitation>> invitations_;
+  std::vector<std::unique_ptr<AcceptRule>> accept_rules_;
   std::map<const AcceptorImpl*, std::size_t> accepted_counts_;
   std::vector<std::weak_ptr<InboxImpl>> inboxes_;
 };

@@ -1,4 +1,4 @@
-// What a manager lends to each of its worlds.
+// The parts of a manager that its worlds use.
 #pragma once
 
 #include <algorithm>
@@ -8,7 +8,7 @@
 
 #include "link/resolver.hpp"
 #include "manyworld/event.hpp"
-#include "worlds/manager/ports.hpp"
+#include "worlds/manager/listeners.hpp"
 
 namespace manyworld::detail {
 
@@ -36,7 +36,7 @@ struct Services {
   std::shared_ptr<Log> log;
   std::shared_ptr<ControlLoop> loop;
   std::shared_ptr<Resolver> resolver;
-  std::shared_ptr<Ports> ports;
+  std::shared_ptr<ListenerPool> listener_pool;
   std::shared_ptr<Evictions> evictions;
   /// Null if the program wants no events.
   std::shared_ptr<const std::function<void(const Event&)>> on_event;

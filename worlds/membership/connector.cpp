@@ -1,4 +1,4 @@
-// Binds a world's Member and Directory to real dials and handshakes.
+// Binds a world's MembershipView and Directory to real dials and handshakes.
 #include "worlds/membership/connector.hpp"
 
 namespace manyworld::detail {
@@ -64,24 +64,24 @@ std::shared_ptr<Connector> Connector::make(Parts parts) {
 Connector::Connector(Parts parts)
     : parts_(std::move(parts)),
       settings_(parts_.context->settings),
-      member_(settings_.options.rank, settings_.options.size, settings_.address.text()),
+      view_(settings_.options.rank, settings_.options.size, settings_.address.text()),
       sessions_(parts_.slots.size()) {
   if (settings_.options.rank == 0) directory_.emplace(settings_.options.size, parts_.incarnation);
 }
 
 void Connector::tick() {
-  using Kind = Member::Action::Kind;
+  using Kind = MembershipView::Action::Kind;
   const auto observer = parts_.observer.lock();
   if (settings_.listing && !stopped_) keep_published();
   while (!stopped_) {
-    member_.tick(Clock::now(), actions_);
-    if (actions_.empty()) return timer_->arm(member_.next_tick());
-    for (const Member::Action& action : std::exchange(actions_, {})) {
+    view_.tick(Clock::now(), actions_);
+    if (actions_.empty()) return timer_->arm(view_.next_tick());
+    for (const MembershipView::Action& action : std::exchange(actions_, {})) {
       if (stopped_) break;
       if (action.kind == Kind::dial) dial(action);
       if (action.kind == Kind::formed) observer->on_formed();
       if (action.kind == Kind::close) {
-        observer->on_doomed(parts_.context->error(action.code, action.rank, action.text));
+        observer->on_fatal_error(parts_.context->error(action.code, action.rank, action.text));
       }
       if (action.kind == Kind::end_session) {
         const auto session = sessions_[static_cast<std::size_t>(action.rank)];
@@ -97,7 +97,7 @@ void Connector::stop() {
   dials_.clear();
   publisher_.reset();
   timer_.reset();
-  parts_.doors.reset();
+  parts_.listeners.reset();
 }
 
 void Connector::keep_published() {
@@ -118,23 +118,22 @@ void Connector::keep_published() {
   publisher_->set_needed(std::ranges::count(sessions_, nullptr) > 1);
 }
 
-void Connector::dial(const Member::Action& action) {
+void Connector::dial(const MembershipView::Action& action) {
   const int rank = action.rank;
   const auto weak = weak_from_this();
   DialPlan plan;
-  plan.callee.token = parts_.services.ports->guard().token;
-  plan.callee.timeout = settings_.timeout;
+  plan.target.token = parts_.services.listener_pool->settings().token;
+  plan.target.timeout = settings_.timeout;
   if (rank == 0 && settings_.lookup) {
-    plan.callee.lookup = settings_.lookup;
-    plan.callee.last_listing = last_listing_;
+    plan.target.lookup = settings_.lookup;
+    plan.target.last_listing = last_listing_;
   }
   try {
-    if (!plan.callee.lookup)
-      plan.callee.address = parse_address(action.text, "the advertised address");
+    if (!plan.target.lookup)
+      plan.target.address = parse_address(action.text, "the advertised address");
   } catch (const Exception& error) {
     dials_.erase(rank);
-    return member_.on_dial_failed(rank, {RefusalCode::not_yet, error.what()}, Clock::now(),
-                                  actions_);
+    return view_.on_dial_failed(rank, {RefusalCode::not_yet, error.what()}, Clock::now(), actions_);
   }
   plan.terms = terms_for(settings_, parts_.context->communicator, parts_.incarnation);
   plan.hello = [weak, rank, incarnation = action.incarnation](const Endpoint& local) {
@@ -144,7 +143,8 @@ void Connector::dial(const Member::Action& action) {
     });
     return hello;
   };
-  plan.vet = [evictions = parts_.services.evictions](std::uint64_t id) -> std::optional<Refusal> {
+  plan.check_peer = [evictions =
+                         parts_.services.evictions](std::uint64_t id) -> std::optional<Refusal> {
     if (!evictions->contains(id)) return {};
     return Refusal{RefusalCode::evicted, "it has been evicted"};
   };
@@ -166,11 +166,11 @@ Hello Connector::make_hello(int to_rank, std::uint64_t to_incarnation, const End
   if (to_rank != 0 || own.rank == own.size - 1) return hello;
 
   if (!settings_.listen_address &&
-      (!parts_.doors || parts_.doors->first().host() != local.host())) {
-    parts_.doors = parts_.services.ports->open_for_member(local);
+      (!parts_.listeners || parts_.listeners->first().host() != local.host())) {
+    parts_.listeners = parts_.services.listener_pool->open_for_member(local);
   }
-  const Endpoint& door = parts_.doors->first();
-  Address address{door.is_wildcard() ? local.host() : door.host(), door.port()};
+  const Endpoint& endpoint = parts_.listeners->first();
+  Address address{endpoint.is_wildcard() ? local.host() : endpoint.host(), endpoint.port()};
   if (const auto& chosen = settings_.advertise_address) {
     address = {chosen->host, chosen->port ? chosen->port : address.port};
   }
@@ -179,21 +179,22 @@ Hello Connector::make_hello(int to_rank, std::uint64_t to_incarnation, const End
 }
 
 void Connector::on_dial_failed(int rank, Refusal refusal) {
-  // Anybody can say these two without the token. They close a world that has never been admitted,
-  // where they mean a mistake in its set-up, but a stranger on the host's port ends no working one.
+  // `unauthorized` and `wire_version` arrive unsigned, so anybody on the host's port can send them.
+  // Before the first admission they mean a mistake in the set-up, and close the world. After it
+  // they only cause another dial, so that a stranger cannot close a working world.
   const bool unauthorized = refusal.code == RefusalCode::unauthorized;
   if (refusal.code == RefusalCode::wire_version && admitted_ &&
-      parts_.services.ports->guard().token) {
+      parts_.services.listener_pool->settings().token) {
     refusal.code = RefusalCode::not_yet;
   }
   if (rank == 0 && ((unauthorized && !admitted_) || refusal.code == RefusalCode::too_large)) {
-    return parts_.observer.lock()->on_doomed(
+    return parts_.observer.lock()->on_fatal_error(
         parts_.context->error(error_code_of(refusal.code), rank, "refused by rank 0 at ",
                               settings_.address.text(), ": ", refusal.text));
   }
-  const std::string before = member_.dial_failure(rank);
-  member_.on_dial_failed(rank, refusal, Clock::now(), actions_);
-  if (const std::string& now = member_.dial_failure(rank); now != before) {
+  const std::string before = view_.dial_failure(rank);
+  view_.on_dial_failed(rank, refusal, Clock::now(), actions_);
+  if (const std::string& now = view_.dial_failure(rank); now != before) {
     const bool surprising = unauthorized || refusal.code == RefusalCode::rank_taken;
     parts_.context->write_log(surprising ? LogLevel::warning : LogLevel::info, "still trying; ",
                               now);
@@ -202,8 +203,8 @@ void Connector::on_dial_failed(int rank, Refusal refusal) {
   tick();
 }
 
-Verdict Connector::review(const Hello& hello, const Endpoint& local) {
-  if (stopped_ || !parts_.doors || !parts_.doors->lead_to(local)) {
+HelloReply Connector::evaluate_hello(const Hello& hello, const Endpoint& local) {
+  if (stopped_ || !parts_.listeners || !parts_.listeners->covers(local)) {
     return Refusal{RefusalCode::unknown_world, "it has no such world open on that address"};
   }
   if (hello.to_incarnation != 0 && hello.to_incarnation != parts_.incarnation) {
@@ -220,13 +221,13 @@ Verdict Connector::review(const Hello& hello, const Endpoint& local) {
                    cat("rank_taken: pid ", holder.pid, " at ", holder.address, " holds rank ",
                        hello.rank, "; stop it, or choose another rank")};
   }
-  if (!directory_ && !member_.expects(hello.rank, hello.incarnation)) {
+  if (!directory_ && !view_.expects(hello.rank, hello.incarnation)) {
     return Refusal{RefusalCode::not_yet, "it has not heard of this member from the host"};
   }
   return terms_for(settings_, parts_.context->communicator, parts_.incarnation);
 }
 
-Verdict Connector::refuse(const Hello& hello, Refusal refusal) {
+HelloReply Connector::refuse(const Hello& hello, Refusal refusal) {
   if (refusal.code != RefusalCode::incompatible) return refusal;
   last_refusal_ = cat("pid ", hello.pid, " was refused: ", printable(refusal.text));
   if (const TimePoint now = Clock::now(); now - refusal_logged_at_ > 1s) {
@@ -240,9 +241,9 @@ void Connector::admit(const Hello& hello, Connection connection) {
   connect(hello.rank, std::move(connection), hello.address);
 }
 
-void Connector::rebuffed(const Hello& hello, const Refusal& refusal) {
+void Connector::on_refused(const Hello& hello, const Refusal& refusal) {
   if (refusal.code != RefusalCode::evicted) return;
-  member_.on_dial_failed(hello.rank, refusal, Clock::now(), actions_);
+  view_.on_dial_failed(hello.rank, refusal, Clock::now(), actions_);
   tick();
 }
 
@@ -258,7 +259,7 @@ void Connector::connect(int rank, Connection connection, const std::string& addr
   sessions_[index] = session;
   admitted_ = admitted_ || rank == 0;
   last_refusal_.clear();
-  member_.on_connected(rank, incarnation, Clock::now());
+  view_.on_connected(rank, incarnation, Clock::now());
   if (directory_) directory_->admit({rank, incarnation, address}, announcements_);
   announce();
   watchdog_->watch(session);
@@ -267,7 +268,7 @@ void Connector::connect(int rank, Connection connection, const std::string& addr
 }
 
 void Connector::on_roster(const Roster& roster) {
-  member_.on_roster(roster, actions_);
+  view_.on_roster(roster, actions_);
   tick();
 }
 
@@ -275,7 +276,7 @@ void Connector::reap(int rank) {
   std::shared_ptr<Session>& session = sessions_[static_cast<std::size_t>(rank)];
   if (!session || !session->ended()) return;
   const Error loss = std::exchange(session, nullptr)->loss();
-  member_.on_disconnected(rank, loss.code == Errc::peer_left, Clock::now());
+  view_.on_disconnected(rank, loss.code == Errc::peer_left, Clock::now());
   if (directory_) directory_->release(rank, announcements_);
   announce();
   parts_.observer.lock()->on_parted(loss);
@@ -289,11 +290,11 @@ void Connector::announce() {
 }
 
 std::optional<Epoch> Connector::epoch() const {
-  return directory_ ? directory_->epoch() : member_.epoch();
+  return directory_ ? directory_->epoch() : view_.epoch();
 }
 
 std::string Connector::obstacle(int rank) const {
-  if (rank < settings_.options.rank) return member_.dial_failure(rank);
+  if (rank < settings_.options.rank) return view_.dial_failure(rank);
   return last_refusal_.empty() ? publishing_failure_ : last_refusal_;
 }
 

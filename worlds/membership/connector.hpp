@@ -1,4 +1,4 @@
-// Binds a world's Member and Directory to real dials and handshakes.
+// Binds a world's MembershipView and Directory to real dials and handshakes.
 //
 // It is guarded by its world's mutex, and changes only on the control thread.
 #pragma once
@@ -13,7 +13,7 @@
 #include "watchdog/watchdog.hpp"
 #include "worlds/manager/services.hpp"
 #include "worlds/membership/directory.hpp"
-#include "worlds/membership/member.hpp"
+#include "worlds/membership/membership_view.hpp"
 #include "worlds/runtime/slot.hpp"
 
 namespace manyworld::detail {
@@ -21,7 +21,7 @@ namespace manyworld::detail {
 /// This side's terms for a world with these settings.
 Terms terms_for(const Settings& settings, const Communicator& communicator,
                 std::uint64_t incarnation);
-/// Why `hello` can never, or not now, be for rank `rank` of a world with these settings.
+/// A refusal if `hello` does not fit a world with these settings.
 std::optional<Refusal> check_hello(const Settings& settings, const Communicator& communicator,
                                    const Hello& hello);
 
@@ -34,7 +34,7 @@ class Connector : public std::enable_shared_from_this<Connector> {
     virtual void on_joined(const std::shared_ptr<Session>& session) = 0;
     virtual void on_parted(const Error& loss) = 0;
     virtual void on_formed() = 0;
-    virtual void on_doomed(Error error) = 0;
+    virtual void on_fatal_error(Error error) = 0;
   };
 
   struct Parts {
@@ -43,7 +43,7 @@ class Connector : public std::enable_shared_from_this<Connector> {
     /// By rank; this member's own is null.
     std::vector<std::shared_ptr<Slot>> slots;
     /// Null if this member has not had to listen yet.
-    std::shared_ptr<Doors> doors;
+    std::shared_ptr<Listeners> listeners;
     std::uint64_t incarnation = 0;
     Mutex* mutex = nullptr;
     /// It owns the mutex.
@@ -58,15 +58,15 @@ class Connector : public std::enable_shared_from_this<Connector> {
   /// Starts no more sessions, and gives the listeners up.
   void stop();
 
-  Verdict review(const Hello& hello, const Endpoint& local);
+  HelloReply evaluate_hello(const Hello& hello, const Endpoint& local);
   void admit(const Hello& hello, Connection connection);
   /// The dialer of `hello` has refused this member.
-  void rebuffed(const Hello& hello, const Refusal& refusal);
+  void on_refused(const Hello& hello, const Refusal& refusal);
   void on_roster(const Roster& roster);
-  /// Deals with the end of the rank's session, if it has ended.
+  /// If the rank's session has ended, reports that to the view, the directory and the world.
   void reap(int rank);
 
-  [[nodiscard]] bool ever_formed() const noexcept { return member_.ever_formed(); }
+  [[nodiscard]] bool ever_formed() const noexcept { return view_.ever_formed(); }
   [[nodiscard]] std::optional<Epoch> epoch() const;
   /// What is known of why the rank is not connected, besides how its last session ended.
   [[nodiscard]] std::string obstacle(int rank) const;
@@ -77,18 +77,18 @@ class Connector : public std::enable_shared_from_this<Connector> {
   static void enter(const std::weak_ptr<Connector>& weak, F&& function);
 
   void keep_published();
-  void dial(const Member::Action& action);
+  void dial(const MembershipView::Action& action);
   Hello make_hello(int to_rank, std::uint64_t to_incarnation, const Endpoint& local);
   void on_dial_failed(int rank, Refusal refusal);
   void connect(int rank, Connection connection, const std::string& address);
-  Verdict refuse(const Hello& hello, Refusal refusal);
+  HelloReply refuse(const Hello& hello, Refusal refusal);
   void announce();
 
   Parts parts_;
   const Settings& settings_;
-  Member member_;
+  MembershipView view_;
   std::optional<Directory> directory_;
-  Member::Actions actions_;
+  MembershipView::Actions actions_;
   Directory::Actions announcements_;
   std::shared_ptr<Watchdog> watchdog_;
   std::optional<Timer> timer_;

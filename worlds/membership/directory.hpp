@@ -1,6 +1,7 @@
 // Pure core: the host's record of who holds which rank.
 //
-// It is no judge. A rank is freed only when the host's own session with its holder ends.
+// It does not decide who is alive. A rank is freed only when the host's own session with its holder
+// ends.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +22,7 @@ class Directory {
 
   Directory(int size, std::uint64_t host_incarnation);
 
-  /// The incumbent wins while its session lives, except against itself.
+  /// True if the rank is free, or if this same incarnation holds it and is reconnecting.
   [[nodiscard]] bool may_claim(int rank, std::uint64_t incarnation) const;
   void admit(const Roster::Entry& newcomer, Actions& actions);
   void release(int rank, Actions& actions);

@@ -11,7 +11,7 @@
 
 namespace manyworld::detail {
 
-/// It lists some holders. A rank's absence from it means nothing.
+/// It may list only the ranks that have changed, so a rank that it omits is not known to be free.
 struct Roster {
   struct Entry {
     int rank = 0;

@@ -5,7 +5,7 @@
 
 #include "core/access.hpp"
 #include "worlds/collectives/collectives.hpp"
-#include "worlds/manager/journal.hpp"
+#include "worlds/manager/event_file.hpp"
 #include "worlds/runtime/inbox.hpp"
 
 namespace manyworld::detail {
@@ -58,7 +58,7 @@ std::shared_ptr<WorldImpl> WorldImpl::make(Plan plan, const Services& services) 
   }
   world->collectives_ = Collectives::make(context, plan.incarnation);
   world->timer_.emplace(*services.loop, weakly(world->weak_from_this(), &WorldImpl::on_timer));
-  world->connector_ = Connector::make({context, services, world->slots_, std::move(plan.doors),
+  world->connector_ = Connector::make({context, services, world->slots_, std::move(plan.listeners),
                                        plan.incarnation, &world->mutex_, world});
   return world;
 }
@@ -73,9 +73,9 @@ void WorldImpl::start() {
   context_->loop->post(tick);
 }
 
-Verdict WorldImpl::review(const Hello& hello, const Endpoint& local) {
+HelloReply WorldImpl::evaluate_hello(const Hello& hello, const Endpoint& local) {
   const Lock lock(mutex_);
-  if (connector_) return connector_->review(hello, local);
+  if (connector_) return connector_->evaluate_hello(hello, local);
   return Refusal{RefusalCode::unknown_world, "that world has closed"};
 }
 
@@ -86,10 +86,10 @@ void WorldImpl::admit(const Hello& hello, const Terms& terms, Connection connect
     connector_->admit(hello, std::move(connection));
 }
 
-void WorldImpl::rebuffed(const Hello& hello, const Refusal& refusal) {
+void WorldImpl::on_refused(const Hello& hello, const Refusal& refusal) {
   const Lock lock(mutex_);
   if (connector_ && !check_hello(context_->settings, context_->communicator, hello))
-    connector_->rebuffed(hello, refusal);
+    connector_->on_refused(hello, refusal);
 }
 
 void WorldImpl::on_session_ended(const std::shared_ptr<Session>& session) {
@@ -131,7 +131,7 @@ void WorldImpl::on_joined(const std::shared_ptr<Session>& session) {
 }
 
 void WorldImpl::on_parted(const Error& loss) {
-  if (loss.code == Errc::evicted) return on_doomed(loss);
+  if (loss.code == Errc::evicted) return on_fatal_error(loss);
   collectives_->on_parted(loss);
   if (closing_ && loss.code == closing_->code) return;
   const bool left = loss.code == Errc::peer_left;
@@ -146,16 +146,17 @@ void WorldImpl::on_formed() {
   review_waits();
 }
 
-void WorldImpl::on_doomed(Error error) {
+void WorldImpl::on_fatal_error(Error error) {
   if (!closing_) {
     context_->write_log(LogLevel::error, error.cause);
     begin_closing(error);
-    // Later, because the inbox may hand out other worlds' messages on this thread.
+    // Not under the world's lock, because the inbox may deliver other worlds' messages on this
+    // thread.
     services_.loop->post(
         [inbox = context_->settings.inbox, error] { inbox->report_closing(error); });
   }
   if (phase_ >= Phase::overdue) return;
-  phase_ = Phase::parting;
+  phase_ = Phase::saying_goodbye;
   connector_->stop();
   for_each_slot([&](Slot& each) { each.abort(false, error.cause); });
   leave_deadline_ = Clock::now();
@@ -204,8 +205,8 @@ Work<void> WorldImpl::wait_for(Slot* only, const WaitOptions& options) {
   return work;
 }
 
-// It asks the slots, since the control thread may not have dealt with a loss that a caller has
-// seen.
+// It asks the slots and not the connector, since the caller may have seen a loss that the control
+// thread has not handled yet.
 bool WorldImpl::ready_for_a_waiter() const {
   if (!connector_->ever_formed()) return false;
   bool whole = true;
@@ -308,7 +309,7 @@ Work<void> WorldImpl::leave(std::optional<TimePoint> deadline) {
 }
 
 void WorldImpl::begin_closing(Error error) {
-  // The slots keep the error, and a Peer in it would keep them.
+  // The slots store the error. A Peer in it would refer back to them, and neither would be freed.
   error.peer = {};
   closing_ = std::move(error);
   phase_ = Phase::flushing;
@@ -338,7 +339,7 @@ void WorldImpl::review_closing() {
   }
   const bool due = now >= leave_deadline_;
   if (phase_ == Phase::flushing && !any_slot(&Slot::owes_first_session, true)) {
-    phase_ = Phase::parting;
+    phase_ = Phase::saying_goodbye;
     connector_->stop();
     for_each_slot([](Slot& each) { each.say_goodbye(); });
   }

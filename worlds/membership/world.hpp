@@ -20,7 +20,7 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
   struct Plan {
     Settings settings;
     Communicator communicator;
-    std::shared_ptr<Doors> doors;
+    std::shared_ptr<Listeners> listeners;
     std::uint64_t incarnation = 0;
     /// It closes by itself once its members are gone.
     bool accepted = false;
@@ -47,9 +47,9 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
   WorldStatus status();
 
   /// For the manager's listeners, on the control thread.
-  Verdict review(const Hello& hello, const Endpoint& local);
+  HelloReply evaluate_hello(const Hello& hello, const Endpoint& local);
   void admit(const Hello& hello, const Terms& terms, Connection connection);
-  void rebuffed(const Hello& hello, const Refusal& refusal);
+  void on_refused(const Hello& hello, const Refusal& refusal);
 
  private:
   class ReadyOp;
@@ -63,7 +63,7 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
   void on_joined(const std::shared_ptr<Session>& session) override;
   void on_parted(const Error& loss) override;
   void on_formed() override;
-  void on_doomed(Error error) override;
+  void on_fatal_error(Error error) override;
 
   // These need the mutex held.
   void emit(EventKind kind, Peer peer, std::optional<Error> error);
@@ -103,15 +103,15 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
 
   enum class Phase {
     open,
-    flushing,  ///< Sends that were made before their first session may still get one.
-    parting,   ///< Sessions finish, say goodbye and are released.
-    overdue,   ///< The sessions have been cut off, and their release gets a last moment.
+    flushing,        ///< Sends to ranks that have not joined yet wait for them.
+    saying_goodbye,  ///< Sessions finish, say goodbye and are released.
+    overdue,         ///< The sessions were aborted. Their resources get a moment to go.
     closed,
   };
   Phase phase_ = Phase::open;
   std::optional<Error> closing_;
   TimePoint leave_deadline_ = never;
-  /// It began to close because of a `leave`, and so owes an error for what is cut off.
+  /// It is closing because of a `leave`, which must fail if anything is cut off.
   bool left_by_choice_ = false;
   std::size_t collectives_cut_off_ = 0;
   /// When the peers' progress was last looked at; `never` unless a `leave` has no deadline.
@@ -128,7 +128,7 @@ class WorldImpl::LeaveOp final : public PlainOperation<void> {
 
  private:
   void abandon(bool /*detached*/) override { log_if_ended_and_dropped(); }
-  /// Whichever of the two happens second writes the line.
+  /// Called when the leave fails and when its Work is dropped. The second call writes the line.
   void log_if_ended_and_dropped();
 
   std::shared_ptr<Log> log_;

@@ -12,7 +12,7 @@ class Channels::Host final : public ChannelHost {
   Host(Channels& channels, Route route)
       : session_(channels.session_.shared_from_this()), channels_(channels), route_(route) {}
 
-  void send_note(ConstBytes note) override {
+  void send_control(ConstBytes note) override {
     while_live([&] {
       ByteWriter& body = session_->writer().begin(FrameType::channel, 0);
       body.put(route_);
@@ -109,7 +109,7 @@ bool Channels::on_frame(ByteReader& body) {
   const auto route = body.get<Route>();
   prepare(route);
   const Entry* entry = entry_for(route);
-  return entry != nullptr && entry->channel->on_note(body);
+  return entry != nullptr && entry->channel->on_control(body);
 }
 
 void Channels::abort() {

@@ -21,7 +21,7 @@ constexpr std::size_t min_slot_bytes = std::size_t{1} << 20U;
 /// Two processes on one GPU pay for a context switch at each hand-over, so slots are large.
 constexpr std::size_t max_slot_bytes = std::size_t{64} << 20U;
 
-enum class IpcNote : std::uint8_t {
+enum class IpcControl : std::uint8_t {
   ask_ticket,  ///< To the receiver: new staging memory is coming.
   ticket,
   staging,  ///< Its descriptor has been delivered. With its size.
@@ -61,7 +61,7 @@ class Remainder {
 };
 
 /// One direction. Only its worker touches the stream and the staging memory.
-struct Lane {
+struct IpcQueue {
   [[nodiscard]] std::size_t slot_bytes() const noexcept {
     return staging ? staging->memory().size() / slots : 0;
   }
@@ -70,7 +70,7 @@ struct Lane {
   }
 
   std::deque<Remainder> transfers;
-  bool staffed = false;
+  bool has_worker = false;
   std::optional<OwnStream> stream;
   std::unique_ptr<Staging> staging;
   std::size_t slots_used = 0;
@@ -81,7 +81,7 @@ class CudaIpcChannel final : public ThreadedChannel {
   CudaIpcChannel(ChannelSetup channel_setup, const Gpu& gpu)
       : ThreadedChannel(std::move(channel_setup)), gpu_(gpu) {
     const std::lock_guard lock(mutex);
-    staff(out_, &CudaIpcChannel::send_step);
+    ensure_worker(out_, &CudaIpcChannel::send_step);
   }
   CudaIpcChannel(const CudaIpcChannel&) = delete;
   CudaIpcChannel& operator=(const CudaIpcChannel&) = delete;
@@ -90,57 +90,58 @@ class CudaIpcChannel final : public ThreadedChannel {
   void start(Direction direction, Transfer transfer) override {
     const std::lock_guard lock(mutex);
     (direction == Direction::outgoing ? out_ : in_).transfers.emplace_back(std::move(transfer));
-    if (direction == Direction::outgoing) staff(out_, &CudaIpcChannel::send_step);
+    if (direction == Direction::outgoing) ensure_worker(out_, &CudaIpcChannel::send_step);
   }
 
-  bool on_note(ByteReader& note) override {
+  bool on_control(ByteReader& control) override {
     const std::lock_guard lock(mutex);
-    const auto kind = note.get<IpcNote>();
-    if (kind == IpcNote::ticket) {
-      ticket_ = Ticket{note.get<std::uint64_t>(), note.get<std::uint64_t>(), note.get<bool>()};
+    const auto kind = control.get<IpcControl>();
+    if (kind == IpcControl::ticket) {
+      ticket_ =
+          Ticket{control.get<std::uint64_t>(), control.get<std::uint64_t>(), control.get<bool>()};
       changed.notify_all();
       return true;
     }
-    if (kind == IpcNote::drained) {
+    if (kind == IpcControl::drained) {
       changed.notify_all();
       return full_slots_ != 0 && full_slots_-- != 0;
     }
-    news_.push_back({kind, note.get<std::uint64_t>()});
-    staff(in_, &CudaIpcChannel::receive_step);
-    return kind <= IpcNote::filled && news_.size() <= slots + 2;
+    requests_.push_back({kind, control.get<std::uint64_t>()});
+    ensure_worker(in_, &CudaIpcChannel::receive_step);
+    return kind <= IpcControl::filled && requests_.size() <= slots + 2;
   }
 
  private:
-  struct News {
-    IpcNote kind;
+  struct PeerRequest {
+    IpcControl kind;
     std::size_t bytes;
   };
-  /// Returns false when the lane has nothing to do.
-  using Step = bool (CudaIpcChannel::*)(Guard&);
+  /// Returns false when the queue has nothing to do.
+  using Step = bool (CudaIpcChannel::*)(UniqueLock&);
 
-  void staff(Lane& lane, Step step) {
-    if (aborted || std::exchange(lane.staffed, true)) return;
-    spawn([this, &lane, step] {
-      Guard lock(mutex);
-      if (!lane.stream) unlocked(lock, [&] { lane.stream.emplace(gpu_); });
+  void ensure_worker(IpcQueue& queue, Step step) {
+    if (aborted || std::exchange(queue.has_worker, true)) return;
+    spawn([this, &queue, step] {
+      UniqueLock lock(mutex);
+      if (!queue.stream) unlocked(lock, [&] { queue.stream.emplace(gpu_); });
       while (!aborted && (this->*step)(lock)) {
       }
-      lane.staffed = false;
+      queue.has_worker = false;
     });
   }
 
-  /// Moves the next `bytes` of the lane's oldest transfer to or from the next slot.
-  void move(Guard& lock, Direction direction, std::size_t bytes) {
+  /// Moves the next `bytes` of the queue's oldest transfer to or from the next slot.
+  void move(UniqueLock& lock, Direction direction, std::size_t bytes) {
     const bool outgoing = direction == Direction::outgoing;
-    Lane& lane = outgoing ? out_ : in_;
-    Remainder& transfer = lane.transfers.front();
+    IpcQueue& queue = outgoing ? out_ : in_;
+    Remainder& transfer = queue.transfers.front();
     start_using_memory();
     const bool copied = unlocked(lock, [&] {
       const CurrentGpu current(gpu_);
-      lane.stream->run([&] {
-        transfer.pair_with(lane.next_slot(bytes), [&](Bytes own, Bytes staged) {
-          lane.stream->copy((outgoing ? staged : own).data(), (outgoing ? own : staged).data(),
-                            own.size());
+      queue.stream->run([&] {
+        transfer.pair_with(queue.next_slot(bytes), [&](Bytes own, Bytes staged) {
+          queue.stream->copy((outgoing ? staged : own).data(), (outgoing ? own : staged).data(),
+                             own.size());
         });
       });
     });
@@ -148,14 +149,14 @@ class CudaIpcChannel final : public ThreadedChannel {
     if (!copied) return;
     const std::uint64_t id = transfer.id();
     const bool finished = transfer.bytes() == 0;
-    if (finished) lane.transfers.pop_front();
+    if (finished) queue.transfers.pop_front();
     unlocked(lock, [&] {
-      tell(outgoing ? IpcNote::filled : IpcNote::drained, std::uint64_t{bytes});
+      send_control(outgoing ? IpcControl::filled : IpcControl::drained, std::uint64_t{bytes});
       finished ? setup.host->finished(direction, id) : setup.host->progressed(direction);
     });
   }
 
-  bool send_step(Guard& lock) {
+  bool send_step(UniqueLock& lock) {
     const std::size_t left = out_.transfers.empty() ? 0 : out_.transfers.front().bytes();
     const std::size_t wanted = std::bit_ceil(std::clamp(left, min_slot_bytes, max_slot_bytes));
     if (out_.slot_bytes() < wanted) {
@@ -171,10 +172,10 @@ class CudaIpcChannel final : public ThreadedChannel {
     return true;
   }
 
-  void grow(Guard& lock, std::size_t slot_bytes) {
+  void grow(UniqueLock& lock, std::size_t slot_bytes) {
     const bool first = !out_.staging;
     unlocked(lock, [&] {
-      tell(IpcNote::ask_ticket, std::uint64_t{0});
+      send_control(IpcControl::ask_ticket, std::uint64_t{0});
       out_.staging.reset();
       out_.staging = Staging::create(gpu_, slots * slot_bytes);
       out_.slots_used = 0;
@@ -185,27 +186,27 @@ class CudaIpcChannel final : public ThreadedChannel {
     unlocked(lock, [&] {
       Rendezvous::deliver(Rendezvous::visit(ticket, setup.socket_directory), ticket,
                           out_.staging->share());
-      tell(IpcNote::staging, std::uint64_t{out_.staging->memory().size()});
+      send_control(IpcControl::staging, std::uint64_t{out_.staging->memory().size()});
       if (first) setup.host->connected();
     });
   }
 
-  bool receive_step(Guard& lock) {
-    if (news_.empty()) return false;
-    const News news = news_.front();
-    news_.pop_front();
-    if (news.kind == IpcNote::filled && !in_.transfers.empty() && news.bytes != 0 &&
-        news.bytes <= std::min(in_.slot_bytes(), in_.transfers.front().bytes())) {
-      move(lock, Direction::incoming, news.bytes);
+  bool receive_step(UniqueLock& lock) {
+    if (requests_.empty()) return false;
+    const PeerRequest request = requests_.front();
+    requests_.pop_front();
+    if (request.kind == IpcControl::filled && !in_.transfers.empty() && request.bytes != 0 &&
+        request.bytes <= std::min(in_.slot_bytes(), in_.transfers.front().bytes())) {
+      move(lock, Direction::incoming, request.bytes);
       return true;
     }
     return unlocked(lock, [&] {
-      if (news.kind == IpcNote::ask_ticket) {
+      if (request.kind == IpcControl::ask_ticket) {
         in_.staging.reset();
         const Ticket& ticket = rendezvous_.emplace(setup.socket_directory).ticket();
-        tell(IpcNote::ticket, ticket.name, ticket.secret, ticket.in_directory);
-      } else if (news.kind == IpcNote::staging && rendezvous_) {
-        in_.staging = Staging::import(gpu_, rendezvous_->collect().descriptor, news.bytes);
+        send_control(IpcControl::ticket, ticket.name, ticket.secret, ticket.in_directory);
+      } else if (request.kind == IpcControl::staging && rendezvous_) {
+        in_.staging = Staging::import(gpu_, rendezvous_->collect().descriptor, request.bytes);
         in_.slots_used = 0;
         rendezvous_.reset();
       } else {
@@ -215,11 +216,11 @@ class CudaIpcChannel final : public ThreadedChannel {
   }
 
   const Gpu& gpu_;
-  Lane out_;
+  IpcQueue out_;
   std::optional<Ticket> ticket_;
   std::size_t full_slots_ = 0;
-  Lane in_;
-  std::deque<News> news_;
+  IpcQueue in_;
+  std::deque<PeerRequest> requests_;
   std::optional<Rendezvous> rendezvous_;
 };
 

@@ -1,9 +1,10 @@
 // The channel over one Gloo pair.
 //
-// Gloo's habits shape it. A timeout closes every pair of a context, so each session has its own
-// context and Gloo's waits get no real deadline. Its calls block and raise SIGPIPE, so they run on
-// workers. It goes on writing to a buffer after an aborted wait, so memory counts as released only
-// once the buffer is destroyed. Pair::close() can abort the peer's process, so it is never called.
+// Four properties of Gloo shape it. A timeout closes every pair of a context, so each session has
+// its own context and Gloo's waits get no real deadline. Its calls block and raise SIGPIPE, so they
+// run on workers. It goes on writing to a buffer after an aborted wait, so memory counts as
+// released only once the buffer is destroyed. Pair::close() can abort the peer's process, so it is
+// never called.
 #include "channel/gloo/gloo_channel.hpp"
 
 #include <gloo/transport/context.h>
@@ -39,13 +40,13 @@ class GlooChannel final : public ThreadedChannel {
 
   void start(Direction direction, Transfer transfer) override {
     const std::lock_guard lock(mutex);
-    lane(direction).transfers.push_back(std::move(transfer));
-    staff(direction);
+    queue(direction).transfers.push_back(std::move(transfer));
+    ensure_worker(direction);
   }
 
-  bool on_note(ByteReader& note) override {
+  bool on_control(ByteReader& control) override {
     const std::lock_guard lock(mutex);
-    const std::string_view address = note.text();
+    const std::string_view address = control.text();
     if (peer_address_) return false;
     peer_address_.emplace(address.begin(), address.end());
     changed.notify_all();
@@ -53,29 +54,31 @@ class GlooChannel final : public ThreadedChannel {
   }
 
  private:
-  struct Lane {
+  struct GlooQueue {
     std::deque<Transfer> transfers;
-    bool staffed = false;
+    bool has_worker = false;
     Buffer* awaited = nullptr;
     /// Both sides count chunks alike, and the count is the chunk's Gloo slot.
     std::uint64_t chunks = 0;
   };
 
-  Lane& lane(Direction direction) { return lanes_[direction == Direction::outgoing ? 0 : 1]; }
+  GlooQueue& queue(Direction direction) {
+    return queues_[direction == Direction::outgoing ? 0 : 1];
+  }
   [[nodiscard]] int peer() const { return setup.lower_rank ? 1 : 0; }
 
   void interrupt() override {
-    if (Buffer* buffer = lane(Direction::outgoing).awaited) buffer->abortWaitSend();
-    if (Buffer* buffer = lane(Direction::incoming).awaited) buffer->abortWaitRecv();
+    if (Buffer* buffer = queue(Direction::outgoing).awaited) buffer->abortWaitSend();
+    if (Buffer* buffer = queue(Direction::incoming).awaited) buffer->abortWaitRecv();
   }
 
   void connect() {
-    Guard lock(mutex);
+    UniqueLock lock(mutex);
     unlocked(lock, [&] {
       context_ = devices_->at(setup.local_host)->createContext(1 - peer(), 2);
       context_->setTimeout(gloo_timeout(setup.timeout));
       const std::vector<char> address = context_->createPair(peer())->address().bytes();
-      tell(std::string_view(address.data(), address.size()));
+      send_control(std::string_view(address.data(), address.size()));
     });
     changed.wait(lock, [&] { return aborted || peer_address_; });
     if (aborted) return;
@@ -86,26 +89,26 @@ class GlooChannel final : public ThreadedChannel {
             context->getPair(rank)->connect(address);
           },
           [this] {
-            const std::lock_guard look(mutex);
+            const std::lock_guard check_lock(mutex);
             return aborted;
           });
       setup.host->connected();
     });
-    staff(Direction::outgoing);
-    staff(Direction::incoming);
+    ensure_worker(Direction::outgoing);
+    ensure_worker(Direction::incoming);
   }
 
-  void staff(Direction direction) {
-    Lane& own = lane(direction);
-    if (own.staffed || own.transfers.empty() || !connected_ || aborted) return;
-    own.staffed = true;
+  void ensure_worker(Direction direction) {
+    GlooQueue& own = queue(direction);
+    if (own.has_worker || own.transfers.empty() || !connected_ || aborted) return;
+    own.has_worker = true;
     start_using_memory();
     spawn([this, direction] { serve(direction); });
   }
 
   void serve(Direction direction) {
-    Lane& own = lane(direction);
-    Guard lock(mutex);
+    GlooQueue& own = queue(direction);
+    UniqueLock lock(mutex);
     while (!aborted && !own.transfers.empty()) {
       const Transfer transfer = std::move(own.transfers.front());
       own.transfers.pop_front();
@@ -113,7 +116,7 @@ class GlooChannel final : public ThreadedChannel {
         if (move(direction, transfer)) setup.host->finished(direction, transfer.id);
       });
     }
-    own.staffed = false;
+    own.has_worker = false;
     stop_using_memory(lock);
   }
 
@@ -132,9 +135,9 @@ class GlooChannel final : public ThreadedChannel {
         const std::size_t size = std::min(piece.size(), gloo_chunk_bytes);
         Buffer& buffer = *posted.emplace_back(context_->createUnboundBuffer(piece.data(), size));
         if (direction == Direction::outgoing) {
-          buffer.send(peer(), lane(direction).chunks++);
+          buffer.send(peer(), queue(direction).chunks++);
         } else {
-          buffer.recv(peer(), lane(direction).chunks++);
+          buffer.recv(peer(), queue(direction).chunks++);
         }
         piece = piece.subspan(size);
       }
@@ -148,7 +151,7 @@ class GlooChannel final : public ThreadedChannel {
   bool await(Direction direction, Buffer& buffer) {
     const auto show = [&](Buffer* awaited) {
       const std::lock_guard lock(mutex);
-      lane(direction).awaited = aborted ? nullptr : awaited;
+      queue(direction).awaited = aborted ? nullptr : awaited;
       return !aborted;
     };
     if (!show(&buffer)) return false;
@@ -167,7 +170,7 @@ class GlooChannel final : public ThreadedChannel {
   std::optional<std::vector<char>> peer_address_;
   std::shared_ptr<gloo::transport::Context> context_;
   bool connected_ = false;
-  std::array<Lane, 2> lanes_;
+  std::array<GlooQueue, 2> queues_;
 };
 
 }  // namespace

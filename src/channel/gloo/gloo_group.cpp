@@ -20,18 +20,18 @@ class GlooGroup final : public ThreadedGroup {
   ~GlooGroup() override { join_worker(); }
 
   void run(const GroupCall& call) override {
-    Guard lock(mutex);
+    UniqueLock lock(mutex);
     check();
     if (!mesh_) connect(lock);
     unlocked(lock, [&] { run_on_gloo(mesh_, call); });
     check();
   }
 
-  bool on_note(int rank, ByteReader& note) override {
+  bool on_control(int rank, ByteReader& control) override {
     const std::lock_guard lock(mutex);
-    const std::string_view address = note.text();
+    const std::string_view address = control.text();
     changed.notify_all();
-    return is_peer(rank) && note.ok() && addresses_.emplace(rank, address).second;
+    return is_peer(rank) && control.ok() && addresses_.emplace(rank, address).second;
   }
 
  private:
@@ -39,18 +39,18 @@ class GlooGroup final : public ThreadedGroup {
     if (mesh_) mesh_->interrupt();
   }
 
-  void connect(Guard& lock) {
+  void connect(UniqueLock& lock) {
     std::shared_ptr<Mesh> mesh;
     unlocked(lock, [&] {
       mesh = std::make_shared<Mesh>(*devices_->at(setup.local_host), setup.rank, setup.size,
                                     gloo_timeout(setup.timeout));
       for (int rank = 0; rank < setup.size; ++rank) {
-        if (is_peer(rank)) tell(rank, mesh->address_for(rank));
+        if (is_peer(rank)) send_control(rank, mesh->address_for(rank));
       }
     });
     mesh_ = std::move(mesh);
     await(lock, [&] { return std::ssize(addresses_) == setup.size - 1; });
-    spawn([this](Guard& worker_lock) {
+    spawn([this](UniqueLock& worker_lock) {
       // Every rank goes in the order of ranks, so the waits form no cycle.
       for (const auto& entry : addresses_) {
         if (failed()) break;
@@ -59,7 +59,7 @@ class GlooGroup final : public ThreadedGroup {
               setup.run_on_worker,
               [shared = mesh_, entry] { shared->connect(entry.first, entry.second); },
               [this] {
-                const std::lock_guard look(mutex);
+                const std::lock_guard check_lock(mutex);
                 return failed();
               });
         });

@@ -1,4 +1,4 @@
-// GpuTurn: a communicator's place among those that have kernels in flight on one GPU.
+// GpuTurn: limits how many communicators have kernels in flight on one GPU.
 #pragma once
 
 #include <algorithm>

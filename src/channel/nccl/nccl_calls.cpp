@@ -50,7 +50,7 @@ std::optional<Arithmetic> arithmetic_of(DType dtype, ReduceOp op) {
   return Arithmetic{type->second, dtype.bits / 8U, found->second};
 }
 
-/// Empty pieces are left out, which all ranks that they concern do alike.
+/// Empty pieces are skipped. Their sender and their receiver both know the size, so both skip them.
 class NcclCall {
  public:
   NcclCall(NcclBatch& batch, const GroupCall& call, int rank)

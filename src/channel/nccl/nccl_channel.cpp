@@ -29,7 +29,7 @@ constexpr std::size_t max_round_segments = 32;
 constexpr std::size_t max_rounds_in_flight = 4;
 constexpr std::size_t scratch_bytes = 256;
 
-enum class NoteKind : std::uint8_t { ready, id, propose, go, confirm };
+enum class ChannelControl : std::uint8_t { ready, id, propose, go, confirm };
 
 /// Both sides cut transfers alike. Those of the opening round have the id 0.
 struct Segment {
@@ -61,10 +61,10 @@ std::vector<Bytes> memory_of(const std::vector<Segment>& segments) {
   return memory;
 }
 
-std::size_t round_share(const std::deque<Segment>& lane) {
+std::size_t round_share(const std::deque<Segment>& queue) {
   std::size_t count = 0;
-  for (std::size_t bytes = 0; count < std::min(lane.size(), max_round_segments); ++count) {
-    bytes += lane[count].memory.size();
+  for (std::size_t bytes = 0; count < std::min(queue.size(), max_round_segments); ++count) {
+    bytes += queue[count].memory.size();
     if (bytes > max_round_bytes) break;
   }
   return count;
@@ -75,7 +75,7 @@ class NcclChannel final : public ThreadedChannel {
   NcclChannel(ChannelSetup channel_setup, const Gpu& gpu)
       : ThreadedChannel(std::move(channel_setup)), gpu_(gpu), turn_(gpu) {
     const std::lock_guard lock(mutex);
-    spawn([this] { own(); });
+    spawn([this] { run_owner(); });
   }
   NcclChannel(const NcclChannel&) = delete;
   NcclChannel& operator=(const NcclChannel&) = delete;
@@ -87,32 +87,32 @@ class NcclChannel final : public ThreadedChannel {
 
   void start(Direction direction, Transfer transfer) override {
     const std::lock_guard lock(mutex);
-    std::deque<Segment>& lane = direction == Direction::outgoing ? sends_ : receives_;
+    std::deque<Segment>& queue = direction == Direction::outgoing ? sends_ : receives_;
     for (Bytes piece : transfer.pieces) {
       while (!piece.empty()) {
-        lane.push_back({piece.first(std::min(piece.size(), max_round_bytes)), transfer.id});
-        piece = piece.subspan(lane.back().memory.size());
+        queue.push_back({piece.first(std::min(piece.size(), max_round_bytes)), transfer.id});
+        piece = piece.subspan(queue.back().memory.size());
       }
     }
-    lane.back().last = true;
+    queue.back().last = true;
     changed.notify_all();
   }
 
-  bool on_note(ByteReader& note) override {
+  bool on_control(ByteReader& control) override {
     const std::lock_guard lock(mutex);
     changed.notify_all();
-    switch (note.get<NoteKind>()) {
-      case NoteKind::ready:
+    switch (control.get<ChannelControl>()) {
+      case ChannelControl::ready:
         return !std::exchange(peer_ready_, true);
-      case NoteKind::id:
-        return read_nccl_id(note.text(), id_);
-      case NoteKind::propose:
+      case ChannelControl::id:
+        return read_nccl_id(control.text(), id_);
+      case ChannelControl::propose:
         if (setup.lower_rank || plan_) return false;
-        plan_ = Plan{note.get<std::uint32_t>(), note.get<std::uint32_t>()};
+        plan_ = Plan{control.get<std::uint32_t>(), control.get<std::uint32_t>()};
         return true;
-      case NoteKind::go:
+      case ChannelControl::go:
         return setup.lower_rank && plan_ && !std::exchange(go_, true);
-      case NoteKind::confirm:
+      case ChannelControl::confirm:
         return ++confirmed_ <= max_rounds_in_flight + 1;
     }
     return false;
@@ -123,31 +123,33 @@ class NcclChannel final : public ThreadedChannel {
 
   // The owner thread.
 
-  void own() {
-    Guard lock(mutex);
+  void run_owner() {
+    UniqueLock lock(mutex);
     std::optional<CurrentGpu> current;
     const bool prepared = unlocked(lock, [&] {
       scratch_ = gpu_.allocate(2 * scratch_bytes);
       stream_.emplace(gpu_);
       current.emplace(gpu_);
       comm_.emplace();
-      tell(NoteKind::ready);
+      send_control(ChannelControl::ready);
     });
     if (prepared && connect(lock)) {
       while (!aborted) {
         if (!finish_round(lock) && !start_round(lock)) idle(lock);
       }
     }
-    // An abort waits for the GPU's kernels and holds up other worlds' launches meanwhile. One that
-    // has no kernel to free does that waiting beforehand.
+    // NCCL's abort waits for all of the GPU's kernels, and blocks other worlds' launches meanwhile.
+    // If this communicator has no kernel to stop, wait for the GPU first, so that the abort is
+    // short.
     if (connected_ && turn_.idle()) unlocked(lock, [&] { gpu_.synchronize(); });
     unlocked(lock, [&] { comm_.reset(); });
-    // A launch that never settled may or may not have put a kernel in the stream. Now it has, or
-    // not.
-    if (!rounds_.empty() && rounds_.back().stage == Stage::launching) watch(rounds_.back());
+    // An unfinished launch may have put a kernel in the stream. After the abort it adds no more, so
+    // the stream can be monitored.
+    if (!rounds_.empty() && rounds_.back().stage == Stage::launching)
+      start_monitoring(rounds_.back());
   }
 
-  bool connect(Guard& lock) {
+  bool connect(UniqueLock& lock) {
     changed.wait(lock,
                  [&] { return aborted || (setup.lower_rank ? peer_ready_ : id_.has_value()); });
     if (aborted) return false;
@@ -155,11 +157,11 @@ class NcclChannel final : public ThreadedChannel {
     const bool started = unlocked(lock, [&] {
       if (setup.lower_rank) {
         id = NcclComm::make_id();
-        tell(NoteKind::id, std::string_view(id.internal, sizeof id.internal));
+        send_control(ChannelControl::id, std::string_view(id.internal, sizeof id.internal));
       }
       comm_->start(id, setup.lower_rank ? 0 : 1, 2, false);
     });
-    if (!started || !settle(lock, 0ms)) return false;
+    if (!started || !wait_for_call(lock, 0ms)) return false;
     const Bytes scratch(static_cast<std::byte*>(scratch_.get()), 2 * scratch_bytes);
     sends_.push_front({scratch.first(scratch_bytes)});
     receives_.push_front({scratch.last(scratch_bytes)});
@@ -167,11 +169,11 @@ class NcclChannel final : public ThreadedChannel {
   }
 
   /// Polls until the last call has finished. After an abort it goes on for `grace` at most.
-  bool settle(Guard& lock, Duration grace) {
+  bool wait_for_call(UniqueLock& lock, Duration grace) {
     const TimePoint start = Clock::now();
     TimePoint give_up = never;
-    for (bool settled = false; unlocked(lock, [&] { settled = comm_->settled(); });) {
-      if (settled) return true;
+    for (bool finished = false; unlocked(lock, [&] { finished = comm_->call_finished(); });) {
+      if (finished) return true;
       const TimePoint now = Clock::now();
       if (aborted) give_up = std::min(give_up, now + grace);
       if (now >= give_up) break;
@@ -184,15 +186,15 @@ class NcclChannel final : public ThreadedChannel {
     return false;
   }
 
-  void idle(Guard& lock) {
+  void idle(UniqueLock& lock) {
     const bool held_by_cap = plan_ || (setup.lower_rank && (!sends_.empty() || !receives_.empty()));
     if (rounds_.empty() && !held_by_cap) return changed.wait(lock);
     if (changed.wait_for(lock, 1ms) == std::cv_status::timeout && !rounds_.empty() && !aborted) {
-      unlocked(lock, [&] { comm_->settled(); });
+      unlocked(lock, [&] { comm_->call_finished(); });
     }
   }
 
-  bool start_round(Guard& lock) {
+  bool start_round(UniqueLock& lock) {
     if (std::exchange(go_, false)) {
       launch(lock, *std::exchange(plan_, {}));
       return true;
@@ -203,25 +205,25 @@ class NcclChannel final : public ThreadedChannel {
       if (plan_ || plan.sends + plan.receives == 0 || !turn_.may_launch()) return false;
       plan_ = plan;
       unlocked(lock, [&] {
-        tell(NoteKind::propose, static_cast<std::uint32_t>(plan.receives),
-             static_cast<std::uint32_t>(plan.sends));
+        send_control(ChannelControl::propose, static_cast<std::uint32_t>(plan.receives),
+                     static_cast<std::uint32_t>(plan.sends));
       });
       return true;
     }
     if (!plan_ || plan_->sends > sends_.size() || plan_->receives > receives_.size()) return false;
     if (!turn_.may_launch()) return false;
     const Plan plan = *std::exchange(plan_, {});
-    unlocked(lock, [&] { tell(NoteKind::go); });
+    unlocked(lock, [&] { send_control(ChannelControl::go); });
     launch(lock, plan);
     return true;
   }
 
-  void launch(Guard& lock, Plan plan) {
+  void launch(UniqueLock& lock, Plan plan) {
     if (aborted) return;
-    const auto take = [](std::deque<Segment>& lane, std::size_t count) {
-      const auto end = lane.begin() + static_cast<std::ptrdiff_t>(count);
-      std::vector<Segment> taken(lane.begin(), end);
-      lane.erase(lane.begin(), end);
+    const auto take = [](std::deque<Segment>& queue, std::size_t count) {
+      const auto end = queue.begin() + static_cast<std::ptrdiff_t>(count);
+      std::vector<Segment> taken(queue.begin(), end);
+      queue.erase(queue.begin(), end);
       return taken;
     };
     Round& round = rounds_.emplace_back(
@@ -232,21 +234,23 @@ class NcclChannel final : public ThreadedChannel {
       comm_->exchange(memory_of(round.sends), memory_of(round.receives), setup.lower_rank ? 1 : 0,
                       stream_->get());
     });
-    // A launch that settles can be watched, and its memory let go long before the abort returns.
-    if (!called || !settle(lock, round.opening ? 0ms : 5ms)) return;
-    watch(round);
+    // Even after an abort, give the launch a moment to finish. Its kernel can then be monitored,
+    // and its memory released long before NCCL's abort returns.
+    if (!called || !wait_for_call(lock, round.opening ? 0ms : 5ms)) return;
+    start_monitoring(round);
     changed.wait(lock, [&] { return aborted || round.stage >= Stage::recorded; });
   }
 
-  bool finish_round(Guard& lock) {
-    // The peer's receives wait for our confirmation, so it does not wait for the peer's.
+  bool finish_round(UniqueLock& lock) {
+    // Confirm our sends before waiting for the peer's confirmation, or the two would wait for each
+    // other.
     const auto fired = std::ranges::find(rounds_, Stage::left_stream, &Round::stage);
     if (fired != rounds_.end()) {
       Round& round = *fired;
       round.stage = Stage::checked;
       unlocked(lock, [&] {
-        comm_->settled();
-        if (!round.sends.empty()) tell(NoteKind::confirm);
+        comm_->call_finished();
+        if (!round.sends.empty()) send_control(ChannelControl::confirm);
         report(Direction::outgoing, round.sends);
       });
       return true;
@@ -273,9 +277,9 @@ class NcclChannel final : public ThreadedChannel {
     if (!segments.empty() && !segments.back().last) setup.host->progressed(direction);
   }
 
-  void watch(Round& round) {
+  void start_monitoring(Round& round) {
     round.stage = Stage::launched;
-    watched_.push_back({&round, nullptr});
+    launched_.push_back({&round, nullptr});
     changed.notify_all();
     if (!std::exchange(monitoring_, true)) spawn([this] { monitor(); });
   }
@@ -283,10 +287,10 @@ class NcclChannel final : public ThreadedChannel {
   // The monitor thread.
 
   void monitor() {
-    Guard lock(mutex);
+    UniqueLock lock(mutex);
     TimePoint busy_at = Clock::now();
-    while (!watched_.empty()) {
-      if (record_launch(lock) || see_off_oldest(lock)) {
+    while (!launched_.empty()) {
+      if (record_launch(lock) || retire_oldest(lock)) {
         busy_at = Clock::now();
       } else if (const Duration quiet = Clock::now() - busy_at; quiet < 100us) {
         unlocked(lock, std::this_thread::yield);
@@ -297,8 +301,8 @@ class NcclChannel final : public ThreadedChannel {
     monitoring_ = false;
   }
 
-  bool record_launch(Guard& lock) {
-    Watched& newest = watched_.back();
+  bool record_launch(UniqueLock& lock) {
+    LaunchedRound& newest = launched_.back();
     if (newest.round->stage != Stage::launched) return false;
     if (!unlocked(lock,
                   [&] { newest.event = std::make_unique<CudaEvent>(gpu_, stream_->get()); })) {
@@ -313,8 +317,8 @@ class NcclChannel final : public ThreadedChannel {
     return true;
   }
 
-  bool see_off_oldest(Guard& lock) {
-    Watched& oldest = watched_.front();
+  bool retire_oldest(UniqueLock& lock) {
+    LaunchedRound& oldest = launched_.front();
     // An event that reports an error belongs to a context that runs nothing any more.
     bool left = true;
     unlocked(lock, [&] {
@@ -324,14 +328,14 @@ class NcclChannel final : public ThreadedChannel {
     if (!left) return false;
     const bool opening = oldest.round->opening;
     oldest.round->stage = Stage::left_stream;
-    watched_.pop_front();
+    launched_.pop_front();
     turn_.kernel_left();
     changed.notify_all();
     if (!opening) stop_using_memory(lock);
     return true;
   }
 
-  struct Watched {
+  struct LaunchedRound {
     Round* round;
     std::unique_ptr<CudaEvent> event;
   };
@@ -353,7 +357,7 @@ class NcclChannel final : public ThreadedChannel {
   std::size_t confirmed_ = 0;
 
   std::deque<Round> rounds_;
-  std::deque<Watched> watched_;
+  std::deque<LaunchedRound> launched_;
   bool monitoring_ = false;
 };
 

@@ -18,12 +18,13 @@ using namespace std::chrono_literals;
 
 /// An init of many GPUs takes longer than a world's timeout. A lost rank ends it sooner.
 constexpr Duration least_connect_limit = 30s;
-/// A launch that settles can be watched, and its memory let go long before the abort returns.
+/// How long a launch gets to finish after an abort. If it does, `run` can wait for its kernel and
+/// release the memory long before NCCL's abort returns.
 constexpr Duration launch_grace = 5ms;
 /// For this long a thread yields rather than sleeps, which would add a wake-up to each hand-off.
 constexpr Duration spin_time = 500us;
 
-enum class GroupNote : std::uint8_t { ready, id };
+enum class GroupControl : std::uint8_t { ready, id };
 
 class NcclGroup final : public ThreadedGroup {
  public:
@@ -34,7 +35,7 @@ class NcclGroup final : public ThreadedGroup {
   ~NcclGroup() override { join_worker(); }
 
   void run(const GroupCall& call) override {
-    Guard lock(mutex);
+    UniqueLock lock(mutex);
     check();
     if (stage_ == Stage::unconnected) connect(lock);
     while (!turn_.may_launch() && !failed()) changed.wait_for(lock, 200us);
@@ -42,7 +43,7 @@ class NcclGroup final : public ThreadedGroup {
     enter(Stage::posted);
     poll(lock, [&] { return stage_ == Stage::launched || (failed() && stage_ == Stage::posted); });
     if (stage_ == Stage::launched) {
-      unlocked(lock, [&] { see_off_kernel(); });
+      unlocked(lock, [&] { wait_for_kernel(); });
       turn_.kernel_left();
       enter(Stage::left_stream);
       poll(lock, [&] { return stage_ == Stage::idle || failed(); });
@@ -52,14 +53,14 @@ class NcclGroup final : public ThreadedGroup {
     check();
   }
 
-  bool on_note(int rank, ByteReader& note) override {
+  bool on_control(int rank, ByteReader& control) override {
     const std::lock_guard lock(mutex);
     changed.notify_all();
-    switch (note.get<GroupNote>()) {
-      case GroupNote::ready:
-        return note.ok() && setup.rank == 0 && is_peer(rank) && ready_.insert(rank).second;
-      case GroupNote::id:
-        return rank == 0 && is_peer(rank) && read_nccl_id(note.text(), id_);
+    switch (control.get<GroupControl>()) {
+      case GroupControl::ready:
+        return control.ok() && setup.rank == 0 && is_peer(rank) && ready_.insert(rank).second;
+      case GroupControl::id:
+        return rank == 0 && is_peer(rank) && read_nccl_id(control.text(), id_);
     }
     return false;
   }
@@ -74,7 +75,7 @@ class NcclGroup final : public ThreadedGroup {
   }
 
   /// One step of a wait that began at `start`, which also ends with any change.
-  void pause(Guard& lock, TimePoint start, Duration nap) {
+  void pause(UniqueLock& lock, TimePoint start, Duration nap) {
     if (Clock::now() - start < spin_time) {
       unlocked(lock, std::this_thread::yield);
     } else {
@@ -85,15 +86,15 @@ class NcclGroup final : public ThreadedGroup {
   // The thread in `run`.
 
   template <class Condition>
-  void poll(Guard& lock, Condition condition) {
+  void poll(UniqueLock& lock, Condition condition) {
     for (const TimePoint start = Clock::now(); !condition();) pause(lock, start, 1s);
   }
 
-  void connect(Guard& lock) {
-    spawn([this](Guard& owner_lock) { own(owner_lock); });
+  void connect(UniqueLock& lock) {
+    spawn([this](UniqueLock& owner_lock) { run_owner(owner_lock); });
     await(lock, [&] { return stream_ready_; });
     if (setup.rank != 0) {
-      unlocked(lock, [&] { tell(0, GroupNote::ready); });
+      unlocked(lock, [&] { send_control(0, GroupControl::ready); });
     } else {
       await(lock, [&] { return std::ssize(ready_) == setup.size - 1; });
       share_id(lock);
@@ -101,12 +102,12 @@ class NcclGroup final : public ThreadedGroup {
     await(lock, [&] { return stage_ == Stage::idle; });
   }
 
-  void share_id(Guard& lock) {
+  void share_id(UniqueLock& lock) {
     ncclUniqueId id{};
     unlocked(lock, [&] {
       id = NcclComm::make_id();
       for (int rank = 1; rank < setup.size; ++rank) {
-        tell(rank, GroupNote::id, std::string_view(id.internal, sizeof id.internal));
+        send_control(rank, GroupControl::id, std::string_view(id.internal, sizeof id.internal));
       }
     });
     id_ = id;
@@ -114,7 +115,7 @@ class NcclGroup final : public ThreadedGroup {
   }
 
   /// Whether it returns or throws, the stream runs nothing any more.
-  void see_off_kernel() const {
+  void wait_for_kernel() const {
     const CurrentGpu current(gpu_);
     // The stream's own wait, which may spin, is left for when there is no event.
     stream_->run([&] {
@@ -127,7 +128,7 @@ class NcclGroup final : public ThreadedGroup {
 
   // The owner thread.
 
-  void own(Guard& lock) {
+  void run_owner(UniqueLock& lock) {
     std::optional<CurrentGpu> current;
     stream_ready_ = unlocked(lock, [&] {
       stream_.emplace(gpu_);
@@ -144,57 +145,58 @@ class NcclGroup final : public ThreadedGroup {
         changed.wait(lock);
       }
     }
-    // An abort waits for the GPU's kernels and holds up other worlds' launches meanwhile. One that
-    // has no kernel to free does that waiting beforehand.
+    // NCCL's abort waits for all of the GPU's kernels, and blocks other worlds' launches meanwhile.
+    // If this communicator has no kernel to stop, wait for the GPU first, so that the abort is
+    // short.
     if (connected && turn_.idle()) unlocked(lock, [&] { gpu_.synchronize(); });
     unlocked(lock, [&] { comm_.reset(); });
-    // A launch that never settled may or may not have put a kernel in the stream. Now it has, or
-    // not.
+    // An unfinished launch may have put a kernel in the stream. After the abort it adds no more, so
+    // `run` can wait for the stream.
     if (stage_ == Stage::launching) enter(Stage::launched);
   }
 
-  bool init(Guard& lock) {
+  bool init(UniqueLock& lock) {
     changed.wait(lock, [&] { return failed() || id_; });
     if (failed() || !id_) return false;
     const ncclUniqueId id = *id_;
     const Duration limit = std::max(setup.timeout, least_connect_limit);
     return unlocked(lock, [&] { comm_->start(id, setup.rank, setup.size, false); }) &&
-           settle(lock, 0ms, later(Clock::now(), limit));
+           wait_for_call(lock, 0ms, later(Clock::now(), limit));
   }
 
-  void serve(Guard& lock) {
+  void serve(UniqueLock& lock) {
     stage_ = Stage::launching;
     turn_.kernel_entered();
     if (!unlocked(lock, [&] { launch_on_nccl(*comm_, *call_, setup.rank, stream_->get()); }) ||
-        !settle(lock, launch_grace, never)) {
+        !wait_for_call(lock, launch_grace, never)) {
       return;
     }
     enter(Stage::launched);
     // The last poll starts after the kernel has left, so it sees any error that ended the kernel.
     for (const TimePoint start = Clock::now(); !failed();) {
       const bool left = stage_ == Stage::left_stream;
-      if (!unlocked(lock, [&] { comm_->settled(); })) return;
+      if (!unlocked(lock, [&] { comm_->call_finished(); })) return;
       if (left) return enter(Stage::idle);
       if (stage_ == Stage::launched && !failed()) pause(lock, start, 1ms);
     }
   }
 
   /// Polls until the last call has finished. After a failure it goes on for `grace` at most.
-  bool settle(Guard& lock, Duration grace, TimePoint deadline) {
+  bool wait_for_call(UniqueLock& lock, Duration grace, TimePoint deadline) {
     const TimePoint start = Clock::now();
     TimePoint give_up = never;
-    bool settled = false;
+    bool finished = false;
     const auto ask = [&] {
-      settled = comm_->settled();
-      if (settled || Clock::now() < deadline) return;
+      finished = comm_->call_finished();
+      if (finished || Clock::now() < deadline) return;
       throw_error(Errc::timeout, "NCCL did not connect the ranks; NCCL_DEBUG=WARN shows why");
     };
-    while (unlocked(lock, ask) && !settled) {
+    while (unlocked(lock, ask) && !finished) {
       if (failed()) give_up = std::min(give_up, Clock::now() + grace);
       if (Clock::now() >= give_up) break;
       pause(lock, start, 200us);
     }
-    return settled;
+    return finished;
   }
 
   const Gpu& gpu_;

@@ -58,7 +58,7 @@ int load_nccl() {
                 "NCCL_COMM_BLOCKING=1 would let a dead peer block NCCL for ever; unset it");
   }
   int version = 0;
-  check(Nccl::get().get_version(&version), "tell its version");
+  check(Nccl::get().get_version(&version), "send_control its version");
   if (version < oldest_version) {
     throw_error(Errc::unavailable, "NCCL's version code is ", version, "; 2.18 or later is needed");
   }
@@ -72,14 +72,14 @@ void warm_up_nccl(const Gpu& gpu) {
   const OwnStream stream(gpu);
   const CurrentGpu current(gpu);
   NcclComm comm;
-  const auto settle = [&] {
-    while (!comm.settled()) std::this_thread::yield();
+  const auto wait_for_call = [&] {
+    while (!comm.call_finished()) std::this_thread::yield();
   };
   comm.start(NcclComm::make_id(), 0, 1, true);
-  settle();
+  wait_for_call();
   stream.run([&] {
     comm.exchange(std::array{memory.first(bytes)}, std::array{memory.last(bytes)}, 0, stream.get());
-    settle();
+    wait_for_call();
   });
   comm.destroy();
 }
@@ -111,7 +111,7 @@ void NcclComm::launch(CUstream stream, const std::function<void(NcclBatch&)>& fi
   NcclBatch batch(comm_, stream);
   fill(batch);
   // The group belongs to the thread, so it is closed even after a failure.
-  batch.note(nccl.group_end());
+  batch.record(nccl.group_end());
   check(batch.first_failure(), "launch a transfer");
 }
 
@@ -125,7 +125,7 @@ void NcclComm::exchange(Buffers sends, Buffers receives, int peer, CUstream stre
   });
 }
 
-bool NcclComm::settled() {
+bool NcclComm::call_finished() {
   ncclResult_t state = ncclSuccess;
   check(Nccl::get().async_error(comm_, &state), "report its state");
   check(state, "go on");

@@ -34,7 +34,7 @@ struct Nccl {
   MANYWORLD_IMPORT(last_error, ncclGetLastError);
 };
 
-/// Takes the id from a peer's note. False if it is no id, or if `id` is set already.
+/// Takes the id from a peer's control message. False if it is no id, or if `id` is set already.
 bool read_nccl_id(std::string_view text, std::optional<ncclUniqueId>& id);
 
 /// The calls of one NCCL group.
@@ -45,9 +45,9 @@ class NcclBatch {
   /// Calls `function` with the arguments, the communicator and the stream.
   template <class Function, class... Arguments>
   void add(Function function, Arguments... arguments) noexcept {
-    note(function(arguments..., comm_, stream_));
+    record(function(arguments..., comm_, stream_));
   }
-  void note(ncclResult_t result) noexcept {
+  void record(ncclResult_t result) noexcept {
     if (first_failure_ == ncclSuccess && result != ncclInProgress) first_failure_ = result;
   }
   [[nodiscard]] ncclResult_t first_failure() const noexcept { return first_failure_; }
@@ -60,7 +60,7 @@ class NcclBatch {
 
 /// One thread makes all its calls, the destructor included, with the GPU current. After `start` and
 /// after `launch` or `exchange`, nothing else may be called, and the stream may not be used, until
-/// `settled`.
+/// `call_finished`.
 class NcclComm {
  public:
   using Buffers = std::span<const std::span<std::byte>>;
@@ -81,8 +81,8 @@ class NcclComm {
   /// As one group, since sends that cross would otherwise wait for each other.
   void exchange(Buffers sends, Buffers receives, int peer, CUstream stream);
   /// False while a call is still in progress. Throws if the communicator has failed.
-  bool settled();
-  /// In place of the abort, for one that is settled and idle.
+  bool call_finished();
+  /// In place of the abort, for one that has no call in progress and no kernel running.
   void destroy();
 
  private:

@@ -1,4 +1,5 @@
-// The start of every outgoing connection: find the records, try each, and prove the token.
+// The start of every outgoing connection: resolve the target, try each of its IP addresses, and
+// prove the token.
 #pragma once
 
 #include <memory>
@@ -10,35 +11,35 @@
 
 namespace manyworld::detail {
 
-struct Callee {
+struct DialTarget {
   Address address{};
   /// In place of the address.
   std::optional<Lookup> lookup{};
   std::optional<Token> token{};
-  /// For each step.
+  /// The limit on connecting, and on each reply.
   Duration timeout{};
-  /// The last listing that was found, which is kept from call to call for when the lookup fails.
+  /// The last listing that was found. Attempts share it, and use it when the lookup fails.
   std::shared_ptr<Resolution> last_listing{};
 };
 
 /// For the control thread only. Dropping it gives the attempt up.
-class Call : public Exchange {
+class OutgoingExchange : public Exchange {
  public:
-  Call(ControlLoop& loop, Resolver& resolver, Callee callee);
+  OutgoingExchange(ControlLoop& loop, Resolver& resolver, DialTarget target);
 
   void start();
 
  protected:
-  /// A record has answered, and has proved the token if there is one. It may come again for the
-  /// next record, and then the conversation starts afresh.
+  /// An address has accepted the connection, and has proved the token if there is one. If that
+  /// connection fails, this is called again for the next address.
   virtual void on_reached() = 0;
-  /// Any note but a refusal.
-  virtual void on_answer(Note note) = 0;
-  /// The end. A failure that is not the peer's refusal has the code `not_yet`.
+  /// Any packet but a refusal.
+  virtual void on_reply(HandshakePacket packet) = 0;
+  /// No address is left to try. A failure that is not the peer's refusal has the code `not_yet`.
   virtual void on_given_up(const Refusal& refusal) = 0;
 
-  /// Sends a note, and allows the usual time for the answer.
-  bool ask(const Note& note);
+  /// Sends a packet, and allows the usual time for the answer.
+  bool ask(const HandshakePacket& packet);
   void refused(Refusal refusal);
   /// The manager that the listing named, or 0.
   [[nodiscard]] std::uint64_t wanted_manager() const noexcept { return records_.manager; }
@@ -51,14 +52,14 @@ class Call : public Exchange {
   [[nodiscard]] std::string located(const std::string& text) const;
 
   void on_connected() override;
-  void on_note(Note note) override;
-  void on_unproven(const Note& note) override;
+  void on_packet(HandshakePacket packet) override;
+  void on_unproven(const HandshakePacket& packet) override;
   void on_failure(const std::string& reason) override;
 
   Resolver& resolver_;
-  Callee callee_;
+  DialTarget target_;
   std::shared_ptr<Resolver::Reply> reply_;
-  std::optional<Timer> second_look_;
+  std::optional<Timer> lookup_timer_;
   bool resolved_ = false;
   Resolution records_;
   std::size_t next_ = 0;

@@ -1,6 +1,6 @@
 // Pure core: one rank's view of its world. Whom to dial and when, and whether the world has formed.
 //
-// Each pair of ranks heals by itself, the higher one dialling.
+// Each pair of ranks reconnects without the host's help: the higher rank dials the lower.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@
 
 namespace manyworld::detail {
 
-class Member {
+class MembershipView {
  public:
   struct Action {
     enum class Kind {
@@ -35,7 +35,7 @@ class Member {
   static constexpr Duration first_backoff = std::chrono::milliseconds(1);
   static constexpr Duration longest_backoff = std::chrono::milliseconds(100);
 
-  Member(int rank, int size, std::string host_address);
+  MembershipView(int rank, int size, std::string host_address);
 
   /// Starts the dials that are due. Call it first, after every input, and at `next_tick`.
   void tick(TimePoint now, Actions& actions);
@@ -55,7 +55,8 @@ class Member {
 
  private:
   struct Other {
-    /// Incarnations, where 0 is none.
+    /// Three incarnations, each 0 if there is none: the one that the host last listed, the one in
+    /// the last complete roster, and the one that this member last connected to.
     std::uint64_t listed = 0;
     std::uint64_t in_last_complete_roster = 0;
     std::uint64_t met = 0;

@@ -1,4 +1,5 @@
-// Note: what the leader and the replicas tell each other. It rides behind a message's metadata.
+// Trailer: what the leader and the replicas tell each other. It is appended to a message's
+// metadata.
 #pragma once
 
 #include <optional>
@@ -23,8 +24,8 @@ std::string replica_name_in(const std::string& world_name);
 /// The longest cause of a failure that is passed on.
 inline constexpr std::size_t max_cause_bytes = 4096;
 
-struct Note {
-  /// "Text" is the metadata that is left in front of the note.
+struct Trailer {
+  /// "Text" is the metadata that is left in front of the trailer.
   enum class Kind : std::uint64_t {
     // To a replica.
     welcome,  ///< A session has begun. `number` stages; the text is where the replica is seen.
@@ -39,7 +40,7 @@ struct Note {
     unlinked,  ///< That session has ended, for the reason in the text.
     draining,
     started,  ///< Its handler begins attempt `id`. Stage 0, which runs them in order, does not say.
-    // To the leader, as a replica's last word on attempt `id`.
+    // To the leader, as a replica's final report on attempt `id`.
     passed,   ///< It has been sent to the next stage.
     result,   ///< `number` is the user's tag.
     failed,   ///< `number` is the Errc, and the text the cause.
@@ -53,12 +54,12 @@ struct Note {
   std::vector<Id> route{};
 };
 
-/// Notes all have one tag, so that they keep their order.
-Work<void> send(const Peer& to, const Note& note, std::string text = {},
+/// All messages with a trailer have the same tag, so that they keep their order.
+Work<void> send(const Peer& to, const Trailer& trailer, std::string text = {},
                 const TensorList& tensors = {}, Stream stream = {});
 
-/// Takes the note off the metadata. Empty if the sender does not speak this version.
-std::optional<Note> take_note(Message& message);
+/// Takes the trailer off the metadata. Empty if the sender does not speak this version.
+std::optional<Trailer> take_trailer(Message& message);
 
 /// Whether a send failed because of its session, and not because of its message.
 bool is_loss(const Error& error);

@@ -1,5 +1,5 @@
-// A note's bytes: its route, and then a trailer of fixed size.
-#include "note.hpp"
+// A trailer's bytes: its route, and then a part of fixed size.
+#include "trailer.hpp"
 
 #include <cstring>
 
@@ -11,8 +11,8 @@ namespace {
 /// "mwserve2". The digit is the version.
 constexpr std::uint64_t magic = 0x326576726573776d;
 
-struct Trailer {
-  Note::Kind kind;
+struct FixedPart {
+  Trailer::Kind kind;
   Id id;
   std::uint64_t number;
   std::uint64_t stages;
@@ -21,33 +21,33 @@ struct Trailer {
 
 }  // namespace
 
-Work<void> send(const Peer& to, const Note& note, std::string text, const TensorList& tensors,
+Work<void> send(const Peer& to, const Trailer& trailer, std::string text, const TensorList& tensors,
                 Stream stream) {
-  const Trailer trailer{note.kind, note.id, note.number, note.route.size(), magic};
-  text.reserve(text.size() + note.route.size() * sizeof(Id) + sizeof trailer);
-  for (const Id& replica : note.route) {
+  const FixedPart fixed{trailer.kind, trailer.id, trailer.number, trailer.route.size(), magic};
+  text.reserve(text.size() + trailer.route.size() * sizeof(Id) + sizeof fixed);
+  for (const Id& replica : trailer.route) {
     text.append(reinterpret_cast<const char*>(&replica), sizeof replica);
   }
-  text.append(reinterpret_cast<const char*>(&trailer), sizeof trailer);
+  text.append(reinterpret_cast<const char*>(&fixed), sizeof fixed);
   return to.send(tensors, {.metadata = std::move(text), .stream = stream});
 }
 
-std::optional<Note> take_note(Message& message) {
+std::optional<Trailer> take_trailer(Message& message) {
   std::string& bytes = message.metadata;
   const auto take = [&](auto& value) {
     std::memcpy(&value, bytes.data() + bytes.size() - sizeof value, sizeof value);
     bytes.resize(bytes.size() - sizeof value);
   };
-  Trailer trailer{};
-  if (bytes.size() < sizeof trailer) return {};
-  take(trailer);
-  if (trailer.magic != magic || trailer.kind > Note::Kind::dropped ||
-      trailer.stages > bytes.size() / sizeof(Id)) {
+  FixedPart fixed{};
+  if (bytes.size() < sizeof fixed) return {};
+  take(fixed);
+  if (fixed.magic != magic || fixed.kind > Trailer::Kind::dropped ||
+      fixed.stages > bytes.size() / sizeof(Id)) {
     return {};
   }
-  Note note{trailer.kind, trailer.id, trailer.number, std::vector<Id>(trailer.stages)};
-  for (std::size_t stage = note.route.size(); stage-- > 0;) take(note.route[stage]);
-  return note;
+  Trailer trailer{fixed.kind, fixed.id, fixed.number, std::vector<Id>(fixed.stages)};
+  for (std::size_t stage = trailer.route.size(); stage-- > 0;) take(trailer.route[stage]);
+  return trailer;
 }
 
 std::string world_name_for(const std::string& replica_name, Id random) {

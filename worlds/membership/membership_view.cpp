@@ -1,5 +1,5 @@
 // Pure core: one rank's view of its world. Whom to dial and when, and whether the world has formed.
-#include "worlds/membership/member.hpp"
+#include "worlds/membership/membership_view.hpp"
 
 #include <algorithm>
 
@@ -7,15 +7,15 @@
 
 namespace manyworld::detail {
 
-using Kind = Member::Action::Kind;
+using Kind = MembershipView::Action::Kind;
 
-Member::Member(int rank, int size, std::string host_address)
+MembershipView::MembershipView(int rank, int size, std::string host_address)
     : rank_(rank), others_(static_cast<std::size_t>(size)), missing_(others_.size() - 1) {
   other(0).address = std::move(host_address);
   if (rank != 0) other(0).dial_at = TimePoint::min();
 }
 
-void Member::tick(TimePoint now, Actions& actions) {
+void MembershipView::tick(TimePoint now, Actions& actions) {
   for (int rank = 0; rank < rank_; ++rank) {
     Other& target = other(rank);
     if (target.dial_at > now) continue;
@@ -29,7 +29,7 @@ void Member::tick(TimePoint now, Actions& actions) {
   }
 }
 
-TimePoint Member::next_tick() const {
+TimePoint MembershipView::next_tick() const {
   TimePoint next = never;
   for (const Other& target : others_) next = std::min(next, target.dial_at);
   return next;
@@ -37,7 +37,7 @@ TimePoint Member::next_tick() const {
 
 // A quick member may do its work and leave before a slow one has met everybody. The world has
 // formed all the same, and the slow one must not wait for it for ever.
-bool Member::met_complete_roster() const {
+bool MembershipView::met_complete_roster() const {
   for (std::size_t rank = 0; rank < others_.size(); ++rank) {
     const Other& target = others_[rank];
     const bool met = target.met != 0 && target.met == target.in_last_complete_roster;
@@ -46,7 +46,7 @@ bool Member::met_complete_roster() const {
   return true;
 }
 
-void Member::on_roster(const Roster& roster, Actions& actions) {
+void MembershipView::on_roster(const Roster& roster, Actions& actions) {
   for (const Roster::Entry& entry : roster.entries) {
     Other& target = other(entry.rank);
     if (entry.rank == rank_) continue;
@@ -66,7 +66,7 @@ void Member::on_roster(const Roster& roster, Actions& actions) {
   other(0).in_last_complete_roster = epoch_->host;
 }
 
-void Member::on_connected(int rank, std::uint64_t incarnation, TimePoint now) {
+void MembershipView::on_connected(int rank, std::uint64_t incarnation, TimePoint now) {
   Other& target = other(rank);
   if (!std::exchange(target.connected, true)) --missing_;
   target.met = incarnation;
@@ -76,13 +76,14 @@ void Member::on_connected(int rank, std::uint64_t incarnation, TimePoint now) {
   held_rank_ = held_rank_ || rank == 0;
 }
 
-void Member::on_disconnected(int rank, bool said_goodbye, TimePoint now) {
+void MembershipView::on_disconnected(int rank, bool said_goodbye, TimePoint now) {
   Other& target = other(rank);
   if (!std::exchange(target.connected, false)) return;
   ++missing_;
   whole_ = false;
   if (rank == 0) epoch_.reset();
-  // One that left is not coming back, but the host's successor has the same address.
+  // A rank that said goodbye is not dialled again until the host lists its replacement. Rank 0 is
+  // dialled anyway, since its replacement has the same address.
   const bool gone = said_goodbye && rank != 0 && target.met == target.listed;
   if (!said_goodbye && target.met != target.in_last_complete_roster) target.met = 0;
   if (rank > rank_ || gone) return;
@@ -91,13 +92,14 @@ void Member::on_disconnected(int rank, bool said_goodbye, TimePoint now) {
   dial_again(target, now);
 }
 
-void Member::on_dial_failed(int rank, const Refusal& refusal, TimePoint now, Actions& actions) {
+void MembershipView::on_dial_failed(int rank, const Refusal& refusal, TimePoint now,
+                                    Actions& actions) {
   Other& target = other(rank);
   const auto close = [&](Errc code, const std::string& cause) {
     actions.push_back({Kind::close, rank, 0, cause, code});
   };
-  // Another wire version may be a stranger on a member's old port. Any other objection comes from
-  // the incarnation that was dialled.
+  // A wrong wire version from a rank other than 0 may come from an unrelated process that has that
+  // member's old port, so it is retried. `incompatible` always comes from the member itself.
   const bool incompatible = refusal.code == RefusalCode::incompatible ||
                             (rank == 0 && refusal.code == RefusalCode::wire_version);
   if (refusal.code == RefusalCode::evicted) {
@@ -114,16 +116,16 @@ void Member::on_dial_failed(int rank, const Refusal& refusal, TimePoint now, Act
   }
 }
 
-void Member::dial_again(Other& target, TimePoint now) {
+void MembershipView::dial_again(Other& target, TimePoint now) {
   target.dial_at = now + target.backoff;
   target.backoff = std::clamp(2 * target.backoff, first_backoff, longest_backoff);
 }
 
-bool Member::expects(int rank, std::uint64_t incarnation) const {
+bool MembershipView::expects(int rank, std::uint64_t incarnation) const {
   return others_[static_cast<std::size_t>(rank)].listed == incarnation;
 }
 
-const std::string& Member::dial_failure(int rank) const {
+const std::string& MembershipView::dial_failure(int rank) const {
   return others_[static_cast<std::size_t>(rank)].dial_failure;
 }
 
