@@ -9,16 +9,16 @@ namespace {
 using enum EventKind;
 
 /// Kills rank 1 and starts its replacement, without handing the loss to any operation.
-Puppet replace(Puppet& victim, const WorldOptions& options, const World& host) {
+DrivenProcess replace(DrivenProcess& victim, const WorldOptions& options, const World& host) {
   victim.kill();
-  return start_puppet(options, 1, host);
+  return start_process(options, 1, host);
 }
 
 TEST_P(Chaos, LosingAMemberFailsOnlyTheOperationsWithIt) {
   const WorldOptions shared = options(3);
   const World host = join(shared, 0);
   const World last = join(shared, 2);
-  Puppet victim = start_puppet(shared, 1, host);
+  DrivenProcess victim = start_process(shared, 1, host);
   const Peer peer = await_peer(last, 1);
   Work<void> send = last.send(numbered(1, large), 1);
   Work<Message> receive = host.recv(1);
@@ -43,7 +43,7 @@ TEST_P(Chaos, LosingAMemberFailsOnlyTheOperationsWithIt) {
 TEST_P(Chaos, ADeadMemberDoesNotCountTowardsForming) {
   const WorldOptions shared = options(3);
   const World host = join(shared, 0);
-  Puppet victim(shared, 1);
+  DrivenProcess victim(shared, 1);
   const Peer peer = await_peer(host, 1);
   victim.kill();
   await_end(peer);
@@ -54,7 +54,7 @@ TEST_P(Chaos, ADeadMemberDoesNotCountTowardsForming) {
     EXPECT_TRUE(is(failure(world.wait_ready({.timeout = moment})), Errc::timeout));
     EXPECT_EQ(owner(world).count(formed), 0U);
   }
-  Puppet replacement = start_puppet(shared, 1, last);
+  DrivenProcess replacement = start_process(shared, 1, last);
   for (const World& world : {host, last}) owner(world).await(formed);
   talk(last, replacement, 1);
 }
@@ -65,7 +65,7 @@ TEST_P(Chaos, AnyRankCanBeRestartedWhileTheOthersKeepTheirSession) {
     const WorldOptions shared = options(3);
     const World one = join(shared, (rank + 1) % 3);
     const World other = join(shared, (rank + 2) % 3);
-    Puppet victim = start_puppet(shared, rank, one);
+    DrivenProcess victim = start_process(shared, rank, one);
     for (const World& world : {one, other}) finish(world.wait_ready());
     until([&] { return one.status().epoch.has_value(); });
     const std::optional<Epoch> first_epoch = one.status().epoch;
@@ -79,7 +79,7 @@ TEST_P(Chaos, AnyRankCanBeRestartedWhileTheOthersKeepTheirSession) {
     }
     talk(one, other);
 
-    Puppet replacement(shared, rank);
+    DrivenProcess replacement(shared, rank);
     for (const World& world : {one, other}) {
       finish(world.wait_ready());
       talk(world, replacement, rank);
@@ -94,8 +94,8 @@ TEST_P(Chaos, AnyRankCanBeRestartedWhileTheOthersKeepTheirSession) {
 TEST_P(Chaos, ARestartedHostsPartialRosterEndsNoSession) {
   const WorldOptions shared = options(3);
   const World first = join(shared, 1);
-  Puppet second(shared, 2);
-  Puppet host = start_puppet(shared, 0, first);
+  DrivenProcess second(shared, 2);
+  DrivenProcess host = start_process(shared, 0, first);
   second.wait_ready();
   const Peer peer = await_peer(first, 2);
 
@@ -117,7 +117,7 @@ TEST_P(Chaos, AnotherIncarnationInTheRosterEndsTheOldSession) {
   const WorldOptions shared = options(3);
   const World host = join(shared, 0);
   const World last = join(shared, 2);
-  Puppet frozen = start_puppet(shared, 1, host);
+  DrivenProcess frozen = start_process(shared, 1, host);
   const Peer old_peer = await_peer(last, 1);
   frozen.freeze();
   host.evict(1).value();
@@ -131,14 +131,14 @@ TEST_P(Chaos, AnotherIncarnationInTheRosterEndsTheOldSession) {
 TEST_P(Chaos, OperationsByRankFailAtOnceUntilTheRankIsBack) {
   const WorldOptions shared = options();
   const World host = join(shared, 0);
-  Puppet victim = start_puppet(shared, 1, host);
+  DrivenProcess victim = start_process(shared, 1, host);
   victim.kill();
   owner(host).await(peer_lost);
   for (int i = 0; i < 3; ++i) {
     EXPECT_TRUE(is(failure(host.recv(1)), Errc::peer_lost, host, 1));
     EXPECT_TRUE(is(failure(host.send(numbered(1), 1)), Errc::peer_lost, host, 1));
   }
-  Puppet replacement = start_puppet(shared, 1, host);
+  DrivenProcess replacement = start_process(shared, 1, host);
   talk(host, replacement, 1);
 }
 
@@ -151,7 +151,7 @@ TEST_P(Chaos, AnUnseenLossFailsTheNextOperationOnce) {
   for (const auto& operation : operations) {
     const WorldOptions shared = options();
     const World host = join(shared, 0);
-    Puppet member = start_puppet(shared, 1, host);
+    DrivenProcess member = start_process(shared, 1, host);
     const Peer old_peer = host.peer(1);
     member = replace(member, shared, host);
     const Error error = operation(host);
@@ -164,7 +164,7 @@ TEST_P(Chaos, AnUnseenLossFailsTheNextOperationOnce) {
 TEST_P(Chaos, ALossThatWasDroppedUntakenIsStillReported) {
   const WorldOptions shared = options();
   const World host = join(shared, 0);
-  Puppet member = start_puppet(shared, 1, host);
+  DrivenProcess member = start_process(shared, 1, host);
   {
     const Work<Message> pending = host.recv(1);
     member.kill();
@@ -172,7 +172,7 @@ TEST_P(Chaos, ALossThatWasDroppedUntakenIsStillReported) {
     host.recv(1).detach();
     host.send(numbered(-1), 1).detach();
   }
-  member = start_puppet(shared, 1, host);
+  member = start_process(shared, 1, host);
   EXPECT_TRUE(is(failure(host.send(numbered(-1), 1)), Errc::peer_lost, host, 1));
   talk(host, member, 1);
 }
@@ -182,7 +182,7 @@ TEST_P(Chaos, WholeMessagesComeBeforeTheLossAndTheReplacementsAfterIt) {
     const WorldOptions shared = inline_options();
     const World host = join(shared, 0);
     const auto next = [&] { return by_inbox ? owner(host).manager().recv_any() : host.recv(1); };
-    Puppet member = start_puppet(shared, 1, host);
+    DrivenProcess member = start_process(shared, 1, host);
     const Peer old_peer = host.peer(1);
     constexpr int count = 20;
     for (int i = 0; i < count; ++i) member.send(0, i);
@@ -204,7 +204,7 @@ TEST_P(Chaos, AnActiveInboxReportsEachLossOnceEvenIfAnOperationDid) {
   const WorldOptions shared = options();
   const World host = join(shared, 0);
   WorldManager& manager = owner(host).manager();
-  Puppet member = start_puppet(shared, 1, host);
+  DrivenProcess member = start_process(shared, 1, host);
   EXPECT_TRUE(is(failure(manager.recv_any({.timeout = 0s})), Errc::timeout));
   member.kill();
   EXPECT_TRUE(is(failure(host.recv(1)), Errc::peer_lost));
@@ -217,7 +217,7 @@ TEST_P(Chaos, AnActiveInboxReportsEachLossOnceEvenIfAnOperationDid) {
 TEST_P(Chaos, AReplyThroughAnOldPeerNeverReachesTheReplacement) {
   const WorldOptions shared = inline_options();
   const World host = join(shared, 0);
-  Puppet member = start_puppet(shared, 1, host);
+  DrivenProcess member = start_process(shared, 1, host);
   member.send(0, 1);
   member.send(0, 2);
   const Message request = finish(host.recv(1));
@@ -238,7 +238,7 @@ TEST_P(Chaos, AReplyThroughAnOldPeerNeverReachesTheReplacement) {
 TEST_P(Chaos, OnceTheReplacementIsReachedLeftoversBelongToTheOldPeerAlone) {
   const WorldOptions shared = inline_options();
   const World host = join(shared, 0);
-  Puppet member = start_puppet(shared, 1, host);
+  DrivenProcess member = start_process(shared, 1, host);
   const Peer old_peer = host.peer(1);
   member.send(0, 100);  // The reply to an old request.
   member = replace(member, shared, host);
@@ -255,7 +255,7 @@ TEST_P(Chaos, OnceTheReplacementIsReachedLeftoversBelongToTheOldPeerAlone) {
 TEST_P(Chaos, LossesWithNoMessageBetweenThemMerge) {
   const WorldOptions shared = inline_options();
   const World host = join(shared, 0);
-  Puppet member = start_puppet(shared, 1, host);
+  DrivenProcess member = start_process(shared, 1, host);
   for (const int number : {1, 2}) {
     member.send(0, number);
     for (int i = 0; i < 3; ++i) member = replace(member, shared, host);
@@ -275,7 +275,7 @@ TEST_P(Chaos, LeftoversOfACrashLoopCountAgainstTheWindow) {
   shared.window = 16 * kib;
   const World host = join(shared, 0);
   constexpr int each = 12;
-  Puppet member = start_puppet(shared, 1, host);
+  DrivenProcess member = start_process(shared, 1, host);
   for (int life = 0; life < 8; ++life) {
     for (int i = 0; i < each; ++i) member.post(0, i, kib);
     member = replace(member, shared, host);
@@ -298,7 +298,7 @@ TEST_P(Chaos, LeftoversOfACrashLoopCountAgainstTheWindow) {
 TEST_P(Chaos, ASmallMessageDoesNotOvertakeALargeOneThatIsLost) {
   const WorldOptions shared = inline_options();
   const World host = join(shared, 0);
-  Puppet member = start_puppet(shared, 1, host);
+  DrivenProcess member = start_process(shared, 1, host);
   const Peer peer = host.peer(1);
   member.send(0, 1);
   member.post(0, 2, large);
@@ -316,8 +316,8 @@ TEST_P(Chaos, ASmallMessageDoesNotOvertakeALargeOneThatIsLost) {
 TEST_P(Chaos, WhatWasWrittenBeforeACrashIsReadBeforeTheEndIsReported) {
   // The reader is frozen, so it wakes to find the messages and the closed socket together.
   const WorldOptions shared = inline_options();
-  Puppet reader(shared, 0);
-  Puppet writer(shared, 1);
+  DrivenProcess reader(shared, 0);
+  DrivenProcess writer(shared, 1);
   writer.send(0, -1);
   EXPECT_EQ(reader.receive(1), -1);
   reader.freeze();
@@ -327,13 +327,13 @@ TEST_P(Chaos, WhatWasWrittenBeforeACrashIsReadBeforeTheEndIsReported) {
   reader.thaw();
 
   for (int i = 0; i < count; ++i) ASSERT_EQ(reader.receive(1), i);
-  EXPECT_TRUE(is(reader.ask("receive 1").error(), Errc::peer_lost));
+  EXPECT_TRUE(is(reader.ask("receive", 1).error(), Errc::peer_lost));
 }
 
 TEST_P(Chaos, AWaitingRivalTakesTheRankWhenTheIncumbentDies) {
   const WorldOptions shared = options();
   const World host = join(shared, 0);
-  Puppet incumbent = start_puppet(shared, 1, host);
+  DrivenProcess incumbent = start_process(shared, 1, host);
   const std::vector<World> rivals{join(shared, 1), join(shared, 1)};
   for (const World& rival : rivals) await_reason(rival, "rank_taken");
   talk(host, incumbent, 1);
@@ -355,7 +355,7 @@ TEST_P(Chaos, AnAcceptedWorldClosesAfterACrashAndIsAcceptedAgain) {
   const WorldOptions shared = options(2, "replica/1");
   leader.manager().accept({"replica/*", 2, shared.address, shared});
   for (const std::size_t life : {1U, 2U}) {
-    Puppet replica(shared, 1);
+    DrivenProcess replica(shared, 1);
     replica.post(0, 1, large);
     EXPECT_EQ(number_in(leader.manager().recv_any()), 1);
     replica.kill();

@@ -11,10 +11,11 @@ using Clock = std::chrono::steady_clock;
 
 TEST_P(Chaos, AFrozenMemberIsGivenUpAndRejoinsWhenItWakes) {
   TestManager& leader = start();
-  const auto [healthy_host, healthy_member] = form_pair(leader, watched_options(2, "healthy"));
-  const WorldOptions shared = watched_options();
+  const auto [healthy_host, healthy_member] =
+      form_pair(leader, short_timeout_options(2, "healthy"));
+  const WorldOptions shared = short_timeout_options();
   const World host = leader.join(shared, 0);
-  Puppet member = start_puppet(shared, 1, host);
+  DrivenProcess member = start_process(shared, 1, host);
   const Peer first_life = host.peer(1);
   const auto last_heard = Clock::now();
   talk(host, member, 1);
@@ -32,7 +33,7 @@ TEST_P(Chaos, AFrozenMemberIsGivenUpAndRejoinsWhenItWakes) {
 
   member.thaw();
   EXPECT_EQ(await_peer(host, 1, first_life).incarnation(), first_life.incarnation());
-  EXPECT_TRUE(is(member.ask("receive 0").error(), Errc::peer_lost));
+  EXPECT_TRUE(is(member.ask("receive", 0).error(), Errc::peer_lost));
   member.wait_ready();
   talk(host, member, 1);
   talk(healthy_host, healthy_member);
@@ -40,9 +41,9 @@ TEST_P(Chaos, AFrozenMemberIsGivenUpAndRejoinsWhenItWakes) {
 }
 
 TEST_P(Chaos, AReplacementWaitsForAFrozenIncumbentWhichWakesToFindItselfReplaced) {
-  const WorldOptions shared = watched_options();
+  const WorldOptions shared = short_timeout_options();
   const World host = join(shared, 0);
-  Puppet incumbent = start_puppet(shared, 1, host);
+  DrivenProcess incumbent = start_process(shared, 1, host);
   incumbent.freeze();
   const World replacement = join(shared, 1);
   EXPECT_TRUE(is(failure(host.recv(1)), Errc::peer_lost));
@@ -50,7 +51,7 @@ TEST_P(Chaos, AReplacementWaitsForAFrozenIncumbentWhichWakesToFindItselfReplaced
 
   incumbent.thaw();
   EXPECT_TRUE(is(incumbent.await_closed(), Errc::replaced));
-  EXPECT_TRUE(is(incumbent.ask("send 0 1 64 0").error(), Errc::replaced));
+  EXPECT_TRUE(is(incumbent.ask("send", 0, 1, small, 0).error(), Errc::replaced));
   talk(host, replacement);
   EXPECT_TRUE(peer.connected());
 }
@@ -58,7 +59,7 @@ TEST_P(Chaos, AReplacementWaitsForAFrozenIncumbentWhichWakesToFindItselfReplaced
 TEST_P(Chaos, AMemberEvictedWhileFrozenIsNotReadmitted) {
   const WorldOptions shared = options();
   const World host = join(shared, 0);
-  Puppet stuck = start_puppet(shared, 1, host);
+  DrivenProcess stuck = start_process(shared, 1, host);
   stuck.freeze();
   // These fill the link, so that the notice of the eviction cannot simply be written to it.
   std::vector<Work<void>> sends(64);
@@ -76,10 +77,10 @@ TEST_P(Chaos, AMemberEvictedWhileFrozenIsNotReadmitted) {
 }
 
 TEST_P(Chaos, MembersTalkOnWhileTheHostIsFrozenAndRejoinWhenItWakes) {
-  const WorldOptions shared = watched_options(3);
+  const WorldOptions shared = short_timeout_options(3);
   const World first = join(shared, 1);
   const World second = join(shared, 2);
-  Puppet host = start_puppet(shared, 0, first);
+  DrivenProcess host = start_process(shared, 0, first);
   for (const World& world : {first, second}) finish(world.wait_ready());
   const Peer between = first.peer(2);
   host.freeze();
@@ -91,7 +92,7 @@ TEST_P(Chaos, MembersTalkOnWhileTheHostIsFrozenAndRejoinWhenItWakes) {
   host.thaw();
   for (const World& world : {first, second}) {
     finish(world.wait_ready());
-    EXPECT_TRUE(is(host.ask("receive " + std::to_string(world.rank())).error(), Errc::peer_lost));
+    EXPECT_TRUE(is(host.ask("receive", world.rank()).error(), Errc::peer_lost));
   }
   host.wait_ready();
   talk(second, host, 0);
@@ -100,15 +101,15 @@ TEST_P(Chaos, MembersTalkOnWhileTheHostIsFrozenAndRejoinWhenItWakes) {
 
 using Freezes = WorldTest;
 
-WorldOptions watched(WorldOptions options) {
+WorldOptions with_short_timeout(WorldOptions options) {
   options.timeout = short_timeout;
   return options;
 }
 
 TEST_F(Freezes, AMemberEvictedAfterItWasGivenUpIsToldWhenItWakes) {
-  const WorldOptions shared = watched(options());
+  const WorldOptions shared = with_short_timeout(options());
   const World host = join(shared, 0);
-  Puppet member = start_puppet(shared, 1, host);
+  DrivenProcess member = start_process(shared, 1, host);
   member.freeze();
   failure(host.recv(1)).peer.evict().value();
   member.thaw();
@@ -118,7 +119,7 @@ TEST_F(Freezes, AMemberEvictedAfterItWasGivenUpIsToldWhenItWakes) {
 
 TEST_F(Freezes, AWakingHostDoesNotAdmitThoseWhoGaveUp) {
   const WorldOptions shared = options();
-  Puppet host(shared, 0);
+  DrivenProcess host(shared, 0);
   host.freeze();
   for (int i = 0; i < 3; ++i) {
     const World impatient = join(shared, 1);
@@ -134,9 +135,9 @@ TEST_F(Freezes, AWakingHostDoesNotAdmitThoseWhoGaveUp) {
 
 TEST_F(Freezes, AWatchdogThatWasItselfFrozenAccusesNobody) {
   // As when a whole machine is paused. One side wakes well before the other has sent anything.
-  const WorldOptions shared = watched(options());
-  Puppet host(shared, 0);
-  Puppet member(shared, 1);
+  const WorldOptions shared = with_short_timeout(options());
+  DrivenProcess host(shared, 0);
+  DrivenProcess member(shared, 1);
   member.send(0, 1);
   EXPECT_EQ(host.receive(1), 1);
   host.freeze();
@@ -159,7 +160,8 @@ TEST_F(Freezes, HeartbeatsSuitThePeersTimeoutAndSurviveBlockedCallbacks) {
   for (const RouteCase& each : every_route()) {
     for (const int strict_rank : {0, 1}) {
       const WorldOptions lax = options_on(each, 2, each.name + std::to_string(strict_rank));
-      pairs.emplace_back(join(watched(lax), strict_rank), slow.join(lax, 1 - strict_rank));
+      pairs.emplace_back(join(with_short_timeout(lax), strict_rank),
+                         slow.join(lax, 1 - strict_rank));
       finish(pairs.back().first.wait_ready());
     }
   }

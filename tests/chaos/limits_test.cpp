@@ -25,7 +25,7 @@ TEST_P(Chaos, RoundsOfJoinTransferAndKillOrLeaveLeakNothing) {
   WorldManager manager({.log_level = LogLevel::error});
   const std::size_t idle_threads = thread_count();
   World host = manager.join(shared);
-  Puppet member;
+  DrivenProcess member;
 
   const auto play = [&](int round) {
     member.join(shared, 1);
@@ -33,7 +33,7 @@ TEST_P(Chaos, RoundsOfJoinTransferAndKillOrLeaveLeakNothing) {
     member.post(0, round, round % 3 == 0 ? small : 200 * kib);
     ASSERT_EQ(number_in(manager.recv_any()), round);
     if (round % 2 == 0) {
-      member = Puppet();
+      member = DrivenProcess();
     } else {
       member.run("leave");
     }
@@ -109,8 +109,8 @@ TEST_P(Chaos, AtTheLimitOfDescriptorsErrorsAreTypedAndNothingSpins) {
   const WorldOptions dialled = options(2, "dialled");
   const WorldOptions refused = options(2, "refused");
   const World host = leader.join(hosted, 0);
-  Puppet remote_host(dialled, 0);
-  Puppet newcomer;
+  DrivenProcess remote_host(dialled, 0);
+  DrivenProcess newcomer;
 
   const DescriptorLimit limit(256);
   std::vector<Socket> taken = hoard();
@@ -135,7 +135,7 @@ TEST_F(DescriptorShortage, AtAnyStepOfAJoinIsSurvived) {
   for (const RouteCase& each : every_route()) {
     for (const int rank : {0, 1}) {
       TestManager local;
-      Puppet remote;
+      DrivenProcess remote;
       for (std::size_t spare = 1; spare <= 7; ++spare) {
         SCOPED_TRACE(each.name + ", rank " + std::to_string(rank) + ", " + std::to_string(spare));
         const WorldOptions shared = options_on(each, 2, std::to_string(spare));

@@ -113,7 +113,7 @@ TEST_F(Network, AfterAPowerCutTheReplacementGetsInOnceTheOldSessionTimesOut) {
   WorldOptions shared = tcp_options(2, short_timeout);
   const World host = join_behind_proxy(shared, 0);
   shared.address = proxy.address();
-  Puppet victim = start_puppet(shared, 1, host);
+  DrivenProcess victim = start_process(shared, 1, host);
   proxy.set(Proxy::Mode::silent);
   victim.kill();
 
@@ -210,7 +210,7 @@ TEST_F(Network, AcrossNetworkNamespacesMemoryIsSharedOnlyThroughASocketDirectory
 using SharedMemory = WorldTest;
 
 TEST_F(SharedMemory, ThatIsForbiddenMeansTcpAndStatusSaysWhy) {
-  Puppet confined;
+  DrivenProcess confined;
   if (confined.run("forbid_memfd") == 0) GTEST_SKIP() << "seccomp is not available";
   // One side makes the memory, so the world falls back in at least one of the two roles.
   int fallbacks = 0;

@@ -23,7 +23,7 @@ TEST_P(Chaos, AFinishedSendArrivesHoweverTheSenderThenExits) {
   for (const std::string way : {"", "exit", "_exit"}) {
     for (const std::size_t bytes : {small, large}) {
       SCOPED_TRACE(std::to_string(bytes) + " bytes, then " + (way.empty() ? "return" : way));
-      Puppet sender = start_puppet(shared, 1, host);
+      DrivenProcess sender = start_process(shared, 1, host);
       Work<Message> receive = host.recv(1);
       // A socket that is closed with unread data resets the connection.
       Work<void> unread = host.send(numbered(-1, 32 * kib), 1);
@@ -39,7 +39,7 @@ TEST_P(Chaos, AFinishedSendArrivesHoweverTheSenderThenExits) {
 TEST_P(Chaos, ReturningFromMainDeliversTheSendsThatWereDropped) {
   const WorldOptions shared = options();
   const World host = join(shared, 0);
-  Puppet sender = start_puppet(shared, 1, host);
+  DrivenProcess sender = start_process(shared, 1, host);
   std::vector<Work<Message>> receives(6);
   for (Work<Message>& receive : receives) receive = host.recv(1);
   for (int i = 0; i < 6; ++i) sender.post(0, i, i % 2 == 0 ? small : 8 * mib);
@@ -52,8 +52,8 @@ using Exiting = WorldTest;
 
 TEST_F(Exiting, WhileThePeerIsFrozenSucceedsAfterTheTransferTimeout) {
   // It takes the whole timeout, so all routes share the wait.
-  Puppet frozen;
-  Puppet leaver;
+  DrivenProcess frozen;
+  DrivenProcess leaver;
   for (const RouteCase& each : every_route()) {
     WorldOptions shared = options_on(each, 2, each.name);
     frozen.join(shared, 0);
@@ -155,7 +155,7 @@ TEST_P(Chaos, AChildThatOutlivesItsKilledParentHoldsNeitherSessionNorPort) {
   if (sanitized) GTEST_SKIP() << no_fork;
   const WorldOptions shared = options();
   const World member = join(shared, 1);
-  Puppet parent = start_puppet(shared, 0, member);
+  DrivenProcess parent = start_process(shared, 0, member);
   talk(member, parent, 0);
   const int child = parent.run("fork");
   talk(member, parent, 0);
@@ -204,7 +204,7 @@ TEST_P(Chaos, TheProcessKeepsItsSignalsEnvironmentAndStandardOutput) {
   EXPECT_NO_THROW({
     WorldManager manager({.log_level = LogLevel::debug});
     const World host = manager.join(shared);
-    Puppet member = start_puppet(shared, 1, host);
+    DrivenProcess member = start_process(shared, 1, host);
     talk(host, member, 1);
     member.kill();
     // Writes to a connection that has just died are what raises SIGPIPE.
@@ -268,26 +268,28 @@ TEST_F(Environment, GivesTheLogLevelUnlessTheOptionsDo) {
 }
 
 /// Counts the lines of a process's memory map that mention Gloo.
-std::size_t gloo_mappings(const Puppet& puppet) { return mapping_count("libgloo", puppet.pid()); }
+std::size_t gloo_mappings(const DrivenProcess& process) {
+  return mapping_count("libgloo", process.pid());
+}
 
 using Modules = WorldTest;
 
 TEST_F(Modules, GlooIsLoadedOnlyWhenAWorldAsksForIt) {
-  Puppet puppet;
+  DrivenProcess process;
   for (const Backend backend : {Backend::automatic, Backend::tcp}) {
     WorldOptions shared = options(2, std::string(to_string(backend)));
     shared.backend = backend;
-    puppet.join(shared, 1);
-    talk(join(shared, 0), puppet, 1);
+    process.join(shared, 1);
+    talk(join(shared, 0), process, 1);
   }
-  EXPECT_EQ(gloo_mappings(puppet), 0U);
+  EXPECT_EQ(gloo_mappings(process), 0U);
 
   WorldOptions with_gloo = options();
   with_gloo.backend = Backend::gloo;
 #if defined(MANYWORLD_TEST_GLOO)
-  puppet.join(with_gloo, 1);
-  talk(join(with_gloo, 0), puppet, 1);
-  EXPECT_GT(gloo_mappings(puppet), 0U);
+  process.join(with_gloo, 1);
+  talk(join(with_gloo, 0), process, 1);
+  EXPECT_GT(gloo_mappings(process), 0U);
 #else
   EXPECT_TRUE(is(thrown_by([&] { join(with_gloo, 0); }), Errc::unavailable));
 #endif

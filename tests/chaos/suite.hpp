@@ -1,7 +1,7 @@
 // The fixture of the tests that kill and freeze real processes.
 #pragma once
 
-#include "chaos/puppet.hpp"
+#include "support/driven_process.hpp"
 #include "support/fixture.hpp"
 
 namespace manyworld::test {
@@ -10,11 +10,15 @@ namespace manyworld::test {
 class Chaos : public RouteTest {
  protected:
   /// Options whose watchdog fires soon after a freeze.
-  WorldOptions watched_options(int size = 2, std::string name = "test");
+  WorldOptions short_timeout_options(int size = 2, std::string name = "test");
 };
 
-/// Starts a puppet as `rank`, and waits until it is ready and `world` has a session with it.
-Puppet start_puppet(const WorldOptions& options, int rank, const World& world,
-                    Where where = Where::here());
+/// Starts a process as `rank`, and waits until it is ready and `world` has a session with it.
+DrivenProcess start_process(const WorldOptions& options, int rank, const World& world,
+                            Where where = Where::here());
+
+/// Sends a small and a large message each way, and fails the test unless all arrive whole.
+void talk(const World& world, DrivenProcess& process, int process_rank,
+          Where where = Where::here());
 
 }  // namespace manyworld::test

@@ -21,7 +21,7 @@ void wipe(const Tensor& buffer) {
 
 /// Runs a frozen sender in short steps until some of its payload has arrived, and leaves it frozen.
 /// Fails if more than half has, since then the rest might be in the kernel's buffers already.
-bool step_part_way(Puppet& sender, const std::function<int()>& arrived_per_mille) {
+bool step_part_way(DrivenProcess& sender, const std::function<int()>& arrived_per_mille) {
   int arrived = 0;
   until([&] {
     sender.thaw();
@@ -37,7 +37,7 @@ bool step_part_way(Puppet& sender, const std::function<int()>& arrived_per_mille
 constexpr int attempts = 10;
 
 /// Returns a receive into `buffer` whose sender, rank 1, is frozen part-way through.
-Work<Message> stall_receive(const World& host, Puppet& sender, const Tensor& buffer) {
+Work<Message> stall_receive(const World& host, DrivenProcess& sender, const Tensor& buffer) {
   for (int attempt = 0; attempt < attempts; ++attempt) {
     sender.post(0, 1, buffer.nbytes());
     await_queued(host, 1, 1);
@@ -52,7 +52,7 @@ Work<Message> stall_receive(const World& host, Puppet& sender, const Tensor& buf
 }
 
 /// Leaves `sender`, rank 0, frozen part-way through a transfer to `receiver`, rank 1.
-void stall_send(Puppet& sender, Puppet& receiver) {
+void stall_send(DrivenProcess& sender, DrivenProcess& receiver) {
   for (int attempt = 0; attempt < attempts; ++attempt) {
     sender.post(1, 1, huge);
     sender.freeze();
@@ -69,7 +69,7 @@ TEST_P(Chaos, ASenderKilledPartWayFailsTheReceiveAndPausesNoOtherWorld) {
   const auto [healthy_host, healthy_member] = form_pair(leader, options(2, "healthy"));
   const WorldOptions shared = options();
   const World host = leader.join(shared, 0);
-  Puppet sender = start_puppet(shared, 1, host);
+  DrivenProcess sender = start_process(shared, 1, host);
   const Tensor buffer = mapped(huge);
   Work<Message> receive = stall_receive(host, sender, buffer);
 
@@ -81,15 +81,15 @@ TEST_P(Chaos, ASenderKilledPartWayFailsTheReceiveAndPausesNoOtherWorld) {
   wipe(buffer);
 
   talk(healthy_host, healthy_member);
-  Puppet replacement = start_puppet(shared, 1, host);
+  DrivenProcess replacement = start_process(shared, 1, host);
   talk(host, replacement, 1);
   EXPECT_TRUE(all_bytes_are(buffer, 0));
 }
 
 TEST_P(Chaos, ASenderFrozenPartWayCannotWriteToTheBufferWhenItWakes) {
-  const WorldOptions shared = watched_options();
+  const WorldOptions shared = short_timeout_options();
   const World host = join(shared, 0);
-  Puppet sender = start_puppet(shared, 1, host);
+  DrivenProcess sender = start_process(shared, 1, host);
   const Peer peer = host.peer(1);
   const Tensor buffer = mapped(huge);
   Work<Message> receive = stall_receive(host, sender, buffer);
@@ -108,7 +108,7 @@ TEST_P(Chaos, AStalledTransferHasATimeoutOfItsOwn) {
   WorldOptions shared = options();
   shared.transfer_timeout = short_timeout;
   const World host = join(shared, 0);
-  Puppet sender = start_puppet(shared, 1, host);
+  DrivenProcess sender = start_process(shared, 1, host);
   Work<Message> receive = stall_receive(host, sender, mapped(huge / 2));
   const Error error = failure(receive);
   EXPECT_TRUE(is(error, Errc::peer_lost, host, 1));
@@ -118,7 +118,7 @@ TEST_P(Chaos, AStalledTransferHasATimeoutOfItsOwn) {
 TEST_P(Chaos, LeavingCutsAStalledTransferOffAndReleasesItsBuffer) {
   const WorldOptions shared = options();
   const World host = join(shared, 0);
-  Puppet sender = start_puppet(shared, 1, host);
+  DrivenProcess sender = start_process(shared, 1, host);
   const Tensor buffer = mapped(huge / 2);
   Work<Message> receive = stall_receive(host, sender, buffer);
   EXPECT_TRUE(is(failure(host.leave({.timeout = moment})), Errc::timeout));
@@ -133,8 +133,8 @@ TEST_P(Chaos, LeavingCutsAStalledTransferOffAndReleasesItsBuffer) {
 
 TEST_P(Chaos, AReceiverKilledPartWayFailsTheSendWithoutASignal) {
   const WorldOptions shared = options();
-  Puppet sender(shared, 0);
-  Puppet receiver(shared, 1);
+  DrivenProcess sender(shared, 0);
+  DrivenProcess receiver(shared, 1);
   sender.wait_ready();
   stall_send(sender, receiver);
   receiver.kill();
@@ -148,9 +148,9 @@ TEST_P(Chaos, AReceiverKilledPartWayFailsTheSendWithoutASignal) {
 }
 
 TEST_P(Chaos, AReceiverFrozenPartWayFailsTheSend) {
-  const WorldOptions shared = watched_options();
-  Puppet sender(shared, 0);
-  Puppet receiver(shared, 1);
+  const WorldOptions shared = short_timeout_options();
+  DrivenProcess sender(shared, 0);
+  DrivenProcess receiver(shared, 1);
   sender.wait_ready();
   stall_send(sender, receiver);
   receiver.freeze();
@@ -164,7 +164,7 @@ TEST_P(Chaos, RecvAnyDoesNotBindToAnOfferWhoseSenderFroze) {
   const World healthy = form_pair(leader, options(2, "healthy")).second;
   const WorldOptions shared = options();
   const World host = leader.join(shared, 0);
-  Puppet sender = start_puppet(shared, 1, host);
+  DrivenProcess sender = start_process(shared, 1, host);
   sender.post(0, 100, large);
   await_queued(host, 1, 1);
   sender.freeze();
@@ -182,7 +182,7 @@ TEST_P(Chaos, AKillAtAnyMomentOfAStreamLeavesAPrefixAndThenTheLoss) {
   const WorldOptions shared = inline_options();
   const World host = join(shared, 0);
   for (int life = 0; life < 8; ++life) {
-    Puppet sender = start_puppet(shared, 1, host);
+    DrivenProcess sender = start_process(shared, 1, host);
     constexpr int count = 24;
     for (int i = 0; i < count; ++i) sender.post(0, i, i % 3 == 1 ? large / 2 : small);
     std::vector<Work<Message>> receives(count + 1);

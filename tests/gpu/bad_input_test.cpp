@@ -28,44 +28,44 @@ std::vector<Tensor> exhaust_gpu() {
 
 class GpuBadInput : public GpuTest {
  protected:
-  /// Shows that `remote` can still be a member of a world on the CPU.
-  void expect_alive(Remote& remote) {
+  /// Shows that `process` can still be a member of a world on the CPU.
+  void expect_alive(DrivenProcess& process) {
     const WorldOptions shared = options(2, "other");
     const World world = join(shared, 0);
-    remote.join(shared, 1);
-    remote.run("post", 1, large);
+    process.join(shared, 1);
+    process.post(0, 1, large);
     EXPECT_EQ(number_in(world.recv(1)), 1);
   }
 
   void expect_no_gpu(const Environment& environment, std::string_view cause) {
-    Remote remote(environment);
-    EXPECT_TRUE(is(remote.ask("gpu_count"), Errc::unavailable, cause));
-    EXPECT_TRUE(is(remote.ask("warm_up", 0), Errc::unavailable, cause));
+    DrivenProcess process(environment);
+    EXPECT_TRUE(is(process.ask("gpu_count"), Errc::unavailable, cause));
+    EXPECT_TRUE(is(process.ask("warm_up", 0), Errc::unavailable, cause));
     for (const Backend backend : {Backend::automatic, Backend::nccl}) {
-      EXPECT_TRUE(is(remote.try_join(gpu_options(backend), 0), Errc::unavailable, cause));
+      EXPECT_TRUE(is(process.try_join(gpu_options(backend), 0), Errc::unavailable, cause));
     }
-    expect_alive(remote);
+    expect_alive(process);
   }
 
   void expect_no_nccl(const Environment& environment, std::string_view cause) {
-    Remote remote(environment);
-    EXPECT_TRUE(is(remote.try_join(gpu_options(Backend::nccl), 0), Errc::unavailable, cause));
+    DrivenProcess process(environment);
+    EXPECT_TRUE(is(process.try_join(gpu_options(Backend::nccl), 0), Errc::unavailable, cause));
     const WorldOptions shared = gpu_options(Backend::automatic);
     const World world = join_here(shared);
-    admit(remote, shared, world);
-    talk(world, remote);
+    admit(process, shared, world);
+    talk(world, process);
   }
 
   /// The member that dials is turned away, and the host then admits a good one.
   void expect_incompatible(const Environment& environment, Device device, std::string_view cause) {
     WorldOptions shared = gpu_options(Backend::nccl);
     const World world = join_here(shared);
-    Remote remote(environment);
+    DrivenProcess process(environment);
     shared.device = device;
-    remote.join(shared, 1);
-    EXPECT_TRUE(is(remote.ask("closed"), Errc::incompatible, cause));
-    expect_alive(remote);
-    Remote good = start_peer(shared, world);
+    process.join(shared, 1);
+    EXPECT_TRUE(is(process.ask("closed"), Errc::incompatible, cause));
+    expect_alive(process);
+    DrivenProcess good = start_peer(shared, world);
     talk(world, good);
   }
 };
@@ -127,7 +127,7 @@ TEST_F(GpuBadInput, ADeviceThatDoesNotExist) {
 TEST_P(GpuRoutes, APointerThatIsNotOnItsTensorsGpuIsRefused) {
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   const Tensor on_host = blank(large);
   const Tensor on_gpu = numbered_on_gpu(1);
   const auto claim = [](const Tensor& memory, Device device) {
@@ -151,10 +151,10 @@ TEST_P(GpuRoutes, WithNoGpuMemoryAReceiveFailsAndItsMessageStays) {
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
   const auto [host, member] = form_pair(options(2, "other"));
-  Remote peer = start_peer(shared, world);
-  peer.run("post", 1, large);
+  DrivenProcess peer = start_peer(shared, world);
+  peer.post(0, 1, large);
   const Message kept_from_the_pool = finish(world.recv(1));
-  for (const int number : {2, 3}) peer.run("post", number, large);
+  for (const int number : {2, 3}) peer.post(0, number, large);
   await_queued(world, 1, 2);
   {
     const std::vector<Tensor> hoard = exhaust_gpu();
@@ -172,9 +172,9 @@ TEST_P(GpuRoutes, WithNoGpuMemoryForItsChannelASendFailsAndTheWorldHeals) {
   if (!GetParam().gpu_route) GTEST_SKIP() << "staging has no channel";
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   const Tensor tensor = numbered_on_gpu(1);
-  peer.run("post_receive", large);
+  peer.post_receive(0, large);
   {
     const std::vector<Tensor> hoard = exhaust_gpu();
     const Error error = failure(world.send(tensor, 1));
@@ -182,7 +182,7 @@ TEST_P(GpuRoutes, WithNoGpuMemoryForItsChannelASendFailsAndTheWorldHeals) {
     EXPECT_TRUE(contains(error.cause, "memory"));
   }
   EXPECT_FALSE(peer.ask("received"));
-  peer.run("ready");
+  peer.wait_ready();
   await_peer(world, 1);
   talk(world, peer);
 }

@@ -2,8 +2,8 @@
 #include <array>
 #include <future>
 
-#include "gpu/every_collective.hpp"
 #include "gpu/suite.hpp"
+#include "support/every_collective.hpp"
 
 namespace manyworld::test {
 namespace {
@@ -26,23 +26,24 @@ class GpuCollectives : public GpuTest {
   }
 
   /// A rank that NCCL accepts beside the others, even if they must share a GPU.
-  Remote start_rank(WorldOptions shared, int rank) const {
+  DrivenProcess start_rank(WorldOptions shared, int rank) const {
     Environment environment;
     if (gpus() < shared.size) environment["NCCL_HOSTID"] = std::to_string(rank);
-    Remote remote(environment);
+    DrivenProcess process(environment);
     shared.device = cuda(rank % gpus());
-    remote.join(shared, rank);
-    return remote;
+    process.join(shared, rank);
+    return process;
   }
 
-  static Remote start_on(WorldOptions shared, int rank, Device device) {
-    Remote remote;
+  static DrivenProcess start_on(WorldOptions shared, int rank, Device device) {
+    DrivenProcess process;
     shared.device = device;
-    remote.join(shared, rank);
-    return remote;
+    process.join(shared, rank);
+    return process;
   }
 
-  static void check_all(const World& world, Device device, Remote& one, Remote& other) {
+  static void check_all(const World& world, Device device, DrivenProcess& one,
+                        DrivenProcess& other) {
     auto first = std::async(std::launch::async, [&] { one.run("every_collective"); });
     auto second = std::async(std::launch::async, [&] { other.run("every_collective"); });
     check_every_collective(world, device);
@@ -58,22 +59,22 @@ class GpuCollectives : public GpuTest {
   int worlds_ = 0;
 };
 
-/// Sums 1 here with 2 on each remote rank.
-void expect_sum(const World& world, const std::vector<Remote*>& remotes) {
-  for (Remote* remote : remotes) remote->run("post_sum", 2, sum_elements);
+/// Sums 1 here with 2 on each other rank.
+void expect_sum(const World& world, const std::vector<DrivenProcess*>& processes) {
+  for (DrivenProcess* process : processes) process->run("post_sum", 2, sum_elements);
   const Tensor tensor = filled(1);
   finish(world.all_reduce(tensor));
   const int expected = 2 * world.size() - 1;
   EXPECT_TRUE(holds(tensor, static_cast<float>(expected)));
-  for (Remote* remote : remotes) EXPECT_EQ(remote->run("summed"), expected);
+  for (DrivenProcess* process : processes) EXPECT_EQ(process->run("summed"), expected);
 }
 
 TEST_F(GpuCollectives, RunOnNcclIfEveryPairCanUseIt) {
   for (const Backend backend : {Backend::nccl, Backend::automatic}) {
     const WorldOptions shared = trio(backend);
     const World world = join_here(shared);
-    Remote one = start_rank(shared, 1);
-    Remote other = start_rank(shared, 2);
+    DrivenProcess one = start_rank(shared, 1);
+    DrivenProcess other = start_rank(shared, 2);
     check_all(world, gpu, one, other);
     EXPECT_TRUE(used_nccl(world));
     if (!on_double()) continue;
@@ -87,8 +88,8 @@ TEST_F(GpuCollectives, AreStagedIfAnyOnePairCannotUseNccl) {
   for (const Device device : {gpu, cuda(1 % gpus()), cpu}) {
     const WorldOptions shared = trio(Backend::automatic);
     const World world = join_here(shared);
-    Remote one = start_on(shared, 1, cuda(1 % gpus()));
-    Remote other = start_on(shared, 2, device);
+    DrivenProcess one = start_on(shared, 1, cuda(1 % gpus()));
+    DrivenProcess other = start_on(shared, 2, device);
     check_all(world, gpu, one, other);
     EXPECT_FALSE(used_nccl(world));
   }
@@ -97,8 +98,8 @@ TEST_F(GpuCollectives, AreStagedIfAnyOnePairCannotUseNccl) {
 TEST_F(GpuCollectives, AreStagedWhileOneRanksTensorsAreOnTheCpu) {
   const WorldOptions shared = trio(Backend::nccl);
   const World world = join_here(shared);
-  Remote one = start_rank(shared, 1);
-  Remote other = start_rank(shared, 2);
+  DrivenProcess one = start_rank(shared, 1);
+  DrivenProcess other = start_rank(shared, 2);
   check_all(world, cpu, one, other);
   expect_sum(world, {&one, &other});
   EXPECT_TRUE(used_nccl(world));
@@ -108,8 +109,8 @@ TEST_F(GpuCollectives, AreStagedWhileOneRanksTensorsAreOnTheCpu) {
 TEST_F(GpuCollectives, AreStagedThroughGlooIfTheBackendAsks) {
   const WorldOptions shared = trio(Backend::gloo);
   const World world = join_here(shared);
-  Remote one = start_rank(shared, 1);
-  Remote other = start_rank(shared, 2);
+  DrivenProcess one = start_rank(shared, 1);
+  DrivenProcess other = start_rank(shared, 2);
   check_all(world, gpu, one, other);
   EXPECT_TRUE(status_of(world, 1).counters.bytes.contains(Route::gloo));
 }
@@ -163,7 +164,7 @@ TEST_F(GpuCollectives, OnlyTheReductionsThatNcclLacksAreStaged) {
 TEST_P(GpuRoutes, ACollectiveWaitsForItsStreamWithNoKernelInFlight) {
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   expect_sum(world, {&peer});
   for (const auto in : {SlowKernel::In::own_stream, SlowKernel::In::default_stream}) {
     const Tensor tensor = filled(1);
@@ -190,7 +191,7 @@ std::vector<std::string> moments() {
 }
 
 /// Has `victim` enter a sum and stop at `budget`. Returns this rank's part in that sum.
-Work<void> stall_sum(const World& world, const Tensor& tensor, Remote& victim,
+Work<void> stall_sum(const World& world, const Tensor& tensor, DrivenProcess& victim,
                      const std::string& budget) {
   if (budget.empty()) return world.all_reduce(tensor);
   victim.run("set", budget, 0);
@@ -205,9 +206,9 @@ TEST_F(GpuCollectives, ARankKilledAtAnyMomentFailsAllAndIsReplaced) {
     SCOPED_TRACE(budget);
     const WorldOptions shared = trio(Backend::nccl);
     const World world = join_here(shared);
-    Remote witness = start_rank(shared, 1);
-    Remote victim = start_rank(shared, 2);
-    witness.run("ready");
+    DrivenProcess witness = start_rank(shared, 1);
+    DrivenProcess victim = start_rank(shared, 2);
+    witness.wait_ready();
     finish(world.wait_ready());
     const Tensor tensor = filled(1);
     witness.run("post_sum", 2, sum_elements);
@@ -217,7 +218,7 @@ TEST_F(GpuCollectives, ARankKilledAtAnyMomentFailsAllAndIsReplaced) {
     EXPECT_TRUE(is(witness.ask("summed").error(), Errc::peer_lost));
 
     tensor.copy_from(filled(9));
-    Remote replacement = start_rank(shared, 2);
+    DrivenProcess replacement = start_rank(shared, 2);
     witness.run("regroup");
     Work<void> regrouped = world.regroup();
     expect_sum(world, {&witness, &replacement});
@@ -234,7 +235,7 @@ TEST_F(GpuCollectives, AHostThatFreezesAtAnyMomentIsLostAndRegroupsWhenItWakes) 
     WorldOptions shared = gpu_options(Backend::nccl, "frozen" + budget);
     shared.timeout = short_timeout;
     const World world = join_here(shared, 1);
-    Remote victim = start_peer(shared, world);
+    DrivenProcess victim = start_peer(shared, world);
     // Its first collective would count as a regroup.
     if (budget.empty()) expect_sum(world, {&victim});
     const Tensor tensor = filled(1);
@@ -257,7 +258,7 @@ TEST_F(GpuCollectives, AnAbortedRankFailsTheOthersWhoDoNotWaitForTheirOwnAbort) 
   REQUIRE_DOUBLE();
   const WorldOptions shared = gpu_options(Backend::nccl);
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   expect_sum(world, {&peer});
   const Tensor tensor = filled(1);
   Work<void> sum = stall_sum(world, tensor, peer, "nccl_budget");

@@ -12,7 +12,7 @@ namespace {
 constexpr std::size_t bulk = 8 * mib;
 constexpr std::uint8_t mark = 0x5A;
 
-void await_held(Remote& peer, int count = 1) {
+void await_held(DrivenProcess& peer, int count = 1) {
   until([&] { return peer.run("gauge", "held") == count; });
 }
 
@@ -20,7 +20,7 @@ void await_held(Remote& peer, int count = 1) {
 /// does the link, so there the peer is frozen when the transfers are offered but not yet matched.
 class Stall {
  public:
-  Stall(Remote& peer, const RouteCase& route)
+  Stall(DrivenProcess& peer, const RouteCase& route)
       : peer_(peer), exact_(on_double() && route.gpu_route) {
     exact_ ? set_budgets(bulk / 2) : peer.freeze();
   }
@@ -41,14 +41,14 @@ class Stall {
     for (const char* budget : {"nccl_budget", "copy_budget"}) peer_.run("set", budget, bytes);
   }
 
-  Remote& peer_;
+  DrivenProcess& peer_;
   bool exact_;
 };
 
 /// Has `peer` offer a tensor of `bulk` bytes, and returns a buffer for it.
-Tensor await_offer(const World& world, Remote& peer) {
+Tensor await_offer(const World& world, DrivenProcess& peer) {
   peer.run("use", world.name());
-  peer.run("post", 1, bulk);
+  peer.post(world.rank(), 1, bulk);
   await_queued(world, other_rank(world), 1);
   return blank(bulk).to(gpu);
 }
@@ -61,7 +61,7 @@ TEST_P(GpuRoutes, ASenderThatDiesInMidTransferIsReplaced) {
   for (const int rank : {0, 1}) {
     const WorldOptions shared = route_options("as" + std::to_string(rank));
     const World world = join_here(shared, rank);
-    Remote peer = start_peer(shared, world);
+    DrivenProcess peer = start_peer(shared, world);
     talk(world, peer);
     const Tensor buffer = await_offer(world, peer);
     const Stall stall(peer, GetParam());
@@ -71,7 +71,7 @@ TEST_P(GpuRoutes, ASenderThatDiesInMidTransferIsReplaced) {
     EXPECT_TRUE(is(failure(receive), Errc::peer_lost, world, 1 - rank));
 
     buffer.copy_from(Tensor::full({buffer.numel()}, mark));
-    Remote replacement = start_peer(shared, world);
+    DrivenProcess replacement = start_peer(shared, world);
     talk(world, replacement);
     EXPECT_TRUE(all_bytes_are(buffer.to(cpu), mark)) << "it was written after its receive ended";
   }
@@ -81,10 +81,10 @@ TEST_P(GpuRoutes, AReceiverThatDiesInMidTransferIsReplaced) {
   for (const int rank : {0, 1}) {
     const WorldOptions shared = route_options("as" + std::to_string(rank));
     const World world = join_here(shared, rank);
-    Remote peer = start_peer(shared, world);
+    DrivenProcess peer = start_peer(shared, world);
     talk(world, peer);
     const Tensor tensor = numbered_on_gpu(1, bulk);
-    peer.run("post_receive", bulk);
+    peer.post_receive(rank, bulk);
     const Stall stall(peer, GetParam());
     Work<void> send = world.send(tensor, 1 - rank);
     Work<Message> answer = world.recv(1 - rank);
@@ -96,17 +96,17 @@ TEST_P(GpuRoutes, AReceiverThatDiesInMidTransferIsReplaced) {
     }
     EXPECT_TRUE(is(failure(answer), Errc::peer_lost, world, 1 - rank));
 
-    Remote replacement = start_peer(shared, world);
+    DrivenProcess replacement = start_peer(shared, world);
     talk(world, replacement);
   }
 }
 
 TEST_P(GpuRoutes, ASenderThatFreezesInMidTransferIsLostAndWritesNothingWhenItWakes) {
-  WorldOptions watched = route_options();
-  watched.timeout = short_timeout;
+  WorldOptions impatient = route_options();
+  impatient.timeout = short_timeout;
   warm_up(gpu).value();
-  const World world = join_here(watched);
-  Remote peer = start_peer(watched, world);
+  const World world = join_here(impatient);
+  DrivenProcess peer = start_peer(impatient, world);
   talk(world, peer);
   const Peer session = world.peer(1);
   const Tensor buffer = await_offer(world, peer);
@@ -118,10 +118,10 @@ TEST_P(GpuRoutes, ASenderThatFreezesInMidTransferIsLostAndWritesNothingWhenItWak
   buffer.copy_from(Tensor::full({buffer.numel()}, mark));
   stall.lift();
   await_peer(world, 1, session);
-  peer.run("ready");
+  peer.wait_ready();
   // The peer learns of the loss once, from its old send or from this.
   if (peer.ask("finish")) {
-    peer.run("post", 0, small);
+    peer.post(0, 0, small);
     EXPECT_FALSE(peer.ask("finish"));
   }
   talk(world, peer);
@@ -131,12 +131,12 @@ TEST_P(GpuRoutes, ASenderThatFreezesInMidTransferIsLostAndWritesNothingWhenItWak
 TEST_P(GpuRoutes, TwoWorldsStuckOnOneProcessFailInEitherOrderAndAThirdGoesOn) {
   const WorldOptions healthy_options = route_options("healthy");
   const World healthy = join_here(healthy_options);
-  Remote healthy_peer = start_peer(healthy_options, healthy);
+  DrivenProcess healthy_peer = start_peer(healthy_options, healthy);
   talk(healthy, healthy_peer);
 
   for (const std::string ending : {"both", "first", "second"}) {
     SCOPED_TRACE(ending);
-    Remote victim = start_remote();
+    DrivenProcess victim = start_process();
     std::vector<World> worlds;
     for (const char* name : {"-left", "-right"}) {
       const WorldOptions shared = route_options(ending + name);
@@ -166,7 +166,7 @@ TEST_P(GpuRoutes, TwoWorldsStuckOnOneProcessFailInEitherOrderAndAThirdGoesOn) {
 TEST_P(GpuRoutes, NothingWaitsForAnIdlePeerWhileAnotherIsAbortedAndReplaced) {
   const WorldOptions idle_options = route_options("idle");
   const World idle = join_here(idle_options);
-  Remote idle_peer = start_peer(idle_options, idle);
+  DrivenProcess idle_peer = start_peer(idle_options, idle);
   talk(idle, idle_peer);
   const Tensor unasked = numbered_on_gpu(1);
   Work<Message> pending = idle.recv_into(blank(large).to(gpu), 1);
@@ -174,21 +174,21 @@ TEST_P(GpuRoutes, NothingWaitsForAnIdlePeerWhileAnotherIsAbortedAndReplaced) {
 
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   talk(world, peer);
   Work<Message> lost = world.recv(1);
   peer.kill();
   EXPECT_TRUE(is(failure(lost), Errc::peer_lost));
   await_aborts(GetParam().gpu_route == Route::nccl ? 1 : 0);
-  Remote replacement = start_peer(shared, world);
+  DrivenProcess replacement = start_peer(shared, world);
   talk(world, replacement);
   auto kernel = std::async(std::launch::async, run_a_new_kernel);
   EXPECT_EQ(kernel.wait_for(patience), std::future_status::ready);
 
   EXPECT_FALSE(pending.done() || offered.done());
-  idle_peer.run("post", 2, large);
+  idle_peer.post(0, 2, large);
   EXPECT_EQ(number_on_gpu(pending), 2);
-  EXPECT_EQ(idle_peer.run("receive"), 1);
+  EXPECT_EQ(idle_peer.receive(0), 1);
 }
 
 TEST_P(GpuRoutes, APeerThatDiesWhileTheChannelConnectsIsReplaced) {
@@ -205,8 +205,8 @@ TEST_P(GpuRoutes, APeerThatDiesWhileTheChannelConnectsIsReplaced) {
       SCOPED_TRACE(budget + " as rank " + std::to_string(rank));
       const WorldOptions shared = route_options(budget + std::to_string(rank));
       const World world = join_here(shared, rank);
-      Remote peer = start_peer(shared, world);
-      peer.run("post_receive", large);
+      DrivenProcess peer = start_peer(shared, world);
+      peer.post_receive(rank, large);
       budget.empty() ? peer.freeze() : (void)peer.run("set", budget, 0);
       Work<void> send = world.send(tensor, 1 - rank);
       if (!budget.empty()) await_held(peer);
@@ -214,7 +214,7 @@ TEST_P(GpuRoutes, APeerThatDiesWhileTheChannelConnectsIsReplaced) {
       peer.kill();
       EXPECT_TRUE(is(failure(send), Errc::peer_lost, world, 1 - rank));
 
-      Remote replacement = start_peer(shared, world);
+      DrivenProcess replacement = start_peer(shared, world);
       talk(world, replacement);
     }
   }
@@ -224,10 +224,11 @@ TEST_P(GpuRoutes, APeerThatDiesWhileTheChannelConnectsIsReplaced) {
 TEST_P(GpuRoutes, APeerWhoseGpuStallsWhileItsProcessLivesIsLostAfterTheTransferTimeout) {
   REQUIRE_DOUBLE();
   if (!GetParam().gpu_route) GTEST_SKIP() << "staging has no channel";
-  WorldOptions shared = route_options();
-  shared.transfer_timeout = short_timeout;
-  const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  const WorldOptions shared = route_options();
+  WorldOptions impatient = shared;
+  impatient.transfer_timeout = short_timeout;
+  const World world = join_here(impatient);
+  DrivenProcess peer = start_peer(shared, world);
   talk(world, peer);
   const Tensor buffer = await_offer(world, peer);
   const Stall stall(peer, GetParam());
@@ -244,7 +245,7 @@ TEST_F(GpuTest, AnAbortedSenderNeverMakesItsReceiverSucceed) {
   shared.shared_memory = false;
   const World world = join_here(shared);
   shared.address = proxy.address();
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   talk(world, peer);
   const Tensor buffer = await_offer(world, peer);
   peer.run("set", "nccl_budget", bulk / 2);
@@ -253,7 +254,7 @@ TEST_F(GpuTest, AnAbortedSenderNeverMakesItsReceiverSucceed) {
 
   // With the link silent, all that this side sees is a kernel that has ended well.
   proxy.set(Proxy::Mode::silent);
-  peer.run("evict");
+  peer.run("evict", 0);
   until([] { return read_double("nccl_kernels") == 0; });
   EXPECT_FALSE(receive.wait_for(3 * moment));
   proxy.set(Proxy::Mode::cut);
@@ -264,40 +265,40 @@ TEST_F(GpuTest, OperationsFailAndAReplacementTalksWhileTheAbortStillRuns) {
   REQUIRE_DOUBLE();
   // The aborting side is a process of its own, which need not outlive its abort.
   const WorldOptions shared = gpu_options(Backend::nccl);
-  Remote survivor(Environment{{"GPU_DOUBLE_ABORT_MS", std::to_string(long_timeout / 1ms)}});
+  DrivenProcess survivor(Environment{{"GPU_DOUBLE_ABORT_MS", std::to_string(long_timeout / 1ms)}});
   survivor.join(shared, 0);
   WorldOptions others = shared;
   others.device = cuda(1);
-  Remote victim;
+  DrivenProcess victim;
   victim.join(others, 1);
-  survivor.run("ready");
-  victim.run("post", 1, bulk);
+  survivor.wait_ready();
+  victim.post(0, 1, bulk);
   victim.run("set", "nccl_budget", bulk / 2);
-  survivor.run("post_receive", bulk);
+  survivor.post_receive(1, bulk);
   await_held(victim);
   victim.kill();
   EXPECT_TRUE(is(survivor.ask("received").error(), Errc::peer_lost));
 
-  Remote replacement;
+  DrivenProcess replacement;
   replacement.join(others, 1);
-  replacement.run("post", 2, large);
-  survivor.run("ready");
-  EXPECT_EQ(survivor.run("receive"), 2);
+  replacement.post(0, 2, large);
+  survivor.wait_ready();
+  EXPECT_EQ(survivor.receive(1), 2);
 }
 
 TEST_P(GpuRoutes, AProcessExitsCleanlyWhileItsTransferIsStuck) {
   WorldOptions shared = route_options();
   shared.timeout = short_timeout;
-  Remote leaver;
+  DrivenProcess leaver;
   leaver.join(shared, 0);
   WorldOptions others = shared;
   if (shared.backend == Backend::nccl) others.device = cuda(1 % gpus());
-  Remote frozen = start_remote();
+  DrivenProcess frozen = start_process();
   frozen.join(others, 1);
-  for (const int number : {1, 2}) frozen.run("post", number, bulk);
-  EXPECT_EQ(leaver.run("receive"), 1);
+  for (const int number : {1, 2}) frozen.post(0, number, bulk);
+  EXPECT_EQ(leaver.receive(1), 1);
   const Stall stall(frozen, GetParam());
-  leaver.run("post_receive", bulk);
+  leaver.post_receive(1, bulk);
   stall.await();
   EXPECT_TRUE(leaver.exit().success());
 }
@@ -306,7 +307,7 @@ TEST_P(GpuRoutes, KillsAndRejoinsLeakNothingAndLeavingReturnsTheGpuMemory) {
   WorldOptions shared = route_options();
   const Tensor buffer = blank(bulk).to(gpu);
   const auto live_once = [&](const World& world) {
-    Remote peer = start_peer(shared, world);
+    DrivenProcess peer = start_peer(shared, world);
     talk(world, peer);
     await_offer(world, peer);
     const Stall stall(peer, GetParam());

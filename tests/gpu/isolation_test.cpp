@@ -48,13 +48,13 @@ TEST_F(GpuTest, APeerThatLeavesDuringALongKernelHoldsUpNoOtherNcclWorld) {
   const WorldOptions going = gpu_options(Backend::nccl, "going");
   const World healthy = join_here(staying);
   const World other = join_here(going);
-  Remote healthy_peer = start_peer(staying, healthy);
-  Remote other_peer = start_peer(going, other);
+  DrivenProcess healthy_peer = start_peer(staying, healthy);
+  DrivenProcess other_peer = start_peer(going, other);
   talk(healthy, healthy_peer);
   talk(other, other_peer);
   const Tensor buffer = numbered_on_gpu(0);
   const Peer session = other.peer(1);
-  healthy_peer.run("post", 1, large);
+  healthy_peer.post(0, 1, large);
   await_queued(healthy, 1, 1);
 
   SlowKernel kernel;
@@ -70,7 +70,7 @@ TEST_F(GpuTest, APeerThatLeavesDuringALongKernelHoldsUpNoOtherNcclWorld) {
 TEST_F(GpuTest, EightNcclWorldsThatNeverFinishLeaveRoomForANinth) {
   REQUIRE_DOUBLE();
   constexpr int crowd = 8;
-  Remote slow = start_remote();
+  DrivenProcess slow = start_process();
   std::vector<World> worlds;
   for (int i = 0; i < crowd; ++i) {
     const WorldOptions shared = gpu_options(Backend::nccl, "crowd" + std::to_string(i));
@@ -79,7 +79,7 @@ TEST_F(GpuTest, EightNcclWorldsThatNeverFinishLeaveRoomForANinth) {
   }
   const WorldOptions shared = gpu_options(Backend::nccl, "ninth");
   const World ninth = join_here(shared);
-  Remote peer = start_peer(shared, ninth);
+  DrivenProcess peer = start_peer(shared, ninth);
   talk(ninth, peer);
 
   const Tensor buffer = numbered_on_gpu(0);
@@ -87,11 +87,11 @@ TEST_F(GpuTest, EightNcclWorldsThatNeverFinishLeaveRoomForANinth) {
   std::vector<Work<Message>> stuck;
   for (const World& world : worlds) {
     slow.run("use", world.name());
-    slow.run("post", 1, large);
+    slow.post(0, 1, large);
     stuck.push_back(world.recv(1));
   }
   until([&] { return read_double("nccl_kernels") == crowd; });
-  peer.run("post", 2, large);
+  peer.post(0, 2, large);
   Work<Message> receive = ninth.recv_into(buffer, 1);
   EXPECT_TRUE(receive.wait_for(patience));
 

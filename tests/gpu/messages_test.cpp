@@ -15,9 +15,9 @@ Tensor canvas(const Shape& shape, DType dtype, Device device) {
 }
 
 /// Has the peer receive `tensors` and send them back. Returns how many it got on its GPU.
-int bounce(const World& world, Remote& peer, const TensorList& tensors) {
+int bounce(const World& world, DrivenProcess& peer, const TensorList& tensors) {
   Work<void> send = world.send(tensors, 1);
-  const int on_gpu = peer.run("echo");
+  const int on_gpu = peer.run("echo", 0);
   finish(send);
   return on_gpu;
 }
@@ -25,7 +25,7 @@ int bounce(const World& world, Remote& peer, const TensorList& tensors) {
 TEST_P(GpuRoutes, TensorsOfAnySizeTakeTheRouteAndLandOnTheGpu) {
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   std::uint64_t total = 0;
   // The last takes more than one round of NCCL, and more than both slots of CUDA IPC.
   for (const std::size_t bytes : {std::size_t{4}, 64 * kib + 1, large, small, 129 * mib + 1}) {
@@ -44,13 +44,13 @@ TEST_P(GpuRoutes, BothSidesSendLargeTensorsAtOnce) {
   constexpr std::size_t bytes = 16 * mib;
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   const Tensor tensor = numbered_on_gpu(1, bytes);
   for (int round = 0; round < 3; ++round) {
-    peer.run("post", 2, bytes);
+    peer.post(0, 2, bytes);
     Work<void> send = world.send(tensor, 1);
     await_queued(world, 1, 1);
-    peer.run("post_receive", bytes);
+    peer.post_receive(0, bytes);
     EXPECT_EQ(number_on_gpu(world.recv(1)), 2);
     EXPECT_EQ(peer.run("received"), 1);
     finish(send);
@@ -61,7 +61,7 @@ TEST_P(GpuRoutes, BothSidesSendLargeTensorsAtOnce) {
 TEST_P(GpuRoutes, EachTensorOfAMixedMessageLandsOnTheKindOfDeviceThatItLeft) {
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   for (const auto& [cpu_bytes, gpu_bytes] : {std::pair{small, large}, {large, small}, {8, 8}}) {
     const std::vector<Tensor> sent{numbered(1, cpu_bytes), numbered_on_gpu(2, gpu_bytes),
                                    Tensor::empty({0, 3}, int8, gpu), numbered(3),
@@ -79,7 +79,7 @@ TEST_P(GpuRoutes, EachTensorOfAMixedMessageLandsOnTheKindOfDeviceThatItLeft) {
 TEST_P(GpuRoutes, ABufferMayBeOnEitherDeviceWhereverTheTensorCameFrom) {
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   int number = 0;
   for (const std::size_t bytes : {small, large}) {
     for (const Device from : {cpu, gpu}) {
@@ -98,7 +98,7 @@ TEST_P(GpuRoutes, TensorsMayBeOnAnotherGpuThanTheWorlds) {
   if (gpus() < 2) GTEST_SKIP() << "it needs two GPUs";
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   const Tensor buffer = blank(large).to(cuda(1));
   EXPECT_EQ(bounce(world, peer, numbered(1, large).to(cuda(1))), 1);
   finish(world.recv_into(buffer, 1));
@@ -116,7 +116,7 @@ TEST_P(GpuRoutes, StridedTensorsAreSentAndFilledWithNothingAroundThemTouched) {
   constexpr std::int64_t row = 2 * n + 3;
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   const Tensor source = patterned({3, n + 2, row}, int32, 1);
   const Tensor source_on_gpu = source.to(gpu);
   const Shape shape{2, n, n};
@@ -149,7 +149,7 @@ TEST_P(GpuRoutes, StridedTensorsAreSentAndFilledWithNothingAroundThemTouched) {
 TEST_P(GpuRoutes, AnAllocatorIsAskedForTheDeviceAndMustKeepToIt) {
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   const Tensor arena = blank(large).to(gpu);
   const Tensor host_memory = blank(large);
   const Allocator right = [arena](const TensorSpec& spec) {
@@ -163,7 +163,7 @@ TEST_P(GpuRoutes, AnAllocatorIsAskedForTheDeviceAndMustKeepToIt) {
     return Tensor::borrow(host_memory.data(), spec.shape, spec.dtype, {}, gpu);
   };
   for (const std::size_t bytes : {small, large}) {
-    peer.run("post", 1, bytes);
+    peer.post(0, 1, bytes);
     EXPECT_TRUE(is(failure(world.recv(1, {.allocator = on_cpu})), Errc::resource_exhausted));
     EXPECT_TRUE(contains(failure(world.recv(1, {.allocator = lying})).cause, "host memory"));
     const Tensor received = finish(world.recv(1, {.allocator = right})).tensors.at(0);
@@ -176,10 +176,10 @@ TEST_P(GpuRoutes, TheCallersCurrentContextStaysAsItWas) {
   const auto use_the_library = [this](const char* name) {
     const WorldOptions shared = route_options(name);
     const World world = join_here(shared);
-    Remote peer = start_peer(shared, world);
+    DrivenProcess peer = start_peer(shared, world);
     talk(world, peer);
     const Tensor buffer = blank(large).to(gpu);
-    peer.run("post", 1, large);
+    peer.post(0, 1, large);
     finish(world.recv_into(buffer, 1));
     finish(world.leave());
     warm_up(gpu).value();

@@ -8,7 +8,7 @@ class GpuChoice : public GpuTest {
  protected:
   /// Forms a world in which `peer` has `device`, talks, and proves the route from the counters.
   /// Returns the reason that `status()` gives.
-  std::string expect_route(WorldOptions shared, Remote peer, Device device,
+  std::string expect_route(WorldOptions shared, DrivenProcess peer, Device device,
                            std::optional<Route> route) {
     const World world = join_here(shared);
     shared.device = device;
@@ -31,62 +31,63 @@ class GpuChoice : public GpuTest {
 };
 
 TEST_F(GpuChoice, OneGpuTakesCudaIpcAndNeedsNoNccl) {
-  expect_route(automatic(), Remote(Environment{{"LD_LIBRARY_PATH", folder_without("libnccl")}}),
-               gpu, Route::cuda_ipc);
+  expect_route(automatic(),
+               DrivenProcess(Environment{{"LD_LIBRARY_PATH", folder_without("libnccl")}}), gpu,
+               Route::cuda_ipc);
 }
 
 TEST_F(GpuChoice, TwoGpusTakeCudaIpcIfTheyArePeers) {
   if (gpus() < 2) GTEST_SKIP() << "it needs two GPUs";
   int peers = 0;
   CALL_CUDA(cuDeviceCanAccessPeer, &peers, 0, 1);
-  expect_route(automatic(), Remote(), cuda(1), peers != 0 ? Route::cuda_ipc : Route::nccl);
+  expect_route(automatic(), DrivenProcess(), cuda(1), peers != 0 ? Route::cuda_ipc : Route::nccl);
 }
 
 TEST_F(GpuChoice, GpusThatAreNotPeersTakeNccl) {
   REQUIRE_DOUBLE();
-  expect_route(automatic(), Remote(Environment{{"GPU_DOUBLE_PEER_ACCESS", "0"}}), cuda(1),
+  expect_route(automatic(), DrivenProcess(Environment{{"GPU_DOUBLE_PEER_ACCESS", "0"}}), cuda(1),
                Route::nccl);
 }
 
 TEST_F(GpuChoice, AGpuThatThePeerCannotSeeTakesNccl) {
   REQUIRE_DOUBLE();
-  expect_route(automatic(), Remote(Environment{{"CUDA_VISIBLE_DEVICES", "1"}}), cuda(0),
+  expect_route(automatic(), DrivenProcess(Environment{{"CUDA_VISIBLE_DEVICES", "1"}}), cuda(0),
                Route::nccl);
 }
 
 TEST_F(GpuChoice, ADriverThatCannotShareMemoryTakesNccl) {
   REQUIRE_DOUBLE();
-  expect_route(automatic(), Remote(Environment{{"GPU_DOUBLE_SHAREABLE_MEMORY", "0"}}), cuda(1),
-               Route::nccl);
+  expect_route(automatic(), DrivenProcess(Environment{{"GPU_DOUBLE_SHAREABLE_MEMORY", "0"}}),
+               cuda(1), Route::nccl);
 }
 
 TEST_F(GpuChoice, MembersThatShareNoMemoryTakeNccl) {
-  expect_route(apart(), start_remote(), cuda(1 % gpus()), Route::nccl);
+  expect_route(apart(), start_process(), cuda(1 % gpus()), Route::nccl);
 }
 
 TEST_F(GpuChoice, OneGpuTakesNcclIfTheHostIdsDiffer) {
-  expect_route(gpu_options(Backend::nccl), Remote(Environment{{"NCCL_HOSTID", "another"}}), gpu,
-               Route::nccl);
+  expect_route(gpu_options(Backend::nccl), DrivenProcess(Environment{{"NCCL_HOSTID", "another"}}),
+               gpu, Route::nccl);
 }
 
 TEST_F(GpuChoice, OneGpuWithNoSharedMemoryIsStaged) {
-  EXPECT_TRUE(contains(expect_route(apart(), Remote(), gpu, std::nullopt), "same GPU"));
+  EXPECT_TRUE(contains(expect_route(apart(), DrivenProcess(), gpu, std::nullopt), "same GPU"));
 }
 
 TEST_F(GpuChoice, AGpuIsKnownByItsIdentityAndNotByItsIndex) {
   REQUIRE_DOUBLE();
-  Remote peer(Environment{{"CUDA_VISIBLE_DEVICES", "1,0"}});
+  DrivenProcess peer(Environment{{"CUDA_VISIBLE_DEVICES", "1,0"}});
   EXPECT_TRUE(contains(expect_route(apart(), std::move(peer), cuda(1), std::nullopt), "same GPU"));
 }
 
 TEST_F(GpuChoice, DifferentNcclVersionsAreStaged) {
   REQUIRE_DOUBLE();
-  Remote peer(Environment{{"GPU_DOUBLE_NCCL_VERSION", "22705"}});
+  DrivenProcess peer(Environment{{"GPU_DOUBLE_NCCL_VERSION", "22705"}});
   EXPECT_TRUE(contains(expect_route(apart(), std::move(peer), cuda(1), std::nullopt), "2.27.5"));
 }
 
 TEST_F(GpuChoice, APeerWithNoNcclIsStaged) {
-  Remote peer = start_remote({{"LD_LIBRARY_PATH", folder_without("libnccl")}});
+  DrivenProcess peer = start_process({{"LD_LIBRARY_PATH", folder_without("libnccl")}});
   EXPECT_TRUE(contains(expect_route(apart(), std::move(peer), gpu, std::nullopt), "libnccl"));
 }
 
@@ -94,7 +95,7 @@ TEST_F(GpuChoice, APeerWithNoNcclIsStaged) {
 TEST_F(GpuChoice, TheBackendGlooIsStagedThroughGloo) {
   const WorldOptions shared = gpu_options(Backend::gloo);
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   talk(world, peer);
   EXPECT_TRUE(carried_by(world, Route::gloo));
 }
@@ -103,12 +104,12 @@ TEST_F(GpuChoice, TheBackendGlooIsStagedThroughGloo) {
 TEST_F(GpuChoice, AMemberWithNoGpuGetsHostTensorsAndNeverLoadsCuda) {
   WorldOptions shared = automatic();
   const World world = join_here(shared);
-  Remote peer;
+  DrivenProcess peer;
   shared.device.reset();
   peer.join(shared, 1);
   for (const std::size_t bytes : {small, large}) {
     Work<void> send = world.send(numbered_on_gpu(1, bytes), 1);
-    EXPECT_EQ(peer.run("echo"), 0);
+    EXPECT_EQ(peer.run("echo", 0), 0);
     finish(send);
     const Message back = finish(world.recv(1));
     EXPECT_EQ(back.tensors.at(0).device(), cpu);
@@ -126,16 +127,16 @@ TEST_F(GpuChoice, TheBackendNcclTakesTheCurrentDeviceAndLeavesHostTensorsToTheLi
   shared.device.reset();
   const Device current = cuda(gpus() - 1);
   const World world = (OnGpu(current.index), join_here(shared));
-  Remote peer = start_remote();
+  DrivenProcess peer = start_process();
   shared.device = gpu;
   peer.join(shared, 1);
   Work<void> send = world.send(numbered(1, large), 1);
-  EXPECT_EQ(peer.run("echo"), 0);
+  EXPECT_EQ(peer.run("echo", 0), 0);
   EXPECT_EQ(number_in(world.recv(1)), 1);
   finish(send);
   EXPECT_TRUE(carried_by(world, Route::shm));
 
-  peer.run("post", 2, large);
+  peer.post(0, 2, large);
   EXPECT_EQ(finish(world.recv(1)).tensors.at(0).device(), current);
 }
 
@@ -143,13 +144,13 @@ TEST_P(GpuRoutes, AChannelConnectsAtItsFirstMessageOrEarlyIfAsked) {
   if (!GetParam().gpu_route) GTEST_SKIP() << "staging has no channel";
   const WorldOptions lazy_options = route_options("lazy");
   const World lazy = join_here(lazy_options);
-  Remote lazy_peer = start_peer(lazy_options, lazy);
+  DrivenProcess lazy_peer = start_peer(lazy_options, lazy);
 
   WorldOptions early_options = route_options("early");
   early_options.connect_early = true;
   const World early = join_here(early_options);
   for (int life = 0; life < 2; ++life) {
-    Remote peer = start_peer(early_options, early);
+    DrivenProcess peer = start_peer(early_options, early);
     until([&] { return status_of(early, 1).channels_connected; });
     Work<Message> pending = early.recv(1, {.tag = 1});
     talk(early, peer);
@@ -166,7 +167,7 @@ TEST_F(GpuTest, WarmingUpRunsNcclAndKeepsNothing) {
   warm_up(cpu).value();
   warm_up(gpu).value();
   const std::size_t free = free_gpu_bytes();
-  Remote fresh;
+  DrivenProcess fresh;
   fresh.run("warm_up", 0);
   if (on_double()) {
     EXPECT_EQ(fresh.run("gauge", "communicators"), 0);
@@ -175,7 +176,7 @@ TEST_F(GpuTest, WarmingUpRunsNcclAndKeepsNothing) {
   warm_up(gpu).value();
   until([&] { return free_gpu_bytes() >= free; });
 
-  Remote(Environment{{"LD_LIBRARY_PATH", folder_without("libnccl")}}).run("warm_up", 0);
+  DrivenProcess(Environment{{"LD_LIBRARY_PATH", folder_without("libnccl")}}).run("warm_up", 0);
 }
 
 }  // namespace

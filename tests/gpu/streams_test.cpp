@@ -10,13 +10,13 @@ namespace {
 TEST_P(GpuRoutes, ASendReadsItsTensorAfterTheStreamsWorkAndKeepsItsPlace) {
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   talk(world, peer);
   for (const auto in : {SlowKernel::In::own_stream, SlowKernel::In::default_stream}) {
     for (const std::size_t bytes : {small, large}) {
       const Tensor tensor = numbered_on_gpu(1, bytes);
       const Tensor result = numbered_on_gpu(2, bytes);
-      peer.run("post_receive", bytes);
+      peer.post_receive(0, bytes);
       SlowKernel kernel(in);
       kernel.then_copy(tensor, result);
       Work<void> send = world.send(tensor, 1, {.stream = kernel.stream()});
@@ -25,7 +25,7 @@ TEST_P(GpuRoutes, ASendReadsItsTensorAfterTheStreamsWorkAndKeepsItsPlace) {
 
       kernel.finish();
       EXPECT_EQ(peer.run("received"), 2);
-      EXPECT_EQ(peer.run("receive"), 3);
+      EXPECT_EQ(peer.receive(0), 3);
       finish(send);
       finish(later);
     }
@@ -35,11 +35,11 @@ TEST_P(GpuRoutes, ASendReadsItsTensorAfterTheStreamsWorkAndKeepsItsPlace) {
 TEST_P(GpuRoutes, AReceiveWritesItsBufferAfterTheStreamsWork) {
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   for (const std::size_t bytes : {small, large}) {
     const Tensor buffer = numbered_on_gpu(1, bytes);
     const Tensor seen = numbered_on_gpu(2, bytes);
-    peer.run("post", 3, bytes);
+    peer.post(0, 3, bytes);
     await_queued(world, 1, 1);
     SlowKernel kernel;
     kernel.then_copy(seen, buffer);
@@ -56,18 +56,18 @@ TEST_P(GpuRoutes, AReceiveWritesItsBufferAfterTheStreamsWork) {
 TEST_P(GpuRoutes, ABusyStreamHoldsUpNoOperationOnAnother) {
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   talk(world, peer);
   const Tensor tensor = numbered_on_gpu(1);
   const Tensor buffer = blank(large).to(gpu);
   SlowKernel kernel;
   Work<void> held = world.send(tensor, 1, {.tag = 1, .stream = kernel.stream()});
   Work<void> send = world.send(tensor, 1);
-  EXPECT_EQ(peer.run("receive"), 1);
+  EXPECT_EQ(peer.receive(0), 1);
   finish(send);
-  peer.run("post", 2, large);
+  peer.post(0, 2, large);
   EXPECT_EQ(number_on_gpu(world.recv_into(buffer, 1)), 2);
-  peer.run("post", 3, large);
+  peer.post(0, 3, large);
   EXPECT_EQ(number_on_gpu(world.recv(1)), 3);
 
   held.cancel();
@@ -77,11 +77,11 @@ TEST_P(GpuRoutes, ABusyStreamHoldsUpNoOperationOnAnother) {
 TEST_P(GpuRoutes, OperationsThatWaitForTheirStreamStillTimeOutAndFail) {
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   talk(world, peer);
   const Tensor tensor = numbered_on_gpu(1);
   const Tensor buffer = numbered_on_gpu(2);
-  peer.run("post", 3, large);
+  peer.post(0, 3, large);
   await_queued(world, 1, 1);
   peer.freeze();  // A message that has arrived whole would outlive its sender.
   SlowKernel kernel;
@@ -101,9 +101,9 @@ TEST_P(GpuRoutes, OperationsThatWaitForTheirStreamStillTimeOutAndFail) {
 TEST_P(GpuRoutes, ADroppedTensorIsNotReusedWhileAKernelReadsIt) {
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
-  Remote peer = start_peer(shared, world);
+  DrivenProcess peer = start_peer(shared, world);
   const Tensor seen = blank(large).to(gpu);
-  for (const int number : {1, 2}) peer.run("post", number, large);
+  for (const int number : {1, 2}) peer.post(0, number, large);
   Message first = finish(world.recv(1));
   SlowKernel kernel;
   kernel.then_copy(seen, first.tensors.at(0));
@@ -119,24 +119,25 @@ TEST_P(GpuRoutes, ADroppedTensorIsNotReusedWhileAKernelReadsIt) {
 TEST_F(GpuTest, AKernelThatOutlastsEveryTimeoutIsNoFreeze) {
   struct Case {
     World world;
-    Remote peer;
+    DrivenProcess peer;
     Tensor buffer = numbered_on_gpu(0);
     Work<void> send{};
     Work<Message> receive{};
   };
   std::vector<Case> cases;
   for (const RouteCase& each : gpu_routes()) {
-    WorldOptions watched = gpu_options(each.backend, each.name);
-    watched.timeout = short_timeout;
-    watched.transfer_timeout = 2 * short_timeout;
-    Remote peer = start_remote();
+    WorldOptions impatient = gpu_options(each.backend, each.name);
+    impatient.timeout = short_timeout;
+    impatient.transfer_timeout = 2 * short_timeout;
+    DrivenProcess peer = start_process();
     peer.run("warm_up", each.backend == Backend::nccl ? 1 % gpus() : 0);
     warm_up(gpu).value();
-    const World world = join_here(watched);
-    admit(peer, watched, world);
+    const World world = join_here(impatient);
+    impatient.transfer_timeout.reset();
+    admit(peer, impatient, world);
     talk(world, peer);
-    peer.run("post_receive", large);
-    peer.run("post", 3, large);
+    peer.post_receive(0, large);
+    peer.post(0, 3, large);
     cases.push_back({world, std::move(peer)});
   }
   const Tensor tensor = numbered_on_gpu(1);

@@ -21,26 +21,32 @@ World GpuTest::join_here(WorldOptions options, int rank) {
   return here_->manager().join(options);
 }
 
-Remote GpuTest::start_remote(Environment environment) const {
+DrivenProcess GpuTest::start_process(Environment environment) const {
   if (gpus_ == 1) environment.emplace("NCCL_HOSTID", "remote");
-  return Remote(std::move(environment));
+  return DrivenProcess(std::move(environment));
 }
 
-void GpuTest::admit(Remote& remote, WorldOptions options, const World& world, Where where) const {
+void GpuTest::admit(DrivenProcess& process, WorldOptions options, const World& world,
+                    Where where) const {
   if (options.backend == Backend::nccl) options.device = cuda(1 % gpus_);
-  remote.join(options, other_rank(world));
-  remote.run("ready");
+  process.join(options, other_rank(world), where);
+  process.wait_ready(where);
   await_peer(world, other_rank(world), {}, where);
 }
 
-Remote GpuTest::start_peer(const WorldOptions& options, const World& world, Where where) const {
-  Remote remote = start_remote();
-  admit(remote, options, world, where);
-  return remote;
+DrivenProcess GpuTest::start_peer(const WorldOptions& options, const World& world,
+                                  Where where) const {
+  DrivenProcess process = start_process();
+  admit(process, options, world, where);
+  return process;
 }
 
 WorldOptions GpuRoutes::route_options(std::string name) {
   return gpu_options(GetParam().backend, std::move(name));
+}
+
+std::string folder_without(const std::string& library) {
+  return std::string(MANYWORLD_BROKEN_LIBRARIES) + "/" + library;
 }
 
 int other_rank(const World& world) { return 1 - world.rank(); }
@@ -58,15 +64,16 @@ int number_on_gpu(Work<Message>& receive, Where where) {
 
 int number_on_gpu(Work<Message>&& receive, Where where) { return number_on_gpu(receive, where); }
 
-void talk(const World& world, Remote& remote, Where where) {
-  remote.run("use", world.name());
-  remote.run("post", 2, large);
+void talk(const World& world, DrivenProcess& process, Where where) {
+  process.run("use", world.name());
+  process.post(world.rank(), 2, large, 0, where);
   Work<void> send = world.send(numbered_on_gpu(1), other_rank(world));
-  if (number_on_gpu(world.recv(other_rank(world)), where) != 2 || remote.run("receive") != 1) {
+  if (number_on_gpu(world.recv(other_rank(world)), where) != 2 ||
+      process.receive(world.rank(), where) != 1) {
     give_up("the wrong message arrived", where);
   }
   finish(send, where);
-  remote.run("finish");
+  process.run("finish");
 }
 
 ::testing::AssertionResult carried_by(const World& world, Route route) {

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "gpu/driver.hpp"
-#include "gpu/remote.hpp"
+#include "support/driven_process.hpp"
 #include "support/fixture.hpp"
 #include "support/gpus.hpp"
 
@@ -30,13 +30,13 @@ class GpuTest : public WorldTest {
   World join_here(WorldOptions options, int rank = 0);
 
   /// A process that NCCL accepts as the peer of this one, even if they must share the GPU.
-  Remote start_remote(Environment environment = {}) const;
-  /// Has `remote` join as the other rank of `world`, and waits for the session. With the backend
+  DrivenProcess start_process(Environment environment = {}) const;
+  /// Has `process` join as the other rank of `world`, and waits for the session. With the backend
   /// `nccl` it takes GPU 1 if there is one.
-  void admit(Remote& remote, WorldOptions options, const World& world,
+  void admit(DrivenProcess& process, WorldOptions options, const World& world,
              Where where = Where::here()) const;
-  Remote start_peer(const WorldOptions& options, const World& world,
-                    Where where = Where::here()) const;
+  DrivenProcess start_peer(const WorldOptions& options, const World& world,
+                           Where where = Where::here()) const;
 
  private:
   int gpus_ = 0;
@@ -49,6 +49,9 @@ class GpuRoutes : public GpuTest, public ::testing::WithParamInterface<RouteCase
   WorldOptions route_options(std::string name = "test");
 };
 
+/// A folder for LD_LIBRARY_PATH in which `library`, "libcuda" or "libnccl", cannot be loaded.
+std::string folder_without(const std::string& library);
+
 int other_rank(const World& world);
 
 /// `numbered` on GPU 0, and `number_in` for a tensor that must be there.
@@ -58,7 +61,7 @@ int number_on_gpu(Work<Message>& receive, Where where = Where::here());
 int number_on_gpu(Work<Message>&& receive, Where where = Where::here());
 
 /// Sends a GPU tensor each way, and fails the test unless both arrive whole.
-void talk(const World& world, Remote& remote, Where where = Where::here());
+void talk(const World& world, DrivenProcess& process, Where where = Where::here());
 /// Whether all payload bytes so far, and some in each direction, went by `route`.
 ::testing::AssertionResult carried_by(const World& world, Route route);
 

@@ -1,4 +1,4 @@
-# What the conformance and chaos suites share. It uses the public API alone.
+# What the suites share. It uses the public API alone.
 
 add_library(manyworld_test_support STATIC
   fixture.cpp gpus.cpp payloads.cpp proxy.cpp routes.cpp sockets.cpp test_manager.cpp usage.cpp
@@ -24,3 +24,18 @@ target_compile_options(manyworld_test_support INTERFACE -O0)
 # An object library, so that its getaddrinfo is linked whether or not a test refers to it.
 add_library(manyworld_test_names OBJECT names.cpp)
 target_link_libraries(manyworld_test_names PUBLIC manyworld_test_support ${CMAKE_DL_LIBS})
+
+# DrivenProcess, and the program that it starts.
+add_library(manyworld_every_collective STATIC every_collective.cpp)
+target_link_libraries(manyworld_every_collective PUBLIC manyworld_test_support)
+
+add_executable(manyworld_driven_process driven_process_main.cpp)
+target_link_libraries(manyworld_driven_process PRIVATE manyworld_every_collective)
+set_target_properties(manyworld_driven_process PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+add_library(manyworld_test_driven STATIC driven_process.cpp)
+target_link_libraries(manyworld_test_driven PUBLIC manyworld_test_support)
+target_compile_definitions(manyworld_test_driven PRIVATE
+  MANYWORLD_DRIVEN_PROCESS="$<TARGET_FILE:manyworld_driven_process>")
+add_dependencies(manyworld_test_driven manyworld_driven_process)

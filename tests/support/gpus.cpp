@@ -39,6 +39,14 @@ Function* hook(const char* name) {
 
 }  // namespace
 
+bool has_gpu_support() {
+#if defined(MANYWORLD_TEST_DOUBLE)
+  return true;
+#else
+  return false;
+#endif
+}
+
 bool on_double() {
   const char* choice = std::getenv("MANYWORLD_TEST_GPU");
   return choice == nullptr || std::string_view(choice) != "real";

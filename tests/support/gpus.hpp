@@ -7,6 +7,9 @@
 
 namespace manyworld::test {
 
+/// Whether this build has GPU support, and so has the double.
+bool has_gpu_support();
+/// False if MANYWORLD_TEST_GPU asks for the real GPUs.
 bool on_double();
 
 /// Makes the GPUs ready for use and returns how many there are. Call it before the library first

@@ -1,4 +1,4 @@
-// One of each collective, as the test's own process and its remote ones all run it.
+// One of each collective, as a test and its driven processes all run it.
 #pragma once
 
 #include "support/wait.hpp"

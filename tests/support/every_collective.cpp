@@ -1,5 +1,5 @@
 // Runs one of each collective on small whole numbers, whose sums are exact in any order.
-#include "gpu/every_collective.hpp"
+#include "support/every_collective.hpp"
 
 #include <algorithm>
 
