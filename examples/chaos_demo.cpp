@@ -10,7 +10,8 @@
 #include <iomanip>
 #include <sstream>
 
-#include "chaos/report.hpp"
+#include "chaos/memory_floors.hpp"
+#include "chaos/summary.hpp"
 #include "common/launcher.hpp"
 #include "common/narrator.hpp"
 #include "common/output.hpp"
@@ -21,16 +22,13 @@ namespace demo {
 namespace {
 
 using namespace std::chrono_literals;
+using mw::tools::ends_a_session;
 using mw::tools::Fault;
 using mw::tools::FaultKind;
 using mw::tools::format_duration;
-using mw::tools::Ledger;
+using mw::tools::StreamChecker;
 using Clock = std::chrono::steady_clock;
-using Phase = Ledger::Phase;
-
-bool ends_a_session(const mw::Error& error) {
-  return error.code == mw::Errc::peer_lost || error.code == mw::Errc::peer_left;
-}
+using Phase = StreamChecker::Phase;
 
 bool on_gpu(const Options& options) { return options.device.type != mw::DeviceType::cpu; }
 
@@ -38,7 +36,8 @@ bool on_gpu(const Options& options) { return options.device.type != mw::DeviceTy
 constexpr std::size_t pooled_tensors = 16;
 constexpr std::size_t prefetched_tensors = 4;
 
-/// Those buffers, rounded up as the pool does, and room for communicators that are being aborted.
+/// How much GPU memory may grow: those buffers, rounded up as the pool does, and room for
+/// communicators that are being aborted.
 std::size_t gpu_memory_allowance(const Options& options) {
   const std::size_t per_world = (pooled_tensors + 2 * prefetched_tensors) * options.bytes;
   return static_cast<std::size_t>(options.size - 1) * per_world + (std::size_t{64} << 20U);
@@ -93,27 +92,33 @@ std::string format_bytes(std::size_t bytes) {
 
 std::string format_mib(std::size_t bytes) { return std::to_string(bytes >> 20U) + " MiB"; }
 
-/// Without the library's "rank 1 lost: ", since the lines number senders by their worlds.
+/// The cause without the library's "rank 1 lost: ". Every sender is rank 1 of its world, but the
+/// demo's lines call the sender of worldN rank N.
 std::string reason_in(const mw::Error& error) {
   constexpr std::string_view prefix = "rank 1 lost: ";
   return error.cause.substr(error.cause.starts_with(prefix) ? prefix.size() : 0);
 }
 
 mw::ManagerOptions leader_options() {
-  // The leader tells of each loss itself, so the library's warning would only repeat it.
+  // The leader prints each loss itself, so the library's warning would only repeat it.
   if (::secure_getenv("MANYWORLD_LOG") != nullptr) return {};
   return {.log_level = mw::LogLevel::error};
 }
 
-/// One thread receives, injects the faults and keeps the accounts, so all times share one clock.
+/// One thread receives, injects the faults and checks the messages, so all times share one clock.
 class Leader {
  public:
   explicit Leader(const Options& options)
-      : options_(options), narrator_(options), manager_(leader_options()) {
+      : options_(options),
+        narrator_(options),
+        manager_(leader_options()),
+        timeline_(0, options.size, Clock::now(), std::nullopt) {
+    timeline_.started(0, ::getpid(), Clock::now());
     for (int rank = 1; rank < options.size; ++rank) {
       senders_.push_back(
           {.world = manager_.join(leader_world_options(options, rank)),
-           .ledger = Ledger(world_name(rank), static_cast<std::uint64_t>(rank), options.interval)});
+           .checker = StreamChecker(world_name(rank), static_cast<std::uint64_t>(rank),
+                                    options.interval)});
     }
     timeout_ = sender(1).world.status().timeout;
     // Time for a watchdog, for a start on a busy machine, and for a payload at 50 MB/s.
@@ -141,7 +146,7 @@ class Leader {
  private:
   struct Sender {
     mw::World world;
-    Ledger ledger;
+    StreamChecker checker;
     std::optional<mw::tools::Child> process{};
     std::uint64_t messages_shown = 0;
   };
@@ -150,11 +155,14 @@ class Leader {
 
   [[nodiscard]] bool any_is(Phase phase) const {
     return std::ranges::any_of(senders_,
-                               [phase](const Sender& one) { return one.ledger.phase() == phase; });
+                               [phase](const Sender& one) { return one.checker.phase() == phase; });
   }
 
   void start(int rank) {
-    sender(rank).process = start_rank(options_, rank, {"--chaos-sender", std::to_string(rank)});
+    const Clock::time_point now = Clock::now();
+    mw::tools::Child process = start_rank(options_, rank, {"--chaos-sender", std::to_string(rank)});
+    timeline_.started(rank, process.pid(), now);
+    sender(rank).process = std::move(process);
   }
 
   bool start_senders() {
@@ -170,7 +178,7 @@ class Leader {
     say("PID for rank 0 is " + std::to_string(::getpid()));
     for (int rank = 1; rank < options_.size; ++rank) {
       start(rank);
-      // One at a time, so that a crowd of starting processes is not taken for a pause.
+      // One at a time, so that many processes starting at once are not taken for a pause.
       if (!await(rank, Phase::healthy)) return false;
     }
     start_ = Clock::now();
@@ -178,7 +186,7 @@ class Leader {
     const mw::PeerStatus peer = sender(1).world.status().peers.front();
     const mw::Route route = peer.gpu_route.value_or(peer.route);
     sample_gpu_memory();
-    tell("All worlds are streaming, by " + std::string(to_string(route)));
+    print_with_time("All worlds are streaming, by " + std::string(to_string(route)));
     return true;
   }
 
@@ -188,40 +196,46 @@ class Leader {
     const std::string name = "rank " + std::to_string(fault.rank);
     const bool kill = fault.kind == FaultKind::kill;
 
-    receive_until(std::max(start_ + fault.strike_at, Clock::now() + fault.calm));
-    tell(kill ? "Killing " + name + " with SIGKILL" : "Freezing " + name + " with SIGSTOP");
-    const Clock::time_point struck_at = Clock::now();
-    victim.ledger.struck(fault.kind, struck_at);
+    receive_until(std::max(start_ + fault.inject_at, Clock::now() + fault.quiet_before));
+    print_with_time(kill ? "Killing " + name + " with SIGKILL"
+                         : "Freezing " + name + " with SIGSTOP");
+    const Clock::time_point injected_at = Clock::now();
+    timeline_.fault_injected(fault.rank, fault.kind, injected_at);
+    victim.checker.fault_injected(injected_at);
     // An NCCL kernel that waits for a frozen peer can hold up the GPU until the watchdog fires.
     if (!kill && on_gpu(options_)) {
-      for (Sender& one : senders_) one.ledger.excuse(struck_at, struck_at + timeout_);
+      for (Sender& one : senders_) one.checker.excuse(injected_at, injected_at + timeout_);
     }
     if (victim.process) victim.process->signal(signal_of(fault.kind));
     await(fault.rank, Phase::down);
 
-    receive_until(std::max(start_ + fault.restart_at, Clock::now() + fault.absence));
-    tell(kill ? "Restarting " + name : "Killing the frozen " + name + " and restarting it");
-    reap(victim);
-    victim.ledger.restarted(Clock::now());
+    receive_until(std::max(start_ + fault.restart_at, Clock::now() + fault.restart_delay));
+    print_with_time(kill ? "Restarting " + name
+                         : "Killing the frozen " + name + " and restarting it");
+    reap(fault.rank);
     start(fault.rank);
     await(fault.rank, Phase::healthy);
-    const std::optional<mw::Duration> healed = victim.ledger.tally().outages.back().time_to_heal;
+    timeline_.update_outcomes(Clock::now());
+    const std::optional<mw::Duration> healed = timeline_.incidents().back().time_to_heal();
     if (!healed) return false;
-    tell("Healed after " + format_duration(*healed) + ", the start of the process included");
+    print_with_time("Healed after " + format_duration(*healed) +
+                    ", the start of the process included");
     sample_gpu_memory();
     return true;
   }
 
   /// The driver can take long to release a process's GPU, and the other worlds must not wait.
-  void reap(Sender& victim) {
+  void reap(int rank) {
+    Sender& victim = sender(rank);
     if (!victim.process) return;
     victim.process->signal(SIGKILL);
     receive_until(Clock::now() + patience_,
                   [&] { return victim.process->wait_for(0s).has_value(); });
+    timeline_.ended(rank, victim.process->kill(), /*comes_back=*/true, Clock::now());
     victim.process.reset();
   }
 
-  /// Only while every sender is up, since those on this GPU count too.
+  /// Call it only while every sender is up, since the figure includes the senders on this GPU.
   void sample_gpu_memory() {
     if (on_gpu(options_)) gpu_memory_.push_back(mw::tools::gpu_bytes_in_use(options_.device));
   }
@@ -232,20 +246,21 @@ class Leader {
       if (const mw::Peer peer = one.world.peer(1)) peer.send({}).detach();
     }
     receive_until(Clock::now() + patience_, [this] { return !any_is(Phase::healthy); });
-    for (Sender& one : senders_) one.ledger.close(Clock::now());
-    // A sender that is still frozen misses its last message, which is no fault.
+    for (Sender& one : senders_) one.checker.close(Clock::now());
+    timeline_.close(Clock::now());
+    // A sender that is still frozen cannot take its last message, so `close` may fail.
     static_cast<void>(manager_.close(5s));
   }
 
   int report() {
-    std::vector<mw::tools::Tally> tallies;
-    tallies.reserve(senders_.size());
-    for (const Sender& one : senders_) tallies.push_back(one.ledger.tally());
+    std::vector<mw::tools::StreamTotals> streams;
+    streams.reserve(senders_.size());
+    for (const Sender& one : senders_) streams.push_back(one.checker.totals());
     say("");
-    for (const std::string& line : format_table(tallies)) say(line);
+    for (const std::string& line : format_stream_table(streams, timeline_)) say(line);
     say("");
-    std::vector<std::string> failures = find_failures(tallies, timeout_);
-    if (!gpu_memory_.empty()) report_gpu(tallies, failures);
+    std::vector<std::string> failures = find_stream_failures(streams, timeline_, timeout_);
+    if (!gpu_memory_.empty()) report_gpu(streams, failures);
     for (const std::string& failure : failures) say("FAILED: " + failure);
     if (!failures.empty()) return EXIT_FAILURE;
     say(std::string("PASSED: nothing was corrupt or missing, ") +
@@ -255,10 +270,10 @@ class Leader {
     return EXIT_SUCCESS;
   }
 
-  void report_gpu(const std::vector<mw::tools::Tally>& tallies,
+  void report_gpu(const std::vector<mw::tools::StreamTotals>& streams,
                   std::vector<std::string>& failures) {
     mw::Duration stall{};
-    for (const auto& tally : tallies) stall = std::max(stall, tally.longest_excused_pause);
+    for (const auto& totals : streams) stall = std::max(stall, totals.longest_excused_pause);
     say("Longest pause of a healthy world after a freeze: " + format_duration(stall) +
         ". The table leaves out the timeout that follows each freeze.");
 
@@ -273,28 +288,26 @@ class Leader {
   }
 
   bool await(int rank, Phase phase) {
-    const auto reached = [&] { return sender(rank).ledger.phase() == phase; };
+    const auto reached = [&] { return sender(rank).checker.phase() == phase; };
     receive_until(Clock::now() + patience_, reached);
     if (!reached()) {
-      tell("Gave up waiting for rank " + std::to_string(rank) + " after " +
-           format_duration(patience_));
+      print_with_time("Gave up waiting for rank " + std::to_string(rank) + " after " +
+                      format_duration(patience_));
     }
     return reached();
   }
 
   void receive_until(Clock::time_point deadline, const std::function<bool()>& done = {}) {
     while (Clock::now() < deadline && !(done && done())) {
-      // Waking at the deadline keeps a fault from always following a message.
+      // Wake at the deadline. Otherwise every fault would be injected just after a message.
       const auto timeout = std::clamp<mw::Duration>(deadline - Clock::now(), 1us, 20ms);
       const mw::Result<mw::Message> message = manager_.recv_any({.timeout = timeout}).wait();
       const Clock::time_point now = Clock::now();
       interrupts_.check();
       if (message) {
-        narrator_.connected(message->from);
-        sender(world_index(message->from.world_name()))
-            .ledger.received(mw::tools::verify_payload(*message), now);
+        record_message(*message, now);
       } else if (ends_a_session(message.error())) {
-        note_loss(message.error(), now);
+        record_loss(message.error(), now);
       } else if (message.error().code != mw::Errc::timeout) {
         throw mw::Exception(message.error());
       }
@@ -302,31 +315,43 @@ class Leader {
     }
   }
 
-  void note_loss(const mw::Error& error, Clock::time_point now) {
-    Ledger& ledger = sender(world_index(error.world)).ledger;
-    const Phase before = ledger.phase();
-    ledger.lost(now);
+  void record_message(const mw::Message& message, Clock::time_point now) {
+    narrator_.connected(message.from);
+    const int rank = world_index(message.from.world_name());
+    if (sender(rank).checker.received(mw::tools::verify_payload(message), now)) {
+      timeline_.heard_from(0, rank, message.from.incarnation(), now);
+    }
+  }
+
+  void record_loss(const mw::Error& error, Clock::time_point now) {
+    const int rank = world_index(error.world);
+    const Phase before = sender(rank).checker.phase();
+    sender(rank).checker.lost(now);
+    timeline_.lost(0, error.peer.incarnation(), now);
     if (before == Phase::ended) return;
     narrator_.failed(error);
-    const std::optional<mw::Duration> noticed =
-        before == Phase::struck ? ledger.tally().outages.back().time_to_notice : std::nullopt;
-    tell((noticed ? "Noticed after " + format_duration(*noticed) : "Unexpected") + ": " +
-         reason_in(error));
+    std::optional<mw::Duration> noticed;
+    for (const mw::tools::Incident& incident : timeline_.incidents()) {
+      if (before == Phase::faulty && incident.rank == rank) noticed = incident.time_to_notice();
+    }
+    print_with_time((noticed ? "Noticed after " + format_duration(*noticed) : "Unexpected") + ": " +
+                    reason_in(error));
   }
 
   void show_progress() {
     constexpr std::size_t max_columns = 4;
     std::ostringstream line;
     for (Sender& one : std::span(senders_).first(std::min(senders_.size(), max_columns))) {
-      const std::uint64_t messages = one.ledger.tally().messages;
+      const std::uint64_t messages = one.checker.totals().messages;
       const std::uint64_t fresh = messages - std::exchange(one.messages_shown, messages);
       line << "    " << one.world.name() << ':' << std::setw(6) << fresh;
     }
-    tell(line.str() + (senders_.size() > max_columns ? " ... messages/s" : " messages/s"));
+    print_with_time(line.str() +
+                    (senders_.size() > max_columns ? " ... messages/s" : " messages/s"));
     next_progress_ += 1s * (1 + (Clock::now() - next_progress_) / 1s);
   }
 
-  void tell(const std::string& text) const {
+  void print_with_time(const std::string& text) const {
     std::ostringstream line;
     line << '[' << std::fixed << std::setprecision(1) << std::setw(4)
          << std::chrono::duration<double>(Clock::now() - start_).count() << " s] " << text;
@@ -340,6 +365,7 @@ class Leader {
   mw::WorldManager manager_;
   /// After the manager, so that an interrupt kills a frozen sender before the manager waits for it.
   std::vector<Sender> senders_;
+  mw::tools::Timeline timeline_;
   mw::Duration timeout_{};
   /// How long a sender may take to be noticed, to heal or to finish.
   mw::Duration patience_{};

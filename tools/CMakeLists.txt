@@ -14,8 +14,8 @@ manyworld_expose_headers(manyworld_text PUBLIC core src/core)
 target_link_libraries(manyworld_text PUBLIC manyworld::manyworld)
 
 add_library(manyworld_chaos STATIC
-  chaos/ledger.cpp chaos/network.cpp chaos/page.cpp chaos/payload.cpp chaos/report.cpp
-  chaos/schedule.cpp chaos/sighting.cpp chaos/summary.cpp chaos/timeline.cpp)
+  chaos/event_file.cpp chaos/html_report.cpp chaos/network.cpp chaos/payload.cpp chaos/schedule.cpp
+  chaos/stream_checker.cpp chaos/summary.cpp chaos/timeline.cpp)
 target_link_libraries(manyworld_chaos PUBLIC manyworld_process manyworld_text)
 
 add_library(manyworld_gpu_tools STATIC gpu/memory_gauge.cpp gpu/placement.cpp)

@@ -1,4 +1,4 @@
-// The timeline's reading of what ranks saw, in interleavings that real runs rarely hit.
+// How the timeline matches events to faults, in interleavings that real runs rarely hit.
 #include <gtest/gtest.h>
 
 #include <csignal>
@@ -27,20 +27,20 @@ class ThreeRanks : public ::testing::Test {
   static Timeline::Time at(Duration time) { return Timeline::Time(time); }
 
   void see(int rank, EventKind kind, int other, Duration time, int own = 0) {
-    timeline.saw(rank, {.time = at(time),
-                        .kind = kind,
-                        .world = "w",
-                        .incarnation = static_cast<std::uint64_t>(own == 0 ? rank + 10 : own),
-                        .peer_incarnation = static_cast<std::uint64_t>(other)});
+    timeline.add_event(rank, {.time = at(time),
+                              .kind = kind,
+                              .world = "w",
+                              .incarnation = static_cast<std::uint64_t>(own == 0 ? rank + 10 : own),
+                              .peer_incarnation = static_cast<std::uint64_t>(other)});
   }
 
   const Incident& reviewed(Duration time) {
-    timeline.review(at(time));
+    timeline.update_outcomes(at(time));
     return timeline.incidents().back();
   }
 
   void kill_and_restart_rank_1() {
-    timeline.struck(1, FaultKind::kill, at(2s));
+    timeline.fault_injected(1, FaultKind::kill, at(2s));
     timeline.ended(1, {.signal = SIGKILL}, true, at(2010ms));
     see(2, EventKind::peer_lost, 11, 2005ms);
     see(0, EventKind::peer_lost, 11, 2002ms);
@@ -56,8 +56,8 @@ TEST_F(ThreeRanks, AKillIsNoticedByTheFirstWitnessAndHealedByTheLast) {
   kill_and_restart_rank_1();
   EXPECT_EQ(reviewed(4s).outcome, Outcome::open);
   see(2, EventKind::peer_joined, 21, 4250ms);
-  EXPECT_EQ(time_to_notice(reviewed(5s)), "2.0 ms");
-  EXPECT_EQ(time_to_heal(reviewed(5s)), "1.25 s");
+  EXPECT_EQ(describe_notice(reviewed(5s)), "2.0 ms");
+  EXPECT_EQ(describe_healing(reviewed(5s)), "1.25 s");
   EXPECT_EQ(judge(timeline).word, "PASSED");
 }
 
@@ -65,28 +65,28 @@ TEST_F(ThreeRanks, AStrangerInTheVictimsPlaceIsNoHealing) {
   kill_and_restart_rank_1();
   see(2, EventKind::peer_joined, 99, 4s);
   EXPECT_EQ(reviewed(12s).outcome, Outcome::open);
-  EXPECT_EQ(time_to_heal(reviewed(13s)), "never");
+  EXPECT_EQ(describe_healing(reviewed(13s)), "never");
   EXPECT_TRUE(judge(timeline).failed());
 }
 
 TEST_F(ThreeRanks, AWitnessThatHasFinishedIsNotWaitedFor) {
   kill_and_restart_rank_1();
   timeline.ended(2, {.code = 0}, false, at(4s));
-  EXPECT_EQ(time_to_heal(reviewed(4s)), "100 ms");
+  EXPECT_EQ(describe_healing(reviewed(4s)), "100 ms");
 }
 
 TEST_F(ThreeRanks, AShortFreezeBreaksNothingUnlessAWatchdogFiresLate) {
-  timeline.struck(1, FaultKind::freeze, at(2s));
+  timeline.fault_injected(1, FaultKind::freeze, at(2s));
   timeline.thawed(1, at(3s));
-  EXPECT_EQ(reviewed(4s).outcome, Outcome::outlasted);
+  EXPECT_EQ(reviewed(4s).outcome, Outcome::within_timeout);
 
-  timeline.struck(1, FaultKind::freeze, at(5s));
+  timeline.fault_injected(1, FaultKind::freeze, at(5s));
   timeline.thawed(1, at(7s));
   EXPECT_EQ(reviewed(7s).outcome, Outcome::open);
   see(0, EventKind::peer_lost, 11, 7001ms);
   see(1, EventKind::peer_lost, 10, 7002ms);  // The victim's own view is no notice.
   see(0, EventKind::peer_joined, 11, 7020ms);
-  EXPECT_EQ(time_to_heal(reviewed(8s)), "20 ms");
+  EXPECT_EQ(describe_healing(reviewed(8s)), "20 ms");
   EXPECT_EQ(reviewed(8s).notices.size(), 1U);
 }
 
@@ -97,7 +97,7 @@ TEST_F(ThreeRanks, ACrashThatOthersSawFirstKeepsItsNotices) {
   EXPECT_EQ(reviewed(3s).witnesses, (std::set{0, 2}));
   EXPECT_EQ(reviewed(3s).at, 2s);
   timeline.close(at(3s));
-  EXPECT_EQ(time_to_heal(reviewed(3s)), "cut short");
+  EXPECT_EQ(describe_healing(reviewed(3s)), "cut short");
 }
 
 TEST(EventFile, WaitsForAHalfWrittenLineAndSkipsWhatItCannotRead) {
@@ -107,7 +107,7 @@ TEST(EventFile, WaitsForAHalfWrittenLineAndSkipsWhatItCannotRead) {
   file << "junk\n5\tnew_kind\tw\t0\t1\t1\t2\t\n7\tpeer_lost\tw\x1b\t0\t1\t1\t2\tsil" << std::flush;
   EXPECT_TRUE(events.read().empty());
   file << "ent\ta later field\n" << std::flush;
-  const std::vector<Sighting> read = events.read();
+  const std::vector<EventRecord> read = events.read();
   ASSERT_EQ(read.size(), 1U);
   EXPECT_EQ(read[0].world + read[0].cause, "w\\x1bsilent");
   EXPECT_EQ(read[0].peer_incarnation, 2U);

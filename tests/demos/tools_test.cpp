@@ -1,18 +1,19 @@
-// The machinery under the demos: payloads, ledgers, verdicts and child processes.
+// The machinery under the demos: payloads, stream checks, verdicts and child processes.
 #include <gtest/gtest.h>
 
 #include <csignal>
 #include <system_error>
 
-#include "chaos/report.hpp"
+#include "chaos/memory_floors.hpp"
+#include "chaos/summary.hpp"
 #include "demo.hpp"
 
 namespace manyworld::test {
 namespace {
 
 using tools::FaultKind;
-using tools::Ledger;
 using tools::Stamp;
+using tools::StreamChecker;
 
 Message message_of(const Stamp& stamp, std::size_t bytes) {
   const tools::Payload payload = make_payload(stamp, bytes);
@@ -46,85 +47,113 @@ TEST(ChaosPayload, StaleShortAndForeignTensorsAreCaught) {
   EXPECT_FALSE(tools::verify_payload({}));
 }
 
-/// A sender that rests for 10 ms, under a watchdog of 2 s.
-class ChaosLedger : public ::testing::Test {
+/// Rank 0 receives from rank 1, which sleeps for 10 ms between messages. The watchdog has 2 s.
+class ChaosStream : public ::testing::Test {
  protected:
-  static Ledger::Time at(Duration time) { return Ledger::Time(time); }
-  Ledger& ledger() { return ledger_; }
+  ChaosStream() {
+    for (const int rank : {0, 1}) timeline_.started(rank, 100 + rank, at(0s));
+  }
+
+  static StreamChecker::Time at(Duration time) { return StreamChecker::Time(time); }
+  StreamChecker& checker() { return checker_; }
 
   void receive(std::uint64_t sequence, Duration time, bool last = false) {
-    ledger_.received(Stamp{.stream = 1, .sequence = sequence, .last = last}, at(time));
+    if (checker_.received(Stamp{.stream = 1, .sequence = sequence, .last = last}, at(time))) {
+      timeline_.heard_from(0, 1, incarnation_, at(time));
+    }
+    timeline_.update_outcomes(at(time));
+  }
+  void inject(FaultKind kind, Duration time) {
+    timeline_.fault_injected(1, kind, at(time));
+    checker_.fault_injected(at(time));
+  }
+  /// Later messages come from a new incarnation.
+  void lose(Duration time) {
+    checker_.lost(at(time));
+    timeline_.lost(0, incarnation_++, at(time));
+  }
+  void restart(Duration time) {
+    timeline_.ended(1, {.signal = SIGKILL}, true, at(time));
+    timeline_.started(1, 200, at(time));
+  }
+
+  Words table() { return format_stream_table(std::span(&checker_.totals(), 1), timeline_); }
+  Words failures_so_far() {
+    return find_stream_failures(std::span(&checker_.totals(), 1), timeline_, 2s);
   }
   Words failures(Duration time) {
-    ledger_.close(at(time));
-    return find_failures(std::span(&ledger_.tally(), 1), 2s);
+    checker_.close(at(time));
+    timeline_.close(at(time));
+    return failures_so_far();
   }
 
  private:
-  Ledger ledger_{"w", 1, 10ms};
+  StreamChecker checker_{"w", 1, 10ms};
+  tools::Timeline timeline_{0, 2, at(0s), std::nullopt};
+  std::uint64_t incarnation_ = 1;
 };
 
-TEST_F(ChaosLedger, TimesAnOutageAndDoesNotCallItAPause) {
+TEST_F(ChaosStream, TimesAnOutageAndDoesNotCallItAPause) {
   receive(0, 1s);
   receive(1, 1040ms);
-  ledger().struck(FaultKind::freeze, at(1050ms));
+  inject(FaultKind::freeze, 1050ms);
   receive(2, 1051ms);  // Sent before the fault.
-  ledger().lost(at(3100ms));
-  ledger().restarted(at(5s));
+  lose(3100ms);
+  restart(5s);
   receive(0, 5007ms);
   receive(1, 5017ms, true);
-  ledger().lost(at(5018ms));  // The sender leaves.
+  lose(5018ms);  // The sender leaves.
 
   EXPECT_EQ(failures(9s), Words{});
-  EXPECT_EQ(format_table(std::span(&ledger().tally(), 1)),
+  EXPECT_EQ(table(),
             (Words{"world  fault   messages  corrupt  missing  time to notice  time to heal  "
                    "longest pause while healthy",
                    "w      freeze         5        0        0          2.05 s        7.0 ms  "
                    "                      30 ms"}));
 }
 
-TEST_F(ChaosLedger, FailsOnDamagedForeignAndRepeatedMessages) {
-  ledger().received(std::nullopt, at(0s));
-  ledger().received(Stamp{.stream = 2, .sequence = 1}, at(0s));
+TEST_F(ChaosStream, FailsOnDamagedForeignAndRepeatedMessages) {
+  checker().received(std::nullopt, at(0s));
+  checker().received(Stamp{.stream = 2, .sequence = 1}, at(0s));
   receive(2, 0s);
   receive(2, 0s);
   receive(3, 0s, true);
   EXPECT_EQ(failures(0s), Words{"w had 3 corrupt messages"});
 }
 
-TEST_F(ChaosLedger, FailsOnMissingFirstMiddleAndLastMessages) {
+TEST_F(ChaosStream, FailsOnMissingFirstMiddleAndLastMessages) {
   receive(1, 0s);
   receive(3, 0s);
   EXPECT_EQ(failures(0s), Words{"w had 3 missing messages"});
 }
 
-TEST_F(ChaosLedger, FailsOnAFaultThatIsNeitherNoticedNorHealed) {
+TEST_F(ChaosStream, FailsOnAFaultThatIsNeitherNoticedNorHealed) {
   receive(0, 0s);
-  ledger().struck(FaultKind::kill, at(0s));
-  ledger().restarted(at(1s));
+  inject(FaultKind::kill, 0s);
+  restart(1s);
   receive(1, 2s);  // From the old session.
   EXPECT_EQ(failures(9s), (Words{"w did not notice the kill", "w did not heal after the kill"}));
 }
 
-TEST_F(ChaosLedger, ExcusesOnlyThePartOfAPauseThatLiesInTheExcuse) {
+TEST_F(ChaosStream, ExcusesOnlyThePartOfAPauseThatLiesInTheExcuse) {
   receive(0, 0s);
-  ledger().excuse(at(10ms), at(2010ms));
+  checker().excuse(at(10ms), at(2010ms));
   receive(1, 2040ms);
-  EXPECT_EQ(ledger().tally().longest_pause, 30ms);
-  EXPECT_EQ(ledger().tally().longest_excused_pause, 2030ms);
+  EXPECT_EQ(checker().totals().longest_pause, 30ms);
+  EXPECT_EQ(checker().totals().longest_excused_pause, 2030ms);
   receive(2, 3050ms, true);
   EXPECT_EQ(failures(4s).size(), 1U);
 }
 
-TEST_F(ChaosLedger, SumsUpManyOutages) {
+TEST_F(ChaosStream, SumsUpManyOutages) {
   receive(0, 0s);
   for (int i = 1; i <= 3; ++i) {
-    ledger().struck(i == 2 ? FaultKind::freeze : FaultKind::kill, at(i * 100ms));
-    ledger().lost(at(i * 101ms));
-    ledger().restarted(at(i * 110ms));
+    inject(i == 2 ? FaultKind::freeze : FaultKind::kill, i * 100ms);
+    lose(i * 101ms);
+    restart(i * 110ms);
     if (i < 3) receive(0, i * 120ms);
   }
-  const std::string row = format_table(std::span(&ledger().tally(), 1)).at(1);
+  const std::string row = table().at(1);
   for (const char* cell : {"2 kills, 1 freeze ", "up to 3.0 ms", "never"}) {
     EXPECT_NE(row.find(cell), std::string::npos) << row;
   }
@@ -138,9 +167,10 @@ TEST(ChaosMemory, ALeakRaisesTheFloorAndAPeakDoesNot) {
 
 TEST(ChaosSchedule, ASeedFixesTheRandomFaults) {
   const auto moments = [](std::uint64_t seed) {
-    std::vector<Duration> calms;
-    for (const auto& fault : tools::random_faults(50, 3, seed)) calms.push_back(fault.calm);
-    return calms;
+    std::vector<Duration> quiet_times;
+    for (const auto& fault : tools::random_faults(50, 3, seed))
+      quiet_times.push_back(fault.quiet_before);
+    return quiet_times;
   };
   EXPECT_EQ(moments(1), moments(1));
   EXPECT_NE(moments(1), moments(2));
@@ -151,17 +181,17 @@ TEST(ChaosSchedule, ASeedFixesTheRandomFaults) {
   EXPECT_EQ(std::ranges::max(schedule, {}, &tools::Fault::rank).rank, 3);
 }
 
-TEST_F(ChaosLedger, FailsOnAPauseOfHalfTheTimeoutBeyondTheInterval) {
+TEST_F(ChaosStream, FailsOnAPauseOfHalfTheTimeoutBeyondTheInterval) {
   receive(0, 0s);
   receive(1, 1009ms);
-  EXPECT_EQ(find_failures(std::span(&ledger().tally(), 1), 2s), Words{});
+  EXPECT_EQ(failures_so_far(), Words{});
   receive(2, 2019ms, true);
   const Words found = failures(3s);
   ASSERT_EQ(found.size(), 1U);
   EXPECT_TRUE(found[0].starts_with("w paused for 1.00 s")) << found[0];
 }
 
-TEST_F(ChaosLedger, FailsOnAWorldThatNeverStarts) {
+TEST_F(ChaosStream, FailsOnAWorldThatNeverStarts) {
   EXPECT_EQ(failures(9s), Words{"w received nothing"});
 }
 

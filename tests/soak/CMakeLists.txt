@@ -1,6 +1,6 @@
 # The soak: real processes under random faults, or under load, with every message checked.
 
-add_executable(manyworld_soak cell.cpp main.cpp member.cpp)
+add_executable(manyworld_soak cluster.cpp main.cpp process.cpp)
 target_link_libraries(manyworld_soak PRIVATE manyworld_chaos manyworld_test_support)
 
 add_test(NAME Soak.Short COMMAND manyworld_soak faults --faults 36 --seed 1)

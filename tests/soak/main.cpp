@@ -1,4 +1,4 @@
-// manyworld_soak: runs a cell for each backend at once, and prints the findings.
+// manyworld_soak: runs a cluster for each backend at once, and prints the findings.
 #include <sched.h>
 
 #include <cstdlib>
@@ -12,7 +12,7 @@
 #include "core/text.hpp"
 #include "process/interrupts.hpp"
 #include "process/output.hpp"
-#include "soak/cell.hpp"
+#include "soak/cluster.hpp"
 #include "support/wait.hpp"
 #include "text/arguments.hpp"
 #include "text/format.hpp"
@@ -55,16 +55,16 @@ std::vector<Backend> backends_in(const Flags& flags) {
   return backends;
 }
 
-std::vector<Findings> run_cells(const std::vector<CellOptions>& cells,
-                                const tools::Interrupts& interrupts,
-                                const std::function<Findings(Cell&)>& plan) {
+std::vector<Findings> run_clusters(const std::vector<ClusterOptions>& clusters,
+                                   const tools::Interrupts& interrupts,
+                                   const std::function<Findings(Cluster&)>& plan) {
   std::atomic<bool> abandoned{false};
   std::vector<std::future<Findings>> runs;
-  runs.reserve(cells.size());
-  for (const CellOptions& options : cells) {
+  runs.reserve(clusters.size());
+  for (const ClusterOptions& options : clusters) {
     runs.push_back(std::async(std::launch::async, [&] {
-      Cell cell(options, abandoned);
-      return plan(cell);
+      Cluster cluster(options, abandoned);
+      return plan(cluster);
     }));
   }
   std::vector<Findings> findings;
@@ -81,18 +81,18 @@ std::vector<Findings> run_cells(const std::vector<CellOptions>& cells,
 }
 
 /// `row_of` gives the columns that follow those which both modes share.
-int report(const std::vector<CellOptions>& cells, const std::vector<Findings>& findings,
+int report(const std::vector<ClusterOptions>& clusters, const std::vector<Findings>& findings,
            const tools::Row& heading, const std::function<tools::Row(const Findings&)>& row_of) {
   std::vector<tools::Row> rows{{"backend", "routes", "messages", "bytes", "collectives"}};
   rows.back().insert(rows.back().end(), heading.begin(), heading.end());
   Words violations;
-  for (std::size_t i = 0; i < cells.size(); ++i) {
+  for (std::size_t i = 0; i < clusters.size(); ++i) {
     const Findings& found = findings[i];
     std::string routes;
     for (const std::string& route : found.routes) routes += (routes.empty() ? "" : "+") + route;
-    rows.push_back({cat(to_string(cells[i].member.backend)), routes, cat(found.messages),
+    rows.push_back({cat(to_string(clusters[i].common.backend)), routes, cat(found.messages),
                     tools::format_size(found.bytes), cat(found.collectives)});
-    for (const std::string& cell : row_of(found)) rows.back().push_back(cell);
+    for (const std::string& text : row_of(found)) rows.back().push_back(text);
     violations.insert(violations.end(), found.violations.begin(), found.violations.end());
   }
   for (const std::string& line : tools::align_columns(rows, 2)) say(line);
@@ -123,19 +123,20 @@ int run_faults(const Words& words, const tools::Interrupts& interrupts) {
       sabotage.empty() ? network.create(count * size) : "--sabotage needs none";
   say(cat(faults, " kills and freezes from --seed ", seed, ", ",
           no_network ? "without partitions: " + *no_network : "and partitions between namespaces"));
-  std::vector<CellOptions> cells;
+  std::vector<ClusterOptions> clusters;
   for (const Backend backend : backends) {
-    const auto index = static_cast<int>(cells.size());
-    cells.push_back(
-        {.member = {.size = size, .backend = backend, .timeout = timeout, .sabotage = sabotage},
+    const auto index = static_cast<int>(clusters.size());
+    clusters.push_back(
+        {.common = {.size = size, .backend = backend, .timeout = timeout, .sabotage = sabotage},
          .worlds = size,
          .first_host = no_network ? std::nullopt : std::optional(index * size),
          .seed = static_cast<std::uint64_t>(seed) * 16 + static_cast<std::uint64_t>(index) * 2,
          .patience = sabotage == "hang" ? 8 * timeout : 2 * test::patience});
   }
-  const auto findings = run_cells(
-      cells, interrupts, [&](Cell& cell) { return cell.soak((faults + count - 1) / count); });
-  return report(cells, findings,
+  const auto findings = run_clusters(clusters, interrupts, [&](Cluster& cluster) {
+    return cluster.soak((faults + count - 1) / count);
+  });
+  return report(clusters, findings,
                 {"kills", "freezes", "overlapping", "partitions (felt)", "descriptors", "threads",
                  "resident"},
                 [](const Findings& found) -> tools::Row {
@@ -163,33 +164,33 @@ int run_load(const Words& words, const tools::Interrupts& interrupts) {
       words, {{"--duration", "10m"}, {"--busy", "8"}, {"--bytes", "64MiB"}, {"--timeout", "0"}});
   const Duration duration = tools::to_duration("--duration", flags.at("--duration"), "0.001");
   const int busy = tools::to_integer("--busy", flags.at("--busy"), 0, 100) * usable_cores();
-  MemberOptions member{.size = 2,
-                       .timeout = tools::to_duration("--timeout", flags.at("--timeout"), "0"),
-                       .bytes = tools::to_bytes("--bytes", flags.at("--bytes"))};
-  std::vector<CellOptions> cells;
+  ProcessOptions common{.size = 2,
+                        .timeout = tools::to_duration("--timeout", flags.at("--timeout"), "0"),
+                        .bytes = tools::to_bytes("--bytes", flags.at("--bytes"))};
+  std::vector<ClusterOptions> clusters;
   for (const Backend backend : backends_in(flags)) {
-    member.backend = backend;
-    cells.push_back({.member = member, .worlds = 1, .patience = 4 * test::patience});
+    common.backend = backend;
+    clusters.push_back({.common = common, .worlds = 1, .patience = 4 * test::patience});
   }
   ::unsetenv("MANYWORLD_TIMEOUT");
-  say(cat("Messages of ", tools::format_size(member.bytes), " both ways for ", duration,
+  say(cat("Messages of ", tools::format_size(common.bytes), " both ways for ", duration,
           ", beside ", busy, " busy processes on ", usable_cores(), " cores, with ",
-          member.timeout == 0s ? "the default timeout" : cat("a timeout of ", member.timeout)));
+          common.timeout == 0s ? "the default timeout" : cat("a timeout of ", common.timeout)));
 
-  tools::Fleet crowd;
+  tools::Fleet busy_processes;
   for (int i = 0; i < busy; ++i) {
-    crowd.add(i, tools::Child({.argv = {tools::own_executable(), "busy"},
-                               .capture = tools::Capture::nothing}));
+    busy_processes.add(i, tools::Child({.argv = {tools::own_executable(), "busy"},
+                                        .capture = tools::Capture::nothing}));
   }
   const auto findings =
-      run_cells(cells, interrupts, [&](Cell& cell) { return cell.idle(duration); });
-  if (!crowd.poll(0s).empty()) throw std::runtime_error("a busy process ended early");
-  return report(cells, findings, {"false alarms"},
+      run_clusters(clusters, interrupts, [&](Cluster& cluster) { return cluster.idle(duration); });
+  if (!busy_processes.poll(0s).empty()) throw std::runtime_error("a busy process ended early");
+  return report(clusters, findings, {"false alarms"},
                 [](const Findings& found) { return tools::Row{cat(found.losses)}; });
 }
 
 int run(const std::string& mode, const Words& words) {
-  if (mode == "member") return run_member(member_options_from(words));
+  if (mode == "process") return run_process(process_options_from(words));
   if (mode == "busy") {
     for (std::atomic<std::uint64_t> count{0};;) ++count;
   }

@@ -1,4 +1,4 @@
-// Faults, and schedules that say when they strike which rank.
+// Faults, and schedules that say which rank gets each one, and when.
 #pragma once
 
 #include <chrono>
@@ -21,18 +21,18 @@ int signal_of(FaultKind kind) noexcept;
 struct Fault {
   FaultKind kind = FaultKind::kill;
   int rank = 0;
-  std::chrono::nanoseconds strike_at{};
+  std::chrono::nanoseconds inject_at{};
   std::chrono::nanoseconds restart_at{};
-  /// The least time from the previous fault's healing to the strike.
-  std::chrono::nanoseconds calm{};
+  /// The least time from the previous fault's healing to this injection.
+  std::chrono::nanoseconds quiet_before{};
   /// The least time from the notice to the restart.
-  std::chrono::nanoseconds absence{};
+  std::chrono::nanoseconds restart_delay{};
 };
 
-/// A seed gives the same throws on every platform.
-class Dice {
+/// A seed gives the same numbers on every platform.
+class SeededRandom {
  public:
-  explicit Dice(std::uint64_t seed) : engine_(seed) {}
+  explicit SeededRandom(std::uint64_t seed) : engine_(seed) {}
 
   /// From 0 to `limit` - 1.
   int below(int limit);
@@ -58,7 +58,7 @@ struct FaultPlan {
   std::vector<FaultKind> kinds{};
   std::vector<int> victims{};
   std::uint64_t seed = 0;
-  /// Each calm between two faults lasts from half of this to one and a half times it.
+  /// The quiet time between two faults is from half of this to one and a half times it.
   std::chrono::nanoseconds interval{};
   /// How long a killed rank stays away, and a frozen one frozen.
   std::chrono::nanoseconds down_for{};
@@ -73,9 +73,9 @@ class EndlessSchedule {
 
  private:
   FaultPlan plan_;
-  Dice dice_;
-  std::chrono::nanoseconds calm_from_{};
-  /// Each kind comes once per round, so that a short run still has them all.
+  SeededRandom random_;
+  std::chrono::nanoseconds quiet_from_{};
+  /// The kinds left in this round. Each comes once per round, so that a short run has them all.
   std::vector<FaultKind> round_;
 };
 

@@ -1,4 +1,4 @@
-// Counts and judges a timeline's incidents.
+// Counts and judges a run's incidents and streams.
 #include "chaos/summary.hpp"
 
 #include <algorithm>
@@ -18,24 +18,58 @@ std::string median_and_worst(std::vector<Duration> times) {
   return format_duration(times[(times.size() - 1) / 2]) + " / " + format_duration(times.back());
 }
 
+std::vector<Incident> incidents_of(const StreamTotals& stream, const Timeline& timeline) {
+  std::vector<Incident> incidents = timeline.incidents();
+  std::erase_if(incidents, [&](const Incident& incident) {
+    return static_cast<std::uint64_t>(incident.rank) != stream.stream;
+  });
+  return incidents;
+}
+
+/// A stream's row lists this many faults one by one, and sums up more.
+constexpr std::size_t max_listed_faults = 2;
+
+std::string faults_cell(const std::vector<Incident>& incidents) {
+  if (incidents.size() > max_listed_faults) {
+    const auto kills = static_cast<std::size_t>(
+        std::ranges::count(incidents, std::optional(FaultKind::kill), &Incident::fault));
+    return count_of(kills, "kill") + ", " + count_of(incidents.size() - kills, "freeze");
+  }
+  std::string cell;
+  for (const Incident& incident : incidents) cell += (cell.empty() ? "" : ", ") + incident.what;
+  return cell.empty() ? "-" : cell;
+}
+
+std::string times_cell(const std::vector<Incident>& incidents,
+                       std::optional<Duration> (Incident::*time_of)() const) {
+  const bool listed = incidents.size() <= max_listed_faults;
+  std::string cell;
+  Duration worst{};
+  for (const Incident& incident : incidents) {
+    const std::optional<Duration> time = (incident.*time_of)();
+    if (!time && !listed) return "never";
+    worst = std::max(worst, time.value_or(worst));
+    cell += (cell.empty() ? "" : ", ") + (time ? format_duration(*time) : "never");
+  }
+  if (!listed) return "up to " + format_duration(worst);
+  return cell.empty() ? "-" : cell;
+}
+
 }  // namespace
 
-std::string time_to_notice(const Incident& incident) {
-  if (!incident.notices.empty()) {
-    const Duration time = incident.notices.front().at - incident.at;
-    return incident.fault ? format_duration(time) : "yes";
+std::string describe_notice(const Incident& incident) {
+  if (const auto time = incident.time_to_notice()) {
+    return incident.fault ? format_duration(*time) : "yes";
   }
   if (incident.outcome == Outcome::not_observed) return "not observed";
-  if (incident.outcome == Outcome::outlasted) return "within the timeout";
+  if (incident.outcome == Outcome::within_timeout) return "within the timeout";
   return incident.outcome == Outcome::cut_short ? "cut short" : "never";
 }
 
-std::string time_to_heal(const Incident& incident) {
-  if (incident.healed_at && incident.undone_at) {
-    return format_duration(*incident.healed_at - *incident.undone_at);
-  }
+std::string describe_healing(const Incident& incident) {
+  if (const auto time = incident.time_to_heal()) return format_duration(*time);
   if (incident.outcome == Outcome::not_observed) return "not observed";
-  if (incident.outcome == Outcome::outlasted) return "nothing broke";
+  if (incident.outcome == Outcome::within_timeout) return "nothing broke";
   return incident.outcome == Outcome::cut_short ? "cut short" : "never";
 }
 
@@ -52,13 +86,11 @@ std::vector<Row> rows_by_kind(const Timeline& timeline) {
     Totals& totals = kinds[incident.fault ? incident.what : "own failure"];
     ++totals.count;
     if (incident.outcome == Outcome::not_observed) ++totals.not_observed;
-    if (!incident.notices.empty()) {
+    if (const auto time = incident.time_to_notice()) {
       ++totals.noticed;
-      if (incident.fault) totals.to_notice.push_back(incident.notices.front().at - incident.at);
+      if (incident.fault) totals.to_notice.push_back(*time);
     }
-    if (incident.healed_at && incident.undone_at) {
-      totals.to_heal.push_back(*incident.healed_at - *incident.undone_at);
-    }
+    if (const auto time = incident.time_to_heal()) totals.to_heal.push_back(*time);
   }
   std::vector<Row> rows{{"fault", "count", "noticed", "healed", "not observed",
                          "to notice (median / worst)", "to heal (median / worst)"}};
@@ -90,13 +122,51 @@ Verdict judge(const Timeline& timeline) {
   std::string text;
   for (const auto& [outcome, words] :
        {std::pair{Outcome::healed, " healed"},
-        {Outcome::outlasted, " ended within the watchdog's timeout"},
+        {Outcome::within_timeout, " ended within the watchdog's timeout"},
         {Outcome::cut_short, " cut short by the end of the run"},
         {Outcome::not_observed, " struck a rank with no Manyworld session that others told of"}}) {
     if (counts[outcome] != 0) text += count_of(counts[outcome], "fault") + words + ", ";
   }
-  const bool proven = counts[Outcome::healed] + counts[Outcome::outlasted] != 0;
+  const bool proven = counts[Outcome::healed] + counts[Outcome::within_timeout] != 0;
   return {proven ? "PASSED" : "NOT OBSERVED", {text + "and no other rank failed"}};
+}
+
+std::vector<std::string> format_stream_table(std::span<const StreamTotals> streams,
+                                             const Timeline& timeline) {
+  std::vector<Row> rows{{"world", "fault", "messages", "corrupt", "missing", "time to notice",
+                         "time to heal", "longest pause while healthy"}};
+  for (const StreamTotals& stream : streams) {
+    const std::vector<Incident> incidents = incidents_of(stream, timeline);
+    rows.push_back({stream.world, faults_cell(incidents), cat(stream.messages), cat(stream.corrupt),
+                    cat(stream.missing), times_cell(incidents, &Incident::time_to_notice),
+                    times_cell(incidents, &Incident::time_to_heal),
+                    format_duration(stream.longest_pause)});
+  }
+  return align_columns(rows, /*first_number_column=*/2);
+}
+
+std::vector<std::string> find_stream_failures(std::span<const StreamTotals> streams,
+                                              const Timeline& timeline, Duration watchdog_timeout) {
+  std::vector<std::string> failures;
+  for (const StreamTotals& stream : streams) {
+    const auto fail = [&](const std::string& what) { failures.push_back(stream.world + what); };
+    if (stream.messages == 0) fail(" received nothing");
+    if (stream.corrupt > 0) fail(" had " + count_of(stream.corrupt, "corrupt message"));
+    if (stream.missing > 0) fail(" had " + count_of(stream.missing, "missing message"));
+    if (stream.unexpected_losses > 0) {
+      fail(" lost a healthy sender " + count_of(stream.unexpected_losses, "time"));
+    }
+    for (const Incident& incident : incidents_of(stream, timeline)) {
+      if (!incident.time_to_notice()) fail(" did not notice the " + incident.what);
+      if (!incident.time_to_heal()) fail(" did not heal after the " + incident.what);
+    }
+    if (stream.longest_pause >= watchdog_timeout / 2) {
+      fail(" paused for " + format_duration(stream.longest_pause) +
+           " while healthy; the limit is half the watchdog's timeout, " +
+           format_duration(watchdog_timeout / 2));
+    }
+  }
+  return failures;
 }
 
 }  // namespace manyworld::tools

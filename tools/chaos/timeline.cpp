@@ -1,4 +1,4 @@
-// Matches the ranks' sightings to faults by incarnation, so worlds and their ranks can be anything.
+// Matches the ranks' events to faults by incarnation, so it needs to know nothing of their worlds.
 #include "chaos/timeline.hpp"
 
 #include <algorithm>
@@ -10,10 +10,10 @@ namespace {
 using namespace std::chrono_literals;
 using Outcome = Incident::Outcome;
 
-/// A watchdog can fire just as its victim thaws, and the news takes a moment to come.
-constexpr Duration late_notice = 500ms;
-/// A loss is taken for the sign of a crash if it came at most this long before the process's end.
-constexpr Duration early_notice = 10s;
+/// How long after a thaw a notice may still come: a watchdog can fire just as its victim thaws.
+constexpr Duration late_notice_window = 500ms;
+/// A loss counts as the notice of a crash if it came at most this long before the process ended.
+constexpr Duration early_notice_window = 10s;
 
 void add_notice(Incident& incident, Notice notice) {
   const auto place = std::ranges::upper_bound(incident.notices, notice.at, {}, &Notice::at);
@@ -23,9 +23,19 @@ void add_notice(Incident& incident, Notice notice) {
 
 }  // namespace
 
-Timeline::Timeline(int first_rank, int ranks, Time start, Duration patience)
+std::optional<Duration> Incident::time_to_notice() const {
+  if (notices.empty()) return std::nullopt;
+  return notices.front().at - at;
+}
+
+std::optional<Duration> Incident::time_to_heal() const {
+  if (!healed_at || !undone_at) return std::nullopt;
+  return *healed_at - *undone_at;
+}
+
+Timeline::Timeline(int first_rank, int ranks, Time start, std::optional<Duration> patience)
     : start_(start), patience_(patience) {
-  for (int rank = 0; rank < ranks; ++rank) lanes_[first_rank + rank];
+  for (int rank = 0; rank < ranks; ++rank) ranks_[first_rank + rank];
 }
 
 Duration Timeline::elapsed(Time now) {
@@ -34,9 +44,9 @@ Duration Timeline::elapsed(Time now) {
 }
 
 void Timeline::started(int rank, int pid, Time now) {
-  Lane& lane = lanes_.at(rank);
-  lane.lives.push_back({.pid = pid, .from = elapsed(now)});
-  lane.early_notices.clear();
+  RankState& state = ranks_.at(rank);
+  state.processes.push_back({.pid = pid, .from = elapsed(now)});
+  state.early_notices.clear();
   thawed(rank, now);
 }
 
@@ -47,49 +57,60 @@ void Timeline::thawed(int rank, Time now) {
   }
 }
 
-void Timeline::saw(int rank, const Sighting& sighting) {
-  owners_[sighting.incarnation] = latest_life(rank);
-  std::vector<Session>& sessions = lanes_.at(rank).sessions;
-  const auto of_this_world = [&](const Session& one) { return one.own == sighting.incarnation; };
-  if (sighting.kind == EventKind::peer_joined) {
-    sessions.push_back({sighting.incarnation, sighting.peer_incarnation, sighting.time - start_});
-    if (Lane* other = lane_of(sighting.peer_incarnation)) other->early_notices.erase(rank);
-  } else if (sighting.kind == EventKind::closed) {
+void Timeline::add_event(int rank, const EventRecord& event) {
+  owners_[event.incarnation] = latest_process(rank);
+  std::vector<SessionRecord>& sessions = ranks_.at(rank).sessions;
+  const auto of_this_world = [&](const SessionRecord& one) { return one.own == event.incarnation; };
+  if (event.kind == EventKind::peer_joined) {
+    sessions.push_back({event.incarnation, event.peer_incarnation, event.time - start_});
+    if (RankState* other = state_of_owner(event.peer_incarnation)) other->early_notices.erase(rank);
+  } else if (event.kind == EventKind::closed) {
     std::erase_if(sessions, of_this_world);
-  } else if (sighting.kind != EventKind::formed) {
-    const auto session = std::ranges::find_if(sessions, [&](const Session& one) {
-      return of_this_world(one) && one.other == sighting.peer_incarnation;
+  } else if (event.kind != EventKind::formed) {
+    const auto session = std::ranges::find_if(sessions, [&](const SessionRecord& one) {
+      return of_this_world(one) && one.other == event.peer_incarnation;
     });
     if (session != sessions.end()) sessions.erase(session);
-    note_loss(rank, sighting);
+    record_loss(rank, event);
   }
 }
 
-void Timeline::note_loss(int witness, const Sighting& sighting) {
-  const auto owner = owners_.find(sighting.peer_incarnation);
+void Timeline::heard_from(int witness, int rank, std::uint64_t incarnation, Time now) {
+  owners_[incarnation] = latest_process(rank);
+  add_event(witness,
+            {.time = now, .kind = EventKind::peer_joined, .peer_incarnation = incarnation});
+}
+
+void Timeline::lost(int witness, std::uint64_t incarnation, Time now) {
+  add_event(witness, {.time = now, .kind = EventKind::peer_lost, .peer_incarnation = incarnation});
+}
+
+void Timeline::record_loss(int witness, const EventRecord& event) {
+  const auto owner = owners_.find(event.peer_incarnation);
   if (owner == owners_.end() || owner->second.first == witness) return;
-  Notice notice{sighting.time - start_, witness, sighting.world, sighting.cause};
+  Notice notice{event.time - start_, witness, event.world, event.cause};
   const auto latest = latest_incident_.find(owner->second);
   if (latest != latest_incident_.end() && open_.contains(latest->second)) {
     Incident& incident = incidents_[latest->second];
-    // The moment of a crash is known only from its signs.
+    // Nobody knows just when a crash happened, so take the earliest sign of it.
     if (!incident.fault) incident.at = std::min(incident.at, notice.at);
     if (notice.at >= incident.at) add_notice(incident, std::move(notice));
-  } else if (Lane* lane = lane_of(sighting.peer_incarnation)) {
-    lane->early_notices.insert_or_assign(witness, std::move(notice));
+  } else if (RankState* state = state_of_owner(event.peer_incarnation)) {
+    state->early_notices.insert_or_assign(witness, std::move(notice));
   }
 }
 
-Timeline::Lane* Timeline::lane_of(std::uint64_t incarnation) {
+Timeline::RankState* Timeline::state_of_owner(std::uint64_t incarnation) {
   const auto owner = owners_.find(incarnation);
-  if (owner == owners_.end() || owner->second != latest_life(owner->second.first)) return nullptr;
-  return &lanes_.at(owner->second.first);
+  if (owner == owners_.end() || owner->second != latest_process(owner->second.first))
+    return nullptr;
+  return &ranks_.at(owner->second.first);
 }
 
 std::optional<Duration> Timeline::connected_since(int witness, int rank) {
   std::optional<Duration> newest;
-  for (const Session& session : lanes_.at(witness).sessions) {
-    if (lane_of(session.other) != &lanes_.at(rank)) continue;
+  for (const SessionRecord& session : ranks_.at(witness).sessions) {
+    if (state_of_owner(session.other) != &ranks_.at(rank)) continue;
     newest = std::max(newest.value_or(session.since), session.since);
   }
   return newest;
@@ -101,40 +122,40 @@ Incident& Timeline::open_incident(Incident incident) {
       incident.witnesses.insert(other);
     }
   }
-  latest_incident_[latest_life(incident.rank)] = incidents_.size();
+  latest_incident_[latest_process(incident.rank)] = incidents_.size();
   open_.insert(incidents_.size());
   return incidents_.emplace_back(std::move(incident));
 }
 
-void Timeline::struck(int rank, FaultKind kind, Time now) {
+void Timeline::fault_injected(int rank, FaultKind kind, Time now) {
   open_incident(
       {.rank = rank, .fault = kind, .what = std::string(to_string(kind)), .at = elapsed(now)});
 }
 
 void Timeline::failed(int rank, ExitStatus status, Time now) {
   Incident& incident = open_incident({.rank = rank, .what = to_string(status), .at = elapsed(now)});
-  for (const auto& [witness, notice] : lanes_.at(rank).early_notices) {
-    if (elapsed(now) - notice.at > early_notice) continue;
+  for (const auto& [witness, notice] : ranks_.at(rank).early_notices) {
+    if (elapsed(now) - notice.at > early_notice_window) continue;
     incident.at = std::min(incident.at, notice.at);
     add_notice(incident, notice);
   }
 }
 
 void Timeline::ended(int rank, ExitStatus status, bool comes_back, Time now) {
-  Lane& lane = lanes_.at(rank);
-  lane.lives.back().until = elapsed(now);
-  lane.lives.back().status = status;
-  lane.sessions.clear();
-  lane.gone = !comes_back;
+  RankState& state = ranks_.at(rank);
+  state.processes.back().until = elapsed(now);
+  state.processes.back().status = status;
+  state.sessions.clear();
+  state.gone = !comes_back;
 }
 
 void Timeline::decide(Incident& incident, Duration now) {
-  const auto gone = [this](int rank) { return lanes_.at(rank).gone; };
+  const auto gone = [this](int rank) { return ranks_.at(rank).gone; };
   if (incident.witnesses.empty()) {
     if (incident.undone_at || gone(incident.rank)) incident.outcome = Outcome::not_observed;
     return;
   }
-  // A victim that is gone for good still waits for its notice.
+  // If the victim will not be restarted, the incident stays open until somebody has noticed.
   if (std::ranges::all_of(incident.witnesses, gone) ||
       (gone(incident.rank) && !incident.notices.empty())) {
     incident.outcome = Outcome::cut_short;
@@ -142,38 +163,39 @@ void Timeline::decide(Incident& incident, Duration now) {
   }
   if (!incident.undone_at) return;
 
-  bool whole = !lives(incident.rank).back().until;
+  bool reconnected = !processes(incident.rank).back().until;
   Duration healed_at = *incident.undone_at;
   for (const int witness : incident.witnesses) {
     if (gone(witness)) continue;
     const std::optional<Duration> since = connected_since(witness, incident.rank);
     const auto notice = std::ranges::find(incident.notices, witness, &Notice::by);
-    whole = whole && since && (notice == incident.notices.end() || *since >= notice->at);
+    reconnected =
+        reconnected && since && (notice == incident.notices.end() || *since >= notice->at);
     healed_at = std::max(healed_at, since.value_or(healed_at));
   }
-  if (whole && incident.notices.empty() && incident.fault == FaultKind::freeze) {
-    if (now >= *incident.undone_at + late_notice) incident.outcome = Outcome::outlasted;
-  } else if (whole) {
+  if (reconnected && incident.notices.empty() && incident.fault == FaultKind::freeze) {
+    if (now >= *incident.undone_at + late_notice_window) incident.outcome = Outcome::within_timeout;
+  } else if (reconnected) {
     incident.healed_at = healed_at;
     incident.outcome = Outcome::healed;
-  } else if (now >= *incident.undone_at + patience_) {
+  } else if (patience_ && now >= *incident.undone_at + *patience_) {
     incident.outcome = Outcome::never_healed;
   }
 }
 
-void Timeline::review(Time now) {
+void Timeline::update_outcomes(Time now) {
   const Duration time = elapsed(now);
   for (const std::size_t index : open_) decide(incidents_[index], time);
   std::erase_if(open_, [this](std::size_t i) { return incidents_[i].outcome != Outcome::open; });
 }
 
 bool Timeline::all_connected() const {
-  return std::ranges::none_of(lanes_,
-                              [](const auto& lane) { return lane.second.sessions.empty(); });
+  return std::ranges::none_of(ranks_,
+                              [](const auto& state) { return state.second.sessions.empty(); });
 }
 
 void Timeline::close(Time now) {
-  review(now);
+  update_outcomes(now);
   for (const std::size_t index : std::exchange(open_, {})) {
     Incident& incident = incidents_[index];
     incident.outcome = incident.witnesses.empty() ? Outcome::not_observed : Outcome::cut_short;

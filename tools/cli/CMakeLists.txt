@@ -4,7 +4,7 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 add_executable(manyworld_command
-  chronicle.cpp environment.cpp flags.cpp main.cpp run.cpp saboteur.cpp status_json.cpp
+  environment.cpp event_collector.cpp fault_injector.cpp flags.cpp main.cpp run.cpp status_json.cpp
   status_table.cpp)
 target_link_libraries(manyworld_command
   PRIVATE manyworld_chaos CLI11::CLI11 nlohmann_json::nlohmann_json)

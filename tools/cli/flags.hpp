@@ -23,14 +23,14 @@ struct RunOptions {
   std::optional<int> master_port;
 
   bool restart = false;
-  /// Of one rank in a row, with no long life in between.
+  /// Restarts of one rank in a row. The count starts again once that rank has run for a while.
   int max_restarts = 0;
   bool keep_going = false;
   /// How long a rank has from the signal to stop until it is killed.
   Duration grace{};
   std::optional<Duration> duration;
 
-  /// Its victims count from 0 on this node.
+  /// Its victims are local ranks, which count from 0 on this node.
   std::optional<tools::FaultPlan> chaos;
   /// The longest wait for the ranks to connect, before the schedule begins.
   Duration warmup{};
@@ -51,7 +51,7 @@ struct StatusOptions {
   FetchOptions fetch;
 };
 
-/// What to do; or the exit status, after help or a complaint has been printed.
+/// What to do; or the exit status, after help or an error has been printed.
 std::variant<RunOptions, StatusOptions, int> parse_flags(std::vector<std::string> words);
 
 }  // namespace manyworld::cli

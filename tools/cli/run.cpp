@@ -1,4 +1,4 @@
-// One loop starts, restarts, strikes and stops the ranks, so all times share one clock.
+// One loop starts, restarts and stops the ranks and injects the faults, so all share one clock.
 #include "cli/run.hpp"
 
 #include <algorithm>
@@ -6,9 +6,9 @@
 #include <memory>
 #include <system_error>
 
-#include "cli/chronicle.hpp"
 #include "cli/environment.hpp"
-#include "cli/saboteur.hpp"
+#include "cli/event_collector.hpp"
+#include "cli/fault_injector.hpp"
 #include "core/text.hpp"
 #include "process/fleet.hpp"
 #include "process/interrupts.hpp"
@@ -29,10 +29,10 @@ using Clock = std::chrono::steady_clock;
 constexpr Duration tick = 10ms;
 constexpr Duration first_backoff = 100ms;
 constexpr Duration longest_backoff = 5s;
-/// A process that lived this long did not fail from being started, so the backoff begins anew.
-constexpr Duration steady_life = 10s;
+/// If a rank ran this long before it failed, its restart delay goes back to `first_backoff`.
+constexpr Duration steady_uptime = 10s;
 
-/// As a shell reports it.
+/// The exit status as a shell reports it.
 int shell_status(ExitStatus status) {
   return status.signal != 0 ? 128 + status.signal : status.code;
 }
@@ -45,17 +45,18 @@ class Supervisor {
  public:
   explicit Supervisor(const RunOptions& options)
       : options_(options),
-        chronicle_(options),
+        events_(options),
         ranks_(static_cast<std::size_t>(options.ranks)),
-        fleet_(
-            [this](int rank, auto stream, const std::string& line) { print(rank, stream, line); }) {
+        fleet_([this](int rank, auto stream, const std::string& line) {
+          forward_line(rank, stream, line);
+        }) {
     if (!options.master_port) free_port_.emplace();
     port_ = free_port_ ? free_port_->number() : options.master_port.value_or(0);
-    if (options.chaos) saboteur_.emplace(*options.chaos, options.warmup, options.duration);
+    if (options.chaos) injector_.emplace(*options.chaos, options.warmup, options.duration);
   }
 
   int run() {
-    chronicle_.tell(
+    events_.print(
         cat("starting ", tools::count_of(ranks_.size(), "rank"),
             " with MASTER_ADDR=", options_.master_addr, " MASTER_PORT=", port_,
             options_.chaos ? cat(", and faults from --seed ", options_.chaos->seed) : ""));
@@ -63,14 +64,14 @@ class Supervisor {
       start(rank);
       check_signals();
     }
-    if (saboteur_ && !stopping_ && options_.warmup > 0s) {
-      chronicle_.tell(
+    if (injector_ && !stopping_ && options_.warmup > 0s) {
+      events_.print(
           cat("the faults begin once the ranks have connected, or after ", options_.warmup));
     }
-    if (saboteur_ && !stopping_) warn_of_faults_that_cannot_fit();
+    if (injector_ && !stopping_) warn_of_faults_that_cannot_fit();
     while (!fleet_.empty() || (!stopping_ && any_awaits_restart())) step();
 
-    const bool passed = chronicle_.conclude();
+    const bool passed = events_.report();
     check_signals();
     if (interrupt_ != 0) throw tools::Interrupted(interrupt_);
     return status_ == 0 && !passed ? EXIT_FAILURE : status_;
@@ -81,7 +82,7 @@ class Supervisor {
     int starts = 0;
     int failures_in_a_row = 0;
     Clock::time_point started_at{};
-    /// Set from the kill that this process sends, or else from the rank's end.
+    /// Set when this process kills the rank, or when the rank fails and will be restarted.
     std::optional<Clock::time_point> restart_at;
     std::optional<Clock::time_point> thaw_at;
   };
@@ -96,7 +97,7 @@ class Supervisor {
                                [](const Rank& rank) { return rank.restart_at.has_value(); });
   }
 
-  void print(int rank, tools::Fleet::Stream stream, const std::string& line) const {
+  void forward_line(int rank, tools::Fleet::Stream stream, const std::string& line) const {
     const auto write = stream == tools::Fleet::Stream::output ? tools::say : tools::remark;
     write(cat("[", name(rank), "] ", line));
   }
@@ -107,17 +108,17 @@ class Supervisor {
       const bool kill = kind == FaultKind::kill;
       if ((kill ? options_.chaos->down_for : options_.chaos->freeze_for) < *options_.duration)
         continue;
-      chronicle_.tell(cat("no ", to_string(kind), " fits into --duration; shorten ",
-                          kill ? "--down-for" : "--freeze-for"));
+      events_.print(cat("no ", to_string(kind), " fits into --duration; shorten ",
+                        kill ? "--down-for" : "--freeze-for"));
     }
   }
 
   void step() {
     const std::map<int, ExitStatus> ended = fleet_.poll(tick);
     check_signals();
-    chronicle_.listen();
-    for (const auto& [rank, status] : ended) note_end(rank, status);
-    chronicle_.review();
+    events_.read_events();
+    for (const auto& [rank, status] : ended) handle_end(rank, status);
+    events_.update_outcomes();
 
     const Clock::time_point now = Clock::now();
     if (stopping_) {
@@ -127,14 +128,14 @@ class Supervisor {
       return;
     }
     for (int rank = 0; rank < options_.ranks && !stopping_; ++rank) undo_if_due(rank, now);
-    const Duration elapsed = chronicle_.elapsed();
-    // The last fault gets its time to heal.
-    if (options_.duration && elapsed >= *options_.duration && !chronicle_.fault_is_open()) {
+    const Duration elapsed = events_.elapsed();
+    // The run goes on beyond --duration until the last fault has an outcome.
+    if (options_.duration && elapsed >= *options_.duration && !events_.fault_is_open()) {
       stop(SIGTERM, "--duration has passed");
-    } else if (saboteur_ && !stopping_) {
+    } else if (injector_ && !stopping_) {
       const std::optional<tools::Fault> fault =
-          saboteur_->take_due(elapsed, chronicle_.all_connected(), !chronicle_.fault_is_open());
-      if (fault) strike(*fault);
+          injector_->take_due(elapsed, events_.all_connected(), !events_.fault_is_open());
+      if (fault) inject(*fault);
     }
   }
 
@@ -148,7 +149,8 @@ class Supervisor {
         interrupted_at_ = Clock::now();
         stop(signal == SIGPIPE ? SIGTERM : signal, cat("got signal ", signal));
       } else if (signal != SIGPIPE && Clock::now() - interrupted_at_ > 100ms) {
-        // Sooner than that it is one request, which `timeout` or a wrapper has passed on twice.
+        // Two signals within 100 ms count as one: `timeout` and other wrappers pass a signal on
+        // twice.
         kill_all("killing the ranks at once");
       }
     }
@@ -160,14 +162,14 @@ class Supervisor {
                               .environment = environment_of(options_, port_, rank, one.starts),
                               .capture = tools::Capture::separately,
                               .whole_group = true};
-    chronicle_.prepare(rank, child.environment);
+    events_.prepare(rank, child.environment);
     one.restart_at.reset();
     one.started_at = Clock::now();
     try {
       tools::Child& process = fleet_.add(rank, tools::Child(child));
       process.close_input();
-      chronicle_.started(rank, process.pid(), one.started_at);
-      chronicle_.tell(
+      events_.started(rank, process.pid(), one.started_at);
+      events_.print(
           cat(name(rank), one.starts++ == 0 ? " is" : " is restarted as", " pid ", process.pid()));
     } catch (const std::system_error& error) {
       const bool script = options_.program.front().ends_with(".py");
@@ -182,56 +184,56 @@ class Supervisor {
     if (process == nullptr && one.restart_at && now >= *one.restart_at) start(rank);
     if (process != nullptr && one.thaw_at && now >= *one.thaw_at) {
       one.thaw_at.reset();
-      chronicle_.thawed(rank);
+      events_.thawed(rank);
       process->signal(SIGCONT);
-      chronicle_.tell(name(rank) + " is thawed");
+      events_.print(name(rank) + " is thawed");
     }
   }
 
-  void strike(const tools::Fault& fault) {
+  void inject(const tools::Fault& fault) {
     tools::Child* process = fleet_.find(fault.rank);
     if (process == nullptr || process->wait_for(0s)) {
-      return chronicle_.tell(
+      return events_.print(
           cat("skipping a ", to_string(fault.kind), ": ", name(fault.rank), " is not running"));
     }
-    chronicle_.struck(fault);
+    events_.fault_injected(fault);
     process->signal(signal_of(fault.kind));
     Rank& one = state(fault.rank);
     (fault.kind == FaultKind::kill ? one.restart_at : one.thaw_at) =
-        Clock::now() + (fault.restart_at - fault.strike_at);
+        Clock::now() + (fault.restart_at - fault.inject_at);
   }
 
-  void note_end(int rank, ExitStatus status) {
+  void handle_end(int rank, ExitStatus status) {
     Rank& one = state(rank);
     one.thaw_at.reset();
     const bool expected = stopping_ || one.restart_at || status.success();
     if (!expected) {
-      chronicle_.failed(rank, status);
-      note_failure(rank, status);
+      events_.failed(rank, status);
+      handle_failure(rank, status);
     } else if (!stopping_ && !one.restart_at) {
-      chronicle_.tell(name(rank) + " has finished");
-    } else if (stopping_ && crashed_on_the_way_out(status)) {
-      chronicle_.failed(rank, status);
-      chronicle_.tell(cat(name(rank), " ", to_string(status), " while it was stopping"));
+      events_.print(name(rank) + " has finished");
+    } else if (stopping_ && crashed_while_stopping(status)) {
+      events_.failed(rank, status);
+      events_.print(cat(name(rank), " ", to_string(status), " while it was stopping"));
       if (status_ == 0) status_ = shell_status(status);
     }
-    chronicle_.ended(rank, status, one.restart_at.has_value());
+    events_.ended(rank, status, one.restart_at.has_value());
   }
 
-  /// Programs answer a signal to stop with all sorts of statuses, but never with these signals.
-  static bool crashed_on_the_way_out(ExitStatus status) {
+  /// A program that was told to stop may exit with any status, but these signals mean a crash.
+  static bool crashed_while_stopping(ExitStatus status) {
     return status.signal == SIGSEGV || status.signal == SIGBUS || status.signal == SIGILL ||
            status.signal == SIGFPE;
   }
 
-  void note_failure(int rank, ExitStatus status) {
+  void handle_failure(int rank, ExitStatus status) {
     Rank& one = state(rank);
     const std::string what = cat(name(rank), " ", to_string(status));
-    if (Clock::now() - one.started_at >= steady_life) one.failures_in_a_row = 0;
+    if (Clock::now() - one.started_at >= steady_uptime) one.failures_in_a_row = 0;
     if (options_.restart && one.failures_in_a_row < options_.max_restarts) {
       const Duration backoff = backoff_after(one.failures_in_a_row++);
       one.restart_at = Clock::now() + backoff;
-      return chronicle_.tell(cat(what, "; restarting it in ", format_duration(backoff)));
+      return events_.print(cat(what, "; restarting it in ", format_duration(backoff)));
     }
     if (status_ == 0) status_ = shell_status(status);
     const std::string why =
@@ -240,15 +242,15 @@ class Supervisor {
                   tools::count_of(static_cast<std::uint64_t>(options_.max_restarts), "restart"),
                   " in a row")
             : what;
-    if (options_.keep_going) return chronicle_.tell(why + "; the others go on");
+    if (options_.keep_going) return events_.print(why + "; the others go on");
     stop(SIGTERM,
          why + (options_.restart || fleet_.empty() ? "" : " (see --restart and --keep-going)"));
   }
 
   void stop(int signal, const std::string& why) {
-    chronicle_.tell(why + (fleet_.empty() || stopping_ ? "" : "; stopping the ranks"));
+    events_.print(why + (fleet_.empty() || stopping_ ? "" : "; stopping the ranks"));
     if (std::exchange(stopping_, true)) return;
-    chronicle_.close();
+    events_.close();
     kill_at_ = Clock::now() + options_.grace;
     fleet_.signal_all(signal);
     fleet_.thaw_all();
@@ -256,16 +258,16 @@ class Supervisor {
 
   void kill_all(const std::string& why) {
     kill_at_ = Clock::time_point::max();
-    if (!fleet_.empty()) chronicle_.tell(why);
+    if (!fleet_.empty()) events_.print(why);
     fleet_.signal_all(SIGKILL);
   }
 
   const RunOptions& options_;
   tools::Interrupts interrupts_;
-  Chronicle chronicle_;
+  EventCollector events_;
   std::optional<tools::Port> free_port_;
   int port_ = 0;
-  std::optional<Saboteur> saboteur_;
+  std::optional<FaultInjector> injector_;
   std::vector<Rank> ranks_;
   tools::Fleet fleet_;
 
@@ -274,7 +276,7 @@ class Supervisor {
   /// The first signal that came, and when.
   int interrupt_ = 0;
   Clock::time_point interrupted_at_{};
-  /// That of the first rank to fail for good.
+  /// The exit status of the first rank that failed and was not restarted.
   int status_ = 0;
 };
 

@@ -1,4 +1,4 @@
-// `manyworld run`: starts the ranks, and outlives them.
+// `manyworld run`: starts the ranks, and supervises them until all have ended.
 #pragma once
 
 #include "cli/flags.hpp"

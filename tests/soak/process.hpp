@@ -9,7 +9,7 @@
 namespace manyworld::soak {
 
 /// Every process is in every world. Process W is the host of world W, so each hosts one.
-struct MemberOptions {
+struct ProcessOptions {
   int process = 0;
   int size = 0;
   Backend backend = Backend::automatic;
@@ -25,8 +25,8 @@ struct MemberOptions {
   std::vector<std::string> addresses{};
 };
 
-std::vector<std::string> to_words(const MemberOptions& options);
-MemberOptions member_options_from(const std::vector<std::string>& words);
+std::vector<std::string> to_words(const ProcessOptions& options);
+ProcessOptions process_options_from(const std::vector<std::string>& words);
 
 /// Runs until its input ends. It reads these lines:
 ///
@@ -36,6 +36,6 @@ MemberOptions member_options_from(const std::vector<std::string>& words);
 ///
 /// It answers `ok DESCRIPTORS THREADS RESIDENT MESSAGES BYTES COLLECTIVES LOSSES ROUTE...`, with
 /// counts since its last answer. At any time it may print `violation TEXT`.
-int run_member(const MemberOptions& options);
+int run_process(const ProcessOptions& options);
 
 }  // namespace manyworld::soak

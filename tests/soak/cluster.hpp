@@ -1,4 +1,4 @@
-// Cell: the processes that share the soak's worlds on one backend, and the faults that strike them.
+// Cluster: the processes that share the soak's worlds on one backend, and their faults.
 #pragma once
 
 #include <atomic>
@@ -10,13 +10,14 @@
 #include "chaos/schedule.hpp"
 #include "process/fleet.hpp"
 #include "process/scratch.hpp"
-#include "soak/member.hpp"
+#include "soak/process.hpp"
 
 namespace manyworld::soak {
 
-struct CellOptions {
-  /// What all its members share. The cell fills in the process, the directory and the addresses.
-  MemberOptions member{};
+struct ClusterOptions {
+  /// What all its processes share. The cluster fills in the process, the directory and the
+  /// addresses.
+  ProcessOptions common{};
   int worlds = 0;
   /// Its processes' hosts in a tools::Network count from here. Unset means loopback.
   std::optional<int> first_host{};
@@ -25,7 +26,7 @@ struct CellOptions {
   Duration patience{};
 };
 
-/// One thing that process 0 holds, after each healing.
+/// A resource of process 0, such as its descriptors, sampled after each healing.
 struct Gauge {
   std::string name;
   std::size_t allowance = 0;
@@ -37,9 +38,9 @@ struct Gauge {
 
 struct Findings {
   std::uint64_t kills = 0, freezes = 0, partitions = 0;
-  /// Those of the faults that struck before the one before them had healed.
+  /// The faults that were injected before the previous one had healed.
   std::uint64_t overlapping = 0;
-  /// Those of the partitions that struck a whole cell and cost it a session.
+  /// The partitions that began with every world healed, and ended a session.
   std::uint64_t felt_partitions = 0;
   std::uint64_t messages = 0, bytes = 0, collectives = 0, losses = 0;
   std::set<std::string> routes;
@@ -47,52 +48,53 @@ struct Findings {
   std::vector<std::string> violations;
 };
 
-/// Process 0 is never killed, so that a leak adds up there. Use a cell from one thread.
-class Cell {
+/// Process 0 is never killed, so that a leak adds up there. Use a cluster from one thread.
+class Cluster {
  public:
   /// Once `abandoned` is set, each call returns soon, with a violation.
-  Cell(CellOptions options, const std::atomic<bool>& abandoned);
+  Cluster(ClusterOptions options, const std::atomic<bool>& abandoned);
 
   /// Injects this many kills and freezes, with partitions in between if there is a network.
   Findings soak(int faults);
-  /// Injects nothing, and so takes any loss for a false alarm.
+  /// Injects nothing, and so counts any loss as a false alarm.
   Findings idle(Duration duration);
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  Findings conduct(const std::function<void()>& plan);
+  Findings run_plan(const std::function<void()>& plan);
   void start(int process);
-  void hear(int process, tools::Fleet::Stream stream, const std::string& line);
+  void handle_line(int process, tools::Fleet::Stream stream, const std::string& line);
   void poll(Duration timeout);
-  void rest(Duration duration);
+  void poll_for(Duration duration);
   /// Throws if `patience` passes first.
   void await(const std::string& what, const std::function<bool()>& done);
+  /// Waits until every process but `absent` has shown progress, and has seen `absent` as lost.
   void probe(int absent = -1);
 
   void inject(const tools::Fault& fault);
   void partition();
   void kill(int process);
-  void check_flatness();
+  void check_for_leaks();
 
-  void note(const std::string& line);
-  void violate(const std::string& what);
+  void remember(const std::string& line);
+  void report_violation(const std::string& what);
 
-  CellOptions options_;
+  ClusterOptions options_;
   const std::atomic<bool>& abandoned_;
   std::string name_;
-  tools::Dice dice_;
+  tools::SeededRandom random_;
   tools::TemporaryDirectory directory_;
   std::deque<tools::Port> ports_;
   tools::Fleet fleet_;
   Findings findings_;
-  /// The processes that have yet to answer a probe, and those whose end is no news.
+  /// The processes that have yet to answer a probe, and those that were told to end.
   std::set<int> probed_;
-  std::set<int> doomed_;
-  /// What the last probe asked.
+  std::set<int> expected_to_end_;
+  /// The process that the last probe left out, or -1.
   int absent_ = -1;
   /// Whether every world has healed since the last fault.
-  bool whole_ = false;
+  bool all_healed_ = false;
   /// The last faults and log lines, which are printed with a violation.
   std::deque<std::string> recent_;
   Clock::time_point start_ = Clock::now();

@@ -1,5 +1,5 @@
-// Strikes a cell's processes, waits for proof that they healed, and keeps the findings.
-#include "soak/cell.hpp"
+// Injects faults into a cluster's processes, checks that they heal, and keeps the findings.
+#include "soak/cluster.hpp"
 
 #include <algorithm>
 #include <csignal>
@@ -23,22 +23,22 @@ using tools::Network;
 constexpr std::size_t max_violations = 20;
 constexpr std::size_t max_recent_lines = 60;
 constexpr int progress_every = 100;
-/// More than half are felt, so this many cannot all be missed by chance.
+/// More than half of all partitions end a session. If none of this many does, they cut nothing.
 constexpr std::uint64_t enough_partitions = 30;
 
 }  // namespace
 
-Cell::Cell(CellOptions options, const std::atomic<bool>& abandoned)
+Cluster::Cluster(ClusterOptions options, const std::atomic<bool>& abandoned)
     : options_(std::move(options)),
       abandoned_(abandoned),
-      name_(to_string(options_.member.backend)),
-      dice_(options_.seed),
+      name_(to_string(options_.common.backend)),
+      random_(options_.seed),
       fleet_([this](int process, auto stream, const std::string& line) {
-        hear(process, stream, line);
+        handle_line(process, stream, line);
       }) {
-  options_.member.socket_directory = directory_.path();
+  options_.common.socket_directory = directory_.path();
   for (int world = 0; world < options_.worlds; ++world) {
-    options_.member.addresses.push_back(options_.first_host
+    options_.common.addresses.push_back(options_.first_host
                                             ? Network::address(*options_.first_host + world)
                                             : ports_.emplace_back().address());
   }
@@ -48,24 +48,24 @@ Cell::Cell(CellOptions options, const std::atomic<bool>& abandoned)
                       {"resident bytes", std::size_t{test::sanitized ? 4096 : 16} << 20U}};
 }
 
-Findings Cell::conduct(const std::function<void()>& plan) {
+Findings Cluster::run_plan(const std::function<void()>& plan) {
   try {
-    for (int process = 0; process < options_.member.size; ++process) start(process);
+    for (int process = 0; process < options_.common.size; ++process) start(process);
     probe();
     plan();
-    for (int process = 0; process < options_.member.size; ++process) {
-      doomed_.insert(process);
+    for (int process = 0; process < options_.common.size; ++process) {
+      expected_to_end_.insert(process);
       fleet_.find(process)->close_input();
     }
     await("leaving", [this] { return fleet_.empty(); });
   } catch (const std::exception& error) {
-    violate(error.what());
+    report_violation(error.what());
   }
   return findings_;
 }
 
-Findings Cell::soak(int faults) {
-  return conduct([&] {
+Findings Cluster::soak(int faults) {
+  return run_plan([&] {
     tools::EndlessSchedule schedule({.kinds = {FaultKind::kill, FaultKind::freeze},
                                      .victims = {1, 2},
                                      .seed = options_.seed + 1,
@@ -73,7 +73,7 @@ Findings Cell::soak(int faults) {
     for (int done = 1; done <= faults; ++done) {
       inject(schedule.next());
       // One fault in four is followed by the next while it still heals.
-      if (dice_.below(4) != 0 || done == faults) probe();
+      if (random_.below(4) != 0 || done == faults) probe();
       if (options_.first_host && done % 10 == 5) partition();
       if (done % progress_every == 0) {
         tools::say(cat(name_, ": ", done, " of ", faults, " faults after ", Clock::now() - start_,
@@ -81,68 +81,74 @@ Findings Cell::soak(int faults) {
       }
     }
     if (findings_.partitions >= enough_partitions && findings_.felt_partitions == 0) {
-      violate("no partition ended a session, so they cut nothing");
+      report_violation("no partition ended a session, so they cut nothing");
     }
-    check_flatness();
+    check_for_leaks();
   });
 }
 
-Findings Cell::idle(Duration duration) {
-  return conduct([&] {
+Findings Cluster::idle(Duration duration) {
+  return run_plan([&] {
     // Each probe shows that messages still flow.
     for (const Clock::time_point end = Clock::now() + duration; Clock::now() < end;) probe();
-    if (findings_.losses != 0) violate(tools::count_of(findings_.losses, "false alarm"));
+    if (findings_.losses != 0) report_violation(tools::count_of(findings_.losses, "false alarm"));
   });
 }
 
-void Cell::inject(const tools::Fault& fault) {
+void Cluster::inject(const tools::Fault& fault) {
   const bool freeze = fault.kind == FaultKind::freeze;
-  const int victim = freeze && dice_.below(3) == 0 ? 0 : fault.rank;
-  const bool hold_until_noticed = dice_.below(2) == 0;
-  const bool thaw = freeze && (dice_.below(2) == 0 || victim == 0);
+  const int victim = freeze && random_.below(3) == 0 ? 0 : fault.rank;
+  const bool hold_until_noticed = random_.below(2) == 0;
+  const bool thaw = freeze && (random_.below(2) == 0 || victim == 0);
   // From well within the watchdog's timeout to well beyond it.
-  const Duration absence = dice_.between(0s, options_.member.timeout * (freeze ? 4 : 1) / 2);
-  const Duration head_start = dice_.between(0s, 30ms);
+  const Duration absence = random_.between(0s, options_.common.timeout * (freeze ? 4 : 1) / 2);
+  const Duration head_start = random_.between(0s, 30ms);
 
-  rest(whole_ ? fault.calm : head_start);
-  const bool was_whole = std::exchange(whole_, false);
+  poll_for(all_healed_ ? fault.quiet_before : head_start);
+  const bool was_healed = std::exchange(all_healed_, false);
   ++(freeze ? findings_.freezes : findings_.kills);
-  if (!was_whole) ++findings_.overlapping;
-  note(cat(to_string(fault.kind), " process ", victim));
+  if (!was_healed) ++findings_.overlapping;
+  remember(cat(to_string(fault.kind), " process ", victim));
   freeze ? fleet_.find(victim)->freeze() : kill(victim);
 
-  // Survivors that have not met yet may need the victim, which hosts one of their worlds.
-  hold_until_noticed&& was_whole ? probe(victim) : rest(absence);
-  note(cat(thaw ? "thaw" : "restart", " process ", victim));
+  // Probe without the victim only if all had healed. Otherwise the survivors may need it in order
+  // to find each other, since it hosts one of their worlds.
+  if (hold_until_noticed && was_healed) {
+    probe(victim);
+  } else {
+    poll_for(absence);
+  }
+  remember(cat(thaw ? "thaw" : "restart", " process ", victim));
   if (thaw) return fleet_.find(victim)->thaw();
   if (freeze) kill(victim);
   start(victim);
 }
 
-void Cell::partition() {
-  const int process = dice_.below(options_.member.size);
+void Cluster::partition() {
+  const int process = random_.below(options_.common.size);
   const int host = options_.first_host.value_or(0) + process;
-  const bool was_whole = whole_;
+  const bool was_healed = all_healed_;
   const std::uint64_t losses_before = findings_.losses;
   ++findings_.partitions;
-  note(cat("cut off process ", process));
+  remember(cat("cut off process ", process));
   Network::cut(host);
-  rest(dice_.between(0s, 6 * options_.member.timeout));
-  note(cat("reconnect process ", process));
+  poll_for(random_.between(0s, 6 * options_.common.timeout));
+  remember(cat("reconnect process ", process));
   Network::heal(host);
   probe();
-  if (was_whole && findings_.losses != losses_before) ++findings_.felt_partitions;
+  if (was_healed && findings_.losses != losses_before) ++findings_.felt_partitions;
 }
 
-void Cell::kill(int process) {
-  doomed_.insert(process);
+void Cluster::kill(int process) {
+  expected_to_end_.insert(process);
   fleet_.find(process)->signal(SIGKILL);
   await("a kill", [&] { return fleet_.find(process) == nullptr; });
 }
 
-void Cell::check_flatness() {
+void Cluster::check_for_leaks() {
   for (Gauge& gauge : findings_.gauges) {
-    // Not the least: a sample from just after a false alarm lacks that session's descriptors.
+    // The median and not the minimum: a sample from just after a false alarm lacks that session's
+    // descriptors.
     std::vector<std::size_t> first = gauge.samples;
     first.resize((first.size() + 3) / 4);
     std::ranges::sort(first);
@@ -150,40 +156,40 @@ void Cell::check_flatness() {
   }
   // What a lost session held is released a moment later, so only what stays is a leak.
   // The wait is counted in probes too, which take longer on a loaded machine.
-  const Clock::time_point end = Clock::now() + 8 * options_.member.timeout;
+  const Clock::time_point end = Clock::now() + 8 * options_.common.timeout;
   int probes_left = 25;
   for (Gauge& gauge : findings_.gauges) {
     const auto flat = [&gauge] { return gauge.samples.back() <= gauge.early + gauge.allowance; };
     while (!flat() && (--probes_left >= 0 || Clock::now() < end)) probe();
     gauge.late = gauge.samples.back();
-    if (!flat()) violate(cat(gauge.name, " grew from ", gauge.early, " to ", gauge.late));
+    if (!flat()) report_violation(cat(gauge.name, " grew from ", gauge.early, " to ", gauge.late));
   }
 }
 
-void Cell::start(int process) {
-  MemberOptions member = options_.member;
-  member.process = process;
-  if (process != 0) member.sabotage.clear();
+void Cluster::start(int process) {
+  ProcessOptions own = options_.common;
+  own.process = process;
+  if (process != 0) own.sabotage.clear();
   std::vector<std::string> argv;
   if (options_.first_host) argv = Network::on(*options_.first_host + process);
-  argv.insert(argv.end(), {tools::own_executable(), "member"});
-  for (const std::string& word : to_words(member)) argv.push_back(word);
+  argv.insert(argv.end(), {tools::own_executable(), "process"});
+  for (const std::string& word : to_words(own)) argv.push_back(word);
   fleet_.add(process,
              tools::Child(
                  {.argv = argv, .capture = tools::Capture::separately, .own_process_group = true}));
 }
 
-void Cell::hear(int process, tools::Fleet::Stream stream, const std::string& line) {
-  const std::string told = cat("process ", process, ": ", line);
+void Cluster::handle_line(int process, tools::Fleet::Stream stream, const std::string& line) {
+  const std::string labelled = cat("process ", process, ": ", line);
   if (stream == tools::Fleet::Stream::errors) {
     // Most processes are killed, so their exit status cannot carry a sanitizer's verdict.
     const bool sanitizer = line.find("Sanitizer:") != std::string::npos ||
                            line.find("runtime error:") != std::string::npos;
-    return sanitizer ? violate(told) : note(told);
+    return sanitizer ? report_violation(labelled) : remember(labelled);
   }
   std::istringstream words(line);
   std::string word;
-  if (!(words >> word) || word != "ok") return violate(told);
+  if (!(words >> word) || word != "ok") return report_violation(labelled);
   probed_.erase(process);
   std::uint64_t number = 0;
   for (Gauge& gauge : findings_.gauges) {
@@ -196,52 +202,52 @@ void Cell::hear(int process, tools::Fleet::Stream stream, const std::string& lin
   while (words >> word) findings_.routes.insert(word);
 }
 
-void Cell::poll(Duration timeout) {
+void Cluster::poll(Duration timeout) {
   if (abandoned_) throw std::runtime_error("the run was interrupted");
   for (const auto& [process, status] : fleet_.poll(std::min<Duration>(timeout, 10ms))) {
     const bool expected = status.success() || status.signal == SIGKILL;
-    if (doomed_.erase(process) != 0 && expected) continue;
+    if (expected_to_end_.erase(process) != 0 && expected) continue;
     throw std::runtime_error(
         cat("process ", process, ", which was not struck, ", to_string(status)));
   }
   if (findings_.violations.size() >= max_violations) throw std::runtime_error("giving up");
 }
 
-void Cell::rest(Duration duration) {
+void Cluster::poll_for(Duration duration) {
   for (const Clock::time_point end = Clock::now() + duration; Clock::now() < end;) {
     poll(end - Clock::now());
   }
 }
 
-void Cell::await(const std::string& what, const std::function<bool()>& done) {
+void Cluster::await(const std::string& what, const std::function<bool()>& done) {
   const Clock::time_point end = Clock::now() + options_.patience;
   while (!done() && Clock::now() < end) poll(end - Clock::now());
   if (done()) return;
-  for (int process = 0; process < options_.member.size; ++process) {
+  for (int process = 0; process < options_.common.size; ++process) {
     if (tools::Child* child = fleet_.find(process)) child->write("explain\n");
   }
-  rest(500ms);
+  poll_for(500ms);
   throw std::runtime_error(cat("no progress within ", options_.patience, " of ", what));
 }
 
-void Cell::probe(int absent) {
+void Cluster::probe(int absent) {
   absent_ = absent;
-  for (int process = 0; process < options_.member.size; ++process) {
+  for (int process = 0; process < options_.common.size; ++process) {
     if (process == absent) continue;
     probed_.insert(process);
     fleet_.find(process)->write(cat("probe ", absent, "\n"));
   }
   await(absent < 0 ? "a probe of all" : cat("a probe without process ", absent),
         [this] { return probed_.empty(); });
-  whole_ = absent < 0;
+  all_healed_ = absent < 0;
 }
 
-void Cell::note(const std::string& line) {
+void Cluster::remember(const std::string& line) {
   if (recent_.size() == max_recent_lines) recent_.pop_front();
   recent_.push_back(cat(name_, " at ", (Clock::now() - start_) / 1ms, " ms: ", line));
 }
 
-void Cell::violate(const std::string& what) {
+void Cluster::report_violation(const std::string& what) {
   findings_.violations.push_back(cat(name_, ", after ",
                                      tools::count_of(findings_.kills + findings_.freezes, "fault"),
                                      ": ", what));

@@ -1,6 +1,6 @@
 // The main thread sends and answers probes, one thread receives, and one per world runs
 // collectives.
-#include "soak/member.hpp"
+#include "soak/process.hpp"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -12,7 +12,7 @@
 #include <set>
 #include <thread>
 
-#include "chaos/ledger.hpp"
+#include "chaos/stream_checker.hpp"
 #include "core/text.hpp"
 #include "manyworld/manyworld.hpp"
 #include "process/descriptor.hpp"
@@ -24,17 +24,14 @@ namespace {
 
 using namespace std::chrono_literals;
 using detail::cat;
+using tools::ends_a_session;
 using Clock = std::chrono::steady_clock;
 
 constexpr Duration pace = 30ms;
-/// Two, since one message or collective may be from before the probe.
+/// How many messages or collectives a probe waits for. One may have begun before the probe.
 constexpr std::uint64_t proof_of_progress = 2;
 
 void violation(const std::string& text) { tools::say("violation " + text); }
-
-bool ends_a_session(const Error& error) {
-  return error.code == Errc::peer_lost || error.code == Errc::peer_left;
-}
 
 /// Mostly small; some above `inline_limit`; and a few above the size of a ring.
 std::size_t size_of_message(std::uint64_t sequence) {
@@ -42,28 +39,29 @@ std::size_t size_of_message(std::uint64_t sequence) {
   return sequence % 4 == 1 ? 40'000 + sequence % 1000 : sequence * 37 % 3000;
 }
 
-/// Both directions between this member and one other rank of one world.
-struct Link {
-  Link(World of, int other, int its_process, std::uint64_t stream_in, std::uint64_t stream_out)
+/// Both directions between this process and one other rank of one world.
+struct PeerStreams {
+  PeerStreams(World of, int other, int its_process, std::uint64_t stream_in,
+              std::uint64_t stream_out)
       : world(std::move(of)),
         rank(other),
         process(its_process),
         stream(stream_out),
-        ledger(world.name(), stream_in, pace) {}
+        checker(world.name(), stream_in, pace) {}
 
   World world;
   int rank;
   int process;
 
-  // The main thread's.
+  // Used by the main thread.
   std::uint64_t stream;
   Peer peer;
   std::uint64_t sequence = 0;
   std::vector<Work<void>> sends;
   std::vector<Work<void>> sends_of_ended_sessions;
 
-  // The receiver's.
-  tools::Ledger ledger;
+  // Used by the receiving thread.
+  tools::StreamChecker checker;
   std::atomic<std::uint64_t> since_probe{0};
 };
 
@@ -107,9 +105,9 @@ Result<void> run_collective(const World& world, std::int64_t step) {
   return result;
 }
 
-class Member {
+class SoakProcess {
  public:
-  explicit Member(const MemberOptions& options)
+  explicit SoakProcess(const ProcessOptions& options)
       : options_(options), collectives_since_probe_(options.addresses.size()) {
     for (std::size_t index = 0; index < options.addresses.size(); ++index) join(index);
     threads_.emplace_back([this] { receive(); });
@@ -121,7 +119,7 @@ class Member {
   void run() {
     tools::LineReader input{.source = tools::Descriptor(STDIN_FILENO), .unread = {}};
     while (input.source.is_open()) {
-      for (Link& link : links_) send(link);
+      for (PeerStreams& streams : streams_) send(streams);
       if (absent_ && has_made_progress(*absent_)) answer();
       const std::string line = input.read_line(Clock::now() + pace).value_or("");
       if (line == "explain") explain();
@@ -152,8 +150,8 @@ class Member {
     };
     for (int rank = 0; rank < size; ++rank) {
       if (rank == world.rank) continue;
-      links_.emplace_back(worlds_.back(), rank, (rank + host) % size, stream(rank, world.rank),
-                          stream(world.rank, rank));
+      streams_.emplace_back(worlds_.back(), rank, (rank + host) % size, stream(rank, world.rank),
+                            stream(world.rank, rank));
     }
   }
 
@@ -166,29 +164,32 @@ class Member {
     });
   }
 
-  void send(Link& link) const {
-    if (const Peer current = link.world.peer(link.rank); current != link.peer) {
-      link.peer = current;
-      link.sequence = 0;
-      for (Work<void>& send : link.sends) link.sends_of_ended_sessions.push_back(std::move(send));
-      link.sends.clear();
+  void send(PeerStreams& streams) const {
+    if (const Peer current = streams.world.peer(streams.rank); current != streams.peer) {
+      streams.peer = current;
+      streams.sequence = 0;
+      for (Work<void>& send : streams.sends)
+        streams.sends_of_ended_sessions.push_back(std::move(send));
+      streams.sends.clear();
     }
-    collect(link.sends);
-    collect(link.sends_of_ended_sessions);
-    if (!link.peer || link.sends.size() >= (options_.bytes == 0 ? 4U : 1U)) return;
+    collect(streams.sends);
+    collect(streams.sends_of_ended_sessions);
+    if (!streams.peer || streams.sends.size() >= (options_.bytes == 0 ? 4U : 1U)) return;
     if (options_.sabotage == "hang" && losses_ever_ > 0) return;
 
-    const std::size_t bytes = options_.bytes == 0 ? size_of_message(link.sequence) : options_.bytes;
+    const std::size_t bytes =
+        options_.bytes == 0 ? size_of_message(streams.sequence) : options_.bytes;
     const tools::Payload payload =
-        tools::make_payload({.stream = link.stream, .sequence = link.sequence++}, bytes);
-    if (options_.sabotage == "corrupt" && link.sequence == 2)
+        tools::make_payload({.stream = streams.stream, .sequence = streams.sequence++}, bytes);
+    if (options_.sabotage == "corrupt" && streams.sequence == 2)
       payload.tensor.bytes()[9] ^= std::byte{1};
-    link.sends.push_back(link.peer.send(payload.tensor, {.metadata = payload.metadata}));
+    streams.sends.push_back(streams.peer.send(payload.tensor, {.metadata = payload.metadata}));
   }
 
-  Link& link_with(const std::string& world, int rank) {
-    return *std::ranges::find_if(
-        links_, [&](const Link& link) { return link.rank == rank && link.world.name() == world; });
+  PeerStreams& streams_with(const std::string& world, int rank) {
+    return *std::ranges::find_if(streams_, [&](const PeerStreams& streams) {
+      return streams.rank == rank && streams.world.name() == world;
+    });
   }
 
   void receive() {
@@ -197,7 +198,7 @@ class Member {
       if (message) {
         check(*message);
       } else if (ends_a_session(message.error())) {
-        note_loss(message.error());
+        record_loss(message.error());
       } else {
         if (message.error().code != Errc::closed)
           violation("recv_any: " + message.error().message());
@@ -207,21 +208,22 @@ class Member {
   }
 
   void check(const Message& message) {
-    Link& link = link_with(message.from.world_name(), message.from.rank());
-    const tools::Tally& tally = link.ledger.tally();
-    const std::uint64_t wrong_before = tally.corrupt + tally.missing;
-    link.ledger.received(tools::verify_payload(message), Clock::now());
-    if (tally.corrupt + tally.missing != wrong_before) {
-      violation(cat(link.world.name(), ": messages from rank ", link.rank, ": ", tally.corrupt,
-                    " corrupt, repeated or out of order, and ", tally.missing, " missing"));
+    PeerStreams& streams = streams_with(message.from.world_name(), message.from.rank());
+    const tools::StreamTotals& totals = streams.checker.totals();
+    const std::uint64_t wrong_before = totals.corrupt + totals.missing;
+    streams.checker.received(tools::verify_payload(message), Clock::now());
+    if (totals.corrupt + totals.missing != wrong_before) {
+      violation(cat(streams.world.name(), ": messages from rank ", streams.rank, ": ",
+                    totals.corrupt, " corrupt, repeated or out of order, and ", totals.missing,
+                    " missing"));
     }
     ++messages_;
     for (const Tensor& tensor : message.tensors) bytes_ += tensor.nbytes();
-    if (message.from.connected()) ++link.since_probe;
+    if (message.from.connected()) ++streams.since_probe;
   }
 
-  void note_loss(const Error& loss) {
-    link_with(loss.world, loss.rank).ledger.lost(Clock::now());
+  void record_loss(const Error& loss) {
+    streams_with(loss.world, loss.rank).checker.lost(Clock::now());
     if (loss.code != Errc::peer_lost) return;
     ++losses_;
     ++losses_ever_;
@@ -252,15 +254,15 @@ class Member {
 
   void begin_probe(int absent) {
     absent_ = absent;
-    for (Link& link : links_) link.since_probe = 0;
+    for (PeerStreams& streams : streams_) streams.since_probe = 0;
     for (auto& count : collectives_since_probe_) count = 0;
   }
 
   [[nodiscard]] bool has_made_progress(int absent) const {
-    for (const Link& link : links_) {
+    for (const PeerStreams& streams : streams_) {
       const bool as_it_should_be =
-          link.process == absent ? !link.peer : link.since_probe >= proof_of_progress;
-      if (!as_it_should_be || !link.sends_of_ended_sessions.empty()) return false;
+          streams.process == absent ? !streams.peer : streams.since_probe >= proof_of_progress;
+      if (!as_it_should_be || !streams.sends_of_ended_sessions.empty()) return false;
     }
     return absent >= 0 || std::ranges::all_of(collectives_since_probe_, [](const auto& count) {
              return count >= proof_of_progress;
@@ -291,16 +293,17 @@ class Member {
                         collectives_since_probe_[index].load(), " collectives since the probe; ",
                         status.collectives_reason));
     }
-    for (const Link& link : links_) {
-      tools::remark(cat(link.world.name(), ", with rank ", link.rank, ": ", link.since_probe.load(),
-                        " messages since the probe, ", link.sends.size(), " sends pending, and ",
-                        link.sends_of_ended_sessions.size(), " of ended sessions"));
+    for (const PeerStreams& streams : streams_) {
+      tools::remark(cat(streams.world.name(), ", with rank ", streams.rank, ": ",
+                        streams.since_probe.load(), " messages since the probe, ",
+                        streams.sends.size(), " sends pending, and ",
+                        streams.sends_of_ended_sessions.size(), " of ended sessions"));
     }
   }
 
-  const MemberOptions& options_;
+  const ProcessOptions& options_;
   std::vector<World> worlds_;
-  std::deque<Link> links_;
+  std::deque<PeerStreams> streams_;
   /// Set while a probe waits for its answer.
   std::optional<int> absent_;
   std::vector<std::atomic<std::uint64_t>> collectives_since_probe_;
@@ -311,7 +314,7 @@ class Member {
 
 }  // namespace
 
-std::vector<std::string> to_words(const MemberOptions& options) {
+std::vector<std::string> to_words(const ProcessOptions& options) {
   std::vector<std::string> words{cat(options.process),
                                  cat(options.size),
                                  cat(to_string(options.backend)),
@@ -323,7 +326,7 @@ std::vector<std::string> to_words(const MemberOptions& options) {
   return words;
 }
 
-MemberOptions member_options_from(const std::vector<std::string>& words) {
+ProcessOptions process_options_from(const std::vector<std::string>& words) {
   return {.process = std::stoi(words.at(0)),
           .size = std::stoi(words.at(1)),
           .backend = parse_backend(words.at(2)),
@@ -334,8 +337,8 @@ MemberOptions member_options_from(const std::vector<std::string>& words) {
           .addresses = {words.begin() + 7, words.end()}};
 }
 
-int run_member(const MemberOptions& options) {
-  Member(options).run();
+int run_process(const ProcessOptions& options) {
+  SoakProcess(options).run();
   return 0;
 }
 

@@ -1,4 +1,4 @@
-// What a rank's library saw, as read from its MANYWORLD_EVENT_FILE.
+// Reads the events that a rank's library writes to its MANYWORLD_EVENT_FILE.
 #pragma once
 
 #include <chrono>
@@ -12,7 +12,8 @@
 
 namespace manyworld::tools {
 
-struct Sighting {
+/// One line of an event file.
+struct EventRecord {
   std::chrono::steady_clock::time_point time{};
   EventKind kind = EventKind::formed;
   /// This and `cause` have no control characters.
@@ -23,7 +24,7 @@ struct Sighting {
 };
 
 /// Nothing for a line that is damaged, or of a kind that this version does not know.
-std::optional<Sighting> parse_sighting(const std::string& line);
+std::optional<EventRecord> parse_event(const std::string& line);
 
 /// Makes an empty file, follows it as it grows, and removes it in the end.
 class EventFile {
@@ -35,11 +36,11 @@ class EventFile {
 
   [[nodiscard]] const std::string& path() const { return path_; }
   /// The whole lines that have been added since the last call.
-  std::vector<Sighting> read();
+  std::vector<EventRecord> read();
 
  private:
   std::string path_;
-  /// Opened for each read, so that a rank costs no descriptor here.
+  /// Where the next read starts. The file is opened for each read, so it holds no descriptor.
   std::streamoff offset_ = 0;
 };
 

@@ -7,7 +7,7 @@
 
 namespace manyworld::tools {
 
-/// `command` is what repeats the run. It, and all text from the ranks, stays text.
-std::string render_page(const Timeline& timeline, const std::string& command);
+/// `command` is what repeats the run. It is escaped, as is all text from the ranks.
+std::string render_html_report(const Timeline& timeline, const std::string& command);
 
 }  // namespace manyworld::tools

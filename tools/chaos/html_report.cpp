@@ -1,5 +1,5 @@
-// The report's style, lanes and tables.
-#include "chaos/page.hpp"
+// The report's style, chart and tables.
+#include "chaos/html_report.hpp"
 
 #include <algorithm>
 #include <utility>
@@ -82,8 +82,9 @@ std::string escaped(std::string_view text) {
   return html;
 }
 
-/// Isolated, so that a name that is written from right to left does not reorder its neighbours.
-std::string foreign(std::string_view text) { return cat("<bdi>", escaped(text), "</bdi>"); }
+/// Wrapped in <bdi>, so that a name that is written from right to left does not reorder its
+/// neighbours.
+std::string isolated(std::string_view text) { return cat("<bdi>", escaped(text), "</bdi>"); }
 
 std::string table_row(std::string_view tag, const Row& cells, const std::string& id = {}) {
   std::string html = id.empty() ? "<tr>" : cat("<tr id=\"", id, "\">");
@@ -109,7 +110,7 @@ class Chart {
     std::string text = cat("<div class=\"scroll\"><div style=\"min-width:", width_px_, "px\">\n");
     for (int rank = timeline_.first_rank(); rank <= timeline_.last_rank(); ++rank) {
       text += cat("<div class=\"row\"><div class=\"name\">rank ", rank,
-                  "</div><div class=\"lane\">\n", lane(rank), "</div></div>\n");
+                  "</div><div class=\"lane\">\n", row_of(rank), "</div></div>\n");
     }
     text += R"(<div class="row axis"><div class="name"></div><div class="lane">)";
     for (Duration time{}; time <= length_; time += step_) {
@@ -137,12 +138,13 @@ class Chart {
                title.empty() ? "" : cat(" title=\"", escaped(title), "\""), "></div>\n");
   }
 
-  [[nodiscard]] std::string lane(int rank) const {
+  [[nodiscard]] std::string row_of(int rank) const {
     std::string text;
     for (Duration time{}; time <= length_; time += step_) text += mark("grid", {}, time);
-    for (const Life& life : timeline_.lives(rank)) {
-      text += mark("up", cat("pid ", life.pid, life.until ? " " + to_string(life.status) : ""),
-                   life.from, life.until.value_or(length_));
+    for (const RankProcess& process : timeline_.processes(rank)) {
+      text +=
+          mark("up", cat("pid ", process.pid, process.until ? " " + to_string(process.status) : ""),
+               process.from, process.until.value_or(length_));
     }
     std::size_t number = 0;
     for (const Incident& incident : timeline_.incidents()) {
@@ -187,8 +189,8 @@ std::string notices_of(const Incident& incident) {
   std::string html;
   for (std::size_t i = 0; i < std::min(incident.notices.size(), max_listed); ++i) {
     const Notice& notice = incident.notices[i];
-    html += cat("<div>rank ", notice.by, " in <b>", foreign(notice.world),
-                "</b> <span class=\"note\">", foreign(notice.cause), "</span></div>");
+    html += cat("<div>rank ", notice.by, " in <b>", isolated(notice.world),
+                "</b> <span class=\"note\">", isolated(notice.cause), "</span></div>");
   }
   if (incident.notices.size() <= max_listed) return html;
   return html + cat("and ", incident.notices.size() - max_listed, " more");
@@ -212,7 +214,7 @@ victim has one again.</p>
     html += table_row(
         "td",
         {cat(number), format_duration(incident.at), cat(incident.rank), escaped(incident.what),
-         time_to_notice(incident), time_to_heal(incident), notices_of(incident)},
+         describe_notice(incident), describe_healing(incident), notices_of(incident)},
         cat("fault", number));
   }
   return html + "</table></div>\n";
@@ -220,13 +222,13 @@ victim has one again.</p>
 
 }  // namespace
 
-std::string render_page(const Timeline& timeline, const std::string& command) {
+std::string render_html_report(const Timeline& timeline, const std::string& command) {
   std::string html(head);
   const Verdict verdict = judge(timeline);
-  std::string_view mood = verdict.word == "PASSED" ? " good" : "";
-  if (verdict.failed()) mood = " bad";
+  std::string_view style = verdict.word == "PASSED" ? " good" : "";
+  if (verdict.failed()) style = " bad";
   for (const std::string& reason : verdict.reasons) {
-    html += cat("<p class=\"verdict", mood, "\"><b>", verdict.word, ":</b> ", escaped(reason),
+    html += cat("<p class=\"verdict", style, "\"><b>", verdict.word, ":</b> ", escaped(reason),
                 "</p>\n");
   }
   html +=

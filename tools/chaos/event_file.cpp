@@ -1,5 +1,5 @@
 // Follows an event file, and parses its lines.
-#include "chaos/sighting.hpp"
+#include "chaos/event_file.hpp"
 
 #include <cerrno>
 #include <cstdio>
@@ -12,7 +12,7 @@
 
 namespace manyworld::tools {
 
-std::optional<Sighting> parse_sighting(const std::string& line) {
+std::optional<EventRecord> parse_event(const std::string& line) {
   enum Field { time, kind, world, rank, incarnation, peer_rank, peer_incarnation, cause, count };
   std::vector<std::string> fields;
   std::istringstream text(line + '\t');
@@ -26,12 +26,12 @@ std::optional<Sighting> parse_sighting(const std::string& line) {
   for (const EventKind known : {EventKind::formed, EventKind::peer_joined, EventKind::peer_lost,
                                 EventKind::peer_left, EventKind::closed}) {
     if (fields[kind] != to_string(known)) continue;
-    return Sighting{.time = std::chrono::steady_clock::time_point(Duration(*nanoseconds)),
-                    .kind = known,
-                    .world = detail::printable(fields[world]),
-                    .incarnation = *own,
-                    .peer_incarnation = *other,
-                    .cause = detail::printable(fields[cause])};
+    return EventRecord{.time = std::chrono::steady_clock::time_point(Duration(*nanoseconds)),
+                       .kind = known,
+                       .world = detail::printable(fields[world]),
+                       .incarnation = *own,
+                       .peer_incarnation = *other,
+                       .cause = detail::printable(fields[cause])};
   }
   return std::nullopt;
 }
@@ -42,18 +42,18 @@ EventFile::EventFile(std::string path) : path_(std::move(path)) {
 
 EventFile::~EventFile() { std::remove(path_.c_str()); }
 
-std::vector<Sighting> EventFile::read() {
-  std::vector<Sighting> sightings;
+std::vector<EventRecord> EventFile::read() {
+  std::vector<EventRecord> events;
   std::ifstream file(path_);
   file.seekg(offset_);
   // A line without its newline is still being written.
   for (std::string line; std::getline(file, line) && !file.eof();) {
     offset_ += std::ssize(line) + 1;
-    if (std::optional<Sighting> sighting = parse_sighting(line)) {
-      sightings.push_back(std::move(*sighting));
+    if (std::optional<EventRecord> event = parse_event(line)) {
+      events.push_back(std::move(*event));
     }
   }
-  return sightings;
+  return events;
 }
 
 }  // namespace manyworld::tools

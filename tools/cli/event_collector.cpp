@@ -1,5 +1,5 @@
-// Feeds the timeline from the ranks' event files, and prints its news.
-#include "cli/chronicle.hpp"
+// Feeds the timeline from the ranks' event files, and prints notices and outcomes.
+#include "cli/event_collector.hpp"
 
 #include <algorithm>
 #include <cerrno>
@@ -7,7 +7,7 @@
 #include <fstream>
 #include <system_error>
 
-#include "chaos/page.hpp"
+#include "chaos/html_report.hpp"
 #include "chaos/summary.hpp"
 #include "core/text.hpp"
 #include "process/output.hpp"
@@ -21,7 +21,7 @@ using detail::cat;
 using tools::Incident;
 using Outcome = Incident::Outcome;
 
-/// Leaves an earlier report as it is, and no empty one behind.
+/// Throws unless `path` can be written. It neither changes an existing file nor leaves a new one.
 void check_writable(const std::string& path) {
   std::error_code ignored;
   const bool existed = std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
@@ -34,9 +34,9 @@ void check_writable(const std::string& path) {
 std::string outcome_in_words(const Incident& incident) {
   switch (incident.outcome) {
     case Outcome::healed:
-      return cat("healed ", time_to_heal(incident), " after the ",
+      return cat("healed ", describe_healing(incident), " after the ",
                  incident.fault == tools::FaultKind::freeze ? "thaw" : "restart");
-    case Outcome::outlasted:
+    case Outcome::within_timeout:
       return "ended within the watchdog's timeout, and no session broke";
     case Outcome::not_observed:
       return "not observed: no other rank has told of a Manyworld session with that one";
@@ -49,7 +49,7 @@ std::string outcome_in_words(const Incident& incident) {
 
 }  // namespace
 
-Chronicle::Chronicle(const RunOptions& options) : options_(options) {
+EventCollector::EventCollector(const RunOptions& options) : options_(options) {
   if (!options.report.empty()) check_writable(options.report);
   if (!options.chaos && options.report.empty()) return;
   timeline_.emplace(options.global_rank(0), options.ranks, start_, options.patience);
@@ -60,88 +60,88 @@ Chronicle::Chronicle(const RunOptions& options) : options_(options) {
   }
 }
 
-void Chronicle::tell(const std::string& text) const {
+void EventCollector::print(const std::string& text) const {
   const auto tenths = elapsed() / 100ms;
   const std::string total = options_.duration ? cat(" of ", *options_.duration) : "";
   tools::remark(cat("[manyworld ", tenths / 10, ".", tenths % 10, " s", total, "] ",
                     detail::printable(text)));
 }
 
-void Chronicle::prepare(int rank, std::map<std::string, std::string>& environment) {
+void EventCollector::prepare(int rank, std::map<std::string, std::string>& environment) {
   if (!directory_) return;
   const auto file =
       event_files_.try_emplace(rank, cat(directory_->path(), "/events-", files_made_++));
   environment["MANYWORLD_EVENT_FILE"] = file.first->second.path();
 }
 
-void Chronicle::started(int rank, int pid, Clock::time_point when) {
+void EventCollector::started(int rank, int pid, Clock::time_point when) {
   if (timeline_) timeline_->started(options_.global_rank(rank), pid, when);
 }
 
-void Chronicle::struck(const tools::Fault& fault) {
+void EventCollector::fault_injected(const tools::Fault& fault) {
   if (!timeline_) return;
   const int rank = options_.global_rank(fault.rank);
   const std::size_t index = timeline_->incidents().size();
-  tell(cat("fault ", index + 1, ": ", to_string(fault.kind), " rank ", rank));
-  listen();
-  untold_[index] = false;
-  timeline_->struck(rank, fault.kind, Clock::now());
+  print(cat("fault ", index + 1, ": ", to_string(fault.kind), " rank ", rank));
+  read_events();
+  unreported_[index] = false;
+  timeline_->fault_injected(rank, fault.kind, Clock::now());
 }
 
-void Chronicle::thawed(int rank) {
+void EventCollector::thawed(int rank) {
   if (timeline_) timeline_->thawed(options_.global_rank(rank), Clock::now());
 }
 
-void Chronicle::failed(int rank, tools::ExitStatus status) {
+void EventCollector::failed(int rank, tools::ExitStatus status) {
   if (timeline_) timeline_->failed(options_.global_rank(rank), status, Clock::now());
 }
 
-void Chronicle::ended(int rank, tools::ExitStatus status, bool comes_back) {
+void EventCollector::ended(int rank, tools::ExitStatus status, bool comes_back) {
   if (timeline_) timeline_->ended(options_.global_rank(rank), status, comes_back, Clock::now());
   event_files_.erase(rank);
 }
 
-void Chronicle::listen() {
+void EventCollector::read_events() {
   if (!timeline_) return;
-  std::vector<std::pair<int, tools::Sighting>> news;
+  std::vector<std::pair<int, tools::EventRecord>> events;
   for (auto& [rank, file] : event_files_) {
-    for (tools::Sighting& sighting : file.read()) news.emplace_back(rank, std::move(sighting));
+    for (tools::EventRecord& event : file.read()) events.emplace_back(rank, std::move(event));
   }
-  std::ranges::stable_sort(news, {}, [](const auto& one) { return one.second.time; });
-  for (const auto& [rank, sighting] : news) timeline_->saw(options_.global_rank(rank), sighting);
+  std::ranges::stable_sort(events, {}, [](const auto& one) { return one.second.time; });
+  for (const auto& [rank, event] : events) timeline_->add_event(options_.global_rank(rank), event);
 }
 
-void Chronicle::review() {
+void EventCollector::update_outcomes() {
   if (!timeline_) return;
-  timeline_->review(Clock::now());
-  for (auto next = untold_.begin(); next != untold_.end();) {
+  timeline_->update_outcomes(Clock::now());
+  for (auto next = unreported_.begin(); next != unreported_.end();) {
     const Incident& incident = timeline_->incidents()[next->first];
     const std::string name = cat("fault ", next->first + 1, ": ");
     if (!incident.notices.empty() && !std::exchange(next->second, true)) {
       const tools::Notice& first = incident.notices.front();
-      tell(cat(name, "noticed after ", time_to_notice(incident), " by rank ", first.by,
-               " in world ", detail::quoted(first.world)));
+      print(cat(name, "noticed after ", describe_notice(incident), " by rank ", first.by,
+                " in world ", detail::quoted(first.world)));
     }
     if (incident.outcome == Outcome::open) {
       ++next;
     } else {
-      tell(name + outcome_in_words(incident));
-      next = untold_.erase(next);
+      print(name + outcome_in_words(incident));
+      next = unreported_.erase(next);
     }
   }
 }
 
-bool Chronicle::fault_is_open() const { return !untold_.empty(); }
+bool EventCollector::fault_is_open() const { return !unreported_.empty(); }
 
-void Chronicle::close() {
+void EventCollector::close() {
   if (!timeline_) return;
-  listen();
+  read_events();
   timeline_->close(Clock::now());
-  review();
+  update_outcomes();
 }
 
-bool Chronicle::conclude() {
-  if (!timeline_ || timeline_->lives(options_.global_rank(0)).empty()) return true;
+bool EventCollector::report() {
+  if (!timeline_ || timeline_->processes(options_.global_rank(0)).empty()) return true;
   close();
   const tools::Verdict verdict = judge(*timeline_);
   if (!timeline_->incidents().empty()) {
@@ -156,7 +156,7 @@ bool Chronicle::conclude() {
   }
   if (!options_.report.empty()) {
     std::ofstream file(options_.report);
-    if (!(file << render_page(*timeline_, options_.command) << std::flush)) {
+    if (!(file << render_html_report(*timeline_, options_.command) << std::flush)) {
       tools::fail(errno, "cannot write the report " + options_.report);
     }
     tools::remark("The report is in " + detail::printable(options_.report));
