@@ -3,8 +3,8 @@
 find_package(CLI11 REQUIRED)
 
 add_executable(manyworld_bench
-  feed.cpp gpu_payload.cpp gpu_setup.cpp helper.cpp main.cpp pair.cpp rally.cpp report.cpp
-  transfer.cpp two_ranks.cpp usage.cpp
+  gpu_payload.cpp gpu_setup.cpp helper_process.cpp main.cpp pair.cpp ping_pong.cpp report.cpp
+  steady_traffic.cpp transfer.cpp two_ranks.cpp usage.cpp
   cases/all_reduce.cpp cases/bulk.cpp cases/churn.cpp cases/faults.cpp cases/gpu_faults.cpp
   cases/gpu_transfers.cpp cases/large_crash.cpp cases/latency.cpp cases/oversubscribed.cpp
   cases/rate.cpp cases/receive.cpp cases/sparse.cpp cases/worlds.cpp

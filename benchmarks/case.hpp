@@ -1,4 +1,4 @@
-// Case: what to measure, how to take a sample of it, and what it should come to.
+// Case: what to measure, how to take a sample of it, and its targets.
 #pragma once
 
 #include <chrono>
@@ -35,8 +35,8 @@ struct Target {
   std::string route{};
   std::size_t bytes = 0;
   /// The system that `times_better` refers to, on the same route. Empty means the baseline.
-  std::string peer{};
-  /// At least this many times better than the peer.
+  std::string compared{};
+  /// At least this many times better than that system.
   std::optional<double> times_better{};
   /// No worse than this value, in the case's unit.
   std::optional<double> limit{};

@@ -52,7 +52,7 @@ inline std::vector<Contender> all_contenders(bool gpu) {
 }
 
 /// The systems that the table gives ratios to.
-inline std::vector<std::string> all_peers(bool gpu) {
+inline std::vector<std::string> compared_systems(bool gpu) {
   if (gpu) return {"nccl"};
   return {"gloo", "mpi"};
 }

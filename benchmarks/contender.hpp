@@ -44,7 +44,7 @@ class Endpoint {
 struct Contender {
   std::string system{};
   std::string route{};
-  /// True for a yardstick of every route, which `--route` therefore keeps.
+  /// True for a system that every route is compared with, and that `--route` therefore keeps.
   bool baseline = false;
   /// Runs in each of the two ranks, and returns once they are connected.
   std::function<std::unique_ptr<Endpoint>()> connect{};

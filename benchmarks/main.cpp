@@ -33,7 +33,7 @@ struct Options {
 };
 
 /// One case at one size and number of worlds, and who takes part.
-struct Contest {
+struct Comparison {
   Case measured;
   std::size_t bytes = 0;
   std::size_t worlds = 0;
@@ -50,14 +50,14 @@ std::vector<std::size_t> choose_world_counts(const Options& options, const Case&
   return options.world_counts.empty() ? measured.world_counts : options.world_counts;
 }
 
-std::vector<Contest> choose_contests(const Options& options) {
+std::vector<Comparison> choose_comparisons(const Options& options) {
   const std::vector<Contender> available = all_contenders(options.gpu);
   for (const std::string& route : options.routes) {
     if (std::ranges::find(available, route, &Contender::route) != available.end()) continue;
     throw std::runtime_error("the route " + route +
                              (options.gpu ? " is not for --gpu" : " needs --gpu"));
   }
-  std::vector<Contest> contests;
+  std::vector<Comparison> comparisons;
   for (const Case& measured : all_cases(options.gpu)) {
     std::vector<Contender> contenders = available;
     std::erase_if(contenders, [&](const Contender& contender) {
@@ -70,37 +70,37 @@ std::vector<Contest> choose_contests(const Options& options) {
     for (const std::size_t bytes : any_size ? options.sizes : measured.sizes) {
       if (!passes(options.sizes, bytes)) continue;
       for (const std::size_t worlds : choose_world_counts(options, measured)) {
-        contests.push_back({measured, bytes, worlds, contenders});
+        comparisons.push_back({measured, bytes, worlds, contenders});
       }
     }
   }
-  if (contests.empty()) throw std::runtime_error("no case matches the filters; see --help");
-  return contests;
+  if (comparisons.empty()) throw std::runtime_error("no case matches the filters; see --help");
+  return comparisons;
 }
 
-Trial make_trial(const Options& options, const Contest& contest, const Contender& contender) {
+Trial make_trial(const Options& options, const Comparison& comparison, const Contender& contender) {
   const double seconds = options.seconds > 0 ? options.seconds : options.quick ? 0.08 : 0.25;
-  Trial trial{
-      .contender = contender,
-      .bytes = contest.bytes,
-      .duration = Seconds(seconds),
-      .argv = {tools::own_executable(), "--child", "--case=" + contest.measured.name,
-               "--system=" + contender.system, "--route=" + contender.route,
-               "--bytes=" + std::to_string(contest.bytes), "--seconds=" + std::to_string(seconds)},
-      .worlds = contest.worlds};
-  if (contest.worlds != 0) trial.argv.push_back("--worlds=" + std::to_string(contest.worlds));
+  Trial trial{.contender = contender,
+              .bytes = comparison.bytes,
+              .duration = Seconds(seconds),
+              .argv = {tools::own_executable(), "--child", "--case=" + comparison.measured.name,
+                       "--system=" + contender.system, "--route=" + contender.route,
+                       "--bytes=" + std::to_string(comparison.bytes),
+                       "--seconds=" + std::to_string(seconds)},
+              .worlds = comparison.worlds};
+  if (comparison.worlds != 0) trial.argv.push_back("--worlds=" + std::to_string(comparison.worlds));
   if (options.gpu) trial.argv.emplace_back("--gpu");
   return trial;
 }
 
 /// In the order of the values that `take_sample` returns.
-std::vector<Quantity> quantities_of(const Contest& contest) {
-  const Case& measured = contest.measured;
+std::vector<Quantity> quantities_of(const Comparison& comparison) {
+  const Case& measured = comparison.measured;
   const Quantity whole{.name = measured.name,
                        .unit = measured.unit,
                        .higher_is_better = measured.higher_is_better,
-                       .bytes = contest.bytes,
-                       .worlds = contest.worlds,
+                       .bytes = comparison.bytes,
+                       .worlds = comparison.worlds,
                        .targets = measured.targets};
   if (measured.figures.empty()) return {whole};
 
@@ -111,7 +111,7 @@ std::vector<Quantity> quantities_of(const Contest& contest) {
     part.unit = figure.unit;
     part.higher_is_better = figure.higher_is_better;
     if (!figure.limit) continue;
-    for (const Contender& contender : contest.contenders) {
+    for (const Contender& contender : comparison.contenders) {
       part.targets.push_back(
           {.route = contender.route, .bytes = part.bytes, .limit = figure.limit});
     }
@@ -133,20 +133,21 @@ std::vector<double> take_sample(const Case& measured, const Trial& trial) {
 /// Every round samples each contender once, starting one further along, so that neither a drift in
 /// the machine's speed nor a place in the order favours any of them. Returns the series of each
 /// quantity.
-std::vector<std::vector<Series>> hold(const Options& options, const Contest& contest) {
-  const Case& measured = contest.measured;
+std::vector<std::vector<Series>> collect_samples(const Options& options,
+                                                 const Comparison& comparison) {
+  const Case& measured = comparison.measured;
   const int default_rounds = options.quick ? measured.quick_rounds : measured.rounds;
   const int rounds = options.rounds > 0 ? options.rounds : default_rounds;
 
-  const std::vector<Contender>& contenders = contest.contenders;
-  std::vector<std::vector<Series>> all(quantities_of(contest).size());
+  const std::vector<Contender>& contenders = comparison.contenders;
+  std::vector<std::vector<Series>> all(quantities_of(comparison).size());
   for (std::vector<Series>& of_quantity : all) {
     for (const Contender& contender : contenders) of_quantity.push_back({.contender = contender});
   }
   for (int round = 0; round < rounds; ++round) {
     for (std::size_t turn = 0; turn < contenders.size(); ++turn) {
       const std::size_t next = (round + turn) % contenders.size();
-      const auto values = take_sample(measured, make_trial(options, contest, contenders[next]));
+      const auto values = take_sample(measured, make_trial(options, comparison, contenders[next]));
       for (std::size_t i = 0; i < all.size(); ++i) all[i][next].samples.push_back(values.at(i));
     }
   }
@@ -154,23 +155,23 @@ std::vector<std::vector<Series>> hold(const Options& options, const Contest& con
 }
 
 void run(const Options& options) {
-  const std::vector<Contest> contests = choose_contests(options);
+  const std::vector<Comparison> comparisons = choose_comparisons(options);
   if (options.child) {
-    const Contest& contest = contests.front();
-    contest.measured.in_child(make_trial(options, contest, contest.contenders.front()));
+    const Comparison& comparison = comparisons.front();
+    comparison.measured.in_child(make_trial(options, comparison, comparison.contenders.front()));
     return;
   }
   if (options.gpu) (options.json ? std::cerr : std::cout) << describe_gpus() << std::endl;
-  const std::vector<std::string> peers = all_peers(options.gpu);
-  if (!options.json) print_table_heading(peers);
-  for (const Contest& contest : contests) {
-    const std::vector<Quantity> quantities = quantities_of(contest);
-    const std::vector<std::vector<Series>> all = hold(options, contest);
+  const std::vector<std::string> compared = compared_systems(options.gpu);
+  if (!options.json) print_table_heading(compared);
+  for (const Comparison& comparison : comparisons) {
+    const std::vector<Quantity> quantities = quantities_of(comparison);
+    const std::vector<std::vector<Series>> all = collect_samples(options, comparison);
     for (std::size_t i = 0; i < quantities.size(); ++i) {
       if (options.json) {
         print_json(quantities[i], all[i]);
       } else {
-        print_table_rows(peers, quantities[i], all[i]);
+        print_table_rows(compared, quantities[i], all[i]);
       }
     }
   }

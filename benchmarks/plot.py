@@ -94,7 +94,7 @@ class Result:
     targets: tuple[Target, ...]
 
     @property
-    def contest(self) -> tuple[str, int, str, int]:
+    def comparison(self) -> tuple[str, int, str, int]:
         return self.case, self.size, self.figure, self.worlds
 
     @property
@@ -144,7 +144,7 @@ def read(path: Path) -> list[Result]:
         except (ValueError, KeyError, TypeError) as error:
             sys.exit(f"{path}:{number}: not a line of manyworld_bench --json: {error!r}")
         # Several cases share the name `serving`, and differ in their unit.
-        latest[result.contest, result.contender, result.unit] = result
+        latest[result.comparison, result.contender, result.unit] = result
     if not latest:
         sys.exit(f"{path} is empty; fill it with manyworld_bench --json")
     return list(latest.values())
@@ -161,7 +161,12 @@ def ratio_to(system: str, result: Result, results: Iterable[Result]) -> float | 
     """The result over that of `system`: on the same route, unless that is a baseline."""
     for peer in results:
         comparable = system in BASELINES or peer.route == result.route
-        if peer.system == system and peer.contest == result.contest and comparable and peer.value:
+        if (
+            peer.system == system
+            and peer.comparison == result.comparison
+            and comparable
+            and peer.value
+        ):
             return result.value / peer.value
     return None
 

@@ -1,4 +1,4 @@
-// Prints medians, as JSON lines or as a table that holds them against their targets.
+// Prints medians, as JSON lines or as a table that compares them with their targets.
 #include "report.hpp"
 
 #include <algorithm>
@@ -52,32 +52,32 @@ std::string optional_fields(const Quantity& measured) {
   return json;
 }
 
-/// The series of `system` that `series` is held against, if it was measured. An empty name means
+/// The series of `system` that `series` is compared with, if it was measured. An empty name means
 /// the baseline.
-const Series* find_peer(const std::string& system, const Series& series,
-                        const std::vector<Series>& all) {
+const Series* find_compared(const std::string& system, const Series& series,
+                            const std::vector<Series>& all) {
   if (series.contender.baseline) return nullptr;
   const auto found = std::ranges::find_if(all, [&](const Series& other) {
-    const Contender& peer = other.contender;
-    if (peer.baseline) return system.empty() || peer.system == system;
-    return peer.system == system && peer.route == series.contender.route;
+    const Contender& compared = other.contender;
+    if (compared.baseline) return system.empty() || compared.system == system;
+    return compared.system == system && compared.route == series.contender.route;
   });
   return found == all.end() || &*found == &series ? nullptr : &*found;
 }
 
-double times_better(const Quantity& measured, const Series& series, const Series& peer) {
-  const double ratio = summarize(series.samples).median / summarize(peer.samples).median;
+double times_better(const Quantity& measured, const Series& series, const Series& compared) {
+  const double ratio = summarize(series.samples).median / summarize(compared.samples).median;
   return measured.higher_is_better ? ratio : 1 / ratio;
 }
 
 struct Verdict {
   /// The system that `bound` is a ratio to. Empty if `bound` is a limit in the case's unit.
-  std::string peer{};
+  std::string compared{};
   double bound = 0;
   bool met = false;
 };
 
-/// One for each target of the series, except those whose peer was not measured.
+/// One for each target of the series, except those whose compared system was not measured.
 std::vector<Verdict> judge(const Quantity& measured, const Series& series,
                            const std::vector<Series>& all) {
   std::vector<Verdict> verdicts;
@@ -85,15 +85,16 @@ std::vector<Verdict> judge(const Quantity& measured, const Series& series,
   const double median = summarize(series.samples).median;
   for (const Target& target : measured.targets) {
     if (target.route != series.contender.route || target.bytes != measured.bytes) continue;
-    const Series* const peer = find_peer(target.peer, series, all);
+    const Series* const compared = find_compared(target.compared, series, all);
     if (target.limit) {
       verdicts.push_back(
           {.bound = *target.limit,
            .met = measured.higher_is_better ? median >= *target.limit : median <= *target.limit});
-    } else if (target.times_better && peer != nullptr) {
-      verdicts.push_back({.peer = peer->contender.system,
-                          .bound = *target.times_better,
-                          .met = times_better(measured, series, *peer) >= *target.times_better});
+    } else if (target.times_better && compared != nullptr) {
+      verdicts.push_back(
+          {.compared = compared->contender.system,
+           .bound = *target.times_better,
+           .met = times_better(measured, series, *compared) >= *target.times_better});
     }
   }
   return verdicts;
@@ -102,10 +103,11 @@ std::vector<Verdict> judge(const Quantity& measured, const Series& series,
 std::string format_verdicts(const Quantity& measured, const std::vector<Verdict>& verdicts) {
   std::ostringstream text;
   for (const Verdict& verdict : verdicts) {
-    const bool is_ratio = !verdict.peer.empty();
+    const bool is_ratio = !verdict.compared.empty();
     text << (&verdict == verdicts.data() ? "" : "; ")
          << (is_ratio || measured.higher_is_better ? "at least " : "at most ")
-         << format_number(verdict.bound) << (is_ratio ? "x " + verdict.peer : " " + measured.unit)
+         << format_number(verdict.bound)
+         << (is_ratio ? "x " + verdict.compared : " " + measured.unit)
          << (verdict.met ? ": met" : ": MISSED");
   }
   return text.str();
@@ -116,10 +118,10 @@ std::string verdicts_as_json(const std::vector<Verdict>& verdicts) {
   text << std::boolalpha << std::setprecision(9) << '[';
   for (const Verdict& verdict : verdicts) {
     text << (&verdict == verdicts.data() ? "{" : ", {");
-    if (verdict.peer.empty()) {
+    if (verdict.compared.empty()) {
       text << R"("limit": )";
     } else {
-      text << R"("peer": ")" << verdict.peer << R"(", "times_better": )";
+      text << R"("peer": ")" << verdict.compared << R"(", "times_better": )";
     }
     text << verdict.bound << R"(, "met": )" << verdict.met << '}';
   }
@@ -162,25 +164,26 @@ void print_json(const Quantity& measured, const std::vector<Series>& all) {
   std::fflush(stdout);
 }
 
-void print_table_heading(const std::vector<std::string>& peers) {
+void print_table_heading(const std::vector<std::string>& compared_systems) {
   std::puts(
       "Medians of alternating runs. \"vs\" is how many times better than that system, which is\n"
       "on the same route if it has several.\n");
   std::vector<std::string> ratios;
-  ratios.reserve(peers.size());
-  for (const std::string& peer : peers) ratios.push_back("vs " + peer);
+  ratios.reserve(compared_systems.size());
+  for (const std::string& compared : compared_systems) ratios.push_back("vs " + compared);
   print_row({"case", "size", "system", "route", "median", "unit", "range"}, ratios, "target");
 }
 
-void print_table_rows(const std::vector<std::string>& peers, const Quantity& measured,
+void print_table_rows(const std::vector<std::string>& compared_systems, const Quantity& measured,
                       const std::vector<Series>& all) {
   std::puts("");
   for (const Series& series : all) {
     std::vector<std::string> ratios;
-    for (const std::string& system : peers) {
-      const Series* const peer = find_peer(system, series, all);
-      ratios.push_back(peer != nullptr ? format_number(times_better(measured, series, *peer)) + "x"
-                                       : "");
+    for (const std::string& system : compared_systems) {
+      const Series* const compared = find_compared(system, series, all);
+      ratios.push_back(compared != nullptr
+                           ? format_number(times_better(measured, series, *compared)) + "x"
+                           : "");
     }
     const Summary summary = summarize(series.samples);
     print_row({format_name(measured), format_size(measured.bytes), series.contender.system,

@@ -1,4 +1,4 @@
-// Prints medians, as JSON lines or as a table that holds them against their targets.
+// Prints medians, as JSON lines or as a table that compares them with their targets.
 #pragma once
 
 #include <cstddef>
@@ -31,9 +31,10 @@ struct Series {
 
 void print_json(const Quantity& measured, const std::vector<Series>& all);
 
-/// `peers` are the systems that get a column of ratios: the baseline, or one on the row's route.
-void print_table_heading(const std::vector<std::string>& peers);
-void print_table_rows(const std::vector<std::string>& peers, const Quantity& measured,
+/// `compared_systems` are the systems that get a column of ratios: the baseline, or one on the
+/// row's route.
+void print_table_heading(const std::vector<std::string>& compared_systems);
+void print_table_rows(const std::vector<std::string>& compared_systems, const Quantity& measured,
                       const std::vector<Series>& all);
 
 }  // namespace manyworld::bench

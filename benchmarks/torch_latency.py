@@ -100,7 +100,7 @@ def run_rank(system: str, rank: int, size: int, seconds: float, folder: str, rep
     torch.set_num_threads(1)
     with SYSTEMS[system](rank, f"{folder}/store") as (send, recv):
         count, elapsed = torch.tensor([8]), 0.0
-        for share in (0.2, 1.0, 0.0):  # Each loop settles the length of the next.
+        for share in (0.2, 1.0, 0.0):  # Each loop decides the length of the next.
             steps = int(count)
             elapsed = play(rank, send, recv, size // 4, steps)
             count[0] = max(8, int(share * seconds * steps / elapsed))

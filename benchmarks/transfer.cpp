@@ -93,7 +93,7 @@ Seconds time_per_step(Endpoint& endpoint, Seconds duration, const Loop& loop) {
   const auto run = [&](std::uint32_t count) { return loop(agree(endpoint, count)); };
 
   std::uint32_t count = 1;
-  // NCCL connects at the first transfer, which would pass for a loop that is long enough.
+  // NCCL connects at the first transfer, and that delay would end the warm-up too early.
   if (endpoint.device().type != DeviceType::cpu) run(count);
   Seconds took = run(count);
   while (took < duration / 5 && count < max_steps) took = run(count *= 2);

@@ -54,13 +54,13 @@ class Payload {
   std::unique_ptr<Buffer> buffer_;
 };
 
-/// The two ends of `count + 1` round trips. The first lines the ranks up, and `ping` returns how
-/// long the others took. A receive is posted before the message that will bring about its send, so
-/// no system waits for one.
+/// The two ends of `count + 1` round trips. The first only synchronises the ranks, and `ping`
+/// returns how long the others took. Each rank posts its next receive before it sends, so no
+/// message ever has to wait for its receive.
 Seconds ping(Payload& out, Payload& in, std::uint32_t count);
 Seconds pong(Payload& out, Payload& in, std::uint32_t count);
 
-/// Rank 0's `count`, on both ranks.
+/// Returns rank 0's `count` on both ranks.
 std::uint32_t agree(Endpoint& endpoint, std::uint32_t count);
 
 /// Runs `count` steps on both ranks. On rank 0 it returns how long they took.

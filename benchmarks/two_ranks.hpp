@@ -28,7 +28,7 @@ World join_as(int rank, WorldManager& manager, const Trial& trial, const std::st
 /// Waits for the other rank, and throws unless it is reached on the trial's route.
 void await_on_route(const World& world, const Trial& trial);
 
-/// No byte is zero, so every page is the tensor's own.
+/// Every byte is written, so the kernel's shared zero page backs none of the tensor.
 Tensor filled_tensor(std::size_t bytes);
 
 }  // namespace manyworld::bench

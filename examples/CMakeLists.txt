@@ -3,7 +3,8 @@
 find_package(CLI11 REQUIRED)
 
 add_library(manyworld_demo STATIC
-  common/device.cpp common/launcher.cpp common/narrator.cpp common/options.cpp common/sender.cpp)
+  common/device.cpp common/launcher.cpp common/line_printer.cpp common/options.cpp
+  common/sender.cpp)
 target_include_directories(manyworld_demo PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(manyworld_demo PUBLIC manyworld::manyworld manyworld_gpu_tools manyworld_process
                                             manyworld_text

@@ -13,7 +13,7 @@
 #include "chaos/memory_floors.hpp"
 #include "chaos/summary.hpp"
 #include "common/launcher.hpp"
-#include "common/narrator.hpp"
+#include "common/line_printer.hpp"
 #include "common/output.hpp"
 #include "gpu/memory_gauge.hpp"
 #include "process/interrupts.hpp"
@@ -110,7 +110,7 @@ class Leader {
  public:
   explicit Leader(const Options& options)
       : options_(options),
-        narrator_(options),
+        printer_(options),
         manager_(leader_options()),
         timeline_(0, options.size, Clock::now(), std::nullopt) {
     timeline_.started(0, ::getpid(), Clock::now());
@@ -166,16 +166,17 @@ class Leader {
   }
 
   bool start_senders() {
-    say("A leader receives checksummed tensors of " + format_bytes(options_.bytes) + " from " +
-        std::to_string(senders_.size()) + " senders, each in a world of its own.");
+    print_line("A leader receives checksummed tensors of " + format_bytes(options_.bytes) +
+               " from " + std::to_string(senders_.size()) +
+               " senders, each in a world of its own.");
     const std::string plan = options_.faults
                                  ? "Senders will be killed or frozen at random: --faults " +
                                        std::to_string(*options_.faults) + " --seed " +
                                        std::to_string(options_.seed)
                                  : "One sender will be killed and another frozen";
-    say(plan + ". The watchdog's timeout is " + format_duration(timeout_) + ".");
-    say("");
-    say("PID for rank 0 is " + std::to_string(::getpid()));
+    print_line(plan + ". The watchdog's timeout is " + format_duration(timeout_) + ".");
+    print_line("");
+    print_line("PID for rank 0 is " + std::to_string(::getpid()));
     for (int rank = 1; rank < options_.size; ++rank) {
       start(rank);
       // One at a time, so that many processes starting at once are not taken for a pause.
@@ -256,17 +257,18 @@ class Leader {
     std::vector<mw::tools::StreamTotals> streams;
     streams.reserve(senders_.size());
     for (const Sender& one : senders_) streams.push_back(one.checker.totals());
-    say("");
-    for (const std::string& line : format_stream_table(streams, timeline_)) say(line);
-    say("");
+    print_line("");
+    for (const std::string& line : format_stream_table(streams, timeline_)) print_line(line);
+    print_line("");
     std::vector<std::string> failures = find_stream_failures(streams, timeline_, timeout_);
     if (!gpu_memory_.empty()) report_gpu(streams, failures);
-    for (const std::string& failure : failures) say("FAILED: " + failure);
+    for (const std::string& failure : failures) print_line("FAILED: " + failure);
     if (!failures.empty()) return EXIT_FAILURE;
-    say(std::string("PASSED: nothing was corrupt or missing, ") +
-        (options_.faults ? "every fault" : "both senders") + " healed, " +
-        (on_gpu(options_) ? "GPU memory stayed flat, " : "") + "and no healthy world paused for " +
-        format_duration(timeout_ / 2) + (on_gpu(options_) ? " beyond a freeze's timeout." : "."));
+    print_line(std::string("PASSED: nothing was corrupt or missing, ") +
+               (options_.faults ? "every fault" : "both senders") + " healed, " +
+               (on_gpu(options_) ? "GPU memory stayed flat, " : "") +
+               "and no healthy world paused for " + format_duration(timeout_ / 2) +
+               (on_gpu(options_) ? " beyond a freeze's timeout." : "."));
     return EXIT_SUCCESS;
   }
 
@@ -274,14 +276,14 @@ class Leader {
                   std::vector<std::string>& failures) {
     mw::Duration stall{};
     for (const auto& totals : streams) stall = std::max(stall, totals.longest_excused_pause);
-    say("Longest pause of a healthy world after a freeze: " + format_duration(stall) +
-        ". The table leaves out the timeout that follows each freeze.");
+    print_line("Longest pause of a healthy world after a freeze: " + format_duration(stall) +
+               ". The table leaves out the timeout that follows each freeze.");
 
     const mw::tools::MemoryFloors floors = mw::tools::memory_floors(gpu_memory_);
     const std::size_t allowance = gpu_memory_allowance(options_);
-    say("Memory in use on " + to_string(options_.device) + ": " + format_mib(floors.early) +
-        " early in the run and " + format_mib(floors.late) + " late in it.");
-    say("");
+    print_line("Memory in use on " + to_string(options_.device) + ": " + format_mib(floors.early) +
+               " early in the run and " + format_mib(floors.late) + " late in it.");
+    print_line("");
     if (!floors.flat_within(allowance)) {
       failures.push_back("GPU memory grew by more than " + format_mib(allowance));
     }
@@ -316,7 +318,7 @@ class Leader {
   }
 
   void record_message(const mw::Message& message, Clock::time_point now) {
-    narrator_.connected(message.from);
+    printer_.connected(message.from);
     const int rank = world_index(message.from.world_name());
     if (sender(rank).checker.received(mw::tools::verify_payload(message), now)) {
       timeline_.heard_from(0, rank, message.from.incarnation(), now);
@@ -329,7 +331,7 @@ class Leader {
     sender(rank).checker.lost(now);
     timeline_.lost(0, error.peer.incarnation(), now);
     if (before == Phase::ended) return;
-    narrator_.failed(error);
+    printer_.failed(error);
     std::optional<mw::Duration> noticed;
     for (const mw::tools::Incident& incident : timeline_.incidents()) {
       if (before == Phase::faulty && incident.rank == rank) noticed = incident.time_to_notice();
@@ -355,13 +357,13 @@ class Leader {
     std::ostringstream line;
     line << '[' << std::fixed << std::setprecision(1) << std::setw(4)
          << std::chrono::duration<double>(Clock::now() - start_).count() << " s] " << text;
-    say(line.str());
+    print_line(line.str());
   }
 
   const Options& options_;
   /// Before the manager, whose threads must inherit the blocked signals.
   mw::tools::Interrupts interrupts_;
-  Narrator narrator_;
+  LinePrinter printer_;
   mw::WorldManager manager_;
   /// After the manager, so that an interrupt kills a frozen sender before the manager waits for it.
   std::vector<Sender> senders_;

@@ -43,7 +43,7 @@ class ProblemError(Exception):
     """Something that the user can put right."""
 
 
-def note(text: str) -> None:
+def print_status(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
@@ -122,7 +122,7 @@ def serve_stage(model: Any, stage: int, address: str, options: argparse.Namespac
     replica.run(handle)
 
 
-class Fleet:
+class LocalReplicas:
     """The replicas on this machine. Being forked, they share the weights and start at once."""
 
     def __init__(self, model: Any, pool: Pool, options: argparse.Namespace) -> None:
@@ -148,7 +148,7 @@ class Fleet:
         process.start()
         self.stages[process] = stage
 
-    def tend(self) -> None:
+    def replace_and_thaw(self) -> None:
         """Replaces the dead, and wakes the frozen once the pool has given them up."""
         for process in [p for p in self.stages if p.exitcode is not None]:
             stage = self.stages.pop(process)
@@ -162,7 +162,7 @@ class Fleet:
             if any(process.pid == pid for process in self.stages):
                 os.kill(pid, signal.SIGCONT)
 
-    def strike(self) -> None:
+    def inject_fault(self) -> None:
         fault = ("killed", "frozen", "added")[self.faults.total() % 3]
         ours = {process.pid for process in self.stages} - self.thaw_at.keys()
         busy = [r.pid for r in self.pool.status().replicas if r.load and r.pid in ours]
@@ -187,12 +187,12 @@ class Fleet:
 def classify(
     texts: list[str],
     tokenizer: Any,
-    fleet: Fleet,
+    replicas: LocalReplicas,
     pending: deque[mw.Work[mw.Message]],
     options: argparse.Namespace,
 ) -> Iterator[torch.Tensor]:
     """The logits of each text, in order. It keeps its unfinished requests in `pending`."""
-    pool, limit = fleet.pool, fleet.model.config.max_position_embeddings
+    pool, limit = replicas.pool, replicas.model.config.max_position_embeddings
     starts = range(0, len(texts), options.batch)
     unsent = deque(starts)
     for done in range(len(starts)):
@@ -206,11 +206,11 @@ def classify(
                 return_tensors="pt",
             )
             pending.append(pool.submit([batch["input_ids"], batch["attention_mask"]]))
-        fleet.tend()
+        replicas.replace_and_thaw()
         while not pending[0].wait_for(0.05):
-            fleet.tend()
+            replicas.replace_and_thaw()
         if options.chaos and done % max(1, len(starts) // 30) == 0:
-            fleet.strike()
+            replicas.inject_fault()
         yield from pending.popleft().wait().tensor.torch()
 
 
@@ -230,7 +230,7 @@ def verify(model: Any, tokenizer: Any, texts: list[str], results: list[torch.Ten
         expected = model(input_ids=ids).logits[0]
         worst = max(worst, float((expected - logits).abs().nan_to_num(float("inf")).max()))
         other_labels += int(expected.argmax() != logits.argmax())
-    note(
+    print_status(
         f"unsplit model: {other_labels} of {len(texts)} labels differ;"
         f" logits differ by at most {worst:.1e}"
     )
@@ -248,21 +248,21 @@ def lead(options: argparse.Namespace) -> None:
     texts = [line.strip()[:MAX_CHARACTERS] for line in lines if line.strip()]
     lengths = (len(tokenizer(t, verbose=False)["input_ids"]) for t in texts if len(t) > limit // 4)
     if cut := sum(length > limit for length in lengths):
-        note(f"{cut} over-long line(s) are judged by their first {limit} tokens")
+        print_status(f"{cut} over-long line(s) are judged by their first {limit} tokens")
 
     results = []
     with ExitStack() as stack:
         # Under chaos, a request can meet many deaths without being their cause.
         attempts = 30 if options.chaos else 3
         pool = stack.enter_context(Pool(options.listen, stages=STAGES, max_attempts=attempts))
-        fleet = Fleet(model, pool, options)
-        stack.callback(fleet.close)
+        replicas = LocalReplicas(model, pool, options)
+        stack.callback(replicas.close)
         stack.callback(pool.close)  # First, so that it does not report their end as losses.
         pending: deque[mw.Work[mw.Message]] = deque()
         stack.callback(cancel_all, pending)  # After an error, closing would finish them first.
         if options.replicas == 0:
-            note(f"waiting for replicas: --join {pool.address} --stage 0, and --stage 1")
-        logits = classify(texts, tokenizer, fleet, pending, options)
+            print_status(f"waiting for replicas: --join {pool.address} --stage 0, and --stage 1")
+        logits = classify(texts, tokenizer, replicas, pending, options)
         for line in stack.enter_context(tqdm(lines, unit="line", disable=None, leave=False)):
             label = "EMPTY"
             if line.strip():
@@ -277,8 +277,10 @@ def lead(options: argparse.Namespace) -> None:
                 sys.stdout.flush()
         status = pool.status()
     if options.chaos:
-        faults = ", ".join(f"{fleet.faults[kind]} {kind}" for kind in ("killed", "frozen", "added"))
-        note(f"replicas: {faults}; {status.retries} retries")
+        faults = ", ".join(
+            f"{replicas.faults[kind]} {kind}" for kind in ("killed", "frozen", "added")
+        )
+        print_status(f"replicas: {faults}; {status.retries} retries")
     if options.verify:
         verify(model, tokenizer, texts, results)
 

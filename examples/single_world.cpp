@@ -1,10 +1,10 @@
-// One world, in which rank 0 receives from each other rank in turn and outlives any of them.
+// One world, in which rank 0 receives from each other rank in turn and goes on when one dies.
 #include <array>
 #include <set>
 #include <thread>
 
 #include "common/launcher.hpp"
-#include "common/narrator.hpp"
+#include "common/line_printer.hpp"
 #include "common/sender.hpp"
 #include "manyworld/manyworld.hpp"
 
@@ -17,7 +17,7 @@ namespace {
 /// That queue is serial and also carries the events, so nothing here needs a lock.
 class Leader {
  public:
-  explicit Leader(demo::Narrator& narrator) : narrator_(narrator) {}
+  explicit Leader(demo::LinePrinter& printer) : printer_(printer) {}
 
   void on_event(const mw::Event& event) {
     if (event.kind != mw::EventKind::peer_joined || event.world.rank() != 0) return;
@@ -28,8 +28,8 @@ class Leader {
   void receive(const mw::World& world, int rank) {
     world.recv(rank).on_done([this, world, rank](const mw::Result<mw::Message>& message) {
       if (message) {
-        narrator_.received(*message);
-      } else if (!narrator_.failed(message.error()) || !world.peer(rank)) {
+        printer_.received(*message);
+      } else if (!printer_.failed(message.error()) || !world.peer(rank)) {
         // Receives from an absent rank fail at once, so ask again only when it has joined.
         present_.erase(rank);
         return;
@@ -38,23 +38,23 @@ class Leader {
     });
   }
 
-  demo::Narrator& narrator_;
+  demo::LinePrinter& printer_;
   std::set<int> present_;
 };
 
 int run(const demo::Options& options) {
   if (!options.rank) return demo::launch_ranks(options);
 
-  demo::Narrator narrator(options);
-  Leader leader(narrator);
+  demo::LinePrinter printer(options);
+  Leader leader(printer);
   std::jthread sender;
   // Declared last, so destroyed first: that leaves the world, which ends the receives and sends.
   mw::WorldManager manager({.on_event = [&](const mw::Event& event) { leader.on_event(event); }});
 
   const mw::World world =
       manager.join(demo::world_options(options, "single_world", *options.rank, options.size));
-  if (world.rank() != 0) sender = demo::start_sender(world, options, narrator);
-  narrator.watch(std::array{world});
+  if (world.rank() != 0) sender = demo::start_sender(world, options, printer);
+  printer.run_until_done(std::array{world});
   return 0;
 }
 

@@ -1,8 +1,8 @@
 # Machinery that the command, the demos, the benchmark and the tests share.
 
 add_library(manyworld_process STATIC
-  process/child.cpp process/descriptor.cpp process/fleet.cpp process/interrupts.cpp
-  process/output.cpp process/scratch.cpp)
+  process/child.cpp process/descriptor.cpp process/interrupts.cpp process/output.cpp
+  process/process_set.cpp process/scratch.cpp)
 target_include_directories(manyworld_process PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(manyworld_process PUBLIC Threads::Threads)
 

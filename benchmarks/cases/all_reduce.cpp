@@ -24,8 +24,8 @@ void require_right(bool right) {
   if (!right) throw std::runtime_error("a sum came out wrong");
 }
 
-/// Sum 0 lines the ranks up and is not timed. On the CPU each sum carries its number at both ends.
-/// On a GPU the copies for that would cost as much as the sum.
+/// Sum 0 synchronises the ranks and is not timed. On the CPU each sum carries its number at both
+/// ends. On a GPU the copies for that would cost as much as the sum.
 Seconds repeat(const Tensor& tensor, const Endpoint::Sum& sum, std::uint32_t count) {
   const bool numbered = tensor.device().type == DeviceType::cpu;
   const std::span<float> values = numbered ? tensor.values<float>() : std::span<float>();
@@ -75,7 +75,7 @@ Case all_reduce_case() {
                   {.route = "tcp", .bytes = 16 * mib, .times_better = 1},
                   {.route = "gloo", .bytes = 16 * mib, .times_better = 1 / 1.1},
                   {.route = "nccl", .bytes = 16 * mib, .times_better = 1 / 1.1},
-                  {.route = "shm", .bytes = 16 * mib, .peer = "mpi", .times_better = 1}},
+                  {.route = "shm", .bytes = 16 * mib, .compared = "mpi", .times_better = 1}},
       .quick_rounds = 3,
       // CUDA IPC and the bare streams have no collectives.
       .applies_to = [](const Contender& c) { return c.route != "cuda_ipc" && c.system != "bare"; },

@@ -9,24 +9,25 @@
 #include <vector>
 
 #include "case.hpp"
-#include "feed.hpp"
-#include "helper.hpp"
+#include "helper_process.hpp"
+#include "steady_traffic.hpp"
 #include "two_ranks.hpp"
 
 namespace manyworld::bench {
 namespace {
 
-/// Back to back, the many quick trips between two stalls would push those out of the percentile.
+/// Without a pause, so many quick trips fit between two stalls that the 99th percentile misses
+/// them.
 constexpr std::chrono::microseconds probe_pause(250);
 constexpr std::size_t probe_bytes = 4;
 
-/// At each word, times round trips to the leader, ends them with a message without tensors, and
-/// answers with the 99th percentile of their halves.
+/// For each word that it reads, times round trips to the leader, ends them with a message without
+/// tensors, and answers with the 99th percentile of their halves.
 void run_prober(const Trial& trial) {
   const Tensor request = filled_tensor(probe_bytes);
   WorldManager manager;
-  const World world = join_as(1, manager, trial, "probe", hear());
-  while (!hear().empty()) {
+  const World world = join_as(1, manager, trial, "probe", read_word());
+  while (!read_word().empty()) {
     std::vector<Seconds> trips;
     const Clock::time_point start = Clock::now();
     do {
@@ -44,20 +45,20 @@ void run_prober(const Trial& trial) {
 }
 
 /// Takes one more message, so that only whole ones are timed.
-double megabytes_per_second(Feed& feed, const Inbox& inbox, const Trial& trial) {
-  feed.take(inbox.recv_any().wait().value());
-  return static_cast<double>(feed.counted() * trial.bytes) / 1e6 / feed.counted_for().count();
+double megabytes_per_second(SteadyTraffic& traffic, const Inbox& inbox, const Trial& trial) {
+  traffic.take(inbox.recv_any().wait().value());
+  return static_cast<double>(traffic.counted() * trial.bytes) / 1e6 / traffic.counted_for().count();
 }
 
-/// Drains a feed on a second thread while `activity` runs, and returns its MB/s.
+/// Receives steady traffic on a second thread while `activity` runs, and returns its MB/s.
 double drain_during(WorldManager& manager, const Trial& trial,
                     const std::function<void()>& activity) {
   const Inbox inbox = manager.make_inbox();
-  Feed feed(manager, inbox, trial);
+  SteadyTraffic traffic(manager, inbox, trial);
   std::atomic<bool> over = false;
   std::future<double> load = std::async(std::launch::async, [&] {
-    while (!over) feed.take(inbox.recv_any().wait().value());
-    return megabytes_per_second(feed, inbox, trial);
+    while (!over) traffic.take(inbox.recv_any().wait().value());
+    return megabytes_per_second(traffic, inbox, trial);
   });
   try {
     activity();
@@ -73,13 +74,13 @@ void run_unrelated_leader(const Trial& trial) {
   WorldManager manager({.log_level = LogLevel::error});
   answer({drain_during(manager, trial, [] {
     answer();
-    hear();
+    read_word();
   })});
 }
 
-void play_bulk_role(const Trial& trial) {
-  const std::string role = hear();
-  if (role == Feed::role) Feed::run_sender(trial);
+void run_bulk_role(const Trial& trial) {
+  const std::string role = read_word();
+  if (role == SteadyTraffic::role) SteadyTraffic::run_sender(trial);
   if (role == "prober") run_prober(trial);
   if (role == "neighbour") run_unrelated_leader(trial);
 }
@@ -89,45 +90,46 @@ struct TailUnderLoad {
   double megabytes_per_second = 0;
 };
 
-/// Answers one prober from a `recv_any` loop, with the feed in each of three places.
+/// Answers one prober from a `recv_any` loop, while the traffic goes to another process, to another
+/// thread, or to the same loop.
 class BulkLeader {
  public:
   explicit BulkLeader(const Trial& trial) : trial_(trial) {
-    prober_.tell(probed_.address());
+    prober_.send_words(probed_.address());
     await_on_route(probed_, trial);
   }
 
-  TailUnderLoad with_feed_apart() {
-    Helper neighbour(trial_, "neighbour");
+  TailUnderLoad with_traffic_apart() {
+    HelperProcess neighbour(trial_, "neighbour");
     neighbour.await_answer();
     const double p99 = serve_probes(nullptr);
-    neighbour.tell("stop");
+    neighbour.send_words("stop");
     const double load = neighbour.await_answer().at(0);
-    neighbour.dismiss();
+    neighbour.finish();
     return {p99, load};
   }
 
-  TailUnderLoad with_feed_on_thread() {
+  TailUnderLoad with_traffic_on_thread() {
     double p99 = 0;
     const double load = drain_during(manager_, trial_, [&] { p99 = serve_probes(nullptr); });
     return {p99, load};
   }
 
-  /// This must come last, since it leaves the loss of the feed in the inbox.
-  TailUnderLoad with_feed_in_inbox() {
-    Feed feed(manager_, manager_.inbox(), trial_);
-    const double p99 = serve_probes(&feed);
-    return {p99, megabytes_per_second(feed, manager_.inbox(), trial_)};
+  /// This must come last, since it leaves the loss of the traffic's sender in the inbox.
+  TailUnderLoad with_traffic_in_inbox() {
+    SteadyTraffic traffic(manager_, manager_.inbox(), trial_);
+    const double p99 = serve_probes(&traffic);
+    return {p99, megabytes_per_second(traffic, manager_.inbox(), trial_)};
   }
 
  private:
-  double serve_probes(Feed* feed_in_inbox) {
+  double serve_probes(SteadyTraffic* traffic_in_inbox) {
     const Peer prober = probed_.peer(1);
-    prober_.tell("probe");
+    prober_.send_words("probe");
     for (;;) {
       const Message message = manager_.recv_any().wait().value();
-      if (feed_in_inbox != nullptr && message.from != prober) {
-        feed_in_inbox->take(message);
+      if (traffic_in_inbox != nullptr && message.from != prober) {
+        traffic_in_inbox->take(message);
       } else if (message.tensors.empty()) {
         return prober_.await_answer().at(0);
       } else {
@@ -139,14 +141,14 @@ class BulkLeader {
   const Trial& trial_;
   WorldManager manager_{ManagerOptions{.log_level = LogLevel::error}};
   World probed_ = join_as(0, manager_, trial_, "probe");
-  Helper prober_{trial_, "prober"};
+  HelperProcess prober_{trial_, "prober"};
 };
 
 std::vector<double> sample_bulk(const Trial& trial) {
   BulkLeader leader(trial);
-  const TailUnderLoad apart = leader.with_feed_apart();
-  const TailUnderLoad thread = leader.with_feed_on_thread();
-  const TailUnderLoad inbox = leader.with_feed_in_inbox();
+  const TailUnderLoad apart = leader.with_traffic_apart();
+  const TailUnderLoad thread = leader.with_traffic_on_thread();
+  const TailUnderLoad inbox = leader.with_traffic_in_inbox();
   return {apart.p99_us,
           thread.p99_us,
           inbox.p99_us,
@@ -165,7 +167,7 @@ Case bulk_case() {
           .rounds = 7,
           .quick_rounds = 1,
           .applies_to = is_manyworld_link,
-          .in_child = play_bulk_role,
+          .in_child = run_bulk_role,
           .figures = {{.name = "p99_apart", .unit = "us"},
                       {.name = "p99_thread", .unit = "us"},
                       {.name = "p99_inbox", .unit = "us"},

@@ -15,9 +15,9 @@
 #include <thread>
 
 #include "case.hpp"
-#include "feed.hpp"
-#include "helper.hpp"
+#include "helper_process.hpp"
 #include "process/descriptor.hpp"
+#include "steady_traffic.hpp"
 #include "two_ranks.hpp"
 
 namespace manyworld::bench {
@@ -66,14 +66,15 @@ class ForkedVictim {
   pid_t pid_ = -1;
 };
 
-/// Starts a victim and, at each word, replaces it that many times. It is a process of its own
-/// because a fork would stall the leader, and make its pages fault afterwards.
+/// Starts a victim, and for each "fork N" or "exec N" that it reads, replaces it N times.
+/// It is a process of its own because a fork would stall the leader, and make its pages fault
+/// afterwards.
 void run_killer(const Trial& trial) {
-  const std::string address = hear();
+  const std::string address = read_word();
   auto forked = std::make_unique<ForkedVictim>(trial, address);
-  std::optional<Helper> executed;
-  for (std::string way = hear(); !way.empty(); way = hear()) {
-    const int kills = std::stoi(hear());
+  std::optional<HelperProcess> executed;
+  for (std::string way = read_word(); !way.empty(); way = read_word()) {
+    const int kills = std::stoi(read_word());
     const Clock::time_point start = Clock::now();
     for (int i = 0; i < kills; ++i) {
       std::this_thread::sleep_until(start + i * kill_period);
@@ -82,47 +83,47 @@ void run_killer(const Trial& trial) {
       if (way == "fork") {
         forked = std::make_unique<ForkedVictim>(trial, address);
       } else {
-        executed.emplace(trial, "victim").tell(address);
+        executed.emplace(trial, "victim").send_words(address);
         executed->await_answer();
       }
     }
   }
 }
 
-void play_churn_role(const Trial& trial) {
-  const std::string role = hear();
-  if (role == Feed::role) Feed::run_sender(trial);
+void run_churn_role(const Trial& trial) {
+  const std::string role = read_word();
+  if (role == SteadyTraffic::role) SteadyTraffic::run_sender(trial);
   if (role == "killer") run_killer(trial);
-  if (role == "victim") run_churn_victim(trial, hear(), [] { answer(); });
+  if (role == "victim") run_churn_victim(trial, read_word(), [] { answer(); });
 }
 
 /// Serves both worlds from one `recv_any` loop.
 class ChurnLeader {
  public:
   explicit ChurnLeader(const Trial& trial) : trial_(trial) {
-    killer_.tell(victims_.address());
+    killer_.send_words(victims_.address());
     await_on_route(victims_, trial);
   }
 
   /// Has the victim replaced `kills` times, by "fork" or by "exec", and serves until all have
   /// joined and `length` is over. Returns the healthy world's messages per second.
   double serve(Seconds length, int kills = 0, const std::string& way = {}) {
-    if (kills > 0) killer_.tell(way + " " + std::to_string(kills));
+    if (kills > 0) killer_.send_words(way + " " + std::to_string(kills));
     kills_ += kills;
-    feed_.restart_count();
+    traffic_.restart_count();
     // Reading the clock would show in the rate of small messages.
     const int batch = trial_.bytes < mib ? 64 : 1;
     do {
       for (int i = 0; i < batch; ++i) serve_one();
-      if (feed_.counted_for() > length + *setup_limit.timeout) {
+      if (traffic_.counted_for() > length + *setup_limit.timeout) {
         throw std::runtime_error("a victim did not rejoin");
       }
-    } while (feed_.counted_for() < length || joins_ <= kills_ || feed_.counted() == 0);
+    } while (traffic_.counted_for() < length || joins_ <= kills_ || traffic_.counted() == 0);
     if (losses_ != kills_) throw std::runtime_error("the losses do not match the kills");
-    return static_cast<double>(feed_.counted()) / feed_.counted_for().count();
+    return static_cast<double>(traffic_.counted()) / traffic_.counted_for().count();
   }
 
-  void finish() { killer_.dismiss(); }
+  void finish() { killer_.finish(); }
 
  private:
   void serve_one() {
@@ -135,21 +136,21 @@ class ChurnLeader {
       ++joins_;
       message->from.send({}).detach();
     } else {
-      feed_.take(*message);
+      traffic_.take(*message);
     }
   }
 
   const Trial& trial_;
   WorldManager manager_{ManagerOptions{.log_level = LogLevel::error}};
-  Feed feed_{manager_, manager_.inbox(), trial_};
+  SteadyTraffic traffic_{manager_, manager_.inbox(), trial_};
   World victims_ = join_as(0, manager_, trial_, "victim");
-  Helper killer_{trial_, "killer"};
+  HelperProcess killer_{trial_, "killer"};
   int kills_ = 0;
   int losses_ = 0;
   int joins_ = 0;
 };
 
-/// The calm is timed before and after the kills, between the same two processes.
+/// The rate without kills is timed before and after them, between the same two processes.
 std::vector<double> sample_churn(const Trial& trial) {
   const int kills = std::max(1, static_cast<int>(std::lround(trial.duration * 4 / kill_period)));
   ChurnLeader leader(trial);
@@ -179,7 +180,7 @@ Case churn_case() {
           .rounds = 7,
           .quick_rounds = 1,
           .applies_to = is_manyworld_link,
-          .in_child = play_churn_role,
+          .in_child = run_churn_role,
           .figures = {{.name = "calm", .unit = "messages/s", .higher_is_better = true},
                       {.name = "fork_ratio", .unit = "x", .higher_is_better = true, .limit = 0.9},
                       {.name = "exec_ratio", .unit = "x", .higher_is_better = true, .limit = 0.9},

@@ -32,8 +32,8 @@ using tools::Child;
 constexpr std::size_t small_bytes = 4;
 constexpr auto gpu_watchdog_timeout = 2s;
 constexpr auto gpu_patience = 60s;
-/// How long a healthy world is watched after the loss. An abort takes about half of that.
-constexpr auto aftermath = 1s;
+/// How long a healthy world is timed after the loss. An abort takes about half of that.
+constexpr auto time_after_loss = 1s;
 
 Device warm_device(int process) {
   const Device device = place_for_nccl(process);
@@ -71,23 +71,23 @@ void gpu_run_sender(int sender, std::size_t bytes) {
   }
 }
 
-/// How a spell of receiving went.
-struct Spell {
+/// When each message arrived, and when and why the receiving ended.
+struct ReceiveLog {
   std::vector<Clock::time_point> arrivals;
   Clock::time_point end;
   std::optional<Error> error;
 };
 
 /// The leader's side of one world, and the sender that it currently has.
-class Feed {
+class GpuTraffic {
  public:
-  Feed(WorldManager& manager, Device device, int sender, std::size_t bytes)
+  GpuTraffic(WorldManager& manager, Device device, int sender, std::size_t bytes)
       : number_(sender),
         payload_(device, bytes),
         world_(manager.join(gpu_world_options(sender, 0, "127.0.0.1:0", device))) {}
-  Feed(const Feed&) = delete;
-  Feed& operator=(const Feed&) = delete;
-  ~Feed() { stop_ = true; }
+  GpuTraffic(const GpuTraffic&) = delete;
+  GpuTraffic& operator=(const GpuTraffic&) = delete;
+  ~GpuTraffic() { stop_ = true; }
 
   /// Returns a sender that has warmed up and not joined yet.
   [[nodiscard]] Child warm_sender(const Trial& trial) const {
@@ -100,7 +100,7 @@ class Feed {
   }
 
   /// Returns the time from the sender's `join` to the arrival of its first message.
-  Milliseconds admit(Child sender) {
+  Milliseconds connect(Child sender) {
     payload_.clear();
     sender.write(world_.address() + "\n");
     world_.wait_ready({.timeout = gpu_patience}).wait().value();
@@ -113,24 +113,24 @@ class Feed {
 
   /// Receives on another thread, until `stop` or `lose_sender`.
   void start() {
-    spell_ = std::async(std::launch::async, [this] {
-      Spell spell;
-      while (!stop_ && !spell.error) {
+    log_ = std::async(std::launch::async, [this] {
+      ReceiveLog log;
+      while (!stop_ && !log.error) {
         const Result<Message> message = receive();
-        spell.end = Clock::now();
-        if (message) spell.arrivals.push_back(spell.end);
-        if (!message) spell.error = message.error();
+        log.end = Clock::now();
+        if (message) log.arrivals.push_back(log.end);
+        if (!message) log.error = message.error();
       }
-      return spell;
+      return log;
     });
   }
 
   /// Returns the longest wait for a message that ended after `since`.
   Milliseconds stop(Clock::time_point since) {
     stop_ = true;
-    const Spell spell = spell_.get();
-    if (spell.error) throw Exception(*spell.error);
-    if (spell.arrivals.empty() || spell.arrivals.front() > since) {
+    const ReceiveLog log = log_.get();
+    if (log.error) throw Exception(*log.error);
+    if (log.arrivals.empty() || log.arrivals.front() > since) {
       throw std::runtime_error("the healthy world was not streaming before the fault");
     }
     payload_.clear();
@@ -138,9 +138,9 @@ class Feed {
     check_delivery();
 
     Clock::duration longest{};
-    for (std::size_t i = 1; i < spell.arrivals.size(); ++i) {
-      if (spell.arrivals[i] > since) {
-        longest = std::max(longest, spell.arrivals[i] - spell.arrivals[i - 1]);
+    for (std::size_t i = 1; i < log.arrivals.size(); ++i) {
+      if (log.arrivals[i] > since) {
+        longest = std::max(longest, log.arrivals[i] - log.arrivals[i - 1]);
       }
     }
     return longest;
@@ -148,14 +148,14 @@ class Feed {
 
   /// Returns the time from sending `signal` to the failure of the receive that was under way.
   Milliseconds lose_sender(int signal) {
-    const Clock::time_point struck = Clock::now();
+    const Clock::time_point signalled = Clock::now();
     sender_->signal(signal);
-    const Spell spell = spell_.get();
-    if (spell.error->code != Errc::peer_lost || spell.end < struck) throw Exception(*spell.error);
-    // Reaping waits for the driver to take the process apart, which a replacement need not.
+    const ReceiveLog log = log_.get();
+    if (log.error->code != Errc::peer_lost || log.end < signalled) throw Exception(*log.error);
+    // Reaping waits for the driver to clean up, and the replacement should not wait for that.
     sender_->signal(SIGKILL);
     dead_ = std::exchange(sender_, {});
-    return spell.end - struck;
+    return log.end - signalled;
   }
 
  private:
@@ -178,13 +178,13 @@ class Feed {
   std::optional<Child> dead_;
   std::atomic<bool> stop_ = false;
   /// Last, since its destructor waits for the thread.
-  std::future<Spell> spell_;
+  std::future<ReceiveLog> log_;
 };
 
 /// A leader whose victim has delivered its first message.
 struct GpuLeader {
   explicit GpuLeader(const Trial& trial) : victim(manager, device, 1, trial.bytes) {
-    victim.admit(victim.warm_sender(trial));
+    victim.connect(victim.warm_sender(trial));
   }
 
   /// Returns at a random moment of the victim's stream.
@@ -195,7 +195,7 @@ struct GpuLeader {
 
   Device device = warm_device(0);
   WorldManager manager{ManagerOptions{.log_level = LogLevel::error}};
-  Feed victim;
+  GpuTraffic victim;
 };
 
 Milliseconds time_to_fail(const Trial& trial) {
@@ -210,7 +210,7 @@ Milliseconds time_to_rejoin_on_gpu(const Trial& trial) {
   Child replacement = leader.victim.warm_sender(trial);
   leader.stream_for_a_while();
   leader.victim.lose_sender(SIGKILL);
-  return leader.victim.admit(std::move(replacement));
+  return leader.victim.connect(std::move(replacement));
 }
 
 /// The longest gap in a healthy world's stream of small messages, from the signal until the victim
@@ -218,16 +218,16 @@ Milliseconds time_to_rejoin_on_gpu(const Trial& trial) {
 Milliseconds healthy_pause(const Trial& trial, int signal) {
   GpuLeader leader(trial);
   Child replacement = leader.victim.warm_sender(trial);
-  Feed healthy(leader.manager, leader.device, 2, small_bytes);
-  healthy.admit(healthy.warm_sender(trial));
+  GpuTraffic healthy(leader.manager, leader.device, 2, small_bytes);
+  healthy.connect(healthy.warm_sender(trial));
   healthy.start();
   leader.stream_for_a_while();
 
-  const Clock::time_point struck = Clock::now();
+  const Clock::time_point signalled = Clock::now();
   const Milliseconds noticed = leader.victim.lose_sender(signal);
-  leader.victim.admit(std::move(replacement));
-  std::this_thread::sleep_until(struck + noticed + aftermath);
-  return healthy.stop(struck);
+  leader.victim.connect(std::move(replacement));
+  std::this_thread::sleep_until(signalled + noticed + time_after_loss);
+  return healthy.stop(signalled);
 }
 
 Case gpu_fault_case(const std::string& name, std::size_t bytes, Milliseconds limit,

@@ -11,31 +11,31 @@ namespace {
 constexpr int gpu_rounds = 9;
 constexpr int quick_gpu_rounds = 3;
 
-struct Slot {
-  Slot(Endpoint& endpoint, std::size_t bytes)
+struct BoundPayload {
+  BoundPayload(Endpoint& endpoint, std::size_t bytes)
       : payload(endpoint.device(), bytes), buffer(endpoint.bind(payload.memory())) {}
 
   GpuPayload payload;
   std::unique_ptr<Buffer> buffer;
 };
 
-std::vector<Slot> make_slots(Endpoint& endpoint, std::size_t bytes, std::size_t count) {
-  std::vector<Slot> slots;
-  slots.reserve(count);
-  while (slots.size() < count) slots.emplace_back(endpoint, bytes);
-  return slots;
+std::vector<BoundPayload> make_buffers(Endpoint& endpoint, std::size_t bytes, std::size_t count) {
+  std::vector<BoundPayload> buffers;
+  buffers.reserve(count);
+  while (buffers.size() < count) buffers.emplace_back(endpoint, bytes);
+  return buffers;
 }
 
-// Each rank sends on what it last received, so one payload makes every trip. NCCL runs operations
-// in the order of posting, so each receive is posted just after the send that brings it about.
-// Round trip 0 lines the ranks up and is not timed.
+// Each rank sends back what it last received, so one payload makes every trip. NCCL runs operations
+// in the order of posting, so each receive is posted just after the send that it answers.
+// Round trip 0 synchronises the ranks and is not timed.
 
-Seconds gpu_ping(std::vector<Slot>& slots, std::uint32_t count) {
+Seconds gpu_ping(std::vector<BoundPayload>& buffers, std::uint32_t count) {
   Clock::time_point start;
   for (std::uint32_t i = 0; i <= count; ++i) {
     if (i == 1) start = Clock::now();
-    Buffer& out = *slots[i % 2].buffer;
-    Buffer& in = *slots[(i + 1) % 2].buffer;
+    Buffer& out = *buffers[i % 2].buffer;
+    Buffer& in = *buffers[(i + 1) % 2].buffer;
     out.post_send();
     in.post_recv();
     out.wait_send();
@@ -44,13 +44,13 @@ Seconds gpu_ping(std::vector<Slot>& slots, std::uint32_t count) {
   return Clock::now() - start;
 }
 
-Seconds gpu_pong(std::vector<Slot>& slots, std::uint32_t count) {
-  slots[0].buffer->post_recv();
+Seconds gpu_pong(std::vector<BoundPayload>& buffers, std::uint32_t count) {
+  buffers[0].buffer->post_recv();
   for (std::uint32_t i = 0; i <= count; ++i) {
-    Buffer& echo = *slots[i % 2].buffer;
+    Buffer& echo = *buffers[i % 2].buffer;
     echo.wait_recv();
     echo.post_send();
-    if (i < count) slots[(i + 1) % 2].buffer->post_recv();
+    if (i < count) buffers[(i + 1) % 2].buffer->post_recv();
     echo.wait_send();
   }
   return {};
@@ -59,49 +59,49 @@ Seconds gpu_pong(std::vector<Slot>& slots, std::uint32_t count) {
 void measure_latency(const Trial& trial) {
   const auto endpoint = trial.contender.connect();
   const bool first = endpoint->rank() == 0;
-  std::vector<Slot> slots = make_slots(*endpoint, trial.bytes, 2);
+  std::vector<BoundPayload> buffers = make_buffers(*endpoint, trial.bytes, 2);
   std::uint32_t run = 0;
   const Seconds round_trip = time_per_step(*endpoint, trial.duration, [&](std::uint32_t count) {
     ++run;
-    for (const Slot& slot : slots) slot.payload.clear();
-    if (first) slots[0].payload.fill(run);
+    for (const BoundPayload& bound : buffers) bound.payload.clear();
+    if (first) buffers[0].payload.fill(run);
     exchange();
-    const Seconds took = first ? gpu_ping(slots, count) : gpu_pong(slots, count);
+    const Seconds took = first ? gpu_ping(buffers, count) : gpu_pong(buffers, count);
     exchange();
-    for (const Slot& slot : slots) slot.payload.check(run);
+    for (const BoundPayload& bound : buffers) bound.payload.check(run);
     return took;
   });
   endpoint->finish();
   if (first) print_result(round_trip / 2 / std::chrono::microseconds(1));
 }
 
-/// Keeps one operation in flight in each slot until `count` have ended.
-Seconds stream(std::vector<Slot>& slots, std::uint32_t count, void (Buffer::*post)(),
+/// Keeps one operation in flight in each buffer until `count` have ended.
+Seconds stream(std::vector<BoundPayload>& buffers, std::uint32_t count, void (Buffer::*post)(),
                void (Buffer::*wait)()) {
   const Clock::time_point start = Clock::now();
-  for (std::size_t i = 0; i < count + slots.size(); ++i) {
-    Buffer& buffer = *slots[i % slots.size()].buffer;
-    if (i >= slots.size()) (buffer.*wait)();
+  for (std::size_t i = 0; i < count + buffers.size(); ++i) {
+    Buffer& buffer = *buffers[i % buffers.size()].buffer;
+    if (i >= buffers.size()) (buffer.*wait)();
     if (i < count) (buffer.*post)();
   }
   return Clock::now() - start;
 }
 
-/// Prints the `amount` per message that moves in a second. Rank 0 receives and holds the clock, so
+/// Prints the `amount` per message that moves in a second. Rank 0 receives and does the timing, so
 /// messages that were only buffered do not count.
 void measure_stream(const Trial& trial, std::size_t in_flight, double amount) {
   const auto endpoint = trial.contender.connect();
   const bool receives = endpoint->rank() == 0;
-  std::vector<Slot> slots = make_slots(*endpoint, trial.bytes, in_flight);
-  for (std::uint32_t i = 0; !receives && i < in_flight; ++i) slots[i].payload.fill(i);
+  std::vector<BoundPayload> buffers = make_buffers(*endpoint, trial.bytes, in_flight);
+  for (std::uint32_t i = 0; !receives && i < in_flight; ++i) buffers[i].payload.fill(i);
 
   const Seconds per_window = time_per_step(*endpoint, trial.duration, [&](std::uint32_t windows) {
     const auto count = static_cast<std::uint32_t>(windows * in_flight);
-    for (std::uint32_t i = 0; receives && i < in_flight; ++i) slots[i].payload.clear();
+    for (std::uint32_t i = 0; receives && i < in_flight; ++i) buffers[i].payload.clear();
     exchange();
-    const Seconds took = receives ? stream(slots, count, &Buffer::post_recv, &Buffer::wait_recv)
-                                  : stream(slots, count, &Buffer::post_send, &Buffer::wait_send);
-    for (std::uint32_t i = 0; receives && i < in_flight; ++i) slots[i].payload.check(i);
+    const Seconds took = receives ? stream(buffers, count, &Buffer::post_recv, &Buffer::wait_recv)
+                                  : stream(buffers, count, &Buffer::post_send, &Buffer::wait_send);
+    for (std::uint32_t i = 0; receives && i < in_flight; ++i) buffers[i].payload.check(i);
     return took;
   });
   endpoint->finish();

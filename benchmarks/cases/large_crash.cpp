@@ -24,7 +24,7 @@ constexpr std::size_t resident_bytes = 4096 * mib;
 constexpr double limit_ms = 20;
 constexpr auto time_to_grow = 120s;
 
-/// Its watchdog cannot be what reports the loss.
+/// The timeout is so long that the loss cannot be the watchdog's report.
 WorldOptions options_for(const Trial& trial, int rank, const std::string& address) {
   const Backend backend = trial.contender.route == "tcp" ? Backend::tcp : Backend::automatic;
   return {"large", rank, 2, address, backend, 2 * time_to_grow};

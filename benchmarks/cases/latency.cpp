@@ -22,23 +22,24 @@ void measure_round_trips(const Trial& trial) {
 }  // namespace
 
 Case latency_case() {
-  return {.name = "latency",
-          .unit = "us",
-          .sizes = {4, 64 * kib, 4 * mib, 64 * mib},
-          .targets = {{.route = "shm", .bytes = 4, .times_better = 20},
-                      {.route = "tcp", .bytes = 4, .times_better = 2},
-                      {.route = "shm", .bytes = 4 * mib, .times_better = 3},
-                      {.route = "tcp", .bytes = 4 * mib, .times_better = 1},
-                      {.route = "gloo", .bytes = 4 * mib, .times_better = 1 / 1.1},
-                      {.route = "shm", .bytes = 4, .peer = "mpi", .times_better = 1 / 2.0},
-                      {.route = "shm", .bytes = 64 * kib, .peer = "mpi", .times_better = 1 / 0.7},
-                      {.route = "shm", .bytes = 4 * mib, .peer = "mpi", .times_better = 1 / 0.7},
-                      {.route = "shm", .bytes = 64 * mib, .peer = "mpi", .times_better = 1 / 0.7},
-                      {.route = "tcp", .bytes = 4, .peer = "mpi", .times_better = 1 / 1.2},
-                      {.route = "tcp", .bytes = 4 * mib, .peer = "mpi", .times_better = 1 / 1.1},
-                      {.route = "tcp", .bytes = 64 * mib, .peer = "mpi", .times_better = 1 / 1.1}},
-          .quick_rounds = 3,
-          .in_child = measure_round_trips};
+  return {
+      .name = "latency",
+      .unit = "us",
+      .sizes = {4, 64 * kib, 4 * mib, 64 * mib},
+      .targets = {{.route = "shm", .bytes = 4, .times_better = 20},
+                  {.route = "tcp", .bytes = 4, .times_better = 2},
+                  {.route = "shm", .bytes = 4 * mib, .times_better = 3},
+                  {.route = "tcp", .bytes = 4 * mib, .times_better = 1},
+                  {.route = "gloo", .bytes = 4 * mib, .times_better = 1 / 1.1},
+                  {.route = "shm", .bytes = 4, .compared = "mpi", .times_better = 1 / 2.0},
+                  {.route = "shm", .bytes = 64 * kib, .compared = "mpi", .times_better = 1 / 0.7},
+                  {.route = "shm", .bytes = 4 * mib, .compared = "mpi", .times_better = 1 / 0.7},
+                  {.route = "shm", .bytes = 64 * mib, .compared = "mpi", .times_better = 1 / 0.7},
+                  {.route = "tcp", .bytes = 4, .compared = "mpi", .times_better = 1 / 1.2},
+                  {.route = "tcp", .bytes = 4 * mib, .compared = "mpi", .times_better = 1 / 1.1},
+                  {.route = "tcp", .bytes = 64 * mib, .compared = "mpi", .times_better = 1 / 1.1}},
+      .quick_rounds = 3,
+      .in_child = measure_round_trips};
 }
 
 }  // namespace manyworld::bench

@@ -1,4 +1,4 @@
-// The `oversubscribed` case: latency while independent pairs play at once, four ranks to a core.
+// The `oversubscribed` case: latency while independent pairs run at once, four ranks to a core.
 #include <sched.h>
 
 #include <algorithm>
@@ -30,8 +30,8 @@ cpu_set_t shared_cores() {
   return cores;
 }
 
-/// Rank 0. It plays on through a barrier before and after the timed part, so every pair is playing
-/// for as long as any is timed.
+/// Rank 0. It keeps making round trips while it waits at the barriers before and after the timed
+/// part, so every pair is busy for as long as any pair is being timed.
 Seconds lead_among_pairs(Endpoint& endpoint, Payload& out, Payload& in, const Trial& trial) {
   const auto batch = static_cast<std::uint32_t>(std::clamp<std::size_t>(mib / trial.bytes, 2, 64));
   const auto play_batch = [&] { ping(out, in, agree(endpoint, batch - 1)); };

@@ -9,30 +9,30 @@ namespace {
 
 constexpr std::uint32_t batch_size = 64;
 
-/// The clock runs from the receiver's word that it is ready to its word that it has everything, so
-/// messages that were only buffered do not count.
-Seconds send_batches(std::vector<Payload>& batch, Payload& word, std::uint32_t count) {
-  word.post_recv();
-  word.wait_recv(0);
-  word.post_recv();
+/// The clock runs from the receiver's message that it is ready to its acknowledgement of
+/// everything, so messages that were only buffered do not count.
+Seconds send_batches(std::vector<Payload>& batch, Payload& ack, std::uint32_t count) {
+  ack.post_recv();
+  ack.wait_recv(0);
+  ack.post_recv();
   const Clock::time_point start = Clock::now();
   Payload::Number number = 0;
   for (std::uint32_t i = 0; i < count; ++i) {
     for (Payload& payload : batch) payload.post_send(++number);
     for (Payload& payload : batch) payload.wait_send();
   }
-  word.wait_recv(number);
+  ack.wait_recv(number);
   return Clock::now() - start;
 }
 
 /// Keeps a batch of receives posted throughout.
-Seconds receive_batches(std::vector<Payload>& batch, Payload& word, std::uint32_t count) {
+Seconds receive_batches(std::vector<Payload>& batch, Payload& ack, std::uint32_t count) {
   for (Payload& payload : batch) {
     payload.clear();
     payload.post_recv();
   }
-  word.post_send(0);
-  word.wait_send();
+  ack.post_send(0);
+  ack.wait_send();
   Payload::Number number = 0;
   for (std::uint32_t i = 1; i <= count; ++i) {
     for (Payload& payload : batch) {
@@ -40,8 +40,8 @@ Seconds receive_batches(std::vector<Payload>& batch, Payload& word, std::uint32_
       if (i < count) payload.post_recv();
     }
   }
-  word.post_send(number);
-  word.wait_send();
+  ack.post_send(number);
+  ack.wait_send();
   for (const Payload& payload : batch) payload.check_pattern();
   return {};
 }
@@ -51,10 +51,10 @@ void measure_rate(const Trial& trial) {
   std::vector<Payload> batch;
   batch.reserve(batch_size);
   while (batch.size() < batch_size) batch.emplace_back(*endpoint, trial.bytes);
-  Payload word(*endpoint, Payload::min_bytes);
+  Payload ack(*endpoint, Payload::min_bytes);
   const auto play = endpoint->rank() == 0 ? send_batches : receive_batches;
   const Seconds per_batch = time_per_step(
-      *endpoint, trial.duration, [&](std::uint32_t count) { return play(batch, word, count); });
+      *endpoint, trial.duration, [&](std::uint32_t count) { return play(batch, ack, count); });
   endpoint->finish();
   if (endpoint->rank() == 0) print_result(batch_size / per_batch.count());
 }
@@ -68,8 +68,8 @@ Case rate_case() {
           .sizes = {64},
           .targets = {{.route = "shm", .bytes = 64, .times_better = 20},
                       {.route = "tcp", .bytes = 64, .times_better = 2},
-                      {.route = "shm", .bytes = 64, .peer = "mpi", .times_better = 0.5},
-                      {.route = "tcp", .bytes = 64, .peer = "mpi", .times_better = 2}},
+                      {.route = "shm", .bytes = 64, .compared = "mpi", .times_better = 0.5},
+                      {.route = "tcp", .bytes = 64, .compared = "mpi", .times_better = 2}},
           .quick_rounds = 3,
           .in_child = measure_rate};
 }

@@ -4,60 +4,64 @@
 #include <vector>
 
 #include "case.hpp"
-#include "helper.hpp"
-#include "rally.hpp"
+#include "helper_process.hpp"
+#include "ping_pong.hpp"
 #include "two_ranks.hpp"
 
 namespace manyworld::bench {
 namespace {
 
-/// One process's rallies. `recv_any` has a world to itself, since from its first call on an inbox
-/// fetches ahead, which could cost `recv_into` a copy.
-struct Courts {
-  Courts(int rank, const Trial& trial, const std::string& address)
+/// One process's two worlds. `recv_any` has a world to itself, since from its first call on an
+/// inbox fetches ahead, which could cost `recv_into` a copy.
+struct PingPongWorlds {
+  PingPongWorlds(int rank, const Trial& trial, const std::string& address)
       : by_rank(join_as(rank, manager, trial, "by_rank", address, manager.make_inbox())),
         by_inbox(join_as(rank, manager, trial, "by_inbox", by_rank.address())),
-        rallies{Rally(by_rank, {}, trial.bytes), Rally(by_inbox, manager.inbox(), trial.bytes)} {}
+        ping_pongs{PingPong(by_rank, {}, trial.bytes),
+                   PingPong(by_inbox, manager.inbox(), trial.bytes)} {}
 
-  Rally& rally(Receive way) { return rallies[way == Receive::recv_any ? 1 : 0]; }
+  PingPong& ping_pong(ReceiveCall call) {
+    return ping_pongs[call == ReceiveCall::recv_any ? 1 : 0];
+  }
 
   WorldManager manager{ManagerOptions{.log_level = LogLevel::error}};
   World by_rank;
   World by_inbox;
-  std::array<Rally, 2> rallies;
+  std::array<PingPong, 2> ping_pongs;
 };
 
-/// Mirrored and short, so that neither a drift nor a jump in the machine's speed favours any way.
-std::vector<Receive> receive_turns(const Trial& trial) {
+/// The calls take short turns, forwards and then backwards, so that neither a drift nor a jump in
+/// the machine's speed favours one.
+std::vector<ReceiveCall> receive_turns(const Trial& trial) {
   const int cycles = trial.bytes > 16 * mib ? 4 : 12;
-  std::vector<Receive> turns;
+  std::vector<ReceiveCall> turns;
   for (int i = 0; i < cycles; ++i) {
-    turns.insert(turns.end(), {Receive::recv_into, Receive::recv, Receive::recv_any,
-                               Receive::recv_any, Receive::recv, Receive::recv_into});
+    turns.insert(turns.end(), {ReceiveCall::recv_into, ReceiveCall::recv, ReceiveCall::recv_any,
+                               ReceiveCall::recv_any, ReceiveCall::recv, ReceiveCall::recv_into});
   }
   return turns;
 }
 
-void follow_every_way(const Trial& trial) {
-  hear();  // There is only one role.
-  Courts courts(1, trial, hear());
-  for (const Receive way : receive_turns(trial)) courts.rally(way).follow(way);
-  hear();
+void follow_with_each_call(const Trial& trial) {
+  read_word();  // There is only one role.
+  PingPongWorlds worlds(1, trial, read_word());
+  for (const ReceiveCall call : receive_turns(trial)) worlds.ping_pong(call).follow(call);
+  read_word();
 }
 
-std::vector<double> lead_every_way(const Trial& trial) {
-  Courts courts(0, trial, any_local_port);
-  Helper follower(trial, "follower");
-  follower.tell(courts.by_rank.address());
-  await_on_route(courts.by_rank, trial);
-  await_on_route(courts.by_inbox, trial);
+std::vector<double> lead_with_each_call(const Trial& trial) {
+  PingPongWorlds worlds(0, trial, any_local_port);
+  HelperProcess follower(trial, "follower");
+  follower.send_words(worlds.by_rank.address());
+  await_on_route(worlds.by_rank, trial);
+  await_on_route(worlds.by_inbox, trial);
 
   std::array<double, 3> means{};
-  const std::vector<Receive> turns = receive_turns(trial);
+  const std::vector<ReceiveCall> turns = receive_turns(trial);
   const double turns_each = static_cast<double>(turns.size()) / means.size();
-  for (const Receive way : turns) {
-    means.at(static_cast<std::size_t>(way)) +=
-        courts.rally(way).lead(way, trial.duration / turns_each) / turns_each;
+  for (const ReceiveCall call : turns) {
+    means.at(static_cast<std::size_t>(call)) +=
+        worlds.ping_pong(call).lead(call, trial.duration / turns_each) / turns_each;
   }
   const auto [into, recv, any] = means;
   return {into, recv, any, recv / into, any / into};
@@ -71,13 +75,13 @@ Case receive_case() {
           .rounds = 9,
           .quick_rounds = 1,
           .applies_to = is_manyworld_link,
-          .in_child = follow_every_way,
+          .in_child = follow_with_each_call,
           .figures = {{.name = "recv_into", .unit = "us"},
                       {.name = "recv", .unit = "us"},
                       {.name = "recv_any", .unit = "us"},
                       {.name = "recv_ratio", .unit = "x", .limit = 1.1},
                       {.name = "recv_any_ratio", .unit = "x", .limit = 1.1}},
-          .sample_figures = lead_every_way};
+          .sample_figures = lead_with_each_call};
 }
 
 }  // namespace manyworld::bench

@@ -197,8 +197,8 @@ CopyCosts measure_copies(const Trial& trial) {
   return {median_of(std::move(differences)), median_of(std::move(copies))};
 }
 
-/// From the kill of a full replica to the last of its requests' results, less their second runs on
-/// the one other replica.
+/// Kills a replica that has `max_in_flight` requests. Returns the time until all their results have
+/// come, less the time that the one other replica spent on running them again.
 double milliseconds_of_delay(const Trial& trial) {
   Service service(trial);
   service.start("hang");

@@ -20,7 +20,7 @@ void send_sparsely(Payload& payload, Payload::Number last) {
   }
 }
 
-/// Message 0 lines the ranks up and is not timed.
+/// Message 0 synchronises the ranks and is not timed.
 double receive_sparsely(Payload& payload, Payload::Number last) {
   const auto receive = [&](Payload::Number number) {
     payload.post_recv();

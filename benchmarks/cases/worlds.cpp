@@ -6,59 +6,61 @@
 #include <vector>
 
 #include "case.hpp"
-#include "helper.hpp"
-#include "rally.hpp"
+#include "helper_process.hpp"
+#include "ping_pong.hpp"
 #include "two_ranks.hpp"
 #include "usage.hpp"
 
 namespace manyworld::bench {
 namespace {
 
-constexpr std::size_t crowd_processes = 4;
+constexpr std::size_t idle_senders = 4;
 /// No leader should need more threads than one with this many worlds.
 constexpr std::size_t few_worlds = 10;
 
-/// At the word, joins its share of the worlds, sends one message in each, and idles.
-void run_crowd(const Trial& trial) {
+/// Once it has read the number of worlds, joins its share of them, sends one message in each, and
+/// idles.
+void run_idle_sender(const Trial& trial) {
   const Tensor tensor = filled_tensor(trial.bytes);
   WorldManager manager;
-  const std::string address = hear();
-  const std::size_t first = std::stoul(hear());
+  const std::string address = read_word();
+  const std::size_t first = std::stoul(read_word());
   answer();
-  const std::size_t worlds = std::stoul(hear());
-  for (std::size_t i = first; i < worlds; i += crowd_processes) {
+  const std::size_t worlds = std::stoul(read_word());
+  for (std::size_t i = first; i < worlds; i += idle_senders) {
     join_as(1, manager, trial, "idle/" + std::to_string(i), address).send(tensor, 0).detach();
   }
-  hear();
+  read_word();
 }
 
 void run_busy_sender(const Trial& trial) {
   WorldManager manager;
-  Rally rally(join_as(1, manager, trial, "busy", hear()), manager.inbox(), trial.bytes);
-  for (;;) rally.follow(Receive::recv);
+  PingPong ping_pong(join_as(1, manager, trial, "busy", read_word()), manager.inbox(), trial.bytes);
+  for (;;) ping_pong.follow(ReceiveCall::recv);
 }
 
 /// Has one busy world from the start, and accepts the idle ones on the same port and inbox.
-class CrowdLeader {
+class IdleWorldsLeader {
  public:
-  explicit CrowdLeader(const Trial& trial) : trial_(trial) {
+  explicit IdleWorldsLeader(const Trial& trial) : trial_(trial) {
     manager_.accept({.pattern = "idle/*",
                      .size = 2,
                      .address = busy_.address(),
                      .world = options_on_route(trial)});
-    senders_.emplace_back(trial, "sender").tell(busy_.address());
+    senders_.emplace_back(trial, "sender").send_words(busy_.address());
     await_on_route(busy_, trial);
-    for (std::size_t i = 0; i < crowd_processes; ++i) {
-      Helper& crowd = senders_.emplace_back(trial, "crowd");
-      crowd.tell(busy_.address() + " " + std::to_string(i));
-      crowd.await_answer();
+    for (std::size_t i = 0; i < idle_senders; ++i) {
+      HelperProcess& idle_sender = senders_.emplace_back(trial, "idle_sender");
+      idle_sender.send_words(busy_.address() + " " + std::to_string(i));
+      idle_sender.await_answer();
     }
   }
 
-  /// Returns the time from the word to the running senders until each world's message is here.
+  /// Returns the time from telling the senders to join until each world's message is here.
   Seconds form(std::size_t worlds) {
     const Clock::time_point start = Clock::now();
-    for (std::size_t i = 1; i < senders_.size(); ++i) senders_[i].tell(std::to_string(worlds));
+    for (std::size_t i = 1; i < senders_.size(); ++i)
+      senders_[i].send_words(std::to_string(worlds));
     for (std::size_t i = 0; i < worlds; ++i) {
       manager_.recv_any(setup_limit).wait().value();
       if (i % few_worlds == 0) most_threads();
@@ -66,7 +68,7 @@ class CrowdLeader {
     return Clock::now() - start;
   }
 
-  double busy_latency() { return rally_.lead(Receive::recv_any, trial_.duration * 2); }
+  double busy_latency() { return ping_pong_.lead(ReceiveCall::recv_any, trial_.duration * 2); }
 
   /// The highest count that any call has seen.
   double most_threads() {
@@ -86,13 +88,13 @@ class CrowdLeader {
   const Trial& trial_;
   WorldManager manager_{ManagerOptions{.log_level = LogLevel::error}};
   World busy_ = join_as(0, manager_, trial_, "busy");
-  Rally rally_{busy_, manager_.inbox(), trial_.bytes};
-  std::vector<Helper> senders_;
+  PingPong ping_pong_{busy_, manager_.inbox(), trial_.bytes};
+  std::vector<HelperProcess> senders_;
   std::size_t most_threads_ = 0;
 };
 
-void run_crowd_leader(const Trial& trial) {
-  CrowdLeader leader(trial);
+void run_full_leader(const Trial& trial) {
+  IdleWorldsLeader leader(trial);
   const double alone = leader.busy_latency();
   const auto resident_before = static_cast<double>(own_resident_bytes());
   const double form_ms = leader.form(trial.worlds) / std::chrono::milliseconds(1);
@@ -107,25 +109,25 @@ void run_crowd_leader(const Trial& trial) {
 }
 
 void run_small_leader(const Trial& trial) {
-  CrowdLeader leader(trial);
+  IdleWorldsLeader leader(trial);
   leader.form(few_worlds);
   answer({leader.most_threads()});
 }
 
-void play_worlds_role(const Trial& trial) {
+void run_worlds_role(const Trial& trial) {
   allow_all_descriptors();
-  const std::string role = hear();
-  if (role == "leader") run_crowd_leader(trial);
+  const std::string role = read_word();
+  if (role == "leader") run_full_leader(trial);
   if (role == "small_leader") run_small_leader(trial);
   if (role == "sender") run_busy_sender(trial);
-  if (role == "crowd") run_crowd(trial);
+  if (role == "idle_sender") run_idle_sender(trial);
 }
 
 /// A leader is a fresh process, so that it has no threads or freed memory from an earlier sample.
 std::vector<double> ask_leader(const Trial& trial, const std::string& role) {
-  Helper leader(trial, role);
+  HelperProcess leader(trial, role);
   std::vector<double> figures = leader.await_answer();
-  leader.dismiss();
+  leader.finish();
   return figures;
 }
 
@@ -144,7 +146,7 @@ Case worlds_case() {
           .rounds = 5,
           .quick_rounds = 1,
           .applies_to = is_manyworld_link,
-          .in_child = play_worlds_role,
+          .in_child = run_worlds_role,
           .figures = {{.name = "threads", .unit = "threads"},
                       {.name = "extra_threads", .unit = "threads", .limit = 0},
                       {.name = "form", .unit = "ms", .limit = 2000},

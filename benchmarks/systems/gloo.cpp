@@ -48,13 +48,13 @@ class GlooBuffer final : public Buffer {
       : other_(1 - context.rank),
         buffer_(context.createUnboundBuffer(memory.data(), memory.size())) {}
 
-  void post_send() override { buffer_->send(other_, slot); }
+  void post_send() override { buffer_->send(other_, gloo_tag); }
   void wait_send() override { buffer_->waitSend(); }
-  void post_recv() override { buffer_->recv(other_, slot); }
+  void post_recv() override { buffer_->recv(other_, gloo_tag); }
   void wait_recv() override { buffer_->waitRecv(); }
 
  private:
-  static constexpr std::uint64_t slot = 0;
+  static constexpr std::uint64_t gloo_tag = 0;
 
   int other_;
   std::unique_ptr<gloo::transport::UnboundBuffer> buffer_;

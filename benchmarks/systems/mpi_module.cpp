@@ -46,13 +46,14 @@ class MpiEndpoint final : public Endpoint {
   MpiEndpoint() {
     MPI_Init(nullptr, nullptr);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
-    // TCP connects at the first message, which would pass for a loop that is long enough.
+    // TCP connects at the first message, and that delay would end the warm-up too early.
     MPI_Barrier(MPI_COMM_WORLD);
   }
   MpiEndpoint(const MpiEndpoint&) = delete;
   MpiEndpoint& operator=(const MpiEndpoint&) = delete;
 
-  // After a failure it would wait for the other rank, which mpirun ends once this one has exited.
+  // After a failure, MPI_Finalize would wait for the other rank, which is ended only when this one
+  // exits.
   ~MpiEndpoint() override {
     if (std::uncaught_exceptions() == 0) MPI_Finalize();
   }

@@ -11,7 +11,7 @@
 namespace demo {
 namespace {
 
-/// The number that this process goes by in the lines; nothing if it only starts the others.
+/// This process's rank in the demo's lines; nothing if it only starts the others.
 std::optional<int> own_number(const Options& options) {
   if (options.chaos) return options.chaos_sender.value_or(0);
   if (options.worlds.empty()) return options.rank;
@@ -43,7 +43,7 @@ mw::Device prepare_device(const Options& options) {
   } else if (options.one_machine) {
     mw::tools::keep_nccl_on_loopback();
   }
-  if (!options.chaos_sender) remark(line);
+  if (!options.chaos_sender) print_stderr_line(line);
   mw::warm_up(device).value();
   interrupts.check();
   return device;

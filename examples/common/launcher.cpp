@@ -1,4 +1,4 @@
-// Sets up a demo's process, and starts and outlives its ranks.
+// Sets up a demo's process, and starts and waits for its ranks.
 #include "common/launcher.hpp"
 
 #include <csignal>
@@ -8,8 +8,8 @@
 
 #include "common/device.hpp"
 #include "common/output.hpp"
-#include "process/fleet.hpp"
 #include "process/interrupts.hpp"
+#include "process/process_set.hpp"
 #include "text/format.hpp"
 
 namespace demo {
@@ -31,7 +31,7 @@ std::string restart_command(const Options& options, int rank) {
   return mw::tools::format_command(options.command) + " --multihost --rank " + std::to_string(rank);
 }
 
-/// Killing ranks is what the demos are for, but a crash of their own is a failure.
+/// Users are meant to kill ranks, so that is no failure. A crash or an error status is.
 bool is_failure(ExitStatus status) {
   for (const int signal : {SIGKILL, SIGTERM, SIGINT, SIGHUP}) {
     if (status.signal == signal) return false;
@@ -53,11 +53,12 @@ int run_main(Program program, int argc, char** argv, int (*run)(const Options&))
     mw::tools::die_of(interrupted.signal());
   } catch (const mw::Exception& exception) {
     const bool busy = exception.code() == mw::Errc::address_in_use;
-    remark(std::string("error: ") + exception.what() + (busy ? " (try another --port)" : ""));
+    print_stderr_line(std::string("error: ") + exception.what() +
+                      (busy ? " (try another --port)" : ""));
   } catch (const std::bad_alloc&) {
-    remark("error: out of memory (try fewer --bytes)");
+    print_stderr_line("error: out of memory (try fewer --bytes)");
   } catch (const std::exception& exception) {
-    remark(std::string("error: ") + exception.what());
+    print_stderr_line(std::string("error: ") + exception.what());
   }
   return EXIT_FAILURE;
 }
@@ -67,13 +68,13 @@ Child start_rank(const Options& options, int rank, const std::vector<std::string
   argv.front() = mw::tools::own_executable();
   argv.insert(argv.end(), extra_flags.begin(), extra_flags.end());
   Child child({.argv = argv, .capture = mw::tools::Capture::nothing});
-  say("PID for rank " + std::to_string(rank) + " is " + std::to_string(child.pid()));
+  print_line("PID for rank " + std::to_string(rank) + " is " + std::to_string(child.pid()));
   return child;
 }
 
 int launch_ranks(const Options& options) {
   const mw::tools::Interrupts interrupts;
-  mw::tools::Fleet ranks;
+  mw::tools::ProcessSet ranks;
   for (int rank = 0; rank < options.size; ++rank) {
     interrupts.check();
     ranks.add(rank, start_rank(options, rank, flags_for(rank)));
@@ -87,15 +88,15 @@ int launch_ranks(const Options& options) {
   while (!ranks.empty()) {
     interrupts.check(50ms);
     const std::map<int, ExitStatus> ended = ranks.poll(0s);
-    interrupts.check();  // Ctrl-C reaches the ranks too, and those deaths are no news.
+    interrupts.check();  // Ctrl-C reaches the ranks too, so do not report those deaths.
     for (const auto& [rank, status] : ended) {
       if (status.signal == SIGPIPE) throw mw::tools::Interrupted(SIGPIPE);
       // A leader that refuses to run has said why, and its senders would wait for ever.
       if (rank == 0 && status.code > 0) return status.code;
       failed = failed || is_failure(status);
       if (status.signal != 0) {
-        remark("Rank " + std::to_string(rank) + " " + to_string(status) +
-               ". To restart it: " + restart_command(options, rank));
+        print_stderr_line("Rank " + std::to_string(rank) + " " + to_string(status) +
+                          ". To restart it: " + restart_command(options, rank));
       }
     }
     if (overdue(0s)) ranks.thaw_all();  // A frozen rank must wake to leave.

@@ -1,4 +1,4 @@
-// The demos' life as processes: their `main`, and starting a process for each rank.
+// The demos' `main`, and the starting of a process for each rank.
 #pragma once
 
 #include <string>

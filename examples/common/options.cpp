@@ -172,7 +172,8 @@ Options to_options(Program program, const Flags& flags) {
 
   if (const std::size_t over = options.bytes % sizeof(float); over != 0 && !flags.chaos) {
     options.bytes += sizeof(float) - over;
-    remark("--bytes is rounded up to " + std::to_string(options.bytes) + ", for whole float32s");
+    print_stderr_line("--bytes is rounded up to " + std::to_string(options.bytes) +
+                      ", for whole float32s");
   }
   return options;
 }

@@ -55,7 +55,7 @@ struct Options {
   std::optional<int> chaos_sender;
 };
 
-/// The options; or the exit status, after help or a complaint has been printed.
+/// The options; or the exit status, after help or an error has been printed.
 std::variant<Options, int> parse_options(Program program, int argc, char** argv);
 
 /// What the command line means for one world.

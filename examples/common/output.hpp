@@ -5,7 +5,7 @@
 
 namespace demo {
 
-using manyworld::tools::remark;
-using manyworld::tools::say;
+using manyworld::tools::print_line;
+using manyworld::tools::print_stderr_line;
 
 }  // namespace demo

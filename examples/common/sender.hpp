@@ -3,13 +3,13 @@
 
 #include <thread>
 
-#include "common/narrator.hpp"
+#include "common/line_printer.hpp"
 
 namespace demo {
 
 /// Sends a tensor that holds this sender's number to rank 0, every `--interval` and through any
 /// number of restarts of rank 0. The thread ends when the world closes.
 [[nodiscard]] std::jthread start_sender(const mw::World& world, const Options& options,
-                                        Narrator& narrator);
+                                        LinePrinter& printer);
 
 }  // namespace demo

@@ -209,7 +209,8 @@ TEST_P(Chaos, AnActiveInboxReportsEachLossOnceEvenIfAnOperationDid) {
   member.kill();
   EXPECT_TRUE(is(failure(host.recv(1)), Errc::peer_lost));
 
-  ASSERT_TRUE(manager.recv_any().wait_for(patience));  // Dropped untaken, so it does not count.
+  ASSERT_TRUE(manager.recv_any().wait_for(
+      patience));  // The Work is dropped unread, so the loss is still unreported.
   EXPECT_TRUE(is(failure(manager.recv_any()), Errc::peer_lost, host, 1));
   EXPECT_TRUE(is(failure(manager.recv_any({.timeout = moment})), Errc::timeout));
 }
@@ -283,7 +284,7 @@ TEST_P(Chaos, LeftoversOfACrashLoopCountAgainstTheWindow) {
   EXPECT_GT(status_of(host, 1).queued_bytes, shared.window / 2);
   EXPECT_LE(status_of(host, 1).queued_bytes, shared.window + 2 * kib);
 
-  // Taking the leftovers gives the window back to the living member.
+  // Receiving the dead members' messages frees the window for the one that is alive.
   member.post(0, each, kib);
   for (int number = -1; number != each;) {
     Work<Message> receive = host.recv(1);

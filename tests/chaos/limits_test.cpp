@@ -72,7 +72,7 @@ TEST_P(Chaos, AWorldThatOutlivesManySessionsKeepsNothingOfThem) {
   WorldOptions as_member = shared;
   as_member.rank = 1;
 
-  // Nothing takes the losses, which must merge.
+  // No operation reads the losses, so they must merge into one and not pile up.
   const auto usage_after = [&](int sessions) {
     for (int i = 0; i < sessions; ++i) {
       const World member = worker.join(as_member);

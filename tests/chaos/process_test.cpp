@@ -1,4 +1,5 @@
-// The library as a guest: exits, forks, signals, descriptors, output and the environment.
+// How the library behaves in its process: exits, forks, signals, descriptors, output and the
+// environment.
 #include <fcntl.h>
 #include <sys/wait.h>
 #include <unistd.h>

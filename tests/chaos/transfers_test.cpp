@@ -1,4 +1,4 @@
-// Kills and freezes that land in the middle of a large transfer.
+// Kills and freezes in the middle of a large transfer.
 #include <sys/mman.h>
 
 #include <thread>

@@ -16,7 +16,7 @@ class ChaosDemo : public ::testing::Test {
   }
 
   /// Takes rank 1 of world1 between the kill of its sender and the restart. Returns the leader.
-  Peer usurp_world1(Demo& demo) {
+  Peer take_over_world1(Demo& demo) {
     demo.await_text("All worlds are streaming");
     const World world = manager_.join({.name = "world1",
                                        .rank = 1,
@@ -44,7 +44,7 @@ Words row_of(const Demo& demo, const std::string& world) {
 class ChaosDemoOn : public ChaosDemo, public ::testing::WithParamInterface<std::string> {};
 
 TEST_P(ChaosDemoOn, KillsFreezesHealsAndPasses) {
-  // Pauses are held to half the timeout, so this one needs more room than a watchdog does.
+  // The demo fails on a pause of half the timeout, so it needs twice the usual one.
   Demo demo(command({"--backend", GetParam(), "--duration", "1", "--worldsize", "4", "--bytes",
                      "100001", "--timeout", seconds(2 * short_timeout)}));
   ASSERT_EQ(demo.await_exit().code, 0);
@@ -89,7 +89,7 @@ TEST_F(ChaosDemo, FailsWhenAHealthyWorldPauses) {
 
 TEST_F(ChaosDemo, FailsOnCorruptAndMissingMessagesAndOnASenderThatDoesNotHeal) {
   Demo demo(command({"--duration", seconds(4 * short_timeout)}));
-  const Peer leader = usurp_world1(demo);
+  const Peer leader = take_over_world1(demo);
 
   const auto send = [&leader](std::uint64_t sequence, bool damaged) {
     const tools::Payload payload = tools::make_payload({.stream = 1, .sequence = sequence}, 64);
@@ -99,7 +99,7 @@ TEST_F(ChaosDemo, FailsOnCorruptAndMissingMessagesAndOnASenderThatDoesNotHeal) {
   send(0, false);
   send(1, true);
   send(4, false);
-  // From here on the usurper is silent, and keeps the rank from the restarted sender.
+  // From here on this test is silent, and keeps the rank from the restarted sender.
 
   EXPECT_EQ(demo.await_exit().code, 1);
   EXPECT_EQ(demo.count("FAILED: world1 had 1 corrupt message"), 1U);

@@ -1,4 +1,4 @@
-// Shows that the double has the traps of the real libraries, so that passing on it means something.
+// Shows that the double misbehaves as the real libraries do, so that passing on it means something.
 #include <cuda.h>
 #include <gtest/gtest.h>
 #include <nccl.h>
@@ -83,7 +83,7 @@ struct Side {
     check(ncclCommGetAsyncError(comm, &result));
     return result;
   }
-  ncclResult_t settle() const {
+  ncclResult_t await_call() const {
     until([this] { return state() != ncclInProgress; });
     return state();
   }
@@ -130,16 +130,16 @@ struct Pair {
     const ncclUniqueId id = new_id();
     a.init(id, 0);
     b.init(id, 1);
-    settle();
+    await_call();
     if (lazy) return;
     a.exchange();
     b.exchange();
-    settle();
+    await_call();
     if (a.received(7) != size || b.received(7) != size) throw std::runtime_error("wrong bytes");
   }
-  void settle() const {
-    check(a.settle());
-    check(b.settle());
+  void await_call() const {
+    check(a.await_call());
+    check(b.await_call());
   }
 
   Side a{0};
@@ -211,8 +211,8 @@ TEST_F(Double, TwoRanksOnOneGpuAreRefused) {
   const ncclUniqueId id = new_id();
   EXPECT_EQ(a.init(id, 0), ncclInProgress);
   EXPECT_EQ(b.init(id, 1), ncclInProgress);
-  EXPECT_EQ(a.settle(), ncclInvalidUsage);
-  EXPECT_EQ(b.settle(), ncclInvalidUsage);
+  EXPECT_EQ(a.await_call(), ncclInvalidUsage);
+  EXPECT_EQ(b.await_call(), ncclInvalidUsage);
 }
 
 TEST_F(Double, MisuseOfACommunicatorFailsTheTest) {
@@ -221,8 +221,8 @@ TEST_F(Double, MisuseOfACommunicatorFailsTheTest) {
   check(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING));
   EXPECT_DEATH((pair.b.send(), pair.b.send()), "before the previous call");
   EXPECT_DEATH((pair.b.send(), cuEventRecord(event, pair.b.stream)), "not polled");
-  EXPECT_DEATH(std::thread([&] { pair.b.settle(); }).join(), "another thread");
-  EXPECT_DEATH((pair.b.abort(), pair.b.settle()), "was aborted");
+  EXPECT_DEATH(std::thread([&] { pair.b.await_call(); }).join(), "another thread");
+  EXPECT_DEATH((pair.b.abort(), pair.b.await_call()), "was aborted");
 }
 
 TEST_F(Double, TheFirstTransferNeedsThePeer) {
@@ -231,7 +231,7 @@ TEST_F(Double, TheFirstTransferNeedsThePeer) {
   std::this_thread::sleep_for(moment);
   EXPECT_EQ(pair.a.state(), ncclInProgress);
   pair.b.receive();
-  pair.settle();
+  pair.await_call();
   EXPECT_EQ(pair.b.received(7), size);
 }
 
@@ -239,10 +239,10 @@ TEST_F(Double, CrossedSendsWaitForEverWithNoErrorUntilAnAbortFreesThem) {
   const Pair pair;
   pair.a.send();
   pair.b.send();
-  pair.settle();
+  pair.await_call();
   pair.a.receive();
   pair.b.receive();
-  pair.settle();
+  pair.await_call();
   for (const Side* side : {&pair.a, &pair.b}) {
     EXPECT_TRUE(side->stays_busy());
     EXPECT_EQ(side->state(), ncclSuccess);
@@ -258,7 +258,7 @@ TEST_F(Double, SizesAreNotChecked) {
   pair.a.fill(pair.a.out, 8);
   pair.a.send(size - 100);
   pair.b.receive();
-  pair.settle();
+  pair.await_call();
   check(cuStreamSynchronize(pair.b.stream));
   EXPECT_EQ(pair.b.state(), ncclSuccess);
   EXPECT_GE(pair.b.received(8), size - 100);
@@ -270,7 +270,7 @@ TEST_F(Double, AnAbortedSenderMakesItsReceiverSucceedWithStaleBytes) {
   gpu_double_set("nccl_budget", 0);
   pair.a.send();
   pair.b.receive();
-  pair.settle();
+  pair.await_call();
   until([] { return gpu_double_get("held") == 1; });
   pair.a.abort();
   gpu_double_set("nccl_budget", -1);
@@ -284,7 +284,7 @@ TEST_F(Double, TheFirstCollectiveNeedsEveryRank) {
   std::this_thread::sleep_for(moment);
   EXPECT_EQ(pair.a.state(), ncclInProgress);
   pair.b.all_reduce();
-  pair.settle();
+  pair.await_call();
   EXPECT_EQ(pair.a.received(14), size);
   EXPECT_EQ(pair.b.received(14), size);
 }
@@ -295,7 +295,7 @@ TEST_F(Double, AnAbortedRankMakesTheOthersCollectiveSucceedWithAWrongResult) {
   gpu_double_set("nccl_budget", 0);
   pair.a.all_reduce();
   pair.b.all_reduce();
-  pair.settle();
+  pair.await_call();
   until([] { return gpu_double_get("held") == 1; });
   pair.b.abort();
   gpu_double_set("nccl_budget", -1);
@@ -310,7 +310,7 @@ TEST_F(Double, AKernelQueuedAtAbortStillRunsAndLeavesPartialData) {
   pair.b.fill(pair.b.in, 0);
   pair.b.hold(latch);
   pair.b.receive();
-  pair.settle();
+  pair.await_call();
   const std::jthread opener([&] {
     std::this_thread::sleep_for(moment);
     latch.release();
@@ -333,7 +333,7 @@ TEST_F(Double, AWaitingKernelBlocksAbortsInitsAndFirstLaunches) {
   formed.acquire();
   const Pair pair;
   pair.a.receive();
-  pair.settle();
+  pair.await_call();
   stuck.release();
   calls[1] = std::async(std::launch::async, [] {
     use_device(0);
@@ -350,7 +350,7 @@ TEST_F(Double, AWaitingKernelBlocksAbortsInitsAndFirstLaunches) {
   });
   for (const auto& call : calls) EXPECT_TRUE(stays_blocked(call));
   pair.b.send();
-  pair.settle();
+  pair.await_call();
   for (auto& call : calls) call.get();
 }
 

@@ -263,7 +263,7 @@ TEST_F(GpuTest, AnAbortedSenderNeverMakesItsReceiverSucceed) {
 
 TEST_F(GpuTest, OperationsFailAndAReplacementTalksWhileTheAbortStillRuns) {
   REQUIRE_DOUBLE();
-  // The aborting side is a process of its own, which need not outlive its abort.
+  // The aborting side is a process of its own, so the test need not wait for the abort to end.
   const WorldOptions shared = gpu_options(Backend::nccl);
   DrivenProcess survivor(Environment{{"GPU_DOUBLE_ABORT_MS", std::to_string(long_timeout / 1ms)}});
   survivor.join(shared, 0);

@@ -1,4 +1,4 @@
-// A busy GPU, or a world that leaves it, holds up nothing that need not wait.
+// A long kernel, or a world that ends during one, does not delay other worlds.
 #include <atomic>
 #include <future>
 #include <thread>
@@ -60,7 +60,7 @@ TEST_F(GpuTest, APeerThatLeavesDuringALongKernelHoldsUpNoOtherNcclWorld) {
   SlowKernel kernel;
   other_peer.kill();
   await_end(session);
-  std::this_thread::sleep_for(moment);  // For an abort that was not held back to begin.
+  std::this_thread::sleep_for(moment);  // Gives a wrongly early abort the time to begin.
   Work<Message> receive = healthy.recv_into(buffer, 1);
   EXPECT_TRUE(receive.wait_for(patience));
   kernel.finish();

@@ -1,4 +1,4 @@
-// What GPU messages can hold, and where their tensors land.
+// What GPU messages can hold, and which device their tensors arrive on.
 #include <algorithm>
 
 #include "gpu/suite.hpp"

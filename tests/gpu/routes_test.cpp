@@ -22,7 +22,7 @@ class GpuChoice : public GpuTest {
   }
 
   WorldOptions automatic() { return gpu_options(Backend::automatic); }
-  /// As between two machines.
+  /// Options with no shared memory, as between two machines.
   WorldOptions apart() {
     WorldOptions result = automatic();
     result.shared_memory = false;

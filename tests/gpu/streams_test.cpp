@@ -83,7 +83,7 @@ TEST_P(GpuRoutes, OperationsThatWaitForTheirStreamStillTimeOutAndFail) {
   const Tensor buffer = numbered_on_gpu(2);
   peer.post(0, 3, large);
   await_queued(world, 1, 1);
-  peer.freeze();  // A message that has arrived whole would outlive its sender.
+  peer.freeze();  // A message that had arrived whole could still be received after the kill.
   SlowKernel kernel;
   const Stream busy = kernel.stream();
   EXPECT_TRUE(is(failure(world.send(tensor, 1, {.timeout = 5ms, .stream = busy})), Errc::timeout));

@@ -33,7 +33,7 @@ Cluster::Cluster(ClusterOptions options, const std::atomic<bool>& abandoned)
       abandoned_(abandoned),
       name_(to_string(options_.common.backend)),
       random_(options_.seed),
-      fleet_([this](int process, auto stream, const std::string& line) {
+      processes_([this](int process, auto stream, const std::string& line) {
         handle_line(process, stream, line);
       }) {
   options_.common.socket_directory = directory_.path();
@@ -55,9 +55,9 @@ Findings Cluster::run_plan(const std::function<void()>& plan) {
     plan();
     for (int process = 0; process < options_.common.size; ++process) {
       expected_to_end_.insert(process);
-      fleet_.find(process)->close_input();
+      processes_.find(process)->close_input();
     }
-    await("leaving", [this] { return fleet_.empty(); });
+    await("leaving", [this] { return processes_.empty(); });
   } catch (const std::exception& error) {
     report_violation(error.what());
   }
@@ -76,8 +76,9 @@ Findings Cluster::soak(int faults) {
       if (random_.below(4) != 0 || done == faults) probe();
       if (options_.first_host && done % 10 == 5) partition();
       if (done % progress_every == 0) {
-        tools::say(cat(name_, ": ", done, " of ", faults, " faults after ", Clock::now() - start_,
-                       ", ", tools::count_of(findings_.violations.size(), "violation")));
+        tools::print_line(cat(name_, ": ", done, " of ", faults, " faults after ",
+                              Clock::now() - start_, ", ",
+                              tools::count_of(findings_.violations.size(), "violation")));
       }
     }
     if (findings_.partitions >= enough_partitions && findings_.felt_partitions == 0) {
@@ -109,7 +110,7 @@ void Cluster::inject(const tools::Fault& fault) {
   ++(freeze ? findings_.freezes : findings_.kills);
   if (!was_healed) ++findings_.overlapping;
   remember(cat(to_string(fault.kind), " process ", victim));
-  freeze ? fleet_.find(victim)->freeze() : kill(victim);
+  freeze ? processes_.find(victim)->freeze() : kill(victim);
 
   // Probe without the victim only if all had healed. Otherwise the survivors may need it in order
   // to find each other, since it hosts one of their worlds.
@@ -119,7 +120,7 @@ void Cluster::inject(const tools::Fault& fault) {
     poll_for(absence);
   }
   remember(cat(thaw ? "thaw" : "restart", " process ", victim));
-  if (thaw) return fleet_.find(victim)->thaw();
+  if (thaw) return processes_.find(victim)->thaw();
   if (freeze) kill(victim);
   start(victim);
 }
@@ -141,8 +142,8 @@ void Cluster::partition() {
 
 void Cluster::kill(int process) {
   expected_to_end_.insert(process);
-  fleet_.find(process)->signal(SIGKILL);
-  await("a kill", [&] { return fleet_.find(process) == nullptr; });
+  processes_.find(process)->signal(SIGKILL);
+  await("a kill", [&] { return processes_.find(process) == nullptr; });
 }
 
 void Cluster::check_for_leaks() {
@@ -174,14 +175,14 @@ void Cluster::start(int process) {
   if (options_.first_host) argv = Network::on(*options_.first_host + process);
   argv.insert(argv.end(), {tools::own_executable(), "process"});
   for (const std::string& word : to_words(own)) argv.push_back(word);
-  fleet_.add(process,
-             tools::Child(
-                 {.argv = argv, .capture = tools::Capture::separately, .own_process_group = true}));
+  processes_.add(process, tools::Child({.argv = argv,
+                                        .capture = tools::Capture::separately,
+                                        .own_process_group = true}));
 }
 
-void Cluster::handle_line(int process, tools::Fleet::Stream stream, const std::string& line) {
+void Cluster::handle_line(int process, tools::ProcessSet::Stream stream, const std::string& line) {
   const std::string labelled = cat("process ", process, ": ", line);
-  if (stream == tools::Fleet::Stream::errors) {
+  if (stream == tools::ProcessSet::Stream::errors) {
     // Most processes are killed, so their exit status cannot carry a sanitizer's verdict.
     const bool sanitizer = line.find("Sanitizer:") != std::string::npos ||
                            line.find("runtime error:") != std::string::npos;
@@ -204,7 +205,7 @@ void Cluster::handle_line(int process, tools::Fleet::Stream stream, const std::s
 
 void Cluster::poll(Duration timeout) {
   if (abandoned_) throw std::runtime_error("the run was interrupted");
-  for (const auto& [process, status] : fleet_.poll(std::min<Duration>(timeout, 10ms))) {
+  for (const auto& [process, status] : processes_.poll(std::min<Duration>(timeout, 10ms))) {
     const bool expected = status.success() || status.signal == SIGKILL;
     if (expected_to_end_.erase(process) != 0 && expected) continue;
     throw std::runtime_error(
@@ -224,7 +225,7 @@ void Cluster::await(const std::string& what, const std::function<bool()>& done) 
   while (!done() && Clock::now() < end) poll(end - Clock::now());
   if (done()) return;
   for (int process = 0; process < options_.common.size; ++process) {
-    if (tools::Child* child = fleet_.find(process)) child->write("explain\n");
+    if (tools::Child* child = processes_.find(process)) child->write("explain\n");
   }
   poll_for(500ms);
   throw std::runtime_error(cat("no progress within ", options_.patience, " of ", what));
@@ -235,7 +236,7 @@ void Cluster::probe(int absent) {
   for (int process = 0; process < options_.common.size; ++process) {
     if (process == absent) continue;
     probed_.insert(process);
-    fleet_.find(process)->write(cat("probe ", absent, "\n"));
+    processes_.find(process)->write(cat("probe ", absent, "\n"));
   }
   await(absent < 0 ? "a probe of all" : cat("a probe without process ", absent),
         [this] { return probed_.empty(); });
@@ -251,8 +252,8 @@ void Cluster::report_violation(const std::string& what) {
   findings_.violations.push_back(cat(name_, ", after ",
                                      tools::count_of(findings_.kills + findings_.freezes, "fault"),
                                      ": ", what));
-  for (const std::string& line : std::exchange(recent_, {})) tools::remark(line);
-  tools::remark(findings_.violations.back());
+  for (const std::string& line : std::exchange(recent_, {})) tools::print_stderr_line(line);
+  tools::print_stderr_line(findings_.violations.back());
 }
 
 }  // namespace manyworld::soak

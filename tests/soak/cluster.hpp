@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "chaos/schedule.hpp"
-#include "process/fleet.hpp"
+#include "process/process_set.hpp"
 #include "process/scratch.hpp"
 #include "soak/process.hpp"
 
@@ -64,7 +64,7 @@ class Cluster {
 
   Findings run_plan(const std::function<void()>& plan);
   void start(int process);
-  void handle_line(int process, tools::Fleet::Stream stream, const std::string& line);
+  void handle_line(int process, tools::ProcessSet::Stream stream, const std::string& line);
   void poll(Duration timeout);
   void poll_for(Duration duration);
   /// Throws if `patience` passes first.
@@ -86,7 +86,7 @@ class Cluster {
   tools::SeededRandom random_;
   tools::TemporaryDirectory directory_;
   std::deque<tools::Port> ports_;
-  tools::Fleet fleet_;
+  tools::ProcessSet processes_;
   Findings findings_;
   /// The processes that have yet to answer a probe, and those that were told to end.
   std::set<int> probed_;

@@ -22,7 +22,7 @@ namespace {
 
 using namespace std::chrono_literals;
 using detail::cat;
-using tools::say;
+using tools::print_line;
 using Words = std::vector<std::string>;
 /// Each flag that a mode takes, with its value.
 using Flags = std::map<std::string, std::string>;
@@ -95,9 +95,9 @@ int report(const std::vector<ClusterOptions>& clusters, const std::vector<Findin
     for (const std::string& text : row_of(found)) rows.back().push_back(text);
     violations.insert(violations.end(), found.violations.begin(), found.violations.end());
   }
-  for (const std::string& line : tools::align_columns(rows, 2)) say(line);
-  for (const std::string& violation : violations) say("FAILED: " + violation);
-  if (violations.empty()) say("PASSED");
+  for (const std::string& line : tools::align_columns(rows, 2)) print_line(line);
+  for (const std::string& violation : violations) print_line("FAILED: " + violation);
+  if (violations.empty()) print_line("PASSED");
   return violations.empty() ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
@@ -121,7 +121,8 @@ int run_faults(const Words& words, const tools::Interrupts& interrupts) {
   tools::Network network;
   const std::optional<std::string> no_network =
       sabotage.empty() ? network.create(count * size) : "--sabotage needs none";
-  say(cat(faults, " kills and freezes from --seed ", seed, ", ",
+  print_line(
+      cat(faults, " kills and freezes from --seed ", seed, ", ",
           no_network ? "without partitions: " + *no_network : "and partitions between namespaces"));
   std::vector<ClusterOptions> clusters;
   for (const Backend backend : backends) {
@@ -173,11 +174,12 @@ int run_load(const Words& words, const tools::Interrupts& interrupts) {
     clusters.push_back({.common = common, .worlds = 1, .patience = 4 * test::patience});
   }
   ::unsetenv("MANYWORLD_TIMEOUT");
-  say(cat("Messages of ", tools::format_size(common.bytes), " both ways for ", duration,
+  print_line(
+      cat("Messages of ", tools::format_size(common.bytes), " both ways for ", duration,
           ", beside ", busy, " busy processes on ", usable_cores(), " cores, with ",
           common.timeout == 0s ? "the default timeout" : cat("a timeout of ", common.timeout)));
 
-  tools::Fleet busy_processes;
+  tools::ProcessSet busy_processes;
   for (int i = 0; i < busy; ++i) {
     busy_processes.add(i, tools::Child({.argv = {tools::own_executable(), "busy"},
                                         .capture = tools::Capture::nothing}));
@@ -211,7 +213,7 @@ int main(int argc, char** argv) {
   } catch (const tools::Interrupted& interrupted) {
     tools::die_of(interrupted.signal());
   } catch (const std::exception& error) {
-    tools::remark(error.what());
+    tools::print_stderr_line(error.what());
     return tools::usage_status;
   }
 }

@@ -31,7 +31,7 @@ constexpr Duration pace = 30ms;
 /// How many messages or collectives a probe waits for. One may have begun before the probe.
 constexpr std::uint64_t proof_of_progress = 2;
 
-void violation(const std::string& text) { tools::say("violation " + text); }
+void violation(const std::string& text) { tools::print_line("violation " + text); }
 
 /// Mostly small; some above `inline_limit`; and a few above the size of a ring.
 std::size_t size_of_message(std::uint64_t sequence) {
@@ -282,22 +282,22 @@ class SoakProcess {
             test::resident_bytes(), " ", messages_.exchange(0), " ", bytes_.exchange(0), " ",
             collectives_.exchange(0), " ", losses_.exchange(0));
     for (const Route route : routes) line += cat(" ", to_string(route));
-    tools::say(line);
+    tools::print_line(line);
   }
 
   void explain() const {
     for (std::size_t index = 0; index < worlds_.size(); ++index) {
       const WorldStatus status = worlds_[index].status();
-      tools::remark(cat(status.name, ", rank ", status.rank, ": ",
-                        status.ready ? "ready" : status.reason, "; ",
-                        collectives_since_probe_[index].load(), " collectives since the probe; ",
-                        status.collectives_reason));
+      tools::print_stderr_line(cat(status.name, ", rank ", status.rank, ": ",
+                                   status.ready ? "ready" : status.reason, "; ",
+                                   collectives_since_probe_[index].load(),
+                                   " collectives since the probe; ", status.collectives_reason));
     }
     for (const PeerStreams& streams : streams_) {
-      tools::remark(cat(streams.world.name(), ", with rank ", streams.rank, ": ",
-                        streams.since_probe.load(), " messages since the probe, ",
-                        streams.sends.size(), " sends pending, and ",
-                        streams.sends_of_ended_sessions.size(), " of ended sessions"));
+      tools::print_stderr_line(cat(streams.world.name(), ", with rank ", streams.rank, ": ",
+                                   streams.since_probe.load(), " messages since the probe, ",
+                                   streams.sends.size(), " sends pending, and ",
+                                   streams.sends_of_ended_sessions.size(), " of ended sessions"));
     }
   }
 

@@ -1,4 +1,4 @@
-// The fixtures and assertions that the conformance and chaos suites share.
+// The fixtures and assertions that the suites share.
 #pragma once
 
 #include <gtest/gtest.h>

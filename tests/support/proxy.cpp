@@ -18,7 +18,7 @@ constexpr int chunk_size = 32 * 1024;
 
 Proxy::Proxy(int target_port)
     : target_port_(target_port), listener_(Socket::listen(port_.number())) {
-  // A small buffer makes the dialler feel the proxy's pace.
+  // With a small buffer, a slow proxy slows the dialler down at once.
   const int buffer_size = 8 * chunk_size;
   ::setsockopt(listener_.descriptor(), SOL_SOCKET, SO_RCVBUF, &buffer_size, sizeof(buffer_size));
   thread_ = std::jthread([this](const std::stop_token& stop) {

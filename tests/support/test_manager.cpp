@@ -47,7 +47,8 @@ TestManager::TestManager(std::function<void(const Event&)> on_event)
 
 TestManager::~TestManager() {
   (void)manager_.close(200ms);
-  std::vector<Event> events;  // They hold worlds, which may hold the callbacks that hold them.
+  std::vector<Event>
+      events;  // Taken out to break a cycle: events hold worlds, whose callbacks hold them.
   const std::lock_guard lock(record_->mutex);
   record_->recording = false;
   events.swap(record_->events);

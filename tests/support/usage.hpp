@@ -1,4 +1,4 @@
-// What this process holds and spends, as the kernel sees it, and guards for its settings.
+// What this process holds and spends, as the kernel sees it, and scoped changes of its settings.
 #pragma once
 
 #include <cstddef>

@@ -21,11 +21,12 @@ inline constexpr bool sanitized = false;
 
 /// How long a test waits for something that must happen. It only catches hangs.
 inline constexpr Duration patience = sanitized ? 60s : 30s;
-/// How long a test watches for something that must not happen.
+/// How long a test waits for something that must not happen.
 inline constexpr Duration moment = 30ms;
 /// A watchdog timeout that no wait outlasts, so a loss that is seen had some other cause.
 inline constexpr Duration long_timeout = 10 * patience;
-/// A watchdog timeout for tests of freezes, which a healthy member meets on a loaded machine.
+/// A watchdog timeout for tests of freezes. It is long enough for a healthy member on a busy
+/// machine.
 inline constexpr Duration short_timeout = sanitized ? 2s : 1s;
 
 /// A place in a test's source.

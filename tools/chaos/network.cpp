@@ -23,7 +23,7 @@ std::string host_namespace(int host) { return namespace_name("host" + std::to_st
 std::string switch_namespace() { return namespace_name("switch"); }
 std::string switch_port(int host) { return "port" + std::to_string(host); }
 
-/// Throws std::runtime_error with the command's own words if it fails.
+/// Throws std::runtime_error with the command's output if it fails.
 void ip(Words words) {
   words.insert(words.begin(), "ip");
   Child child({.argv = words, .capture = Capture::output_and_errors});
@@ -39,7 +39,7 @@ Network::~Network() {
     try {
       ip({"netns", "delete", name});
     } catch (const std::runtime_error& error) {
-      remark(error.what());
+      print_stderr_line(error.what());
     }
   }
 }

@@ -63,8 +63,8 @@ EventCollector::EventCollector(const RunOptions& options) : options_(options) {
 void EventCollector::print(const std::string& text) const {
   const auto tenths = elapsed() / 100ms;
   const std::string total = options_.duration ? cat(" of ", *options_.duration) : "";
-  tools::remark(cat("[manyworld ", tenths / 10, ".", tenths % 10, " s", total, "] ",
-                    detail::printable(text)));
+  tools::print_stderr_line(cat("[manyworld ", tenths / 10, ".", tenths % 10, " s", total, "] ",
+                               detail::printable(text)));
 }
 
 void EventCollector::prepare(int rank, std::map<std::string, std::string>& environment) {
@@ -145,21 +145,22 @@ bool EventCollector::report() {
   close();
   const tools::Verdict verdict = judge(*timeline_);
   if (!timeline_->incidents().empty()) {
-    tools::remark("");
+    tools::print_stderr_line("");
     for (const std::string& line : tools::align_columns(rows_by_kind(*timeline_), 1))
-      tools::remark(line);
-    tools::remark("");
+      tools::print_stderr_line(line);
+    tools::print_stderr_line("");
   }
   if (options_.chaos) {
-    for (const std::string& reason : verdict.reasons) tools::remark(verdict.word + ": " + reason);
-    tools::remark("To repeat it: " + options_.command);
+    for (const std::string& reason : verdict.reasons)
+      tools::print_stderr_line(verdict.word + ": " + reason);
+    tools::print_stderr_line("To repeat it: " + options_.command);
   }
   if (!options_.report.empty()) {
     std::ofstream file(options_.report);
     if (!(file << render_html_report(*timeline_, options_.command) << std::flush)) {
       tools::fail(errno, "cannot write the report " + options_.report);
     }
-    tools::remark("The report is in " + detail::printable(options_.report));
+    tools::print_stderr_line("The report is in " + detail::printable(options_.report));
   }
   return !options_.chaos || !verdict.failed();
 }

@@ -224,7 +224,7 @@ std::variant<RunOptions, StatusOptions, int> parse_flags(Words words) {
     if (run.app.parsed()) return to_run(run, std::move(words), program);
     if (!program.empty()) throw tools::BadArgument("only `manyworld run` takes a program");
     if (status.app.parsed()) return to_status(status);
-    tools::remark(app.help());
+    tools::print_stderr_line(app.help());
     return tools::usage_status;
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return app.exit(error);
@@ -232,7 +232,8 @@ std::variant<RunOptions, StatusOptions, int> parse_flags(Words words) {
   } catch (const tools::BadArgument& error) {
     complaint = error.what();
   }
-  tools::remark("manyworld: " + detail::printable(complaint) + "\nRun with --help for the flags.");
+  tools::print_stderr_line("manyworld: " + detail::printable(complaint) +
+                           "\nRun with --help for the flags.");
   return tools::usage_status;
 }
 

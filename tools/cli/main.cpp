@@ -15,7 +15,7 @@ namespace manyworld::cli {
 namespace {
 
 int complain(const std::string& what, int status) {
-  tools::remark("manyworld: " + detail::printable(what));
+  tools::print_stderr_line("manyworld: " + detail::printable(what));
   return status;
 }
 

@@ -10,9 +10,9 @@
 #include "cli/event_collector.hpp"
 #include "cli/fault_injector.hpp"
 #include "core/text.hpp"
-#include "process/fleet.hpp"
 #include "process/interrupts.hpp"
 #include "process/output.hpp"
+#include "process/process_set.hpp"
 #include "process/scratch.hpp"
 #include "text/format.hpp"
 
@@ -47,7 +47,7 @@ class Supervisor {
       : options_(options),
         events_(options),
         ranks_(static_cast<std::size_t>(options.ranks)),
-        fleet_([this](int rank, auto stream, const std::string& line) {
+        processes_([this](int rank, auto stream, const std::string& line) {
           forward_line(rank, stream, line);
         }) {
     if (!options.master_port) free_port_.emplace();
@@ -69,7 +69,7 @@ class Supervisor {
           cat("the faults begin once the ranks have connected, or after ", options_.warmup));
     }
     if (injector_ && !stopping_) warn_of_faults_that_cannot_fit();
-    while (!fleet_.empty() || (!stopping_ && any_awaits_restart())) step();
+    while (!processes_.empty() || (!stopping_ && any_awaits_restart())) step();
 
     const bool passed = events_.report();
     check_signals();
@@ -97,8 +97,9 @@ class Supervisor {
                                [](const Rank& rank) { return rank.restart_at.has_value(); });
   }
 
-  void forward_line(int rank, tools::Fleet::Stream stream, const std::string& line) const {
-    const auto write = stream == tools::Fleet::Stream::output ? tools::say : tools::remark;
+  void forward_line(int rank, tools::ProcessSet::Stream stream, const std::string& line) const {
+    const auto write =
+        stream == tools::ProcessSet::Stream::output ? tools::print_line : tools::print_stderr_line;
     write(cat("[", name(rank), "] ", line));
   }
 
@@ -114,7 +115,7 @@ class Supervisor {
   }
 
   void step() {
-    const std::map<int, ExitStatus> ended = fleet_.poll(tick);
+    const std::map<int, ExitStatus> ended = processes_.poll(tick);
     check_signals();
     events_.read_events();
     for (const auto& [rank, status] : ended) handle_end(rank, status);
@@ -166,7 +167,7 @@ class Supervisor {
     one.restart_at.reset();
     one.started_at = Clock::now();
     try {
-      tools::Child& process = fleet_.add(rank, tools::Child(child));
+      tools::Child& process = processes_.add(rank, tools::Child(child));
       process.close_input();
       events_.started(rank, process.pid(), one.started_at);
       events_.print(
@@ -180,7 +181,7 @@ class Supervisor {
 
   void undo_if_due(int rank, Clock::time_point now) {
     Rank& one = state(rank);
-    tools::Child* process = fleet_.find(rank);
+    tools::Child* process = processes_.find(rank);
     if (process == nullptr && one.restart_at && now >= *one.restart_at) start(rank);
     if (process != nullptr && one.thaw_at && now >= *one.thaw_at) {
       one.thaw_at.reset();
@@ -191,7 +192,7 @@ class Supervisor {
   }
 
   void inject(const tools::Fault& fault) {
-    tools::Child* process = fleet_.find(fault.rank);
+    tools::Child* process = processes_.find(fault.rank);
     if (process == nullptr || process->wait_for(0s)) {
       return events_.print(
           cat("skipping a ", to_string(fault.kind), ": ", name(fault.rank), " is not running"));
@@ -244,22 +245,22 @@ class Supervisor {
             : what;
     if (options_.keep_going) return events_.print(why + "; the others go on");
     stop(SIGTERM,
-         why + (options_.restart || fleet_.empty() ? "" : " (see --restart and --keep-going)"));
+         why + (options_.restart || processes_.empty() ? "" : " (see --restart and --keep-going)"));
   }
 
   void stop(int signal, const std::string& why) {
-    events_.print(why + (fleet_.empty() || stopping_ ? "" : "; stopping the ranks"));
+    events_.print(why + (processes_.empty() || stopping_ ? "" : "; stopping the ranks"));
     if (std::exchange(stopping_, true)) return;
     events_.close();
     kill_at_ = Clock::now() + options_.grace;
-    fleet_.signal_all(signal);
-    fleet_.thaw_all();
+    processes_.signal_all(signal);
+    processes_.thaw_all();
   }
 
   void kill_all(const std::string& why) {
     kill_at_ = Clock::time_point::max();
-    if (!fleet_.empty()) events_.print(why);
-    fleet_.signal_all(SIGKILL);
+    if (!processes_.empty()) events_.print(why);
+    processes_.signal_all(SIGKILL);
   }
 
   const RunOptions& options_;
@@ -269,7 +270,7 @@ class Supervisor {
   int port_ = 0;
   std::optional<FaultInjector> injector_;
   std::vector<Rank> ranks_;
-  tools::Fleet fleet_;
+  tools::ProcessSet processes_;
 
   bool stopping_ = false;
   Clock::time_point kill_at_{};

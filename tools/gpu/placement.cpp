@@ -14,7 +14,7 @@ std::string share_gpu_over_nccl(int process) {
   constexpr std::string_view separator = "/rank";
   const char* given = std::getenv("NCCL_HOSTID");
   std::string host = given != nullptr ? given : "manyworld";
-  // A child inherits its parent's.
+  // A child inherits its parent's value, so replace the /rank suffix if there is one.
   host = host.substr(0, host.rfind(separator)).append(separator) + std::to_string(process);
   ::setenv("NCCL_HOSTID", host.c_str(), 1);
   keep_nccl_on_loopback();

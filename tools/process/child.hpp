@@ -42,7 +42,7 @@ struct ChildOptions {
   Capture capture = Capture::output;
   /// Makes the child lead a new process group, as a shell does with a job.
   bool own_process_group = false;
-  /// The same, and the child stands for all of that group: every signal reaches its descendants
+  /// The same, and the whole group is treated as the child: every signal reaches its descendants
   /// too, and they are killed when it ends or this process dies.
   bool whole_group = false;
 };

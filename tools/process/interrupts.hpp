@@ -1,4 +1,5 @@
-// Interrupts: turns Ctrl-C and its kin into an exception, so that destructors reap the children.
+// Interrupts: turns Ctrl-C and similar signals into an exception, so that destructors reap the
+// children.
 #pragma once
 
 #include <chrono>
@@ -37,7 +38,7 @@ class Interrupts {
   sigset_t previous_{};
 };
 
-/// For the start of `main`: undoes what a program inherits that would break it or its signals.
+/// For the start of `main`: reopens closed standard streams, and resets inherited signal settings.
 void prepare_process();
 
 /// Ends this process as the signal would have, so that a calling shell sees the interrupt.

@@ -17,7 +17,8 @@
 namespace manyworld::tools {
 namespace {
 
-/// False if the reader has stalled and the user wants out. Held signals cannot interrupt a write.
+/// False if the reader has stalled and a signal such as Ctrl-C has come. Those signals are blocked,
+/// so they would not interrupt the write itself.
 bool await_room(int descriptor) {
   static std::atomic<bool> gave_up{false};
   pollfd request{.fd = descriptor, .events = POLLOUT, .revents = 0};
@@ -48,8 +49,8 @@ void write_line(int descriptor, std::string line) {
 
 }  // namespace
 
-void say(std::string line) { write_line(STDOUT_FILENO, std::move(line)); }
+void print_line(std::string line) { write_line(STDOUT_FILENO, std::move(line)); }
 
-void remark(std::string line) { write_line(STDERR_FILENO, std::move(line)); }
+void print_stderr_line(std::string line) { write_line(STDERR_FILENO, std::move(line)); }
 
 }  // namespace manyworld::tools

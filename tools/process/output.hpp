@@ -7,9 +7,9 @@ namespace manyworld::tools {
 
 /// To standard output. If its reader has gone, the process gets SIGPIPE, whichever thread calls.
 /// It waits for a slow reader, but drops the line once `Interrupts::any_came()`.
-void say(std::string line);
+void print_line(std::string line);
 
-/// The same to standard error: reasons, hints and errors.
-void remark(std::string line);
+/// The same to standard error, for reasons, hints and errors.
+void print_stderr_line(std::string line);
 
 }  // namespace manyworld::tools

@@ -20,7 +20,7 @@ T apply(ncclRedOp_t op, T a, T b) {
     const auto wide = [](T value) { return static_cast<std::uint64_t>(value); };
     return static_cast<T>(op == ncclProd ? wide(a) * wide(b) : wide(a) + wide(b));
   } else {
-    // As in NCCL, a NaN loses.
+    // As in NCCL, a minimum or maximum ignores a NaN if the other value is a number.
     if (op == ncclMin || op == ncclMax) return op == ncclMin ? std::fmin(a, b) : std::fmax(a, b);
     return op == ncclProd ? a * b : a + b;
   }

@@ -72,8 +72,8 @@ ncclResult_t Communicator::start(Lock& lock, std::function<ncclResult_t()> job) 
 ncclResult_t Communicator::poll() {
   if (state_ != ncclInProgress) {
     in_progress_ = false;
-    for (const auto& stream : unsettled_streams_) --stream->nccl_calls_in_progress;
-    unsettled_streams_.clear();
+    for (const auto& stream : streams_in_call_) --stream->nccl_calls_in_progress;
+    streams_in_call_.clear();
   }
   return state_;
 }
@@ -96,16 +96,16 @@ ncclResult_t Communicator::meet(const ncclUniqueId& id) {
     used_bytes_ = communicator_bytes;
     context_.used_bytes += used_bytes_;
   }
-  Seat& mine = fabric_->seat(rank());
+  RankInfo& mine = fabric_->rank_info(rank());
   if (mine.present) violation("two ranks of one communicator have the same number");
   mine.version = nccl_version();
   mine.max_ctas = max_ctas_;
   mine.physical_device = context_.physical;
   mine.host = host_hash();
   mine.present = true;
-  for (int peer = 0; peer < size(); ++peer) fabric_->ring(peer);
+  for (int peer = 0; peer < size(); ++peer) fabric_->wake(peer);
   for (int peer = 0; peer < size(); ++peer) {
-    const Seat& theirs = fabric_->seat(peer);
+    const RankInfo& theirs = fabric_->rank_info(peer);
     if (!fabric_->await([&] { return theirs.present.load(); })) return ncclInternalError;
     if (theirs.version != mine.version) {
       return fail(ncclInvalidUsage, "Mismatched NCCL version detected");
@@ -120,8 +120,8 @@ ncclResult_t Communicator::meet(const ncclUniqueId& id) {
 }
 
 ncclResult_t Communicator::launch(Lock& lock, Batch batch) {
-  unsettled_streams_ = batch.streams;
-  for (const auto& stream : unsettled_streams_) ++stream->nccl_calls_in_progress;
+  streams_in_call_ = batch.streams;
+  for (const auto& stream : streams_in_call_) ++stream->nccl_calls_in_progress;
   return start(lock, [this, batch = std::move(batch)] {
     if (!self_transfers_match(rank(), batch.transfers)) {
       return fail(ncclInvalidUsage, "a send to self and its receive do not match");
@@ -136,41 +136,41 @@ ncclResult_t Communicator::launch(Lock& lock, Batch batch) {
 // The first transfer in a direction connects it. The two sides swap one message for all directions
 // that are new in their groups, so these have to mirror each other.
 ncclResult_t Communicator::connect(const Batch& batch) {
-  std::map<int, unsigned> wishes;
+  std::map<int, unsigned> wanted_directions;
   for (const Transfer& transfer : batch.transfers) {
     const unsigned direction = transfer.sending ? sends : receives;
     if (transfer.peer != rank() && (connections_[transfer.peer].directions & direction) == 0) {
-      wishes[transfer.peer] |= direction;
+      wanted_directions[transfer.peer] |= direction;
     }
   }
-  if (wishes.empty()) return ncclSuccess;
+  if (wanted_directions.empty()) return ncclSuccess;
   spend(Setting::connect_budget, 1, &fabric_->aborted());
   if (fabric_->aborted()) return ncclInternalError;
-  for (const auto& [peer, wish] : wishes) {
-    fabric_->pipe(rank(), peer).wishes[connections_[peer].rounds] = wish;
-    fabric_->ring(peer);
+  for (const auto& [peer, wanted] : wanted_directions) {
+    fabric_->pipe(rank(), peer).wanted_directions[connections_[peer].rounds] = wanted;
+    fabric_->wake(peer);
   }
-  for (const auto& [peer, wish] : wishes) {
+  for (const auto& [peer, wanted] : wanted_directions) {
     Connections& connections = connections_[peer];
-    const auto& theirs = fabric_->pipe(peer, rank()).wishes[connections.rounds++];
-    // Wishes that do not fit hang, which is the kindest of what NCCL does with them.
-    const unsigned fitting = mirrored(wish);
+    const auto& theirs = fabric_->pipe(peer, rank()).wanted_directions[connections.rounds++];
+    // If the two sides ask for directions that do not match, this hangs. NCCL hangs or does worse.
+    const unsigned fitting = mirrored(wanted);
     if (!fabric_->await([&] { return theirs == fitting; })) return ncclInternalError;
-    connections.directions |= wish;
+    connections.directions |= wanted;
   }
   return ncclSuccess;
 }
 
 // The first collective connects the ring, which needs every rank.
 ncclResult_t Communicator::connect_all() {
-  Seat& mine = fabric_->seat(rank());
+  RankInfo& mine = fabric_->rank_info(rank());
   if (mine.in_ring) return ncclSuccess;
   spend(Setting::connect_budget, 1, &fabric_->aborted());
   if (fabric_->aborted()) return ncclInternalError;
   mine.in_ring = true;
-  for (int peer = 0; peer < size(); ++peer) fabric_->ring(peer);
+  for (int peer = 0; peer < size(); ++peer) fabric_->wake(peer);
   for (int peer = 0; peer < size(); ++peer) {
-    const Seat& theirs = fabric_->seat(peer);
+    const RankInfo& theirs = fabric_->rank_info(peer);
     if (!fabric_->await([&] { return theirs.in_ring.load(); })) return ncclInternalError;
   }
   return ncclSuccess;
@@ -180,7 +180,7 @@ void Communicator::enqueue(const Batch& batch) {
   Lock lock = lock_driver();
   wait(lock, [this] { return context_.blocked_aborts == 0; });
   // The kernels of one communicator run in one order, whatever their streams.
-  Marks after{last_kernel_};
+  StreamPoints after{last_kernel_};
   for (const auto& stream : batch.streams) after.push_back(stream->tail());
   count(Gauge::nccl_kernels, 1);
   last_kernel_ = batch.streams.front()->enqueue(
@@ -194,7 +194,7 @@ void Communicator::enqueue(const Batch& batch) {
   for (std::size_t i = 1; i < batch.streams.size(); ++i) {
     batch.streams[i]->enqueue({}, {last_kernel_});
   }
-  std::erase_if(context_.nccl_kernels, [](const Mark& mark) { return mark.reached(); });
+  std::erase_if(context_.nccl_kernels, [](const StreamPoint& point) { return point.reached(); });
   context_.nccl_kernels.push_back(last_kernel_);
 }
 

@@ -62,9 +62,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::thread::id owner_ = std::this_thread::get_id();
   ncclResult_t state_ = ncclSuccess;
   bool in_progress_ = false;
-  std::vector<std::shared_ptr<Stream>> unsettled_streams_;
+  std::vector<std::shared_ptr<Stream>> streams_in_call_;
   std::map<int, Connections> connections_;
-  Mark last_kernel_;
+  StreamPoint last_kernel_;
   std::size_t used_bytes_ = 0;
 };
 

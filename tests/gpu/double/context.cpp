@@ -14,13 +14,13 @@ constexpr std::chrono::milliseconds linger{10};
 
 }  // namespace
 
-bool Mark::reached() const { return !stream || stream->finished() >= ticket; }
+bool StreamPoint::reached() const { return !stream || stream->finished() >= position; }
 
-void wait_for(Lock& lock, const Marks& marks) {
-  for (const Mark& mark : marks) {
-    if (!mark.reached()) mark.stream->watch(mark.ticket);
+void wait_for(Lock& lock, const StreamPoints& points) {
+  for (const StreamPoint& point : points) {
+    if (!point.reached()) point.stream->notify_at(point.position);
   }
-  wait(lock, [marks] { return std::ranges::all_of(marks, &Mark::reached); });
+  wait(lock, [points] { return std::ranges::all_of(points, &StreamPoint::reached); });
 }
 
 std::shared_ptr<Stream> Context::make_stream(bool blocking) {
@@ -30,12 +30,12 @@ std::shared_ptr<Stream> Context::make_stream(bool blocking) {
   return stream;
 }
 
-Marks Context::all_work() const {
-  Marks marks;
+StreamPoints Context::all_work() const {
+  StreamPoints points;
   for (const auto& weak : streams) {
-    if (const auto stream = weak.lock()) marks.push_back(stream->tail());
+    if (const auto stream = weak.lock()) points.push_back(stream->tail());
   }
-  return marks;
+  return points;
 }
 
 std::size_t Context::free_bytes() const {
@@ -43,18 +43,18 @@ std::size_t Context::free_bytes() const {
   return total - std::min(total, used_bytes);
 }
 
-Marks Stream::implicit_order() const {
+StreamPoints Stream::implicit_order() const {
   if (!blocking_) return {};
   const bool legacy = this == context_.legacy_stream.get();
-  Marks marks = legacy ? context_.all_work() : Marks{context_.legacy_stream->tail()};
-  std::erase_if(marks, [&](const Mark& mark) {
-    return mark.reached() || mark.stream.get() == this || !mark.stream->blocking_;
+  StreamPoints points = legacy ? context_.all_work() : StreamPoints{context_.legacy_stream->tail()};
+  std::erase_if(points, [&](const StreamPoint& point) {
+    return point.reached() || point.stream.get() == this || !point.stream->blocking_;
   });
-  return marks;
+  return points;
 }
 
-Mark Stream::enqueue(std::function<void()> work, Marks after) {
-  for (Mark& mark : implicit_order()) after.push_back(std::move(mark));
+StreamPoint Stream::enqueue(std::function<void()> work, StreamPoints after) {
+  for (StreamPoint& point : implicit_order()) after.push_back(std::move(point));
   items_.push_back({std::move(work), std::move(after)});
   ++queued_;
   if (!std::exchange(has_thread_, true)) {
@@ -64,9 +64,9 @@ Mark Stream::enqueue(std::function<void()> work, Marks after) {
   return tail();
 }
 
-Mark Stream::record() { return implicit_order().empty() ? tail() : enqueue({}); }
+StreamPoint Stream::record() { return implicit_order().empty() ? tail() : enqueue({}); }
 
-void Stream::require_settled(const char* call) const {
+void Stream::require_no_nccl_call(const char* call) const {
   if (nccl_calls_in_progress > 0) {
     violation(std::string(call) + " on a stream whose NCCL call was not polled to ncclSuccess");
   }
@@ -86,7 +86,7 @@ void Stream::run() {
       if (item.work) item.work();
       item.work = nullptr;
       lock.lock();
-      if (watched_.erase(++finished_) > 0) notify();
+      if (notify_positions_.erase(++finished_) > 0) notify();
     }
   }
   has_thread_ = false;

@@ -18,14 +18,14 @@ namespace gpu_double {
 class Stream;
 
 /// A point in a stream.
-struct Mark {
+struct StreamPoint {
   std::shared_ptr<Stream> stream{};
-  std::uint64_t ticket = 0;
+  std::uint64_t position = 0;
 
   [[nodiscard]] bool reached() const;
 };
-using Marks = std::vector<Mark>;
-void wait_for(Lock& lock, const Marks& marks);
+using StreamPoints = std::vector<StreamPoint>;
+void wait_for(Lock& lock, const StreamPoints& points);
 
 /// A device and its primary context, which is the only kind that the double has.
 struct Context {
@@ -36,13 +36,13 @@ struct Context {
   std::shared_ptr<Stream> legacy_stream{};
   std::vector<std::weak_ptr<Stream>> streams{};
   /// The ends of the NCCL kernels launched here. Some may have been reached.
-  Marks nccl_kernels{};
+  StreamPoints nccl_kernels{};
   /// While an abort waits for the device, no NCCL kernel is launched.
   int blocked_aborts = 0;
 
   std::shared_ptr<Stream> make_stream(bool blocking);
   /// The ends of all work that is queued now.
-  [[nodiscard]] Marks all_work() const;
+  [[nodiscard]] StreamPoints all_work() const;
   [[nodiscard]] std::size_t free_bytes() const;
 };
 
@@ -52,27 +52,27 @@ class Stream : public std::enable_shared_from_this<Stream> {
   Stream(Context& context, bool blocking) : context_(context), blocking_(blocking) {}
 
   /// Queues `work`, which runs without the lock once `after` is reached too.
-  Mark enqueue(std::function<void()> work, Marks after = {});
-  /// A mark for all that later work would wait for, the legacy stream's implicit order included.
-  Mark record();
-  [[nodiscard]] Mark tail() { return {shared_from_this(), queued_}; }
+  StreamPoint enqueue(std::function<void()> work, StreamPoints after = {});
+  /// A point after all that later work would wait for, the legacy stream's implicit order included.
+  StreamPoint record();
+  [[nodiscard]] StreamPoint tail() { return {shared_from_this(), queued_}; }
   [[nodiscard]] std::uint64_t finished() const { return finished_; }
-  /// Has the stream call `notify` when it reaches `ticket`, and not after each of many small
+  /// Has the stream call `notify` when it reaches `position`, and not after each of many small
   /// copies.
-  void watch(std::uint64_t ticket) { watched_.insert(ticket); }
+  void notify_at(std::uint64_t position) { notify_positions_.insert(position); }
   [[nodiscard]] Context& context() const { return context_; }
   /// Fails the test if an NCCL call on this stream has not been polled to its end.
-  void require_settled(const char* call) const;
+  void require_no_nccl_call(const char* call) const;
 
   int nccl_calls_in_progress = 0;
 
  private:
   struct Item {
     std::function<void()> work;
-    Marks after;
+    StreamPoints after;
   };
 
-  [[nodiscard]] Marks implicit_order() const;
+  [[nodiscard]] StreamPoints implicit_order() const;
   void run();
 
   Context& context_;
@@ -81,7 +81,7 @@ class Stream : public std::enable_shared_from_this<Stream> {
   std::condition_variable has_items_;
   std::uint64_t queued_ = 0;
   std::uint64_t finished_ = 0;
-  std::set<std::uint64_t> watched_;
+  std::set<std::uint64_t> notify_positions_;
   bool has_thread_ = false;
 };
 

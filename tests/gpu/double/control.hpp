@@ -11,7 +11,7 @@
 
 namespace gpu_double {
 
-/// Holds the lock that guards all contexts, streams, memory and communicators of this process.
+/// Holds the lock that protects all contexts, streams, memory and communicators of this process.
 using Lock = std::unique_lock<std::mutex>;
 Lock lock_driver();
 /// Releases the lock until `condition` holds. Whoever makes it hold calls `notify`.

@@ -19,7 +19,7 @@ CUresult copy(Rows to, Rows from, std::size_t width, std::size_t height, CUstrea
   if (width == 0 || height == 0) return CUDA_SUCCESS;
   Lock lock = lock_driver();
   const std::shared_ptr<Stream> stream = find_stream(handle);
-  stream->require_settled("a copy");
+  stream->require_no_nccl_call("a copy");
   const auto find = [&](Rows rows, Use use) {
     return find_region(rows.address, (height - 1) * rows.pitch + width, stream->context(), use);
   };
@@ -61,7 +61,7 @@ CUresult fill(CUdeviceptr address, T value, std::size_t count, CUstream handle) 
   if (count == 0) return CUDA_SUCCESS;
   const Lock lock = lock_driver();
   const std::shared_ptr<Stream> stream = find_stream(handle);
-  stream->require_settled("a fill");
+  stream->require_no_nccl_call("a fill");
   const auto region = find_region(address, count * sizeof(T), stream->context(), Use::write);
   if (!region || !region->block() || address % sizeof(T) != 0) return CUDA_ERROR_INVALID_VALUE;
   stream->enqueue(

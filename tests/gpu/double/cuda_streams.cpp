@@ -13,7 +13,7 @@ namespace {
 struct Event {
   Context* context = nullptr;
   /// An event that was never recorded counts as reached.
-  Mark mark{};
+  StreamPoint point{};
 };
 
 /// A module has one kernel, which does nothing. Its handle is also the kernel's.
@@ -72,7 +72,7 @@ CUresult cuStreamCreate(CUstream* stream, unsigned int flags) {
 CUresult cuStreamDestroy(CUstream stream) {
   if (const CUresult error = check_context()) return error;
   const Lock lock = lock_driver();
-  find_stream(stream)->require_settled("cuStreamDestroy");
+  find_stream(stream)->require_no_nccl_call("cuStreamDestroy");
   if (handles().streams.erase(stream) == 0) return CUDA_ERROR_INVALID_HANDLE;
   count(Gauge::streams, -1);
   return CUDA_SUCCESS;
@@ -102,8 +102,8 @@ CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned int /*flags*
   if (const CUresult error = check_context()) return error;
   const Lock lock = lock_driver();
   const auto stream = find_stream(handle);
-  stream->require_settled("cuStreamWaitEvent");
-  stream->enqueue({}, {find_event(event).mark});
+  stream->require_no_nccl_call("cuStreamWaitEvent");
+  stream->enqueue({}, {find_event(event).point});
   return CUDA_SUCCESS;
 }
 
@@ -122,21 +122,21 @@ CUresult cuEventRecord(CUevent event_handle, CUstream stream_handle) {
   Event& event = find_event(event_handle);
   const auto stream = find_stream(stream_handle);
   if (&stream->context() != event.context) return CUDA_ERROR_INVALID_HANDLE;
-  stream->require_settled("cuEventRecord");
-  event.mark = stream->record();
+  stream->require_no_nccl_call("cuEventRecord");
+  event.point = stream->record();
   return CUDA_SUCCESS;
 }
 
 CUresult cuEventQuery(CUevent event) {
   if (!initialised()) return CUDA_ERROR_NOT_INITIALIZED;
   const Lock lock = lock_driver();
-  return find_event(event).mark.reached() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  return find_event(event).point.reached() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuEventSynchronize(CUevent event) {
   if (const CUresult error = check_context()) return error;
   Lock lock = lock_driver();
-  wait_for(lock, {find_event(event).mark});
+  wait_for(lock, {find_event(event).point});
   return CUDA_SUCCESS;
 }
 
@@ -153,7 +153,7 @@ CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void* argument) {
   if (const CUresult error = check_context()) return error;
   const Lock lock = lock_driver();
   const auto stream = find_stream(handle);
-  stream->require_settled("cuLaunchHostFunc");
+  stream->require_no_nccl_call("cuLaunchHostFunc");
   stream->enqueue([=] { function(argument); });
   return CUDA_SUCCESS;
 }
@@ -187,7 +187,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned int /*grid_x*/, unsigned i
   // The first launch loads the kernel, which cannot happen while an NCCL kernel is on the device.
   if (!std::exchange(module.launched, true)) wait_for(lock, current_context()->nccl_kernels);
   const auto stream = find_stream(handle);
-  stream->require_settled("cuLaunchKernel");
+  stream->require_no_nccl_call("cuLaunchKernel");
   stream->enqueue({});
   return CUDA_SUCCESS;
 }

@@ -39,8 +39,8 @@ sockaddr_un address_of(const ncclUniqueId& id) {
 Descriptor new_socket() { return Descriptor(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0)); }
 
 /// One byte, with room for one descriptor.
-struct Envelope {
-  Envelope() {
+struct DescriptorMessage {
+  DescriptorMessage() {
     header.msg_iov = &part;
     header.msg_iovlen = 1;
     header.msg_control = control.data();
@@ -57,14 +57,14 @@ void serve(const Descriptor& listener, const Descriptor& memory) {
   for (int served = 0, size = 1; served < size; ++served) {
     const Descriptor rank(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
     if (!rank || ::recv(rank.get(), &size, sizeof(size), 0) != sizeof(size)) return;
-    Envelope envelope;
-    cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+    DescriptorMessage message;
+    cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
     rights->cmsg_level = SOL_SOCKET;
     rights->cmsg_type = SCM_RIGHTS;
     rights->cmsg_len = CMSG_LEN(sizeof(int));
     const int number = memory.get();
     std::memcpy(CMSG_DATA(rights), &number, sizeof(number));
-    ::sendmsg(rank.get(), &envelope.header, MSG_NOSIGNAL);
+    ::sendmsg(rank.get(), &message.header, MSG_NOSIGNAL);
   }
 }
 
@@ -105,10 +105,10 @@ Descriptor Fabric::fetch_memory(const ncclUniqueId& id) const {
   if (::connect(root.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0 &&
       ::send(root.get(), &size_, sizeof(size_), MSG_NOSIGNAL) > 0) {
     await_readable(root.get(), abort_signal_.get());
-    Envelope envelope;
-    if (::recvmsg(root.get(), &envelope.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) > 0) {
+    DescriptorMessage message;
+    if (::recvmsg(root.get(), &message.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) > 0) {
       int number = -1;
-      if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header)) {
+      if (const cmsghdr* rights = CMSG_FIRSTHDR(&message.header)) {
         std::memcpy(&number, CMSG_DATA(rights), sizeof(number));
       }
       return Descriptor(number);
@@ -121,7 +121,7 @@ Descriptor Fabric::fetch_memory(const ncclUniqueId& id) const {
 bool Fabric::attach(const ncclUniqueId& id) {
   const Descriptor memory = fetch_memory(id);
   const auto ranks = static_cast<std::size_t>(size_);
-  const std::size_t bytes = ranks * sizeof(Seat) + ranks * ranks * sizeof(Pipe);
+  const std::size_t bytes = ranks * sizeof(RankInfo) + ranks * ranks * sizeof(Pipe);
   if (!memory || ::ftruncate(memory.get(), static_cast<off_t>(bytes)) != 0) return false;
   pages_ = Pages(bytes, memory);
   attached_ = static_cast<bool>(pages_);
@@ -131,28 +131,30 @@ bool Fabric::attach(const ncclUniqueId& id) {
 void Fabric::abort() {
   aborted_ = true;
   ::eventfd_write(abort_signal_.get(), 1);
-  if (attached_) ring(rank_);
+  if (attached_) wake(rank_);
 }
 
-Seat& Fabric::seat(int rank) const { return reinterpret_cast<Seat*>(pages_.data())[rank]; }
+RankInfo& Fabric::rank_info(int rank) const {
+  return reinterpret_cast<RankInfo*>(pages_.data())[rank];
+}
 
 Pipe& Fabric::pipe(int from, int to) const {
-  std::byte* pipes = pages_.data() + static_cast<std::size_t>(size_) * sizeof(Seat);
+  std::byte* pipes = pages_.data() + static_cast<std::size_t>(size_) * sizeof(RankInfo);
   return reinterpret_cast<Pipe*>(pipes)[from * size_ + to];
 }
 
-void Fabric::ring(int rank) const {
-  ++seat(rank).bell;
-  ::syscall(SYS_futex, &seat(rank).bell, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+void Fabric::wake(int rank) const {
+  ++rank_info(rank).wake_count;
+  ::syscall(SYS_futex, &rank_info(rank).wake_count, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
 bool Fabric::await(const std::function<bool()>& condition) const {
-  std::atomic<std::uint32_t>& bell = seat(rank_).bell;
+  std::atomic<std::uint32_t>& wake_count = rank_info(rank_).wake_count;
   for (;;) {
-    const std::uint32_t seen = bell;
+    const std::uint32_t seen = wake_count;
     if (aborted_) return false;
     if (condition()) return true;
-    ::syscall(SYS_futex, &bell, FUTEX_WAIT, seen, nullptr, nullptr, 0);
+    ::syscall(SYS_futex, &wake_count, FUTEX_WAIT, seen, nullptr, nullptr, 0);
   }
 }
 

@@ -14,7 +14,7 @@
 namespace gpu_double {
 
 /// What a rank tells the others at init. They read it once `present` is set.
-struct Seat {
+struct RankInfo {
   std::atomic<bool> present;
   int version;
   int max_ctas;
@@ -23,7 +23,7 @@ struct Seat {
   /// Whether it has begun its first collective.
   std::atomic<bool> in_ring;
   /// A futex that is bumped whenever something changes that this rank may be waiting for.
-  std::atomic<std::uint32_t> bell;
+  std::atomic<std::uint32_t> wake_count;
 };
 
 /// One direction between two ranks. It carries chunks with no sizes and no tags.
@@ -32,16 +32,16 @@ struct Pipe {
   static constexpr std::int64_t depth = 4;
 
   /// The directions that the sender has asked to connect, in each of at most two rounds.
-  std::array<std::atomic<unsigned>, 2> wishes;
+  std::array<std::atomic<unsigned>, 2> wanted_directions;
   std::atomic<std::int64_t> sends_begun;
   std::atomic<std::int64_t> receives_begun;
   /// In chunks. After an abort either may run ahead of the other by any amount.
   std::atomic<std::int64_t> written;
   std::atomic<std::int64_t> taken;
-  std::array<std::array<std::byte, chunk_size>, depth> slots;
+  std::array<std::array<std::byte, chunk_size>, depth> chunks;
 
-  std::byte* slot(std::int64_t chunk) {
-    return slots[static_cast<std::size_t>(chunk % depth)].data();
+  std::byte* chunk_buffer(std::int64_t chunk) {
+    return chunks[static_cast<std::size_t>(chunk % depth)].data();
   }
 };
 
@@ -62,11 +62,11 @@ class Fabric {
 
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] int rank() const { return rank_; }
-  [[nodiscard]] Seat& seat(int rank) const;
+  [[nodiscard]] RankInfo& rank_info(int rank) const;
   [[nodiscard]] Pipe& pipe(int from, int to) const;
 
-  void ring(int rank) const;
-  /// Sleeps until `condition` holds, which it tries after every ring. False if aborted first.
+  void wake(int rank) const;
+  /// Sleeps until `condition` holds, which it tries after every `wake`. False if aborted first.
   bool await(const std::function<bool()>& condition) const;
 
  private:

@@ -12,16 +12,16 @@ namespace gpu_double {
 namespace {
 
 /// One transfer with another rank, and how far it has come.
-class Stepper {
+class TransferProgress {
  public:
-  Stepper(const Fabric& fabric, const Transfer& transfer)
+  TransferProgress(const Fabric& fabric, const Transfer& transfer)
       : fabric_(fabric),
         transfer_(transfer),
         pipe_(transfer.sending ? fabric.pipe(fabric.rank(), transfer.peer)
                                : fabric.pipe(transfer.peer, fabric.rank())),
         position_(transfer.sending ? pipe_.written : pipe_.taken) {
     ++(transfer.sending ? pipe_.sends_begun : pipe_.receives_begun);
-    fabric.ring(transfer.peer);
+    fabric.wake(transfer.peer);
   }
 
   [[nodiscard]] bool done() const { return moved_ == transfer_.size; }
@@ -39,11 +39,11 @@ class Stepper {
     if (fabric_.aborted()) return;
     delay(Setting::chunk_us);
     std::byte* mine = transfer_.buffer.data() + moved_;
-    std::byte* slot = pipe_.slot(position_);
-    std::memcpy(transfer_.sending ? slot : mine, transfer_.sending ? mine : slot, next_size());
+    std::byte* shared = pipe_.chunk_buffer(position_);
+    std::memcpy(transfer_.sending ? shared : mine, transfer_.sending ? mine : shared, next_size());
     count(Gauge::nccl_bytes, size);
     advance();
-    fabric_.ring(transfer_.peer);
+    fabric_.wake(transfer_.peer);
   }
 
   /// An aborted kernel stops waiting and runs to its end. It still uses its buffer, and it tells
@@ -51,9 +51,9 @@ class Stepper {
   void run_through() {
     if (done()) return;
     std::byte* mine = transfer_.buffer.data() + moved_;
-    if (!transfer_.sending) std::memcpy(mine, pipe_.slot(position_), next_size());
+    if (!transfer_.sending) std::memcpy(mine, pipe_.chunk_buffer(position_), next_size());
     while (!done()) advance();
-    fabric_.ring(transfer_.peer);
+    fabric_.wake(transfer_.peer);
   }
 
  private:
@@ -94,24 +94,25 @@ const Transfer* find(const Round& round, int peer, bool sending) {
 }
 
 /// Returns the transfers that an abort has left unfinished.
-std::vector<Stepper> run_round(const Fabric& fabric, const Round& round) {
+std::vector<TransferProgress> run_round(const Fabric& fabric, const Round& round) {
   const Transfer* from = find(round, fabric.rank(), true);
   const Transfer* to = find(round, fabric.rank(), false);
   if (from != nullptr && to != nullptr && to->size > 0) {
     std::memmove(to->buffer.data(), from->buffer.data(), to->size);
   }
-  std::vector<Stepper> steppers;
+  std::vector<TransferProgress> transfers;
   for (const Transfer& transfer : round) {
     if (transfer.peer != fabric.rank() && transfer.size > 0) {
-      steppers.emplace_back(fabric, transfer);
+      transfers.emplace_back(fabric, transfer);
     }
   }
-  while (!std::ranges::all_of(steppers, &Stepper::done)) {
-    if (!fabric.await([&] { return std::ranges::any_of(steppers, &Stepper::can_step); })) {
-      return steppers;
+  while (!std::ranges::all_of(transfers, &TransferProgress::done)) {
+    if (!fabric.await(
+            [&] { return std::ranges::any_of(transfers, &TransferProgress::can_step); })) {
+      return transfers;
     }
-    for (Stepper& stepper : steppers) {
-      if (stepper.can_step()) stepper.step();
+    for (TransferProgress& progress : transfers) {
+      if (progress.can_step()) progress.step();
     }
   }
   return {};
@@ -124,9 +125,9 @@ void run_kernel(const Fabric& fabric, const std::vector<Transfer>& transfers) {
   constexpr std::chrono::milliseconds time_to_notice{2};
   bool noticed = false;
   for (const Round& round : rounds_of(transfers)) {
-    for (Stepper& stepper : run_round(fabric, round)) {
+    for (TransferProgress& progress : run_round(fabric, round)) {
       if (!std::exchange(noticed, true)) std::this_thread::sleep_for(time_to_notice);
-      stepper.run_through();
+      progress.run_through();
     }
   }
 }

@@ -1,5 +1,5 @@
 // The wording of the demos' lines, and the bookkeeping that prints each loss and reason once.
-#include "common/narrator.hpp"
+#include "common/line_printer.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -15,7 +15,7 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-/// One element stands for all if they are the same, so that `--bytes` does not change the line.
+/// If all elements are equal it shows only one, so that `--bytes` does not change the line.
 std::string describe(const mw::Message& message) {
   if (message.tensors.empty()) return "(none)";
   const mw::Tensor tensor = on_device(message.tensors.front(), mw::Device{});
@@ -32,22 +32,23 @@ std::string reason_to_wait(const mw::WorldStatus& status) {
   return has_leader ? "" : status.reason;
 }
 
-/// Picks the reasons that are worth a line: each once per wait, and none while all are starting.
-class Wait {
+/// Decides which reasons for waiting to print: each once per wait, at most one a second, and none
+/// in the first half second, when the other ranks are probably just starting.
+class ReasonFilter {
  public:
-  bool is_news(const std::string& reason, Clock::time_point now) {
+  bool should_print(const std::string& reason, Clock::time_point now) {
     if (reason.empty()) {
-      *this = Wait();
+      *this = ReasonFilter();
       return false;
     }
-    if (now < quiet_until_ || !told_.insert(reason).second) return false;
+    if (now < quiet_until_ || !printed_.insert(reason).second) return false;
     quiet_until_ = now + 1s;
     return true;
   }
 
  private:
   Clock::time_point quiet_until_ = Clock::now() + 500ms;
-  std::set<std::string> told_;
+  std::set<std::string> printed_;
 };
 
 }  // namespace
@@ -56,37 +57,38 @@ int number_of(Program program, const std::string& world, int rank) {
   return program == Program::multi_world && rank != 0 ? world_index(world) : rank;
 }
 
-Narrator::Narrator(const Options& options) : program_(options.program) {
+LinePrinter::LinePrinter(const Options& options) : program_(options.program) {
   if (options.duration) deadline_ = Clock::now() + *options.duration;
 }
 
-void Narrator::sending(const mw::World& world) const {
-  say(who(world.name(), world.rank()) + " is sending tensor to rank 0" + where(world.name()));
+void LinePrinter::sending(const mw::World& world) const {
+  print_line(who(world.name(), world.rank()) + " is sending tensor to rank 0" +
+             where(world.name()));
 }
 
-void Narrator::sent(const mw::World& world) const {
-  say(who(world.name(), world.rank()) + " sent tensor to rank 0" + where(world.name()));
+void LinePrinter::sent(const mw::World& world) const {
+  print_line(who(world.name(), world.rank()) + " sent tensor to rank 0" + where(world.name()));
 }
 
-void Narrator::received(const mw::Message& message) {
+void LinePrinter::received(const mw::Message& message) {
   connected(message.from);
   const std::string& world = message.from.world_name();
-  say("Rank 0 received tensor " + describe(message) + " from " +
-      std::to_string(number_of(program_, world, message.from.rank())) + where(world));
+  print_line("Rank 0 received tensor " + describe(message) + " from " +
+             std::to_string(number_of(program_, world, message.from.rank())) + where(world));
 }
 
-void Narrator::connected(const mw::Peer& peer) {
+void LinePrinter::connected(const mw::Peer& peer) {
   std::unique_lock lock(mutex_);
-  Session& session = sessions_[{peer.world_name(), peer.rank()}];
-  if (session.peer == peer) return;
-  const Session previous = std::exchange(session, {.peer = peer});
+  PeerState& state = peers_[{peer.world_name(), peer.rank()}];
+  if (state.peer == peer) return;
+  const PeerState previous = std::exchange(state, {.peer = peer});
   lock.unlock();
   if (previous.peer) {
-    say(who(peer.world_name(), peer.rank()) + " is reconnected" + where(peer.world_name()));
+    print_line(who(peer.world_name(), peer.rank()) + " is reconnected" + where(peer.world_name()));
   }
 }
 
-bool Narrator::failed(const mw::Error& error) {
+bool LinePrinter::failed(const mw::Error& error) {
   const bool lost = error.code == mw::Errc::peer_lost;
   if (!lost && error.code != mw::Errc::peer_left) {
     const std::lock_guard lock(mutex_);
@@ -96,24 +98,25 @@ bool Narrator::failed(const mw::Error& error) {
   }
   if (error.peer) connected(error.peer);  // The session may have ended before its first message.
   std::unique_lock lock(mutex_);
-  const bool told = std::exchange(sessions_[{error.world, error.rank}].ended, true);
+  const bool printed = std::exchange(peers_[{error.world, error.rank}].ended, true);
   lock.unlock();
-  if (!told) {
-    say(who(error.world, error.rank) + (lost ? "'s connection is aborted" : " has left") +
-        where(error.world));
+  if (!printed) {
+    print_line(who(error.world, error.rank) + (lost ? "'s connection is aborted" : " has left") +
+               where(error.world));
   }
   return true;
 }
 
-void Narrator::watch(std::span<const mw::World> worlds) {
-  std::vector<Wait> waits(worlds.size());
+void LinePrinter::run_until_done(std::span<const mw::World> worlds) {
+  std::vector<ReasonFilter> filters(worlds.size());
   for (;;) {
     for (std::size_t i = 0; i < worlds.size(); ++i) {
       const mw::WorldStatus status = worlds[i].status();
       if (status.closed) throw mw::Exception(*status.closed);
       const std::string reason = reason_to_wait(status);
-      if (waits[i].is_news(reason, Clock::now())) {
-        remark(who(status.name, status.rank) + " is waiting" + where(status.name) + ": " + reason);
+      if (filters[i].should_print(reason, Clock::now())) {
+        print_stderr_line(who(status.name, status.rank) + " is waiting" + where(status.name) +
+                          ": " + reason);
       }
     }
     const Clock::time_point end = deadline_.value_or(Clock::time_point::max());
@@ -125,11 +128,11 @@ void Narrator::watch(std::span<const mw::World> worlds) {
   }
 }
 
-std::string Narrator::who(const std::string& world, int rank) const {
+std::string LinePrinter::who(const std::string& world, int rank) const {
   return "Rank " + std::to_string(number_of(program_, world, rank));
 }
 
-std::string Narrator::where(const std::string& world) const {
+std::string LinePrinter::where(const std::string& world) const {
   return program_ == Program::multi_world ? " in " + world : "";
 }
 

@@ -1,5 +1,5 @@
 // Polls the ranks' pipes, and reaps the ranks.
-#include "process/fleet.hpp"
+#include "process/process_set.hpp"
 
 #include <poll.h>
 
@@ -21,26 +21,26 @@ constexpr auto wait_after_the_end = 200ms;
 
 }  // namespace
 
-Fleet::~Fleet() { signal_all(SIGSTOP); }
+ProcessSet::~ProcessSet() { signal_all(SIGSTOP); }
 
-Child& Fleet::add(int rank, Child child) {
+Child& ProcessSet::add(int rank, Child child) {
   return running_.emplace(rank, std::move(child)).first->second;
 }
 
-Child* Fleet::find(int rank) {
+Child* ProcessSet::find(int rank) {
   const auto found = running_.find(rank);
   return found == running_.end() ? nullptr : &found->second;
 }
 
-void Fleet::signal_all(int number) {
+void ProcessSet::signal_all(int number) {
   for (auto& [rank, child] : running_) child.signal(number);
 }
 
-void Fleet::thaw_all() {
+void ProcessSet::thaw_all() {
   for (auto& [rank, child] : running_) child.thaw();
 }
 
-std::map<int, ExitStatus> Fleet::poll(Clock::duration timeout) {
+std::map<int, ExitStatus> ProcessSet::poll(Clock::duration timeout) {
   std::vector<pollfd> pipes;
   for (const auto& [rank, child] : running_) {
     for (const int pipe : child.output_descriptors()) {
@@ -55,9 +55,9 @@ std::map<int, ExitStatus> Fleet::poll(Clock::duration timeout) {
   std::map<int, ExitStatus> ended;
   for (auto& [rank, child] : running_) {
     if (const std::optional<ExitStatus> status = child.wait_for(0s)) {
-      pass_on(rank, child, Clock::now() + wait_after_the_end, bytes_after_the_end);
+      forward_lines(rank, child, Clock::now() + wait_after_the_end, bytes_after_the_end);
       ended.emplace(rank, *status);
-    } else if (pass_on(rank, child, Clock::now(), bytes_per_turn)) {
+    } else if (forward_lines(rank, child, Clock::now(), bytes_per_turn)) {
       lines_left_ = true;
     }
   }
@@ -65,7 +65,8 @@ std::map<int, ExitStatus> Fleet::poll(Clock::duration timeout) {
   return ended;
 }
 
-bool Fleet::pass_on(int rank, Child& child, Clock::time_point deadline, std::size_t byte_limit) {
+bool ProcessSet::forward_lines(int rank, Child& child, Clock::time_point deadline,
+                               std::size_t byte_limit) {
   bool stopped_early = false;
   for (const Stream stream : {Stream::output, Stream::errors}) {
     std::size_t bytes = 0;

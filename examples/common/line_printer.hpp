@@ -1,4 +1,4 @@
-// Narrator: prints what one process of a demo sees, and decides when that process is done.
+// LinePrinter: prints what one process of a demo sees, and decides when that process is done.
 #pragma once
 
 #include <condition_variable>
@@ -14,14 +14,14 @@
 
 namespace demo {
 
-/// The number in the lines and tensors of a world's rank. In `multi_world` every sender is rank 1
-/// of its own world, and goes by that world's number.
+/// The number by which the demo's lines and tensors refer to a rank. In `multi_world` every sender
+/// is rank 1 of its own world, so the sender of worldN is called rank N.
 int number_of(Program program, const std::string& world, int rank);
 
-/// Thread-safe. Tell it about each rank from one thread, in the order that the library gives.
-class Narrator {
+/// Thread-safe. Report each rank from one thread, in the order that the library gives.
+class LinePrinter {
  public:
-  explicit Narrator(const Options& options);
+  explicit LinePrinter(const Options& options);
 
   void sending(const mw::World& world) const;
   void sent(const mw::World& world) const;
@@ -29,18 +29,20 @@ class Narrator {
   /// Says that the rank is reconnected, if this session is new and not its first.
   void connected(const mw::Peer& peer);
 
-  /// Returns true for the end of a session, which it reports once: that can heal, so carry on.
-  /// After any other error, stop; unless it is this process's own leaving, `watch` throws it.
+  /// If the error is the end of a session, prints that once and returns true: the rank may come
+  /// back, so the caller goes on. Otherwise it returns false, and the caller stops.
+  /// `run_until_done` then throws the error, unless it is the `closed` that comes when this process
+  /// leaves.
   bool failed(const mw::Error& error);
 
   /// Blocks until `--duration` has passed, saying meanwhile why a world waits for somebody.
   /// Throws mw::Exception as soon as there is an error that waiting cannot cure.
-  void watch(std::span<const mw::World> worlds);
+  void run_until_done(std::span<const mw::World> worlds);
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  struct Session {
+  struct PeerState {
     mw::Peer peer;
     bool ended = false;
   };
@@ -56,7 +58,7 @@ class Narrator {
   std::condition_variable has_fatal_;
   std::optional<mw::Error> fatal_;
   /// The latest session with each world's ranks.
-  std::map<std::pair<std::string, int>, Session> sessions_;
+  std::map<std::pair<std::string, int>, PeerState> peers_;
 };
 
 }  // namespace demo

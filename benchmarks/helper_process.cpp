@@ -1,5 +1,5 @@
-// Helper: another process of the benchmark, which plays a role and is spoken to in lines.
-#include "helper.hpp"
+// Exchanges words and numbers with a helper over its standard input and output.
+#include "helper_process.hpp"
 
 #include <iomanip>
 #include <iostream>
@@ -10,33 +10,33 @@
 namespace manyworld::bench {
 namespace {
 
-/// Beyond the longest that `--seconds` can make a step.
+/// Longer than any step can take, even with the largest `--seconds`.
 constexpr std::chrono::minutes helper_patience(15);
 
 }  // namespace
 
-Helper::Helper(const Trial& trial, const std::string& role)
+HelperProcess::HelperProcess(const Trial& trial, const std::string& role)
     : role_(role), child_({.argv = trial.argv}) {
-  tell(role);
+  send_words(role);
 }
 
-void Helper::tell(const std::string& words) { child_.write(words + "\n"); }
+void HelperProcess::send_words(const std::string& words) { child_.write(words + "\n"); }
 
-std::vector<double> Helper::await_answer() {
+std::vector<double> HelperProcess::await_answer() {
   const auto line = child_.read_line(helper_patience);
   if (!line) throw std::runtime_error("the " + role_ + " did not answer");
   std::istringstream values(*line);
   return {std::istream_iterator<double>(values), std::istream_iterator<double>()};
 }
 
-void Helper::dismiss() {
+void HelperProcess::finish() {
   child_.close_input();
   const auto status = child_.wait_for(helper_patience);
   if (status && status->success()) return;
   throw std::runtime_error("the " + role_ + " " + (status ? to_string(*status) : "hangs"));
 }
 
-std::string hear() {
+std::string read_word() {
   std::string word;
   std::cin >> word;
   return word;

@@ -1,4 +1,4 @@
-// Fleet: the processes of a run's ranks, watched from one thread.
+// ProcessSet: the processes of a run's ranks, polled from one thread.
 #pragma once
 
 #include <functional>
@@ -10,17 +10,17 @@
 
 namespace manyworld::tools {
 
-class Fleet {
+class ProcessSet {
  public:
   enum class Stream { output, errors };
   using OnLine = std::function<void(int rank, Stream stream, const std::string& line)>;
 
   /// `on_line` is needed if any child's output is captured.
-  explicit Fleet(OnLine on_line = {}) : on_line_(std::move(on_line)) {}
-  Fleet(const Fleet&) = delete;
-  Fleet& operator=(const Fleet&) = delete;
+  explicit ProcessSet(OnLine on_line = {}) : on_line_(std::move(on_line)) {}
+  ProcessSet(const ProcessSet&) = delete;
+  ProcessSet& operator=(const ProcessSet&) = delete;
   /// All are stopped before any is killed, so that none reports the others' deaths.
-  ~Fleet();
+  ~ProcessSet();
 
   /// The rank must not be running.
   Child& add(int rank, Child child);
@@ -37,7 +37,8 @@ class Fleet {
 
  private:
   /// Returns whether it stopped at `byte_limit`, so that whole lines may be left.
-  bool pass_on(int rank, Child& child, Child::Clock::time_point deadline, std::size_t byte_limit);
+  bool forward_lines(int rank, Child& child, Child::Clock::time_point deadline,
+                     std::size_t byte_limit);
 
   OnLine on_line_;
   std::map<int, Child> running_;

@@ -1,5 +1,5 @@
-// Rally: ping-pong in a world of two, by any of Manyworld's ways to receive.
-#include "rally.hpp"
+// Makes, checks and times round trips.
+#include "ping_pong.hpp"
 
 #include <algorithm>
 #include <stdexcept>
@@ -10,19 +10,19 @@
 namespace manyworld::bench {
 namespace {
 
-constexpr Tag rally_goes_on = 0;
-constexpr Tag rally_ends = 1;
+constexpr Tag more_follow_tag = 0;
+constexpr Tag last_trip_tag = 1;
 
 }  // namespace
 
-Rally::Rally(World world, Inbox inbox, std::size_t bytes)
+PingPong::PingPong(World world, Inbox inbox, std::size_t bytes)
     : world_(std::move(world)),
       inbox_(std::move(inbox)),
       other_(1 - world_.rank()),
       out_(filled_tensor(bytes)),
       in_(filled_tensor(bytes)) {}
 
-double Rally::lead(Receive way, Seconds duration) {
+double PingPong::lead(ReceiveCall call, Seconds duration) {
   // Reading the clock would show in the round trip of a small message.
   const std::size_t batch = std::clamp<std::size_t>(mib / out_.nbytes(), 1, 32);
   Seconds mean{};
@@ -30,38 +30,38 @@ double Rally::lead(Receive way, Seconds duration) {
     const Clock::time_point start = Clock::now();
     std::size_t trips = 0;
     do {
-      for (std::size_t i = 0; i < batch; ++i) round_trip(way, rally_goes_on);
+      for (std::size_t i = 0; i < batch; ++i) round_trip(call, more_follow_tag);
       trips += batch;
     } while (Clock::now() - start < length);
     mean = Seconds(Clock::now() - start) / trips;
   }
-  round_trip(way, rally_ends);
+  round_trip(call, last_trip_tag);
   return mean / 2 / std::chrono::microseconds(1);
 }
 
-void Rally::follow(Receive way) {
-  Work<Message> next = post(way);
+void PingPong::follow(ReceiveCall call) {
+  Work<Message> next = post(call);
   while (next.valid()) {
     ++number_;
     const Tag tag = take(std::exchange(next, {}));
-    if (tag == rally_goes_on) next = post(way);
+    if (tag == more_follow_tag) next = post(call);
     send(tag);
   }
 }
 
-Work<Message> Rally::post(Receive way) {
-  if (way == Receive::recv_any) return inbox_.recv_any();
-  if (way == Receive::recv) return world_.recv(other_, {.tag = any_tag});
+Work<Message> PingPong::post(ReceiveCall call) {
+  if (call == ReceiveCall::recv_any) return inbox_.recv_any();
+  if (call == ReceiveCall::recv) return world_.recv(other_, {.tag = any_tag});
   return world_.recv_into(in_, other_, {.tag = any_tag});
 }
 
-void Rally::send(Tag tag) {
+void PingPong::send(Tag tag) {
   const std::span<std::byte> bytes = out_.bytes();
   bytes.front() = bytes.back() = std::byte{number_};
   world_.send(out_, other_, {.tag = tag}).wait().value();
 }
 
-Tag Rally::take(Work<Message> receive) const {
+Tag PingPong::take(Work<Message> receive) const {
   const Message message = receive.wait().value();
   const std::span<std::byte> bytes = message.tensors.at(0).bytes();
   if (bytes.size() != out_.nbytes() || bytes.front() != std::byte{number_} ||
@@ -71,9 +71,9 @@ Tag Rally::take(Work<Message> receive) const {
   return message.tag;
 }
 
-void Rally::round_trip(Receive way, Tag tag) {
+void PingPong::round_trip(ReceiveCall call, Tag tag) {
   ++number_;
-  Work<Message> reply = post(way);
+  Work<Message> reply = post(call);
   send(tag);
   take(std::move(reply));
 }
