@@ -75,13 +75,16 @@ manyworld_add_layer(collective src/collective USES core link gpu channel)
 
 manyworld_add_layer(watchdog watchdog USES core)
 
+add_subdirectory(${PROJECT_SOURCE_DIR}/worlds/protocol)
+
 file(GLOB worlds_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/worlds
      ${PROJECT_SOURCE_DIR}/worlds/*/*.cpp)
-manyworld_add_layer(worlds worlds USES core link gpu channel collective watchdog
+list(FILTER worlds_sources EXCLUDE REGEX "^protocol/")
+manyworld_add_layer(worlds worlds USES core link gpu channel collective watchdog protocol
                     SOURCES ${worlds_sources})
 
 set(MANYWORLD_LAYERS manyworld_core manyworld_link manyworld_gpu manyworld_channel
-                     manyworld_collective manyworld_watchdog manyworld_worlds)
+                     manyworld_collective manyworld_watchdog manyworld_protocol manyworld_worlds)
 
 add_library(manyworld SHARED)
 add_library(manyworld::manyworld ALIAS manyworld)

@@ -67,7 +67,7 @@ bool intersect(Bytes a, Bytes b) {
 
 }  // namespace
 
-CollectiveCall::CollectiveCall(const Request& request, int rank, int size) {
+CollectiveCall::CollectiveCall(const CollectiveRequest& request, int rank, int size) {
   const CollectiveKind kind = signature.kind = request.kind;
   if (has_root(kind) && (request.root < 0 || request.root >= size)) {
     throw_error(Errc::invalid_argument, "root ", request.root,

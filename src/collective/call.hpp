@@ -10,7 +10,7 @@
 namespace manyworld::detail {
 
 /// The arguments as they were given. A tensor that is used in place is in both lists.
-struct Request {
+struct CollectiveRequest {
   CollectiveKind kind = CollectiveKind::barrier;
   std::span<const Tensor> inputs{};
   std::span<const Tensor> outputs{};
@@ -21,7 +21,7 @@ struct Request {
 struct CollectiveCall {
   CollectiveCall() = default;
   /// Throws Exception, naming the argument that is wrong.
-  CollectiveCall(const Request& request, int rank, int size);
+  CollectiveCall(const CollectiveRequest& request, int rank, int size);
 
   /// Whether every tensor that has elements is on `side`.
   [[nodiscard]] bool all_on(Device side) const;

@@ -20,19 +20,19 @@
 namespace manyworld::detail {
 
 struct ThreadState {
-  int locks_held = 0;
+  int critical_sections = 0;
   int no_user_code_scopes = 0;
-  /// The workers to start once this thread has released its last lock.
+  /// The workers to start once this thread has left its last critical section.
   int deferred_worker_starts = 0;
 };
 
 inline constinit thread_local ThreadState this_thread_state;
 
-/// Starts the workers that `run_on_worker` put off because this thread held a Lock.
+/// Starts the workers that `run_on_worker` put off because this thread was in a critical section.
 void start_deferred_workers() noexcept;
 
-/// While one lives, or a Lock does, this thread must not run code that could block, such as a
-/// deleter that wants the GIL.
+/// While one lives, or a CriticalSection does, this thread must not run code that could block, such
+/// as a deleter that wants the GIL.
 class NoUserCode {
  public:
   NoUserCode() noexcept { ++thread_.no_user_code_scopes; }
@@ -41,7 +41,7 @@ class NoUserCode {
   ~NoUserCode() { --thread_.no_user_code_scopes; }
 
   static bool active() noexcept {
-    return this_thread_state.no_user_code_scopes != 0 || this_thread_state.locks_held != 0;
+    return this_thread_state.no_user_code_scopes != 0 || this_thread_state.critical_sections != 0;
   }
 
  private:
@@ -49,47 +49,73 @@ class NoUserCode {
   ThreadState& thread_ = this_thread_state;
 };
 
-/// A mutex that the control thread also takes. Only a Lock can take it.
+/// A time in which other threads may be waiting for this one, so it starts no thread and runs none
+/// of the program's code. Every Lock has one.
+class CriticalSection {
+ public:
+  [[gnu::always_inline]] CriticalSection() noexcept { ++thread_.critical_sections; }
+  CriticalSection(const CriticalSection&) = delete;
+  CriticalSection& operator=(const CriticalSection&) = delete;
+  [[gnu::always_inline]] ~CriticalSection() {
+    if (--thread_.critical_sections == 0 && thread_.deferred_worker_starts != 0) {
+      start_deferred_workers();
+    }
+  }
+
+ private:
+  ThreadState& thread_ = this_thread_state;
+};
+
+/// A mutex that the control thread also takes. Only a Lock or a BareLock can take it.
 class MW_THREAD_SAFETY(capability("mutex")) Mutex {
-  friend class Lock;
+  friend class BareLock;
   std::mutex mutex_;
+};
+
+/// A lock for a caller that has a CriticalSection of its own around it.
+class BareLock {
+ public:
+  [[gnu::always_inline]] BareLock(Mutex& mutex, const CriticalSection& /*around*/)
+      : mutex_(mutex.mutex_) {
+    mutex_.lock();
+  }
+  BareLock(const BareLock&) = delete;
+  BareLock& operator=(const BareLock&) = delete;
+  [[gnu::always_inline]] ~BareLock() { mutex_.unlock(); }
+
+  /// Runs `function` with the mutex released. The critical section goes on.
+  template <class F>
+  auto unlocked(F&& function) {
+    struct Relock {
+      std::mutex& mutex;
+      ~Relock() { mutex.lock(); }
+    };
+    mutex_.unlock();
+    const Relock relock{mutex_};
+    return std::forward<F>(function)();
+  }
+
+ private:
+  std::mutex& mutex_;
 };
 
 class MW_THREAD_SAFETY(scoped_lockable) Lock {
  public:
   [[gnu::always_inline]] explicit Lock(Mutex& mutex) MW_THREAD_SAFETY(acquire_capability(mutex))
-      : mutex_(mutex.mutex_) {
-    acquire();
-  }
+      : lock_(mutex, section_) {}
   Lock(const Lock&) = delete;
   Lock& operator=(const Lock&) = delete;
-  [[gnu::always_inline]] ~Lock() MW_THREAD_SAFETY(release_capability()) { release(); }
+  // NOLINTNEXTLINE(modernize-use-equals-default): a defaulted one cannot have the attribute.
+  [[gnu::always_inline]] ~Lock() MW_THREAD_SAFETY(release_capability()) {}
 
-  /// Runs `function` with the mutex released. It still must not run the program's code.
   template <class F>
   auto unlocked(F&& function) {
-    struct Relock {
-      Lock& lock;
-      ~Relock() { lock.acquire(); }
-    };
-    const NoUserCode guard;
-    release();
-    const Relock relock{*this};
-    return std::forward<F>(function)();
+    return lock_.unlocked(std::forward<F>(function));
   }
 
  private:
-  [[gnu::always_inline]] void acquire() {
-    mutex_.lock();
-    ++thread_.locks_held;
-  }
-  [[gnu::always_inline]] void release() noexcept {
-    mutex_.unlock();
-    if (--thread_.locks_held == 0 && thread_.deferred_worker_starts != 0) start_deferred_workers();
-  }
-
-  ThreadState& thread_ = this_thread_state;
-  std::mutex& mutex_;
+  CriticalSection section_;
+  BareLock lock_;
 };
 
 }  // namespace manyworld::detail

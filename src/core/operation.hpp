@@ -47,6 +47,8 @@ class Operation {
   bool wake_to_poll();
 
  protected:
+  friend class Outbox;
+
   /// Does a bounded amount of the operation's I/O on the waiting thread.
   virtual Poll poll() { return Poll::pointless; }
   /// How long to go on polling an idle link, whatever this thread's recent waits say.
@@ -88,6 +90,7 @@ class Operation {
   std::atomic<std::uint32_t> state_{0};
   Birth birth_;
   std::unique_ptr<Callback> callback_;
+  Operation* next_in_outbox_ = nullptr;
 };
 
 /// A counted reference to an operation.
@@ -125,6 +128,8 @@ class OperationOf : public Operation, public Source<T> {
     error_ = std::make_unique<Error>(std::move(error));
     publish();
   }
+  /// For an operation that an Outbox will publish. Null means success.
+  void store_error(std::unique_ptr<Error> error) noexcept { error_ = std::move(error); }
   /// Null unless the operation has failed.
   [[nodiscard]] const Error* failure() const noexcept { return error_.get(); }
 
@@ -134,7 +139,7 @@ class OperationOf : public Operation, public Source<T> {
   }
   bool claim() noexcept override { return !claimed_.exchange(true, std::memory_order_relaxed); }
   bool claim_callback() noexcept final { return !has_callback_.exchange(true); }
-  Result<T> take() final {
+  Result<T> take() override {
     if (!ended()) return forked_error();
     if (error_) return *error_;
     if constexpr (std::is_void_v<T>) {

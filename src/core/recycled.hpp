@@ -8,16 +8,9 @@
 #include <optional>
 #include <utility>
 
-namespace manyworld::detail {
+#include "core/recycling.hpp"
 
-/// Under AddressSanitizer no object is reused, so that a use after free is still caught.
-#if defined(__SANITIZE_ADDRESS__)
-inline constexpr bool recycling_enabled = false;
-#elif defined(__has_feature)
-inline constexpr bool recycling_enabled = !__has_feature(address_sanitizer);
-#else
-inline constexpr bool recycling_enabled = true;
-#endif
+namespace manyworld::detail {
 
 /// Each thread keeps the memory of the last ones that it destroyed. malloc keeps only seven, and
 /// takes five times the instructions.

@@ -1,22 +1,14 @@
-// The monotonic clock, and deadlines that cannot overflow.
+// The monotonic clock.
 #pragma once
 
 #include <chrono>
 #include <ctime>
 
-#include "manyworld/fwd.hpp"
+#include "core/time_point.hpp"
 
 namespace manyworld::detail {
 
 using Clock = std::chrono::steady_clock;
-using TimePoint = Clock::time_point;
-
-inline constexpr TimePoint never = TimePoint::max();
-
-constexpr TimePoint later(TimePoint start, Duration delay) {
-  if (delay <= Duration::zero()) return start;
-  return delay >= never - start ? never : start + delay;
-}
 
 inline TimePoint deadline_after(const std::optional<Duration>& timeout) {
   return timeout ? later(Clock::now(), *timeout) : never;

@@ -25,7 +25,7 @@ class Workers {
     jobs_.push_back({std::move(job), std::move(if_no_thread)});
     if (call_idle_worker()) return;
     lock.unlock();
-    if (this_thread_state.locks_held != 0) {
+    if (this_thread_state.critical_sections != 0) {
       ++this_thread_state.deferred_worker_starts;
     } else {
       start_worker_or_retry_later();

@@ -36,42 +36,42 @@ DeathWatch::DeathWatch(std::string socket_directory, Job on_death)
 
 DeathWatch::~DeathWatch() = default;
 
-void DeathWatch::begin(FrameWriter& writer) {
+void DeathWatch::write_first_step(ByteWriter& body) {
   const auto& own = per_process<ProcessLocation>();
-  writer.queue(FrameType::death_watch, Step::here, own.machine, own.process);
+  body.put(Step::here, own.machine, own.process);
 }
 
-bool DeathWatch::on_frame(ByteReader& body, FrameWriter& writer) {
+bool DeathWatch::on_step(ByteReader& body, ByteWriter& answer) {
   const auto step = body.get<Step>();
   if (step > Step::delivered || step <= last_step_) return false;
   last_step_ = step;
   try {
-    if (step == Step::here) on_here(body, writer);
-    if (step == Step::ask) on_ask(body, writer);
+    if (step == Step::here) on_here(body, answer);
+    if (step == Step::ask) on_ask(body, answer);
     if (step == Step::delivered) on_delivered(body);
   } catch (const std::runtime_error&) {
     // Another network namespace, an old kernel, or a lack of descriptors or threads.
-    if (step == Step::ask) writer.queue(FrameType::death_watch, Step::delivered, false);
+    if (step == Step::ask) answer.put(Step::delivered, false);
   }
   if (step == Step::delivered) rendezvous_.reset();
   return true;
 }
 
-void DeathWatch::on_here(ByteReader& body, FrameWriter& writer) {
+void DeathWatch::on_here(ByteReader& body, ByteWriter& answer) {
   const auto& own = per_process<ProcessLocation>();
   const std::string_view machine = body.text();
   const bool elsewhere = !machine.empty() && !own.machine.empty() && machine != own.machine;
   if (body.get<std::uint64_t>() == own.process || elsewhere) return;
   const Ticket& ticket = rendezvous_.emplace(socket_directory_).ticket();
-  writer.queue(FrameType::death_watch, Step::ask, ticket.name, ticket.secret, ticket.in_directory);
+  answer.put(Step::ask, ticket.name, ticket.secret, ticket.in_directory);
 }
 
-void DeathWatch::on_ask(ByteReader& body, FrameWriter& writer) {
+void DeathWatch::on_ask(ByteReader& body, ByteWriter& answer) {
   const Ticket ticket{body.get<std::uint64_t>(), body.get<std::uint64_t>(), body.get<bool>()};
   const Fd socket = Rendezvous::visit(ticket, socket_directory_);
   beacon_ = Beacon::share();
   Rendezvous::deliver(socket, ticket, beacon_->memory());
-  writer.queue(FrameType::death_watch, Step::delivered, true);
+  answer.put(Step::delivered, true);
 }
 
 void DeathWatch::on_delivered(ByteReader& body) {

@@ -10,15 +10,15 @@
 #include <string>
 
 #include "core/workers.hpp"
-#include "link/frame.hpp"
 #include "link/rendezvous.hpp"
+#include "link/wire.hpp"
 
 namespace manyworld::detail {
 
 class Beacon;
 class DeathWatcher;
 
-/// Under the session's lock. No call blocks.
+/// For one thread at a time. No call blocks, but `on_step` can start a thread.
 class DeathWatch {
  public:
   /// `on_death` is called as DeathWatcher calls it.
@@ -28,9 +28,11 @@ class DeathWatch {
   /// It may have to join threads, if `has_threads`.
   ~DeathWatch();
 
-  void begin(FrameWriter& writer);
-  /// False if the frame breaks the protocol.
-  bool on_frame(ByteReader& body, FrameWriter& writer);
+  /// The body of the first `death_watch` frame.
+  static void write_first_step(ByteWriter& body);
+  /// Handles the body of the peer's frame, and writes that of the `answer` if there is one. False
+  /// if it breaks the protocol.
+  bool on_step(ByteReader& body, ByteWriter& answer);
 
   [[nodiscard]] bool watching() const noexcept;
   [[nodiscard]] bool has_threads() const noexcept { return beacon_ || watcher_; }
@@ -43,8 +45,8 @@ class DeathWatch {
     delivered,  ///< whether it was
   };
 
-  void on_here(ByteReader& body, FrameWriter& writer);
-  void on_ask(ByteReader& body, FrameWriter& writer);
+  void on_here(ByteReader& body, ByteWriter& answer);
+  void on_ask(ByteReader& body, ByteWriter& answer);
   void on_delivered(ByteReader& body);
 
   std::string socket_directory_;

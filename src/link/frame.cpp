@@ -19,14 +19,11 @@ void FrameWriter::add_payload(ConstBytes part) {
   batch_bytes_ += part.size();
 }
 
-std::size_t FrameWriter::write_to(ByteStream& link) {
-  const std::size_t written = link.write(std::span(parts_).subspan(first_part_));
+void FrameWriter::advance(std::size_t written) noexcept {
   batch_bytes_ -= written;
-  if (batch_bytes_ == 0) return written;
-  std::size_t left = written;
-  while (left >= parts_[first_part_].size()) left -= parts_[first_part_++].size();
-  parts_[first_part_] = parts_[first_part_].subspan(left);
-  return written;
+  if (batch_bytes_ == 0) return;
+  while (written >= parts_[first_part_].size()) written -= parts_[first_part_++].size();
+  parts_[first_part_] = parts_[first_part_].subspan(written);
 }
 
 FrameReader::Step FrameReader::read_from(ByteStream& link) {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "link/link.hpp"
+#include "link/byte_stream.hpp"
 
 namespace manyworld::detail {
 
@@ -77,7 +77,7 @@ class FrameWriter {
   /// Copies what is left of the batch, so that its payload's memory is no longer read.
   void copy_batch() {
     ByteWriter copy;
-    for (const ConstBytes part : std::span(parts_).subspan(first_part_)) {
+    for (const ConstBytes part : batch()) {
       copy.put_raw(part.data(), part.size());
     }
     batch_ = std::move(copy);
@@ -86,8 +86,12 @@ class FrameWriter {
   }
   /// Zero when the batch is written.
   [[nodiscard]] std::size_t batch_bytes() const noexcept { return batch_bytes_; }
-  /// Writes some of the batch. It touches nothing that `queue` does, so it needs no lock.
-  std::size_t write_to(ByteStream& link);
+  /// What is left of the batch. `queue` leaves it alone, so it can be written without the lock.
+  [[nodiscard]] std::span<const ConstBytes> batch() const noexcept {
+    return std::span(parts_).subspan(first_part_);
+  }
+  /// Counts that many bytes of the batch as written.
+  void advance(std::size_t written) noexcept;
 
  private:
   ByteWriter queued_;

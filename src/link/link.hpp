@@ -5,22 +5,12 @@
 #include <string>
 
 #include "core/control_loop.hpp"
-#include "link/wire.hpp"
+#include "link/byte_stream.hpp"
 #include "manyworld/backend.hpp"
 
 namespace manyworld::detail {
 
 inline constexpr std::string_view death_reason = "its process died";
-
-/// What frames are written to and read from. Both return the bytes moved, which is 0 if the stream
-/// is dry, full or broken.
-class ByteStream {
- public:
-  virtual ~ByteStream() = default;
-
-  virtual std::size_t read(Bytes into) = 0;
-  virtual std::size_t write(std::span<const ConstBytes> parts) = 0;
-};
 
 /// No call blocks, and each moves a bounded number of bytes. One thread may be in `read` and one in
 /// `write` without the session's lock. Every other call is made with the lock, and never about a

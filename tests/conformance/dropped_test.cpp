@@ -168,12 +168,20 @@ TEST_P(UnreportedLoss, AWorkThatIsKeptUnreadDoesNotHoldUpLaterSends) {
   talk(host, member);
 }
 
-TEST_P(UnreportedLoss, LeavingDeliversTheDroppedSends) {
-  const Work<void> kept = member.send(numbered(-1), 0);
-  member.send(numbered(1, large), 0).detach();
+TEST_P(UnreportedLoss, LeavingDeliversTheSendsThatAreStillUnread) {
+  Work<void> first = member.send(numbered(1), 0);
+  const Work<void> never_read = member.send(numbered(2, large), 0);
   Work<void> leave = member.leave();
-  EXPECT_EQ(number_in(host.recv(1)), 1);
+  for (const int number : {1, 2}) EXPECT_EQ(number_in(host.recv(1)), number);
   finish(leave);
+  finish(first);
+}
+
+TEST_P(UnreportedLoss, LeavingReportsAnUnreadSendThatWasOvertaken) {
+  const Work<void> kept = member.send(numbered(-1), 0);
+  member.send(numbered(1), 0).detach();
+  EXPECT_EQ(number_in(host.recv(1)), 1);
+  EXPECT_TRUE(contains(failure(member.leave()).cause, "1 send to rank 0 was cut off"));
 }
 
 TEST_P(UnreportedLoss, SendsThatAreLostAreCountedAndLogged) {

@@ -6,8 +6,8 @@
 #include <random>
 #include <vector>
 
-#include "worlds/protocol/matcher.hpp"
-#include "worlds/protocol/send_queue.hpp"
+#include "protocol/matcher.hpp"
+#include "protocol/send_queue.hpp"
 
 namespace manyworld::detail {
 namespace {

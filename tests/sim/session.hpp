@@ -3,8 +3,8 @@
 #pragma once
 
 #include "network.hpp"
+#include "protocol/matcher.hpp"
 #include "watchdog/liveness.hpp"
-#include "worlds/protocol/matcher.hpp"
 
 namespace manyworld::detail::sim {
 

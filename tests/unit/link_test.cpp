@@ -111,11 +111,11 @@ TEST(Frame, SurvivesAnySplitAndAHeartbeatNeverLandsInsideIt) {
     writer.end();
     writer.load();
     writer.add_payload(payload);
-    writer.write_to(link);
+    writer.advance(link.write(writer.batch()));
     writer.queue(FrameType::heartbeat);
-    while (writer.batch_bytes() != 0) writer.write_to(link);
+    while (writer.batch_bytes() != 0) writer.advance(link.write(writer.batch()));
     writer.load();
-    while (writer.batch_bytes() != 0) writer.write_to(link);
+    while (writer.batch_bytes() != 0) writer.advance(link.write(writer.batch()));
 
     FrameReader reader;
     ASSERT_EQ(read_frame(reader, link), FrameReader::Step::complete);
@@ -153,7 +153,7 @@ TEST(PlainFrame, HasTheBytesOfAnyMessageFrameAndRecognisesNoOthers) {
 
   Buffer usual(writer.batch_bytes());
   Loop link(usual.size());
-  writer.write_to(link);
+  writer.advance(link.write(writer.batch()));
   link.read(usual);
 
   const PlainFrame frame = PlainFrame::of({}, sent).value();

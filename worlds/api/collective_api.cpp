@@ -22,7 +22,7 @@ Work<void> with_collectives(const Impl& world, F function) {
   return function(world->collectives());
 }
 
-Work<void> start(const Impl& world, const detail::Request& request,
+Work<void> start(const Impl& world, const detail::CollectiveRequest& request,
                  const CollectiveOptions& options) {
   return with_collectives(world,
                           [&](detail::Collectives& all) { return all.start(request, options); });

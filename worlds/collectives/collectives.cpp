@@ -28,7 +28,7 @@ Collectives::Collectives(std::shared_ptr<Context> context, std::uint64_t incarna
       gate_(rank_, size_, incarnation),
       sessions_(std::make_shared<SessionsByRank>(static_cast<std::size_t>(size_))) {}
 
-Work<void> Collectives::start(const Request& request, const CollectiveOptions& options) {
+Work<void> Collectives::start(const CollectiveRequest& request, const CollectiveOptions& options) {
   auto op = std::make_unique<Op>(shared_from_this(), options.timeout);
   try {
     const CollectiveCall& call = op->call.emplace(request, rank_, size_);

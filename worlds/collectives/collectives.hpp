@@ -20,7 +20,7 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
                                            std::uint64_t incarnation);
   Collectives(std::shared_ptr<Context> context, std::uint64_t incarnation);
 
-  Work<void> start(const Request& request, const CollectiveOptions& options);
+  Work<void> start(const CollectiveRequest& request, const CollectiveOptions& options);
   Work<void> regroup(const WaitOptions& options);
 
   /// For the world. A rank's `on_parted` comes before its next `on_joined`.

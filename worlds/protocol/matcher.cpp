@@ -1,5 +1,5 @@
 // Pure core: pairs a session's arrivals with its receives, and keeps the sender's credit.
-#include "worlds/protocol/matcher.hpp"
+#include "protocol/matcher.hpp"
 
 #include <algorithm>
 #include <unordered_map>

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/list.hpp"
-#include "worlds/protocol/send_queue.hpp"
+#include "protocol/send_queue.hpp"
 
 namespace manyworld::detail {
 

@@ -1,5 +1,5 @@
 // Pure core: which of a session's sends may go next, given the receiver's credit and wants.
-#include "worlds/protocol/send_queue.hpp"
+#include "protocol/send_queue.hpp"
 
 #include <unordered_set>
 #include <utility>

@@ -65,6 +65,21 @@ void check_numbers(const WorldOptions& options) {
   require_range("max_metadata_bytes", options.max_metadata_bytes, 0, max_metadata_bytes);
 }
 
+SessionOptions session_options_for(const Settings& settings, Device device) {
+  const WorldOptions& options = settings.options;
+  return {.world = options.name,
+          .limits = {options.max_message_bytes, options.max_tensors, options.max_dimensions,
+                     options.max_metadata_bytes},
+          .inline_limit = options.inline_limit,
+          .window = options.window,
+          .max_pending_sends = options.max_pending_sends,
+          .max_pending_receives = options.max_pending_receives,
+          .prefetch_limit = options.prefetch_limit,
+          .transfer_timeout = settings.transfer_timeout,
+          .device = device,
+          .allocator = settings.allocator};
+}
+
 }  // namespace
 
 void require_range(std::string_view option, std::size_t value, std::size_t least,
@@ -110,6 +125,7 @@ Context::Context(Settings checked, Communicator routes, std::shared_ptr<ControlL
                  std::shared_ptr<Log> manager_log, std::shared_ptr<Activity> activity)
     : settings(std::move(checked)),
       communicator(std::move(routes)),
+      session_options(session_options_for(settings, communicator.device())),
       loop(std::move(control)),
       log(std::move(manager_log)),
       callbacks(std::make_shared<SerialQueue>(std::move(activity),

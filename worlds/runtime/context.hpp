@@ -13,6 +13,7 @@
 #include "gpu/memory.hpp"
 #include "link/lookup.hpp"
 #include "manyworld/options.hpp"
+#include "protocol/session_state.hpp"
 #include "worlds/membership/roster.hpp"
 #include "worlds/runtime/lost_sends.hpp"
 
@@ -85,6 +86,7 @@ struct Context {
 
   const Settings settings;
   const Communicator communicator;
+  const SessionOptions session_options;
   const std::shared_ptr<ControlLoop> loop;
   const std::shared_ptr<Log> log;
   const std::shared_ptr<SerialQueue> callbacks;

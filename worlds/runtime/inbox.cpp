@@ -19,6 +19,7 @@ std::shared_ptr<InboxImpl> InboxImpl::make(ControlLoop& loop,
                                            std::shared_ptr<SerialQueue> callbacks) {
   auto inbox = std::make_shared<InboxImpl>();
   inbox->callbacks_ = std::move(callbacks);
+  const Lock lock(inbox->mutex_);
   inbox->timer_ =
       std::make_unique<Timer>(loop, weakly(inbox->weak_from_this(), &InboxImpl::on_timer));
   return inbox;
@@ -45,7 +46,7 @@ Work<Message> InboxImpl::recv_any(const WaitOptions& options) {
     for (const auto& slot : std::exchange(ready_, {})) lock.unlocked([&] { slot->take_turn(0); });
   }
   serve_pending(lock);
-  if (!op.ended() && op.deadline < next_deadline_) {
+  if (op.pending && op.deadline < next_deadline_) {
     next_deadline_ = op.deadline;
     timer_->arm(op.deadline);
   }
@@ -129,7 +130,7 @@ void InboxImpl::delist(const Slot& slot) {
 bool InboxImpl::park(const std::shared_ptr<Session>& session) {
   if (!active()) return true;
   const Lock lock(mutex_);
-  if (attended_ops_ != 0 || parked_.size() == max_parked) return false;
+  if (sleepers_ != 0 || parked_.size() == max_parked) return false;
   parked_.push_back(session);
   return true;
 }
@@ -143,15 +144,16 @@ bool InboxImpl::wake_to_poll() {
   if (!active()) return false;
   const Lock lock(mutex_);
   InboxOp* op = pending_.first();
-  if (attended_ops_ != 1 || !op->attended || !op->wake_to_poll()) return false;
-  op->attended = false;
-  attended_ops_ = 0;
+  if (sleepers_ != 1 || !op->has_sleeper || !op->wake_to_poll()) return false;
+  op->has_sleeper = false;
+  sleepers_ = 0;
   return true;
 }
 
 InboxOp& InboxImpl::take(InboxOp& op) noexcept {
   pending_.remove(op);
-  if (op.attended) --attended_ops_;
+  op.pending = false;
+  if (op.has_sleeper) --sleepers_;
   return op;
 }
 
@@ -164,10 +166,14 @@ void InboxImpl::on_timer() {
   const TimePoint now = Clock::now();
   const Lock lock(mutex_);
   next_deadline_ = never;
-  pending_.for_each([&](InboxOp& op) {
-    if (op.deadline <= now) return fail(op, Errc::timeout, "recv_any timed out: no message came");
-    next_deadline_ = std::min(next_deadline_, op.deadline);
-  });
+  for (InboxOp* next = pending_.first(); next != nullptr;) {
+    InboxOp& op = *std::exchange(next, next->next);
+    if (op.deadline <= now) {
+      fail(op, Errc::timeout, "recv_any timed out: no message came");
+    } else {
+      next_deadline_ = std::min(next_deadline_, op.deadline);
+    }
+  }
   if (timer_) timer_->arm(next_deadline_);
 }
 
@@ -180,15 +186,15 @@ Poll InboxOp::poll() {
     if (inbox_->parked_.empty()) return Poll::idle;
     chosen = inbox_->parked_[turn % inbox_->parked_.size()];
   }
-  return chosen->poll(*this);
+  return chosen->poll(nullptr);
 }
 
 void InboxOp::mark_sleeping() {
   std::vector<std::shared_ptr<Session>> parked;
   {
     const Lock lock(inbox_->mutex_);
-    if (ended()) return;
-    if (!std::exchange(attended, true)) ++inbox_->attended_ops_;
+    if (!pending) return;
+    if (!std::exchange(has_sleeper, true)) ++inbox_->sleepers_;
     parked = inbox_->parked_;
   }
   for (const std::shared_ptr<Session>& each : parked) each->unpark();
@@ -196,7 +202,7 @@ void InboxOp::mark_sleeping() {
 
 void InboxOp::request_cancel() {
   const Lock lock(inbox_->mutex_);
-  if (!ended()) inbox_->fail(*this, Errc::cancelled, "recv_any was cancelled");
+  if (pending) inbox_->fail(*this, Errc::cancelled, "recv_any was cancelled");
 }
 
 void InboxOp::abandon(bool detached) {

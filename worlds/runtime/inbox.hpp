@@ -27,7 +27,9 @@ class InboxOp final : public OperationOf<Message>, public ListNode<InboxOp> {
   Provenance provenance;
   /// Its error is that of a world that closed.
   bool reports_closing = false;
-  bool attended = false;
+  /// These two are under the inbox's lock. Once it is not pending, it has its result.
+  bool pending = true;
+  bool has_sleeper = false;
 
  private:
   Poll poll() override;
@@ -60,19 +62,18 @@ class InboxImpl : public std::enable_shared_from_this<InboxImpl> {
 
   // For slots, with their lock held.
 
-  /// If `may_deliver` and a call is pending, `end(InboxOp&)` ends it. Otherwise the slot joins the
-  /// ready list, and this returns false.
+  /// If `may_deliver` and a call is pending, has `fill(InboxOp&)` store its result, and returns it
+  /// with a reference, for the slot to publish. Otherwise the slot joins the ready list.
   template <class F>
-  bool deliver(Slot& slot, bool may_deliver, F&& end) {
+  InboxOp* take_pending_or_enlist(Slot& slot, bool may_deliver, F&& fill) MW_EXCLUDES(mutex_) {
     const Lock lock(mutex_);
     if (!may_deliver || pending_.empty()) {
       enlist(slot);
-      return false;
+      return nullptr;
     }
     InboxOp& op = take(*pending_.first());
-    std::forward<F>(end)(op);
-    op.drop_reference();
-    return true;
+    std::forward<F>(fill)(op);
+    return &op;
   }
   /// False if the inbox has just become active.
   bool enlist_while_inactive(const std::shared_ptr<Slot>& slot);
@@ -93,33 +94,35 @@ class InboxImpl : public std::enable_shared_from_this<InboxImpl> {
  private:
   friend class InboxOp;
 
-  void enlist(Slot& slot);
-  /// Takes `op` off the pending list. The caller ends it and drops the list's reference.
-  InboxOp& take(InboxOp& op) noexcept;
-  void fail(InboxOp& op, Errc code, const char* cause);
-  void serve_pending(Lock& lock);
-  void on_timer();
-
-  Birth birth_;
-  std::shared_ptr<SerialQueue> callbacks_;
-  Mutex mutex_;
-  std::atomic<bool> active_{false};
-  bool closed_ = false;
-  List<InboxOp> pending_;
-  std::deque<std::shared_ptr<Slot>> ready_;
-  std::deque<Error> closings_;
   struct Kept {
     std::shared_ptr<Session> session;
     Message message;
     Provenance provenance;
   };
-  /// Each session's are in the order in which they came.
-  std::vector<Kept> kept_;
-  std::unique_ptr<Timer> timer_;
-  TimePoint next_deadline_ = never;
 
-  std::vector<std::shared_ptr<Session>> parked_;
-  std::size_t attended_ops_ = 0;
+  void enlist(Slot& slot) MW_REQUIRES(mutex_);
+  /// Takes `op` off the pending list. The caller ends it and drops the list's reference.
+  InboxOp& take(InboxOp& op) noexcept MW_REQUIRES(mutex_);
+  void fail(InboxOp& op, Errc code, const char* cause) MW_REQUIRES(mutex_);
+  void serve_pending(Lock& lock) MW_REQUIRES(mutex_);
+  void on_timer() MW_EXCLUDES(mutex_);
+
+  Birth birth_;
+  std::shared_ptr<SerialQueue> callbacks_;
+  Mutex mutex_;
+  std::atomic<bool> active_{false};
+  bool closed_ MW_GUARDED_BY(mutex_) = false;
+  List<InboxOp> pending_ MW_GUARDED_BY(mutex_);
+  std::deque<std::shared_ptr<Slot>> ready_ MW_GUARDED_BY(mutex_);
+  std::deque<Error> closings_ MW_GUARDED_BY(mutex_);
+  /// Each session's are in the order in which they came.
+  std::vector<Kept> kept_ MW_GUARDED_BY(mutex_);
+  std::unique_ptr<Timer> timer_ MW_GUARDED_BY(mutex_);
+  TimePoint next_deadline_ MW_GUARDED_BY(mutex_) = never;
+
+  std::vector<std::shared_ptr<Session>> parked_ MW_GUARDED_BY(mutex_);
+  /// The pending calls that a thread sleeps on, or that have a callback.
+  std::size_t sleepers_ MW_GUARDED_BY(mutex_) = 0;
   std::atomic<std::uint64_t> polls_{0};
 };
 

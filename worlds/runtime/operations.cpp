@@ -1,4 +1,4 @@
-// The sends and receives of a session, and how the API's arguments become one.
+// The operations behind the Works of a session, and how the API's arguments become one.
 #include "worlds/runtime/operations.hpp"
 
 #include <algorithm>
@@ -6,6 +6,7 @@
 #include "core/layout.hpp"
 #include "core/memory_reserve.hpp"
 #include "link/description.hpp"
+#include "worlds/runtime/dropped_work.hpp"
 #include "worlds/runtime/session.hpp"
 
 namespace manyworld::detail {
@@ -31,7 +32,7 @@ const Gpu* check_tensors(std::span<const Tensor> tensors) {
 
 /// Throws Exception.
 void check_size(const MessageSize& size, const Context& context) {
-  const MessageSize limits = limits_of(context.settings.options);
+  const MessageSize limits = context.session_options.limits;
   if (size.within(limits)) return;
   // No option can allow these, so the call itself is wrong.
   if (size.tensors > max_tensors) {
@@ -48,17 +49,23 @@ void check_size(const MessageSize& size, const Context& context) {
 /// The usual case, in which no check can fail.
 bool is_one_plain_buffer(std::span<const Tensor> buffers, const Context& context) {
   return buffers.size() == 1 && buffers[0].defined() && on_cpu(buffers[0]) &&
-         buffers[0].is_contiguous() &&
-         size_of({}, buffers).within(limits_of(context.settings.options));
+         buffers[0].is_contiguous() && size_of({}, buffers).within(context.session_options.limits);
 }
 
 bool needs_packing(const Tensor& tensor) { return !tensor.is_contiguous() && on_cpu(tensor); }
 
 std::unique_ptr<Error> refusal_of(const Context& context, std::string_view action, int rank,
-                                  const Exception& cause) {
+                                  const Error& cause) {
   return std::make_unique<Error>(
-      context.error(cause.code(), rank, "cannot ", action, " rank ", rank, ": ", cause.what()));
+      context.error(cause.code, rank, "cannot ", action, " rank ", rank, ": ", cause.cause));
 }
+
+class SentOp final : public PlainOperation<void>, public Recycled<SentOp> {
+ public:
+  explicit SentOp(const std::shared_ptr<SerialQueue>& queue) : PlainOperation(queue) {
+    publish_unshared();
+  }
+};
 
 class RefusedOp final : public PlainOperation<void> {
  public:
@@ -79,14 +86,20 @@ Work<void> refused_work(const Context& context, Error error) {
   return Work<void>(op);
 }
 
-std::vector<Tensor> copies_of(std::span<const Tensor> tensors, const Memory& memory) {
-  std::vector<Tensor> copies;
-  copies.reserve(tensors.size());
-  for (const Tensor& tensor : tensors) {
-    copies.push_back(memory.like(tensor));
-    copy_tensor(copies.back(), tensor);
+Work<void> sent_work(const Context& context) { return Work<void>(new SentOp(context.callbacks)); }
+
+Result<std::vector<Tensor>> copies_of(std::span<const Tensor> tensors, const Memory& memory) {
+  try {
+    std::vector<Tensor> copies;
+    copies.reserve(tensors.size());
+    for (const Tensor& tensor : tensors) {
+      copies.push_back(memory.like(tensor));
+      copy_tensor(copies.back(), tensor);
+    }
+    return copies;
+  } catch (const Exception& failure) {
+    return failure.error();
   }
-  return copies;
 }
 
 SendOp::SendOp(const Context& context, int rank, std::span<const Tensor> given,
@@ -104,12 +117,12 @@ SendOp::SendOp(const Context& context, int rank, std::span<const Tensor> given,
     // What is left of the reserve is for ending the operations that exist.
     if (!refill_memory_reserve()) throw std::bad_alloc();
     if (!options.metadata.empty()) metadata = options.metadata;
-  } catch (const Exception& error) {
-    refusal = refusal_of(context, "send to", rank, error);
+  } catch (const Exception& thrown) {
+    refusal = refusal_of(context, "send to", rank, thrown.error());
     return;
   } catch (const std::bad_alloc&) {
     refusal = refusal_of(context, "send to", rank,
-                         Exception({.code = Errc::resource_exhausted, .cause = "out of memory"}));
+                         {.code = Errc::resource_exhausted, .cause = "out of memory"});
     return;
   }
   if (given.size() == 1) {
@@ -120,14 +133,13 @@ SendOp::SendOp(const Context& context, int rank, std::span<const Tensor> given,
     tensors = several_;
   }
   strided = std::ranges::any_of(tensors, needs_packing);
-  payload_bytes = size.bytes;
   payload = tensors;
-  price(context.communicator.inlines(payload_bytes));
 }
 
 void SendOp::pack(const Context& context, int rank, const MessageSize& peer_limits) {
   if (!size.within(peer_limits)) {
-    refusal = std::make_unique<Error>(refusal_by_peer(context, rank, peer_limits));
+    refusal = std::make_unique<Error>(
+        too_large_for_peer(context.session_options, rank, size, peer_limits));
     return;
   }
   started = Clock::now();
@@ -139,61 +151,54 @@ void SendOp::pack(const Context& context, int rank, const MessageSize& peer_limi
       copy_elements(copy, tensor);
       tensor = std::move(copy);
     }
-  } catch (const Exception& error) {
-    refusal = refusal_of(context, "send to", rank, error);
+  } catch (const Exception& thrown) {
+    refusal = refusal_of(context, "send to", rank, thrown.error());
   }
-}
-
-Error SendOp::refusal_by_peer(const Context& context, int rank,
-                              const MessageSize& peer_limits) const {
-  return context.error(Errc::too_large, rank, "cannot send to rank ", rank, ": ",
-                       describe_excess(size, peer_limits, "that rank's"));
-}
-
-void SendOp::price(bool with_header) {
-  inlined = with_header;
-  cost = message_overhead + description_bytes(metadata, tensors) + (inlined ? payload_bytes : 0);
-}
-
-void SendOp::replace_payload(std::vector<Tensor> copies) {
-  copies_ = std::move(copies);
-  payload = copies_;
-}
-
-std::vector<Tensor> SendOp::copy_tensors(const Memory& memory) const {
-  if (written) written->wait();
-  return copies_of(tensors, memory);
 }
 
 void SendOp::keep_copies(const Context& context, int rank) {
-  try {
-    std::vector<Tensor> copies = copy_tensors(context.memory);
-    swap_tensors(copies);
-  } catch (const Exception& error) {
-    refusal = refusal_of(context, "send to", rank, error);
+  if (Result<std::vector<Tensor>> copies = copy_tensors(context.memory)) {
+    swap_tensors(*copies);
+  } else {
+    refusal = refusal_of(context, "send to", rank, copies.error());
   }
+}
+
+Result<std::vector<Tensor>> SendOp::copy_tensors(const Memory& memory) const {
+  try {
+    if (written) written->wait();
+  } catch (const Exception& failure) {
+    return failure.error();
+  }
+  return copies_of(tensors, memory);
+}
+
+void SendOp::replace_payload(std::vector<Tensor> staged) {
+  staged_ = std::move(staged);
+  payload = staged_;
 }
 
 void SendOp::swap_tensors(std::vector<Tensor>& copies) noexcept {
   const std::span<Tensor> own = own_tensors();
   for (std::size_t i = 0; i < own.size(); ++i) {
-    if (i < copies_.size() && copies_[i].data() == own[i].data()) copies_[i] = copies[i];
+    if (i < staged_.size() && staged_[i].data() == own[i].data()) staged_[i] = copies[i];
     std::swap(own[i], copies[i]);
   }
   copies_if_dropped = false;
 }
 
-Poll SendOp::poll() { return session->poll(*this); }
-void SendOp::mark_sleeping() { session->mark_sleeping(*this, *this); }
+Poll SendOp::poll() { return session->poll(this); }
+void SendOp::mark_sleeping() { session->mark_sleeping(*this, *this, *this); }
 void SendOp::request_cancel() { session->cancel(*this); }
 void SendOp::abandon(bool /*detached*/) {
-  if (!ended() || failure() != nullptr) session->abandon(*this);
+  if (!ended() || failure() != nullptr) abandon_send(*this);
 }
 SerialQueue* SendOp::callback_queue() const { return session->context().callbacks.get(); }
 
 RecvOp::RecvOp(const Context& context, int rank, std::optional<std::span<const Tensor>> buffers,
                const RecvOptions& options)
-    : into(buffers.has_value()) {
+    : ReceiveRequest(value) {
+  into = buffers.has_value();
   tag = options.tag;
   deadline = deadline_after(options.timeout);
   if (!into) {
@@ -208,19 +213,20 @@ RecvOp::RecvOp(const Context& context, int rank, std::optional<std::span<const T
   try {
     check_size(size_of({}, *buffers), context);
     if (const Gpu* gpu = check_tensors(*buffers)) buffers_free = gpu->mark(options.stream);
+    buffers_busy = buffers_free != nullptr;
     if (overlaps(*buffers)) {
       throw_error(Errc::invalid_argument, "some elements of the buffers overlap in memory");
     }
     value.tensors.assign(buffers->begin(), buffers->end());
-  } catch (const Exception& error) {
-    refusal = refusal_of(context, "receive from", rank, error);
+  } catch (const Exception& thrown) {
+    refusal = refusal_of(context, "receive from", rank, thrown.error());
   }
 }
 
-Poll RecvOp::poll() { return session->poll(*this); }
-void RecvOp::mark_sleeping() { session->mark_sleeping(*this, *this); }
+Poll RecvOp::poll() { return session->poll(this); }
+void RecvOp::mark_sleeping() { session->mark_sleeping(*this, *this, *this); }
 void RecvOp::request_cancel() { session->cancel(*this); }
-void RecvOp::abandon(bool detached) { session->abandon(*this, detached); }
+void RecvOp::abandon(bool detached) { abandon_receive(*this, detached); }
 SerialQueue* RecvOp::callback_queue() const { return session->context().callbacks.get(); }
 
 }  // namespace manyworld::detail

@@ -1,75 +1,62 @@
-// The choice of which thread does a session's I/O.
-//
-// Normally the link wakes the control thread. Once a waiting thread has been seen to do the I/O
-// itself, the session is parked: the link wakes nobody, and the control thread looks in every
-// millisecond, until that thread has stopped moving anything or somebody goes to sleep.
+// Parking: the choice of which thread does a session's I/O.
+#include "worlds/runtime/parking.hpp"
+
 #include "worlds/runtime/inbox.hpp"
 #include "worlds/runtime/session.hpp"
-#include "worlds/runtime/slot.hpp"
 
 namespace manyworld::detail {
 namespace {
 
-constexpr Duration park_interval = std::chrono::milliseconds(1);
+constexpr Duration idle_check_interval = std::chrono::milliseconds(1);
 
 }  // namespace
 
-// Taking the lock would put the waiting thread to sleep, a thousand times a second.
-void Session::on_look_in() {
-  if (driven_.exchange(false, std::memory_order_relaxed)) {
-    if (const auto timer = weak_look_in_.lock()) timer->arm(Clock::now() + park_interval);
-    return;
-  }
-  Lock lock(mutex_);
-  if (!parked_) return;
-  leave_park();
-  slot_->settle(lock);
+void Parking::start(const std::shared_ptr<Session>& session, Job on_idle_check) {
+  session_ = session;
+  inbox_ = session->context().settings.inbox.get();
+  idle_check_ = std::make_shared<Timer>(*session->context().loop, std::move(on_idle_check));
+  weak_idle_check_ = idle_check_;
 }
 
-bool Session::inbox_polled() noexcept {
-  const std::uint64_t polls = context_.settings.inbox->polls();
+void Parking::stop() {
+  unpark();
+  idle_check_.reset();
+}
+
+bool Parking::park() {
+  if (parked_ || sleepers_ != 0 || !inbox_->park(session_.lock())) return false;
+  parked_ = true;
+  idle_check_->arm(Clock::now() + idle_check_interval);
+  return true;
+}
+
+void Parking::unpark() {
+  if (std::exchange(parked_, false)) inbox_->unpark(*session_.lock());
+}
+
+bool Parking::polled_since_last_check() {
+  if (!polled_.exchange(false, std::memory_order_relaxed)) return false;
+  if (const auto timer = weak_idle_check_.lock()) timer->arm(Clock::now() + idle_check_interval);
+  return true;
+}
+
+bool Parking::inbox_polled() noexcept {
+  const std::uint64_t polls = inbox_->polls();
   return std::exchange(inbox_polls_seen_, polls) != polls;
 }
 
-void Session::try_to_park() {
-  if (parked_ || attended_ops_ != 0 || !live()) return;
-  if (!context_.settings.inbox->park(shared_from_this())) return;
-  parked_ = true;
-
-  link_->park();
-  look_in_->arm(Clock::now() + park_interval);
+void Parking::add_sleeper(Operation& op, PostedOp& posted) {
+  if (!std::exchange(posted.has_sleeper, true)) ++sleepers_;
+  last_sleeper_ = {&op, &posted};
+  unpark();
 }
 
-// The control thread serves every world, and so should not be the one to copy large payloads.
-void Session::rouse_for_transfer() {
-  const bool transferring = inbound_.transferring() || outbound_.transferring();
-  if (!transferring || parked_ || !live() || channels_.busy()) return;
-  if (attended_ops_ == 0) {
-    if (!inbound_.transferring() || !context_.settings.inbox->wake_to_poll()) return;
-  } else {
-    if (attended_ops_ != 1 || last_attended_.op == nullptr || !last_attended_.op->wake_to_poll())
-      return;
-    unattend(*last_attended_.pending);
-  }
-
-  try_to_park();
-}
-
-void Session::leave_park() {
-  if (std::exchange(parked_, false)) context_.settings.inbox->unpark(*this);
-}
-
-void Session::unpark() {
-  with_lock([&] { leave_park(); });
-}
-
-void Session::mark_sleeping(Operation& op, Pending& pending) {
-  with_lock([&] {
-    if (op.ended()) return;
-    if (!std::exchange(pending.attended, true)) ++attended_ops_;
-    last_attended_ = {&op, &pending};
-    leave_park();
-  });
+bool Parking::wake_lone_sleeper(bool incoming) {
+  if (sleepers_ == 0) return incoming && inbox_->wake_to_poll();
+  if (sleepers_ != 1 || last_sleeper_.op == nullptr || !last_sleeper_.op->wake_to_poll())
+    return false;
+  remove_sleeper(*last_sleeper_.posted);
+  return true;
 }
 
 }  // namespace manyworld::detail

@@ -1,65 +1,42 @@
-// A session's life and its operations.
+// Session: the runtime around one SessionCore.
 #include "worlds/runtime/session.hpp"
 
 #include "core/access.hpp"
 #include "core/memory_reserve.hpp"
-#include "worlds/runtime/inbox.hpp"
+#include "worlds/runtime/receive_placement.hpp"
+#include "worlds/runtime/send_staging.hpp"
 #include "worlds/runtime/slot.hpp"
 
 namespace manyworld::detail {
 
 using namespace std::chrono_literals;
+using Signal = Effects::Signal;
 
-std::shared_ptr<Session> Session::make(std::shared_ptr<Slot> slot, std::uint64_t ordinal) {
-  auto session = std::make_shared<Session>(std::move(slot), ordinal);
-  session->timer_.emplace(*session->context_.loop,
-                          weakly(session->weak_from_this(), &Session::on_timer));
-  session->look_in_ = std::make_shared<Timer>(
-      *session->context_.loop, weakly(session->weak_from_this(), &Session::on_look_in));
-  session->weak_look_in_ = session->look_in_;
+namespace {
+
+bool has_just_finished(const Effects& effects, const Operation& transfer) {
+  const Request* last = effects.finished.last();
+  return last != nullptr && last->kind == Request::Kind::stream_transfer &&
+         static_cast<const StreamOp*>(last) == &transfer;
+}
+
+}  // namespace
+
+std::shared_ptr<Session> Session::make(Home home, std::uint64_t ordinal) {
+  auto session = std::make_shared<Session>(std::move(home), ordinal);
+  session->parking_.start(session, weakly(session->weak_from_this(), &Session::on_idle_check));
   return session;
 }
 
-Session::Session(std::shared_ptr<Slot> slot, std::uint64_t ordinal)
-    : slot_(std::move(slot)),
-      mutex_(slot_->mutex()),
-      context_(*slot_->context()),
-      tally_(slot_->tally()),
-      rank_(slot_->rank()),
+Session::Session(Home home, std::uint64_t ordinal)
+    : slot_(std::move(home.slot)),
+      context_(std::move(home.context)),
+      rank_(home.rank),
       ordinal_(ordinal),
-      inbound_(*this, context_.settings.options.window),
-      outbound_(*this) {}
-
-void Session::attach(Connection connection) {
-  const Routes chosen = context_.communicator.choose(connection.link->route(), connection.profile);
-  identity_ = {
-      connection.incarnation,
-      connection.pid,
-      connection.remote.text(),
-      connection.local.host(),
-      chosen,
-      connection.link_reason + (chosen.host_reason.empty() ? "" : "; " + chosen.host_reason)};
-  const Settings& settings = context_.settings;
-  liveness_ =
-      Liveness({settings.timeout, connection.timeout, settings.transfer_timeout, coarse_lag()},
-               Clock::now());
-  death_watch_ = std::make_unique<DeathWatch>(
-      settings.options.socket_directory,
-      [loop = context_.loop, job = weakly(weak_from_this(), &Session::on_death)] {
-        loop->post(job);
-      });
-  // No send may go before the first credit, so the peer always knows the limits in time.
-  const MessageSize limits = limits_of(settings.options);
-  writer_.queue(FrameType::limits, limits.bytes, limits.tensors, limits.dimensions,
-                limits.metadata_bytes);
-  reader_ = FrameReader(max_description_bytes(limits));
-  death_watch_->begin(writer_);
-  link_ = std::move(connection.link);
-  ++slot_->context()->resources;
-  link_->start(*context_.loop, weakly(weak_from_this(), &Session::on_ready));
-  state_ = State::live;
-  if (settings.options.connect_early) channels_.prepare_all();
-}
+      counters_(home.counters),
+      latencies_(home.latencies),
+      core_(context_->session_options, rank_, effects_, counters_),
+      driver_(core_, latencies_) {}
 
 Peer Session::peer() {
   return identity_.incarnation == 0 ? Peer() : Access::handle<Peer>(shared_from_this());
@@ -71,306 +48,701 @@ Error Session::loss() {
   return error;
 }
 
-bool Session::inbox_active() const noexcept { return context_.settings.inbox->active(); }
+template <class F>
+void Session::transact(F&& input) {
+  slot_->transact(this, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
+    // Nothing that the program does after a send may overtake it.
+    if (burst_.gathered() != 0) {
+      write(lock);
+      slot_->absorb(*this);
+    }
+    if constexpr (std::is_invocable_v<F, BareLock&>) {
+      input(lock);
+    } else {
+      input();
+    }
+  });
+}
 
-void Session::settle_slot(Lock& lock) { slot_->settle(lock); }
+// ---- For Peer and the world
 
-MessageSize Session::peer_limits() {
-  const Lock lock(mutex_);
-  return outbound_.peer_limits();
+Work<void> Session::send(std::span<const Tensor> tensors, const SendOptions& options) {
+  if (const std::optional<PlainFrame> frame = PlainFrame::of(options.metadata, tensors)) {
+    const auto send_at_once = [&]() MW_UNDER_SLOT_LOCK {
+      return driver_.send_at_once(*frame, options.tag);
+    };
+    if (slot_->locked(send_at_once)) return sent_work(*context_);
+  }
+  auto& op = *new SendOp(*context_, rank_, tensors, options);
+  op.session = shared_from_this();
+  Work<void> work(&op);
+  if (op.strided) op.pack(*context_, rank_, peer_limits());
+  slot_->transact(this, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
+    slot_->count_refusal(op);
+    return post(op, lock);
+  });
+  return work;
 }
 
 Work<Message> Session::receive(std::unique_ptr<RecvOp> owned) {
   RecvOp& op = *owned;
   op.session = shared_from_this();
   Work<Message> work(owned.release());
-  Lock lock(mutex_);
-  post(op, lock);
+  slot_->transact(this, [&](BareLock& /*lock*/) MW_UNDER_SLOT_LOCK { post(op); });
   return work;
-}
-
-/// Takes the session's reference to `op`. False if it has failed already.
-template <class Op>
-bool Session::admit(Op& op) {
-  op.add_reference();
-  if (op.refusal) {
-    op.refusal->peer = peer();
-    end_with(op, std::move(*op.refusal));
-  } else if (closed_) {
-    end_with(op, error(closed_->code, closed_->cause));
-  }
-  return !op.ended();
-}
-
-void Session::post(SendOp& op, Lock& lock) {
-  if (!enqueue(op)) return;
-  const bool on_socket = live() && routes().link == Route::tcp;
-  if (!on_socket || !gather(op)) {
-    if (outbound_.waits_for_credit()) read(lock, nullptr);
-    slot_->settle(lock);
-  }
-  if (on_socket) burst_.returned(Clock::now());
-  if (!op.ended()) wake_for_deadline(op.deadline);
-}
-
-bool Session::enqueue(SendOp& op) {
-  if (op.refusal && op.refusal->code == Errc::too_large) ++tally().sends_refused;
-  if (!admit(op)) return false;
-  if (ended()) {
-    fail_with_loss(op);
-  } else {
-    outbound_.post(op);
-  }
-  return true;
-}
-
-void Session::fail(SendOp& op, Error error) {
-  slot_->on_send_failed(op, error);
-  end_with(op, std::move(error));
-}
-
-void Session::post(RecvOp& op, Lock& lock) {
-  if (!admit(op)) return;
-  inbound_.post(op);
-  slot_->settle(lock);
-  if (!op.ended()) wake_for_deadline(op.deadline);
-}
-
-void Session::wake_for_deadline(TimePoint deadline) {
-  if (deadline >= next_deadline_ || ended()) return;
-  next_deadline_ = deadline;
-  timer_->arm(deadline);
-}
-
-Error Session::unmatched_error(Errc why, const std::string& what, std::optional<Tag> tag) {
-  const std::string with_tag = tag ? cat(" with tag ", *tag) : "";
-  if (why == Errc::cancelled) return error(why, "the ", what, with_tag, " was cancelled");
-  return error(why, "the ", what, with_tag, " timed out",
-               live() || ended() ? "" : ": that rank has not connected yet, and status() says why");
 }
 
 std::size_t Session::discard(Tag tag) {
   std::size_t count = 0;
-  with_lock([&] { count = inbound_.discard(tag); });
+  transact([&]() MW_UNDER_SLOT_LOCK { count = core_.discard(tag); });
   return count;
-}
-
-void Session::cancel(SendOp& op) {
-  with_lock([&] {
-    if (!op.ended() && !ended()) outbound_.cancel(op, Errc::cancelled);
-  });
-}
-
-void Session::cancel(RecvOp& op) {
-  with_lock([&] {
-    if (!op.ended()) inbound_.cancel(op, Errc::cancelled);
-  });
-}
-
-bool Session::return_message(Message& message, const Provenance& provenance) {
-  Lock lock(mutex_);
-  if (slot_->found_spent()) return false;
-  release_burst(lock);
-  inbound_.put_back(std::move(message), provenance);
-  slot_->revive(shared_from_this());
-  slot_->settle(lock);
-  return true;
-}
-
-bool Session::return_loss() {
-  Lock lock(mutex_);
-  if (slot_->found_spent()) return false;
-  --notice.reports;
-  notice.inbox_told = false;
-  slot_->revive(shared_from_this());
-  slot_->settle(lock);
-  return true;
-}
-
-void Session::send_roster(const Roster& roster) {
-  with_lock([&] {
-    if (!live()) return;
-    encode_roster(writer_.begin(FrameType::roster, 0), roster);
-    writer_.end();
-  });
 }
 
 void Session::evict(std::string_view reason) {
   constexpr std::size_t max_reason_bytes = 1024;
   reason = reason.substr(0, max_reason_bytes);
-  Lock lock(mutex_);
-  release_burst(lock);
-  // Also if the session has ended: a member that is frozen now must not come back when it wakes.
-  context_.tell_owner([incarnation = identity_.incarnation](SessionOwner& owner) {
-    owner.on_eviction(incarnation);
-  });
-  if (live()) {
+  transact([&](BareLock& lock) MW_UNDER_SLOT_LOCK {
+    // Also if the session has ended: a member that is frozen now must not come back when it wakes.
+    context_->tell_owner([incarnation = identity_.incarnation](SessionOwner& owner) {
+      owner.on_eviction(incarnation);
+    });
+    if (!core_.live()) return;
     // If this does not get through, the member learns it when the two next shake hands.
-    writer_.queue(FrameType::evicted, reason);
+    core_.queue_frame(FrameType::evicted, [&](ByteWriter& body) { body.put(reason); });
     write(lock);
-    lose(reason.empty() ? "evicted" : "evicted: " + printable(reason));
-    slot_->settle(lock);
-  }
+    core_.lose(reason.empty() ? "evicted" : "evicted: " + printable(reason));
+  });
 }
 
-void Session::begin_leaving(const Error& closed) {
-  closed_ = closed;
-  farewell_ = Farewell::leaving;
-  writer_.queue(FrameType::leaving);
-  inbound_.refuse_all(error(closed.code, closed.cause));
-  if (peer_leaving_) outbound_.fail_queued_for_leaving_peer();
+void Session::end_as_lost(std::string_view cause) {
+  transact([&]() MW_UNDER_SLOT_LOCK { core_.lose(cause); });
 }
 
-void Session::on_peer_leaving() {
-  peer_leaving_ = true;
-  inbound_.credit_every_message();
-  if (closed_) outbound_.fail_queued_for_leaving_peer();
+void Session::send_roster(const Roster& roster) {
+  transact([&]() MW_UNDER_SLOT_LOCK {
+    core_.queue_frame(FrameType::roster, [&](ByteWriter& body) { encode_roster(body, roster); });
+  });
 }
 
-std::size_t Session::undelivered_bytes() const {
-  if (!link_) return 0;
-  // The end of the stream counts as one byte too.
-  const std::size_t after = bytes_since_message_ + (farewell_ == Farewell::said ? 1 : 0);
-  const std::size_t in_kernel = std::max(link_->unacknowledged_bytes(), after) - after;
-  return in_kernel + (batch_has_messages_ && !writing_ ? writer_.batch_bytes() : 0);
-}
-
-bool Session::has_stalled(Duration elapsed) {
-  const std::size_t undelivered = undelivered_bytes();
-  const bool owes = outbound_.unfinished() != 0 || inbound_.pending() != 0 || undelivered != 0;
-  // The receiver's watchdog ends a transfer that stalls. With nothing owed, the goodbye may still
-  // be waiting for another rank.
-  if (channels_.busy() || inbound_.transferring() || (!owes && farewell_ == Farewell::leaving)) {
-    leave_progress_.restart();
-    return false;
-  }
-  Duration limit = context_.settings.transfer_timeout;
-  if (!owes) limit = std::min(limit, LeaveProgress::longest_wait_for_hang_up);
-  return leave_progress_.stalled_for({outbound_.steps(), undelivered}, elapsed) >= limit;
-}
-
-void Session::say_goodbye(bool cut_short) {
-  if (!live()) return end(*closed_);
-  farewell_ = std::max(farewell_, Farewell::due);
-  if (cut_short && farewell_ == Farewell::due) {
-    writer_.queue(FrameType::goodbye);
-    farewell_ = Farewell::queued;
-  }
-}
-
-void Session::lose(std::string_view cause) {
-  if (farewell_ == Farewell::said) return end(*closed_);
-  const std::string where =
-      live() ? cat(" (last heard at ", identity_.address, ", pid ", identity_.pid, ")") : "";
-  end(context_.error(Errc::peer_lost, rank_, "rank ", rank_, " lost: ", cause, where));
-}
-
-void Session::end_for_gap(const Error& failure) {
-  lose(cat("the session was ended so that no gap goes unseen, since a detached send failed: ",
-           failure.cause));
-}
-
-void Session::end(Error error) {
-  if (ended()) return;
-  const auto self = shared_from_this();
-  error.rank = rank_;
-  error.peer = {};
-  if (closed_ && inbound_.pending() != 0) {
-    slot_->on_rest_cut_off(cat("a receive from rank ", rank_, " was cut off"), error);
-  } else if (closed_ && !peer_leaving_ && undelivered_bytes() != 0) {
-    slot_->on_rest_cut_off(cat("the last messages to rank ", rank_, " may not have arrived"),
-                           error);
-  }
-  loss_ = std::move(error);
-  state_ = State::ended;
-  timer_.reset();
-  burst_timer_.reset();
-  look_in_.reset();
-  if (std::exchange(parked_, false)) context_.settings.inbox->unpark(*this);
-  channels_.abort();
-  inbound_.end();
-  outbound_.end();
-  lane_.close();
-  lane_.let_go(reading_, writing_);
-  slot_->on_session_ended(self);
-  release_if_idle();
-}
-
-void Session::on_channel_failed(Errc code, const std::string& cause) {
-  Lock lock(mutex_);
-  // The link may know a better reason, such as a goodbye.
-  read(lock, nullptr);
-  if (code == Errc::resource_exhausted) end(error(code, "rank ", rank_, " is cut off: ", cause));
-  lose(cause);
-  slot_->settle(lock);
-}
-
-void Session::retire(std::shared_ptr<void> resource) {
-  Context::retire(slot_->context(), std::move(resource));
-}
-
-void Session::let_go() {
-  --holds_;
-  release_if_idle();
-}
-
-void Session::release_if_idle() {
-  if (!ended() || holds_ != 0 || reading_ || writing_) return;
-  const auto self = shared_from_this();
-  inbound_.release();
-  outbound_.release();
-  if (!link_) return;
-  link_.reset();
-  if (death_watch_->has_threads()) retire(std::move(death_watch_));
-  death_watch_.reset();
-  reader_ = FrameReader();
-  writer_ = {};
-  slot_->context()->count_returned_resource();
+MessageSize Session::peer_limits() {
+  return slot_->locked([&]() MW_UNDER_SLOT_LOCK { return core_.peer_limits(); });
 }
 
 std::optional<TimePoint> Session::inspect(TimePoint now, Duration late) {
-  Lock lock(mutex_);
-  if (!live()) return {};
+  std::optional<TimePoint> next_check;
+  slot_->transact(this, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
+    if (core_.live()) check_liveness(lock, now, late);
+    if (core_.live()) next_check = liveness_.next_check(core_.receiving_large());
+  });
+  return next_check;
+}
+
+// ---- For Works
+
+Poll Session::poll(const Request* awaited) {
+  return poll({.finished = awaited, .message_arrived = awaited == nullptr}, true);
+}
+
+Poll Session::poll_link(const Operation& awaited) { return poll({.transferred = &awaited}, false); }
+
+[[gnu::always_inline]] inline Poll Session::poll(ReadUntil until, bool channels_count) {
+  using ShortCut = LinkDriver::ShortCut;
+  Poll outcome = Poll::pointless;
+  slot_->transact(this, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
+    if (!core_.live()) return false;
+    const std::uint64_t before = driver_.traffic();
+    const ShortCut short_cut =
+        driver_.receive_at_once([&](ReceiveRequest& request) MW_UNDER_SLOT_LOCK {
+          slot_->complete_at_once(static_cast<RecvOp&>(request));
+        });
+    if (short_cut == ShortCut::received) liveness_.heard(coarse_now());
+    if (short_cut == ShortCut::not_possible) read(lock, until);
+    if (driver_.traffic() != before && !parking_.parked()) try_to_park();
+    // All that the short cut can have changed is the credit that is owed.
+    if (short_cut == ShortCut::not_possible || (short_cut == ShortCut::received && !idle())) {
+      slot_->make_progress(this, lock);
+    }
+    const bool progressed = driver_.traffic() != before;
+    if (progressed && parking_.parked()) parking_.on_polled();
+    if (!channels_count || !channels_.busy()) outcome = progressed ? Poll::progressed : Poll::idle;
+    return false;
+  });
+  return outcome;
+}
+
+void Session::mark_sleeping(Operation& op, const Request& request, PostedOp& posted) {
+  transact([&]() MW_UNDER_SLOT_LOCK {
+    if (!request.finished) parking_.add_sleeper(op, posted);
+  });
+}
+
+void Session::unpark() {
+  transact([&]() MW_UNDER_SLOT_LOCK { parking_.unpark(); });
+}
+
+void Session::cancel(SendOp& op) {
+  transact([&]() MW_UNDER_SLOT_LOCK { core_.cancel(op); });
+}
+
+void Session::cancel(RecvOp& op) {
+  transact([&]() MW_UNDER_SLOT_LOCK { core_.cancel(op); });
+}
+
+// ---- Dropped Works
+
+void Session::mark_dropped(SendOp& op) {
+  transact([&]() MW_UNDER_SLOT_LOCK { slot_->on_dropped(op); });
+}
+
+bool Session::switch_to_copies(SendOp& op, Result<std::vector<Tensor>>& copies) {
+  bool switched = false;
+  transact([&]() MW_UNDER_SLOT_LOCK {
+    if (!copies && !op.finished && !op.moved) core_.on_unread_send_failure(copies.error());
+    switched = op.finished || op.moved || (copies && core_.let_go_of_tensors(op));
+    if (switched && copies && !op.finished) op.swap_tensors(*copies);
+    if (!switched) parking_.unpark();
+  });
+  return switched;
+}
+
+BufferUse Session::drop(RecvOp& op, bool detached) {
+  BufferUse use = BufferUse::none;
+  transact([&]() MW_UNDER_SLOT_LOCK {
+    slot_->on_dropped(op);
+    if (detached) return;
+    if (!op.finished && op.into && op.matched) {
+      use = try_to_free_buffers(op);
+    } else if (!op.finished) {
+      core_.drop(op);
+    } else if (op.failure() == nullptr && !op.into) {
+      core_.put_back(std::move(op.value), op.provenance);
+      slot_->warn_if_out_of_reach();
+    }
+  });
+  return use;
+}
+
+BufferUse Session::free_buffers(RecvOp& op) {
+  BufferUse use = BufferUse::none;
+  transact([&]() MW_UNDER_SLOT_LOCK { use = try_to_free_buffers(op); });
+  return use;
+}
+
+BufferUse Session::try_to_free_buffers(RecvOp& op) {
+  if (op.finished && op.failure() != nullptr) return BufferUse::none;
+  // If it has succeeded since it was dropped, the program has not seen its message.
+  const BufferUse use = op.finished && !core_.reading() ? BufferUse::movable : core_.buffer_use(op);
+  if (use == BufferUse::none) core_.drop_into(op, {});
+  if (use == BufferUse::movable) core_.pause_reading();
+  if (use == BufferUse::pinned) parking_.unpark();
+  return use;
+}
+
+void Session::replace_buffers(RecvOp& op, Result<std::vector<Tensor>> copies) {
+  transact([&]() MW_UNDER_SLOT_LOCK {
+    if (!copies) {
+      core_.lose(cat("there was no memory to keep the message of a dropped recv_into: ",
+                     copies.error().cause));
+    } else if (!op.finished) {
+      core_.drop_into(op, std::move(*copies));
+    } else if (op.failure() == nullptr) {
+      op.value.tensors = std::move(*copies);
+      core_.put_back(std::move(op.value), op.provenance);
+    }
+    core_.end_reading();
+  });
+}
+
+bool Session::return_message(Message& message, const Provenance& provenance) {
+  bool returned = false;
+  transact([&]() MW_UNDER_SLOT_LOCK {
+    returned = slot_->inbox_can_reach(*this);
+    if (returned) core_.put_back(std::move(message), provenance);
+  });
+  return returned;
+}
+
+bool Session::return_loss() {
+  bool returned = false;
+  transact([&]() MW_UNDER_SLOT_LOCK { returned = slot_->withdraw_inbox_report(*this); });
+  return returned;
+}
+
+// ---- For workers
+
+bool Session::begin_staging(SendOp& op) {
+  return slot_->locked([&]() MW_UNDER_SLOT_LOCK { return core_.begin_staging(op); });
+}
+
+void Session::finish_staging(SendOp& op, Device side, Result<std::vector<Tensor>> payload) {
+  transact([&]() MW_UNDER_SLOT_LOCK {
+    if (payload) op.replace_payload(std::move(*payload));
+    core_.finish_staging(op, side.type != DeviceType::cpu, payload ? nullptr : &payload.error());
+  });
+}
+
+bool Session::begin_placement(const PlacementJob& job) {
+  return slot_->locked([&]() MW_UNDER_SLOT_LOCK { return core_.begin_placement(job); });
+}
+
+void Session::finish_placement(const PlacementJob& job, Result<std::vector<Tensor>> made) {
+  transact([&]() MW_UNDER_SLOT_LOCK { core_.on_placed(job, std::move(made)); });
+}
+
+// ---- For channels
+
+void Session::send_channel_frame(Route route, ConstBytes bytes) {
+  transact([&]() MW_UNDER_SLOT_LOCK {
+    core_.queue_frame(FrameType::channel, [&](ByteWriter& body) {
+      body.put(route);
+      body.put_raw(bytes.data(), bytes.size());
+    });
+  });
+}
+
+void Session::on_channel_connected(Route route) {
+  transact([&]() MW_UNDER_SLOT_LOCK {
+    if (!core_.live()) return;
+    channels_.on_connected(route);
+    if (route == routes().gpu.route) liveness_.connected(Clock::now());
+  });
+}
+
+void Session::on_channel_progressed() {
+  transact([&]() MW_UNDER_SLOT_LOCK { liveness_.transferred(coarse_now()); });
+}
+
+void Session::on_channel_finished(Direction direction, std::uint64_t offer) {
+  transact([&]() MW_UNDER_SLOT_LOCK {
+    if (!core_.live()) return;
+    channels_.on_transfer_finished();
+    core_.on_channel_transfer_finished(direction == Direction::incoming, offer);
+  });
+}
+
+void Session::on_channel_failed(Errc code, const std::string& cause) {
+  transact([&](BareLock& lock) MW_UNDER_SLOT_LOCK {
+    // The link may know a better reason, such as a goodbye.
+    read(lock, {});
+    if (code == Errc::resource_exhausted) {
+      core_.end(context_->error(code, rank_, "rank ", rank_, " is cut off: ", cause));
+    }
+    core_.lose(cause);
+  });
+}
+
+void Session::on_channel_released() {
+  transact([&]() MW_UNDER_SLOT_LOCK { core_.release_hold(); });
+}
+
+// ---- For collectives
+
+void Session::listen_for_gate_notes(Job on_notes) {
+  transact([&]() MW_UNDER_SLOT_LOCK { on_gate_notes_ = std::move(on_notes); });
+}
+
+void Session::take_gate_notes(ByteWriter& notes) {
+  slot_->locked([&]() MW_UNDER_SLOT_LOCK {
+    core_.take_gate_notes(notes);
+    has_gate_notes_.store(false, std::memory_order_relaxed);
+  });
+}
+
+void Session::send_gate_note(const GateNote& note) {
+  transact([&]() MW_UNDER_SLOT_LOCK {
+    core_.queue_frame(FrameType::gate, [&](ByteWriter& body) { encode_gate_note(body, note); });
+  });
+}
+
+void Session::open_stream(std::uint64_t epoch) {
+  transact([&]() MW_UNDER_SLOT_LOCK { core_.open_stream(epoch); });
+}
+
+void Session::close_stream() {
+  transact([&]() MW_UNDER_SLOT_LOCK { core_.close_stream(); });
+}
+
+void Session::send_on_stream(std::uint64_t epoch, StreamOp& op) {
+  op.add_reference();
+  transact([&]() MW_UNDER_SLOT_LOCK { core_.send_on_stream(epoch, op); });
+}
+
+void Session::receive_on_stream(std::uint64_t epoch, StreamOp& op) {
+  op.add_reference();
+  transact([&]() MW_UNDER_SLOT_LOCK { core_.receive_on_stream(epoch, op); });
+}
+
+void Session::report_loss() {
+  transact([&]() MW_UNDER_SLOT_LOCK { slot_->add_collective_report(*this); });
+}
+
+void Session::withdraw_loss_report() {
+  transact([&]() MW_UNDER_SLOT_LOCK { slot_->withdraw_report(*this); });
+}
+
+void Session::count_collective_bytes(Route route, RouteBytes bytes) {
+  slot_->locked([&]() MW_UNDER_SLOT_LOCK {
+    counters_.on(route).sent += bytes.sent;
+    counters_.on(route).received += bytes.received;
+  });
+}
+
+// ---- The control thread's calls
+
+void Session::on_link_ready() {
+  slot_->transact(this, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
+    if (!core_.live()) return;
+    const std::uint64_t before = driver_.traffic();
+    driver_.acknowledge();
+    read(lock, {});
+    // First, so that a thread whose operation has just ended no longer counts as sleeping.
+    slot_->absorb(*this);
+    if (!core_.live() || parking_.parked()) return;
+    // The control thread serves every world, and so should not be the one to copy large payloads.
+    const bool large = (core_.receiving_large() || core_.sending_large()) && !channels_.busy();
+    if (large && parking_.wake_lone_sleeper(core_.receiving_large())) try_to_park();
+    // A thread in `recv_any` polls only parked sessions, so it cannot park this one itself.
+    if (!parking_.parked() && driver_.traffic() != before && parking_.inbox_polled()) {
+      slot_->serve_inbox();
+      try_to_park();
+    }
+  });
+}
+
+void Session::on_peer_died() {
+  slot_->transact(this, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
+    if (!core_.live()) return;
+    driver_.on_peer_died();
+    read(lock, {});
+  });
+}
+
+void Session::on_deadline() {
+  const TimePoint now = Clock::now();
+  transact([&](BareLock& lock) MW_UNDER_SLOT_LOCK {
+    // A message that has come in time wins over the deadline.
+    read(lock, {});
+    next_deadline_ = never;
+    wake_for_deadline(core_.expire(now));
+  });
+}
+
+void Session::on_idle_check() {
+  if (parking_.polled_since_last_check()) return;
+  slot_->transact(this, [&](BareLock& /*lock*/) MW_UNDER_SLOT_LOCK { parking_.unpark(); });
+}
+
+void Session::on_burst_over() {
+  transact([]() {});
+}
+
+// ---- Posting
+
+void Session::attach(Connection connection) {
+  const Settings& settings = context_->settings;
+  const Routes chosen = context_->communicator.choose(connection.link->route(), connection.profile);
+  identity_ = {
+      connection.incarnation,
+      connection.pid,
+      connection.remote.text(),
+      connection.local.host(),
+      chosen,
+      connection.link_reason + (chosen.host_reason.empty() ? "" : "; " + chosen.host_reason)};
+  liveness_ =
+      Liveness({settings.timeout, connection.timeout, settings.transfer_timeout, coarse_lag()},
+               Clock::now());
+  death_watch_ = std::make_unique<DeathWatch>(
+      settings.options.socket_directory,
+      [loop = context_->loop, job = weakly(weak_from_this(), &Session::on_peer_died)] {
+        loop->post(job);
+      });
+  ++context_->resources;
+  driver_.start(std::move(connection.link), context_->session_options.limits, *context_->loop,
+                weakly(weak_from_this(), &Session::on_link_ready));
+
+  const PayloadRoutes payload_routes{chosen.link, chosen.host, chosen.gpu.route};
+  channels_.use_routes(payload_routes);
+  core_.attach(payload_routes, cat("last heard at ", identity_.address, ", pid ", identity_.pid));
+  core_.queue_frame(FrameType::death_watch, &DeathWatch::write_first_step);
+  phase_ = SessionState::Phase::live;
+  if (!settings.options.connect_early) return;
+  open_channel(chosen.host);
+  if (chosen.gpu.route) open_channel(*chosen.gpu.route);
+}
+
+template <class Op>
+bool Session::admit(Op& op) {
+  const std::optional<Error>& closed = core_.closed();
+  if (!op.refusal && !closed) {
+    op.add_reference();
+    return true;
+  }
+  Error error =
+      op.refusal ? std::move(*op.refusal) : context_->error(closed->code, rank_, closed->cause);
+  error.peer = peer();
+  // No other thread knows of it yet, so it needs no Outbox.
+  op.finished = true;
+  op.fail(std::move(error));
+  return false;
+}
+
+bool Session::enqueue(SendOp& op) {
+  if (!admit(op)) return false;
+  if (op.size.bytes <= context_->session_options.inline_limit && !op.held) {
+    op.timed_as = &Latencies::small_send;
+    const TimePoint sampled = latencies_.start_small_send();
+    op.started = sampled == never ? never : std::min(op.started, sampled);
+  } else if (op.started == never) {
+    op.started = Clock::now();
+  }
+  core_.post(op);
+  if (!op.finished) wake_for_deadline(op.deadline);
+  return true;
+}
+
+bool Session::post(SendOp& op, BareLock& lock) {
+  if (!enqueue(op)) return false;
+  const bool on_socket = core_.live() && routes().link == Route::tcp;
+  if (on_socket && gather(op)) {
+    burst_.returned(Clock::now());
+    return false;
+  }
+  if (core_.waits_for_credit()) read(lock, {});
+  if (!on_socket) return true;
+  write(lock);
+  burst_.returned(Clock::now());
+  return true;
+}
+
+void Session::post(RecvOp& op) {
+  if (!admit(op)) return;
+  core_.post(op);
+  if (!op.finished) wake_for_deadline(op.deadline);
+}
+
+bool Session::gather(const SendOp& op) {
+  // Gathering must never be what fills the queue.
+  const bool small = !op.finished && op.inlined && !op.held &&
+                     op.size.bytes <= Sender::max_batched_payload && core_.has_room_for_sends();
+  const TimePoint now = Clock::now();
+  if (!burst_.gathers(small, now)) return false;
+  if (!burst_timer_) {
+    burst_timer_.emplace(*context_->loop, weakly(weak_from_this(), &Session::on_burst_over));
+  }
+  burst_timer_->arm(now + Burst::max_delay);
+  return true;
+}
+
+void Session::wake_for_deadline(TimePoint deadline) {
+  if (deadline >= next_deadline_ || core_.ended()) return;
+  if (!deadline_timer_) {
+    deadline_timer_.emplace(*context_->loop, weakly(weak_from_this(), &Session::on_deadline));
+  }
+  next_deadline_ = deadline;
+  deadline_timer_->arm(deadline);
+}
+
+// ---- I/O
+
+void Session::read(BareLock& lock, ReadUntil until) {
+  if (!core_.begin_reading()) return;
+  const std::uint64_t messages_before = counters_.messages_received;
+  std::size_t spent = 0;
+  try {
+    while (core_.live() && spent < Link::max_step) {
+      const std::size_t moved = driver_.read_step(lock);
+      if (moved == 0) break;
+      spent += std::max(moved, LinkDriver::least_step_cost);
+      // A header may have asked for the memory that the next step reads into.
+      if (effects_.has_signals()) {
+        if (effects_.take(Signal::runtime_frame)) on_runtime_frame(lock);
+        carry_out_effects();
+      }
+      if (until.finished != nullptr && until.finished->finished) break;
+      if (until.message_arrived && counters_.messages_received != messages_before) break;
+      if (until.transferred != nullptr && has_just_finished(effects_, *until.transferred)) break;
+    }
+  } catch (...) {
+    core_.end_reading();
+    throw;
+  }
+  if (spent != 0) liveness_.heard(coarse_now());
+  driver_.check_for_end();
+  core_.end_reading();
+}
+
+void Session::on_runtime_frame(BareLock& lock) {
+  const auto [type, bytes] = effects_.runtime_frame;
+  ByteReader body(bytes);
+  bool valid = false;
+  if (type == FrameType::channel) {
+    const auto route = body.get<Route>();
+    open_channel(route);
+    valid = channels_.deliver(route, body);
+  } else if (type == FrameType::death_watch) {
+    valid = on_death_watch_frame(lock, body);
+  } else if (std::optional<Roster> roster = decode_roster(body, context_->settings.options.size)) {
+    valid = rank_ == 0;
+    if (valid) {
+      context_->tell_owner(
+          [news = std::move(*roster)](SessionOwner& owner) { owner.on_roster(news); });
+    }
+  }
+  if (!valid || !body.ok()) core_.on_malformed_frame(type);
+}
+
+// A step can start a thread, so it runs outside the lock. The session is not released meanwhile,
+// since this thread is still reading.
+bool Session::on_death_watch_frame(BareLock& lock, ByteReader& body) {
+  std::unique_ptr<DeathWatch> watch = std::move(death_watch_);
+  ByteWriter answer;
+  const bool valid = lock.unlocked([&] { return watch->on_step(body, answer); });
+  death_watch_ = std::move(watch);
+  if (answer.size() != 0) {
+    core_.queue_frame(FrameType::death_watch, [&](ByteWriter& frame) {
+      frame.put_raw(answer.bytes().data(), answer.size());
+    });
+  }
+  return valid;
+}
+
+void Session::write(BareLock& lock) {
+  if (core_.writing()) return;
+  burst_.released();
+  driver_.write(lock, parking_.parked());
+}
+
+void Session::flush(BareLock& lock, const Backlog& leftovers, bool fetch_ahead) {
+  if (!core_.live()) return;
+  core_.update_flow(leftovers, fetch_ahead);
+  if (effects_.has_signals()) carry_out_effects();
+  if (!core_.nothing_to_write()) write(lock);
+  if (core_.live() && !parking_.parked()) driver_.arm();
+}
+
+void Session::try_to_park() {
+  if (core_.live() && parking_.park()) driver_.disarm();
+}
+
+void Session::check_liveness(BareLock& lock, TimePoint now, Duration late) {
+  using Health = Liveness::Health;
   liveness_.excuse(late, now);
-  const std::optional<TimePoint> pulse = link_->take_pulse();
+  const std::optional<TimePoint> pulse = driver_.take_pulse();
   liveness_.looked(pulse, now);
   // If the kernel could not watch the link, a peer that pulses would otherwise never be read.
-  if (pulse && !parked_) read(lock, nullptr);
-  if (!live()) {
-    slot_->settle(lock);
-    return {};
-  }
-  const auto health = [&] { return liveness_.health(now, inbound_.transferring()); };
-  if (health() != Liveness::Health::alive) {
+  if (pulse && !parking_.parked()) read(lock, {});
+  if (liveness_.health(now, core_.receiving_large()) != Health::alive) {
     // Read before accusing. If another thread is in the middle of a read, it has the evidence.
-    if (reading_) liveness_.excuse(Duration::max(), now);
-    read(lock, nullptr);
+    if (core_.reading()) liveness_.excuse(Duration::max(), now);
+    read(lock, {});
   }
-  if (health() == Liveness::Health::silent) {
-    lose(cat("silent for ", liveness_.silence(now)));
-  } else if (health() == Liveness::Health::stalled) {
-    lose(cat("a transfer made no progress for ", context_.settings.transfer_timeout));
-  } else if (liveness_.take_heartbeat(now) && live()) {
-    if (!link_->pulse(now) && writer_.queued_bytes() == 0) writer_.queue(FrameType::heartbeat);
+  if (!core_.live()) return;
+
+  const Health health = liveness_.health(now, core_.receiving_large());
+  if (health == Health::silent) {
+    core_.lose(cat("silent for ", liveness_.silence(now)));
+  } else if (health == Health::stalled) {
+    core_.lose(cat("a transfer made no progress for ", context_->settings.transfer_timeout));
+  } else if (liveness_.take_heartbeat(now)) {
+    driver_.send_heartbeat(now);
     warn_of_crossed_offers(now);
-    context_.memory.age(now);
+    context_->memory.age(now);
     refill_memory_reserve();
   }
-  slot_->settle(lock);
-  if (!live()) return {};
-  return liveness_.next_check(inbound_.transferring());
 }
 
 void Session::warn_of_crossed_offers(TimePoint now) {
-  if (warned_of_crossing_) return;
-  const bool crossed = inbound_.has_unanswered_offer() && outbound_.has_unanswered_offer();
-  crossed_since_ = crossed ? std::min(crossed_since_, now) : never;
-  if (!crossed || now - crossed_since_ < 2s) return;
-  warned_of_crossing_ = true;
-  context_.write_log(
+  if (warned_of_crossed_offers_) return;
+  offers_crossed_since_ = core_.offers_crossed() ? std::min(offers_crossed_since_, now) : never;
+  if (now < later(offers_crossed_since_, 2s)) return;
+  warned_of_crossed_offers_ = true;
+  context_->write_log(
       LogLevel::warning, "large sends to and from rank ", rank_,
       " have waited for a receive in both directions for seconds; if both sides wait "
       "for their send before they receive, post the receive first");
+}
+
+// ---- Effects
+
+// Carrying one out can be an input to the core, which can raise more.
+void Session::carry_out_effects() {
+  while (effects_.has_signals()) {
+    if (effects_.take(Signal::transfer_moved)) liveness_.transferred(coarse_now());
+    if (effects_.take(Signal::gate_notes_arrived)) {
+      has_gate_notes_ = true;
+      if (on_gate_notes_) on_gate_notes_();
+    }
+    if (effects_.take(Signal::placements)) start_placements();
+    if (effects_.take(Signal::sends_to_stage)) start_staging();
+    if (effects_.take(Signal::channels_to_open)) {
+      for (const Route route : std::exchange(effects_.channels_to_open, {})) open_channel(route);
+    }
+    if (effects_.take(Signal::channel_transfers)) {
+      for (const ChannelTransfer& transfer : std::exchange(effects_.channel_transfers, {})) {
+        open_channel(transfer.route);
+        if (core_.live()) channels_.start(transfer);
+      }
+    }
+    if (effects_.take(Signal::goodbye_written)) driver_.shut_down_writing();
+    if (effects_.take(Signal::session_ended)) on_ended();
+    if (effects_.take(Signal::session_released)) on_released();
+    // `read` handles this one. It is still raised only if an exception came between.
+    effects_.take(Signal::runtime_frame);
+  }
+}
+
+void Session::start_placements() {
+  for (PlacementJob& job : std::exchange(effects_.placements, {})) {
+    if (!job.may_block) {
+      core_.on_placed(job, place(job, context_->memory));
+      continue;
+    }
+    if (!placements_) placements_ = std::make_shared<GpuJobQueue>();
+    placements_->post(placement_job(shared_from_this(), std::move(job)));
+  }
+}
+
+void Session::start_staging() {
+  for (SendRequest* send : std::exchange(effects_.sends_to_stage, {})) {
+    if (send->finished) continue;
+    auto& op = static_cast<SendOp&>(*send);
+    const Device side = side_for(op, *this);
+    const bool on_gpu = side.type != DeviceType::cpu;
+    if (on_gpu) open_channel(*routes().gpu.route);
+    if (ready_on(side, op)) {
+      core_.release_held(op, on_gpu);
+      continue;
+    }
+    if (!stagings_) stagings_ = std::make_shared<GpuJobQueue>();
+    stagings_->post(staging_job(op, side));
+  }
+}
+
+void Session::open_channel(Route route) {
+  if (!core_.live() || !channels_.open(*this, route)) return;
+  if (route == routes().gpu.route) liveness_.connecting(Clock::now());
+}
+
+void Session::on_ended() {
+  loss_ = core_.loss();
+  phase_ = SessionState::Phase::ended;
+  end_is_news_ = true;
+  rest_cut_off_ = core_.rest_cut_off(driver_.unacknowledged_bytes());
+  deadline_timer_.reset();
+  burst_timer_.reset();
+  parking_.stop();
+  for (int using_memory = channels_.abort(context_); using_memory != 0; --using_memory)
+    core_.hold();
+  core_.release_hold();
+}
+
+void Session::on_released() {
+  if (!driver_.open()) return;
+  driver_.close();
+  if (death_watch_ && death_watch_->has_threads())
+    Context::retire(context_, std::move(death_watch_));
+  death_watch_.reset();
+  context_->count_returned_resource();
 }
 
 }  // namespace manyworld::detail

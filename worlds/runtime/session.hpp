@@ -1,15 +1,17 @@
 // Session: one life of the connection between two members, and the unit of failure.
 //
-// It is guarded by its slot's mutex. session.cpp has its life and its operations; progress.cpp has
-// the I/O, which any thread may do, and parking.cpp the choice of which does; short_cut.cpp has the
-// quick way for small messages, and dropped_work.cpp what happens when a Work is dropped.
+// It is the runtime around one SessionCore: it gives the core its inputs, and carries out the
+// core's Effects with a link, channels, workers and timers. Its public calls are for any thread
+// that holds no slot's lock, and each is one transaction of its slot. What it does for its core
+// within a transaction never calls the slot.
 #pragma once
 
 #include <atomic>
 #include <memory>
 #include <optional>
 
-#include "core/user_code.hpp"
+#include "collective/gate_note.hpp"
+#include "gpu/job_queue.hpp"
 #include "link/death_watch.hpp"
 #include "link/exchange.hpp"
 #include "watchdog/liveness.hpp"
@@ -17,11 +19,8 @@
 #include "worlds/runtime/burst.hpp"
 #include "worlds/runtime/channels.hpp"
 #include "worlds/runtime/context.hpp"
-#include "worlds/runtime/inbound.hpp"
-#include "worlds/runtime/lane.hpp"
-#include "worlds/runtime/leave_progress.hpp"
-#include "worlds/runtime/outbound.hpp"
-#include "worlds/runtime/tally.hpp"
+#include "worlds/runtime/link_driver.hpp"
+#include "worlds/runtime/parking.hpp"
 
 namespace manyworld::detail {
 
@@ -38,316 +37,213 @@ struct PeerIdentity {
   std::string route_reason;
 };
 
-/// How far the news of a session's end has got.
-struct Notice {
-  /// Errors that the program has taken, or still can.
-  int reports = 0;
-  bool inbox_told = false;
-  /// A later loss stands for this one too.
-  bool merged = false;
-
-  [[nodiscard]] bool reported() const noexcept { return reports > 0 || merged; }
-  [[nodiscard]] bool owed_to_inbox() const noexcept { return !inbox_told && !merged; }
-};
-
 class Session final : public std::enable_shared_from_this<Session>, public Watched {
  public:
-  /// A new session waits, and queues operations, until it is attached.
-  static std::shared_ptr<Session> make(std::shared_ptr<Slot> slot, std::uint64_t ordinal);
-  Session(std::shared_ptr<Slot> slot, std::uint64_t ordinal);
+  /// What a slot lends to each of its sessions.
+  struct Home {
+    std::shared_ptr<Slot> slot;
+    std::shared_ptr<Context> context;
+    int rank;
+    PeerCounters& counters;
+    LatencyRecorder& latencies;
+  };
+  /// A new session waits, and queues operations, until its slot attaches a connection.
+  static std::shared_ptr<Session> make(Home home, std::uint64_t ordinal);
+  Session(Home home, std::uint64_t ordinal);
 
-  // These need no lock.
+  // ---- Facts, which need no lock.
 
-  [[nodiscard]] const Context& context() const noexcept { return context_; }
+  [[nodiscard]] const Context& context() const noexcept { return *context_; }
   [[nodiscard]] int rank() const noexcept { return rank_; }
+  /// Its number among the sessions with this rank.
   [[nodiscard]] std::uint64_t ordinal() const noexcept { return ordinal_; }
   [[nodiscard]] const PeerIdentity& identity() const noexcept { return identity_; }
   [[nodiscard]] const Routes& routes() const noexcept { return identity_.routes; }
-  [[nodiscard]] bool live() const noexcept { return state_ == State::live; }
-  [[nodiscard]] bool ended() const noexcept { return state_ == State::ended; }
+  [[nodiscard]] bool live() const noexcept { return phase_ == SessionState::Phase::live; }
+  [[nodiscard]] bool ended() const noexcept { return phase_ == SessionState::Phase::ended; }
   /// Why it ended, once it has.
   [[nodiscard]] Error loss();
-
-  // These take the lock.
-
-  Work<void> send(std::span<const Tensor> tensors, const SendOptions& options);
-  Work<Message> receive(std::unique_ptr<RecvOp> owned);
-  std::size_t discard(Tag tag);
-  void evict(std::string_view reason);
-  /// Ends it with `peer_lost`, unless it has ended.
-  void end_as_lost(std::string_view cause) {
-    with_lock([&] { lose(cause); });
-  }
-  void send_roster(const Roster& roster);
-
-  /// `on_notes` is called, with the lock held, when a gate note has come.
-  void listen_for_gate_notes(Job on_notes) {
-    with_lock([&] { lane_.listen(std::move(on_notes)); });
-  }
-  [[nodiscard]] bool has_gate_notes() const noexcept { return lane_.has_notes(); }
-  void take_gate_notes(ByteWriter& notes) {
-    with_lock([&] { lane_.take_notes(notes); });
-  }
-  void send_gate_note(const GateNote& note) {
-    with_lock([&] { lane_.tell(note); });
-  }
-  void open_stream(std::uint64_t epoch) {
-    with_lock([&] { lane_.open(epoch); });
-  }
-  void close_stream() {
-    with_lock([&] { lane_.close(); });
-  }
-  void send_on_stream(std::uint64_t epoch, StreamOp& op) {
-    with_lock([&] { lane_.send(epoch, op); });
-  }
-  void receive_on_stream(std::uint64_t epoch, StreamOp& op) {
-    with_lock([&] { lane_.receive(epoch, op); });
-  }
-  /// A collective has failed with this session's loss, of which another rank may have told it
-  /// first.
-  void report_loss() {
-    with_lock([&] { ++notice.reports; });
-  }
-  void withdraw_loss_report() {
-    with_lock([&] { --notice.reports; });
-  }
-  void count_collective_bytes(Route route, RouteBytes bytes) {
-    with_lock([&] {
-      tally_.on(route).sent += bytes.sent;
-      tally_.on(route).received += bytes.received;
-    });
-  }
-  [[nodiscard]] MessageSize peer_limits();
-
-  /// For the operations' Works.
-  Poll poll(const Operation& awaited);
-  /// For an operation that does not wait for the session's channels.
-  Poll poll_link(const Operation& awaited);
-  void mark_sleeping(Operation& op, Pending& pending);
-  void cancel(SendOp& op);
-  void cancel(RecvOp& op);
-  void abandon(SendOp& op);
-  void abandon(RecvOp& op, bool detached);
-  /// For a `recv_any` whose result was never taken. False if the world closes by itself for having
-  /// nothing left, in which case the inbox must keep the result.
-  bool return_message(Message& message, const Provenance& provenance);
-  bool return_loss();
-  void on_channel_failed(Errc code, const std::string& cause);
-  /// Hands the link back to the control thread.
-  void unpark();
-
-  std::optional<TimePoint> inspect(TimePoint now, Duration late) override;
-
-  /// Runs `change`, and then does whatever I/O and delivery it made possible.
-  template <class F>
-  void with_lock(F&& change) {
-    Lock lock(mutex_);
-    release_burst(lock);
-    std::forward<F>(change)();
-    settle_slot(lock);
-  }
-
-  // The rest need the lock held.
-
-  void attach(Connection connection);
-  /// These are false if it must be posted.
-  bool send_at_once(const PlainFrame& frame, Tag tag);
-  bool wait_at_once(RecvOp& op);
-  /// The operation has its `session` set to this one. Its Work must outlive `lock`, since dropping
-  /// a Work takes the lock.
-  void post(SendOp& op, Lock& lock);
-  void post(RecvOp& op, Lock& lock);
-  /// Queues a send that has no Work. The caller settles the slot.
-  void adopt_dropped(SendOp& op);
-  /// Queues credit, writes what can be written, and has the control thread watch for the rest.
-  void flush(Lock& lock, const Backlog& leftovers);
-  /// True if `flush` would surely do nothing.
-  [[nodiscard]] bool settled() const noexcept {
-    return parked_ && nothing_to_write() && inbound_.settled();
-  }
-
-  /// Takes no new operation and no more messages.
-  void begin_leaving(const Error& closed);
-  /// Says goodbye once all is finished, or at once if `cut_short`.
-  void say_goodbye(bool cut_short);
-  /// While this member leaves: whether the peer has taken nothing for too long. `elapsed` is the
-  /// time since the last call.
-  bool has_stalled(Duration elapsed);
-  /// Ends it once, for whatever cause. Later calls do nothing.
-  void end(Error error);
-  /// `end`, with `peer_lost`.
-  void lose(std::string_view cause);
-  void end_for_gap(const Error& failure);
-
-  /// An ended session's link and buffers stay as they are while anything holds it.
-  void hold() noexcept { ++holds_; }
-  void let_go();
-  /// Drops `resource` on a worker, before the world counts as left.
-  void retire(std::shared_ptr<void> resource);
-  void release_if_idle();
-
-  template <class Op>
-  void succeed(Op& op) {
-    unattend(op);
-    op.succeed();
-    op.drop_reference();
-  }
-  void fail(SendOp& op, Error error);
-  void fail(RecvOp& op, Error error) { end_with(op, std::move(error)); }
-  template <class Op>
-  void fail_with_loss(Op& op) {
-    op.reports_loss = !op.abandoned;
-    notice.reports += op.reports_loss ? 1 : 0;
-    fail(op, loss());
-  }
-
-  template <class... Parts>
-  [[nodiscard]] Error error(Errc code, const Parts&... parts) {
-    Error made = context_.error(code, rank_, parts...);
-    made.peer = peer();
-    return made;
-  }
-  /// For an operation that was cancelled or timed out before its match.
-  [[nodiscard]] Error unmatched_error(Errc why, const std::string& what, std::optional<Tag> tag);
-
   /// Empty if the session was never attached.
   [[nodiscard]] Peer peer();
-  [[nodiscard]] bool inbox_active() const noexcept;
-  [[nodiscard]] bool death_watched() const noexcept { return live() && death_watch_->watching(); }
-  FrameWriter& writer() noexcept { return writer_; }
-  Tally& tally() noexcept { return tally_; }
-  Inbound& inbound() noexcept { return inbound_; }
-  Outbound& outbound() noexcept { return outbound_; }
-  Lane& lane() noexcept { return lane_; }
 
-  Channels& channels() noexcept { return channels_; }
-  Liveness& liveness() noexcept { return liveness_; }
-  void note_transfer() noexcept { liveness_.transferred(coarse_now()); }
+  // ---- For Peer and the world.
 
-  Notice notice;
+  Work<void> send(std::span<const Tensor> tensors, const SendOptions& options) MW_TAKES_SLOT_LOCK;
+  Work<Message> receive(std::unique_ptr<RecvOp> owned) MW_TAKES_SLOT_LOCK;
+  std::size_t discard(Tag tag) MW_TAKES_SLOT_LOCK;
+  void evict(std::string_view reason) MW_TAKES_SLOT_LOCK;
+  /// Ends it with `peer_lost`, unless it has ended.
+  void end_as_lost(std::string_view cause) MW_TAKES_SLOT_LOCK;
+  void send_roster(const Roster& roster) MW_TAKES_SLOT_LOCK;
+  [[nodiscard]] MessageSize peer_limits() MW_TAKES_SLOT_LOCK;
+  std::optional<TimePoint> inspect(TimePoint now, Duration late) override;
+
+  // ---- For Works.
+
+  /// Does some I/O on the thread that waits. It stops early once `awaited` has finished or, if that
+  /// is null, once a message has arrived.
+  Poll poll(const Request* awaited) MW_TAKES_SLOT_LOCK;
+  /// The same for an operation that does not wait for the session's channels.
+  Poll poll_link(const Operation& awaited) MW_TAKES_SLOT_LOCK;
+  void mark_sleeping(Operation& op, const Request& request, PostedOp& posted) MW_TAKES_SLOT_LOCK;
+  /// Hands the link back to the control thread.
+  void unpark() MW_TAKES_SLOT_LOCK;
+  void cancel(SendOp& op) MW_TAKES_SLOT_LOCK;
+  void cancel(RecvOp& op) MW_TAKES_SLOT_LOCK;
+
+  // ---- The steps of dropped_work.cpp.
+
+  void mark_dropped(SendOp& op) MW_TAKES_SLOT_LOCK;
+  /// False if it must be tried again. With no `copies`, the session ends.
+  bool switch_to_copies(SendOp& op, Result<std::vector<Tensor>>& copies) MW_TAKES_SLOT_LOCK;
+  /// After `pinned`, call `free_buffers`. After `movable` from either, call `replace_buffers`; the
+  /// link is not read until then.
+  BufferUse drop(RecvOp& op, bool detached) MW_TAKES_SLOT_LOCK;
+  BufferUse free_buffers(RecvOp& op) MW_TAKES_SLOT_LOCK;
+  void replace_buffers(RecvOp& op, Result<std::vector<Tensor>> copies) MW_TAKES_SLOT_LOCK;
+  /// For a `recv_any` whose result was never taken. False if the inbox could not get it from here
+  /// again, and so must keep it itself.
+  bool return_message(Message& message, const Provenance& provenance) MW_TAKES_SLOT_LOCK;
+  bool return_loss() MW_TAKES_SLOT_LOCK;
+
+  // ---- For workers. A `begin` that returns true must be followed by its `finish`.
+
+  bool begin_staging(SendOp& op) MW_TAKES_SLOT_LOCK;
+  void finish_staging(SendOp& op, Device side,
+                      Result<std::vector<Tensor>> payload) MW_TAKES_SLOT_LOCK;
+  bool begin_placement(const PlacementJob& job) MW_TAKES_SLOT_LOCK;
+  void finish_placement(const PlacementJob& job,
+                        Result<std::vector<Tensor>> made) MW_TAKES_SLOT_LOCK;
+
+  // ---- For channels. See ChannelHost.
+
+  void send_channel_frame(Route route, ConstBytes bytes) MW_TAKES_SLOT_LOCK;
+  void on_channel_connected(Route route) MW_TAKES_SLOT_LOCK;
+  void on_channel_progressed() MW_TAKES_SLOT_LOCK;
+  void on_channel_finished(Direction direction, std::uint64_t offer) MW_TAKES_SLOT_LOCK;
+  void on_channel_failed(Errc code, const std::string& cause) MW_TAKES_SLOT_LOCK;
+  void on_channel_released() MW_TAKES_SLOT_LOCK;
+
+  // ---- For collectives.
+
+  /// `on_notes` is called when a gate note has come. The lock is held then, so it may only post.
+  void listen_for_gate_notes(Job on_notes) MW_TAKES_SLOT_LOCK;
+  [[nodiscard]] bool has_gate_notes() const noexcept { return has_gate_notes_; }
+  /// Swaps the notes that have come, each after its length, with the empty `notes`.
+  void take_gate_notes(ByteWriter& notes) MW_TAKES_SLOT_LOCK;
+  void send_gate_note(const GateNote& note) MW_TAKES_SLOT_LOCK;
+  /// See CollectiveStream.
+  void open_stream(std::uint64_t epoch) MW_TAKES_SLOT_LOCK;
+  void close_stream() MW_TAKES_SLOT_LOCK;
+  void send_on_stream(std::uint64_t epoch, StreamOp& op) MW_TAKES_SLOT_LOCK;
+  void receive_on_stream(std::uint64_t epoch, StreamOp& op) MW_TAKES_SLOT_LOCK;
+  /// A collective has failed with this session's loss, of which another rank may have told it
+  /// first.
+  void report_loss() MW_TAKES_SLOT_LOCK;
+  void withdraw_loss_report() MW_TAKES_SLOT_LOCK;
+  void count_collective_bytes(Route route, RouteBytes bytes) MW_TAKES_SLOT_LOCK;
 
  private:
-  enum class State { waiting, live, ended };
-  enum class Farewell { none, leaving, due, queued, said };
+  friend class Slot;
 
-  template <class Op>
-  bool admit(Op& op);
-  /// Queues a send without writing anything. False if it was refused.
-  bool enqueue(SendOp& op);
-  void unattend(Pending& pending) noexcept {
-    if (!std::exchange(pending.attended, false)) return;
-    --attended_ops_;
-    if (last_attended_.pending == &pending) last_attended_ = {};
-  }
-  template <class Op>
-  void end_with(Op& op, Error error) {
-    unattend(op);
-    op.fail(std::move(error));
-    op.drop_reference();
-  }
-  void unreport(Pending& pending) noexcept;
-  void mark_dropped(SendOp& op);
-  /// These return once the dropped operation no longer uses the program's memory.
-  void stop_reading_tensors(SendOp& op, Lock& lock);
-  void stop_writing_buffers(RecvOp& op, Lock& lock);
-  void on_peer_leaving();
-  /// The bytes of messages whose sends have succeeded, but that have not reached the peer's
-  /// machine.
-  [[nodiscard]] std::size_t undelivered_bytes() const;
-  void settle_slot(Lock& lock);
-  void wake_for_deadline(TimePoint deadline);
-  void warn_of_crossed_offers(TimePoint now);
+  /// Where `read` stops, if it has not reached its limit or emptied the link before.
+  struct ReadUntil {
+    /// This request of this slot has finished.
+    const Request* finished = nullptr;
+    /// This operation, which may be another slot's, is a stream transfer that has finished here.
+    const Operation* transferred = nullptr;
+    bool message_arrived = false;
+  };
 
+  /// Runs `input()` as a transaction of the slot, after the sends that were being gathered.
+  template <class F>
+  void transact(F&& input) MW_TAKES_SLOT_LOCK;
+  Poll poll(ReadUntil until, bool channels_count) MW_TAKES_SLOT_LOCK;
+
+  // The control thread's calls.
+  void on_link_ready() MW_TAKES_SLOT_LOCK;
+  void on_peer_died() MW_TAKES_SLOT_LOCK;
+  void on_deadline() MW_TAKES_SLOT_LOCK;
+  void on_idle_check() MW_TAKES_SLOT_LOCK;
+  void on_burst_over() MW_TAKES_SLOT_LOCK;
+
+  void attach(Connection connection) MW_UNDER_SLOT_LOCK;
+  /// Fails the operation if it was refused, or if this member is leaving.
+  template <class Op>
+  bool admit(Op& op) MW_UNDER_SLOT_LOCK;
+  /// False if the operation needs no I/O now: it was refused, or waits to share a write.
+  bool post(SendOp& op, BareLock& lock) MW_UNDER_SLOT_LOCK;
+  void post(RecvOp& op) MW_UNDER_SLOT_LOCK;
+  /// Gives a send to the core, and writes nothing. False if it was refused.
+  bool enqueue(SendOp& op) MW_UNDER_SLOT_LOCK;
   /// Whether `op`, which has just been queued, waits for more sends to share its write.
-  bool gather(const SendOp& op);
-  void on_burst_over();
-  /// Writes the gathered sends, so that nothing that the program does after them can overtake them.
-  void release_burst(Lock& lock) {
-    if (burst_.gathered() != 0) write(lock);
+  bool gather(const SendOp& op) MW_UNDER_SLOT_LOCK;
+  bool wait_at_once(RecvOp& op) MW_UNDER_SLOT_LOCK {
+    return burst_.gathered() == 0 && core_.wait_at_once(op);
   }
-  [[nodiscard]] bool nothing_to_write() const noexcept {
-    return !more_to_write_ && writer_.queued_bytes() == 0 && outbound_.settled() &&
-           lane_.settled() && farewell_ == Farewell::none;
-  }
+  BufferUse try_to_free_buffers(RecvOp& op) MW_UNDER_SLOT_LOCK;
+  void wake_for_deadline(TimePoint deadline) MW_UNDER_SLOT_LOCK;
 
-  Poll poll(Lock& lock, const Operation& awaited);
-  /// Empty if the link must be read the long way.
-  std::optional<Poll> poll_at_once();
-  void on_ready();
-  void on_timer();
-  void on_look_in();
-  void on_death();
-  /// Reads a bounded amount, and stops early once `awaited` has ended.
-  void read(Lock& lock, const Operation* awaited);
-  std::size_t read_step(Lock& lock);
-  bool on_frame(const FrameHeader& header, ByteReader& body);
-  bool load_batch();
-  void write(Lock& lock);
-  void try_to_park();
-  /// If a large payload is on the link and one thread sleeps for it, has that thread move it.
-  void rouse_for_transfer();
-  void leave_park();
-  bool inbox_polled() noexcept;
+  void read(BareLock& lock, ReadUntil until) MW_UNDER_SLOT_LOCK;
+  void on_runtime_frame(BareLock& lock) MW_UNDER_SLOT_LOCK;
+  bool on_death_watch_frame(BareLock& lock, ByteReader& body) MW_UNDER_SLOT_LOCK;
+  void write(BareLock& lock) MW_UNDER_SLOT_LOCK;
+  /// Queues credit, writes what can be written, and has the control thread watch for the rest.
+  void flush(BareLock& lock, const Backlog& leftovers, bool fetch_ahead) MW_UNDER_SLOT_LOCK;
+  /// True if `flush` would surely do nothing.
+  [[nodiscard]] bool idle() const noexcept MW_UNDER_SLOT_LOCK {
+    return parking_.parked() && core_.nothing_to_write() && core_.flow_idle();
+  }
+  void try_to_park() MW_UNDER_SLOT_LOCK;
+  void check_liveness(BareLock& lock, TimePoint now, Duration late) MW_UNDER_SLOT_LOCK;
+  void warn_of_crossed_offers(TimePoint now) MW_UNDER_SLOT_LOCK;
+
+  /// All of the core's Effects but the finished requests, which are the slot's to complete.
+  void carry_out_effects() MW_UNDER_SLOT_LOCK;
+  void start_placements() MW_UNDER_SLOT_LOCK;
+  void start_staging() MW_UNDER_SLOT_LOCK;
+  void open_channel(Route route) MW_UNDER_SLOT_LOCK;
+  void on_ended() MW_UNDER_SLOT_LOCK;
+  void on_released() MW_UNDER_SLOT_LOCK;
 
   const std::shared_ptr<Slot> slot_;
-  Mutex& mutex_;
-  const Context& context_;
-  Tally& tally_;
+  const std::shared_ptr<Context> context_;
   const int rank_;
   const std::uint64_t ordinal_;
-  std::atomic<State> state_{State::waiting};
+  /// The core's phase, for threads without the lock. The two fields after it are fixed once it has
+  /// become `live` and `ended`.
+  std::atomic<SessionState::Phase> phase_{SessionState::Phase::waiting};
   PeerIdentity identity_;
-  /// Without its Peer, which would keep the session alive.
   std::optional<Error> loss_;
+  std::atomic<bool> has_gate_notes_{false};
 
-  std::unique_ptr<Link> link_;
-  std::unique_ptr<DeathWatch> death_watch_;
-  Channels channels_{*this};
-  FrameReader reader_;
-  FrameWriter writer_;
-  Inbound inbound_;
-  Outbound outbound_;
-  Lane lane_{*this};
-  Liveness liveness_;
-  std::optional<Timer> timer_;
-  TimePoint next_deadline_ = never;
-  Burst burst_;
-  /// Made at first use.
-  std::optional<Timer> burst_timer_;
+  PeerCounters& counters_ MW_SLOT_GUARDED;
+  LatencyRecorder& latencies_ MW_SLOT_GUARDED;
+  Effects effects_ MW_SLOT_GUARDED;
+  SessionCore core_ MW_SLOT_GUARDED;
+  LinkDriver driver_ MW_SLOT_GUARDED;
+  Parking parking_;
+  Channels channels_ MW_SLOT_GUARDED;
+  Liveness liveness_ MW_SLOT_GUARDED;
+  Burst burst_ MW_SLOT_GUARDED;
+  /// Null while a step of it runs outside the lock.
+  std::unique_ptr<DeathWatch> death_watch_ MW_SLOT_GUARDED;
+  Job on_gate_notes_ MW_SLOT_GUARDED;
+  /// Made at first use. They are two, so that a slow allocator holds up no send.
+  std::shared_ptr<GpuJobQueue> placements_ MW_SLOT_GUARDED;
+  std::shared_ptr<GpuJobQueue> stagings_ MW_SLOT_GUARDED;
 
-  bool reading_ = false;
-  bool writing_ = false;
-  bool more_to_write_ = false;
-  /// Messages and collectives take turns on the link.
-  bool lane_next_ = false;
-  int holds_ = 0;
-  /// Grows whenever bytes other than heartbeats move.
-  std::uint64_t traffic_ = 0;
+  /// These two timers are made at first use.
+  std::optional<Timer> deadline_timer_ MW_SLOT_GUARDED;
+  std::optional<Timer> burst_timer_ MW_SLOT_GUARDED;
+  TimePoint next_deadline_ MW_SLOT_GUARDED = never;
+  TimePoint offers_crossed_since_ MW_SLOT_GUARDED = never;
+  bool warned_of_crossed_offers_ MW_SLOT_GUARDED = false;
 
-  /// While it is parked, waiting threads do the I/O and the control thread only looks in.
-  bool parked_ = false;
-  /// A waiting thread has moved something since the last look. It needs no lock.
-  std::atomic<bool> driven_{false};
-  std::shared_ptr<Timer> look_in_;
-  /// Fixed once the session is made, so that it needs no lock.
-  std::weak_ptr<Timer> weak_look_in_;
-  std::uint64_t inbox_polls_seen_ = 0;
-  int attended_ops_ = 0;
-  struct {
-    Operation* op = nullptr;
-    Pending* pending = nullptr;
-  } last_attended_;
-
-  Farewell farewell_ = Farewell::none;
-  std::optional<Error> closed_;
-  bool peer_leaving_ = false;
-  LeaveProgress leave_progress_;
-  /// Whether the current batch has messages in it, and how much has been written since the last
-  /// one.
-  bool batch_has_messages_ = false;
-  std::size_t bytes_since_message_ = SIZE_MAX / 2;
-  TimePoint crossed_since_ = never;
-  bool warned_of_crossing_ = false;
+  /// It has ended, and the slot has not dealt with that yet.
+  bool end_is_news_ MW_SLOT_GUARDED = false;
+  /// What that cut off besides sends, if this member was leaving.
+  std::string rest_cut_off_ MW_SLOT_GUARDED;
 };
 
 }  // namespace manyworld::detail

@@ -6,32 +6,46 @@
 #include "worlds/runtime/inbox.hpp"
 
 namespace manyworld::detail {
+namespace {
+
+void review_closing_later(const Context& context) {
+  context.tell_owner([](SessionOwner& owner) { owner.review_closing(); });
+}
+
+}  // namespace
 
 /// The Work of a withheld send. It has failed with the loss, and tells the slot what the program
-/// does with that.
+/// does with that. If the member leaves before the program has looked, the send goes after all, and
+/// this has its result instead.
 class Slot::WithheldOp final : public PlainOperation<void> {
  public:
-  WithheldOp(std::shared_ptr<Slot> slot, std::shared_ptr<Session> lost, WithheldSends::Id id)
+  WithheldOp(std::shared_ptr<Slot> slot, const std::shared_ptr<Session>& lost, SendOp& send,
+             WithheldSends::Id id)
       : PlainOperation(slot->context_->callbacks),
         slot_(std::move(slot)),
-        lost_(std::move(lost)),
+        lost_(lost->ordinal()),
+        send_(send),
         id_(id) {
-    fail(lost_->loss());
+    fail(lost->loss());
   }
 
   bool claim() noexcept override {
     if (!PlainOperation::claim()) return false;
-    if (inherited()) return true;
-    lost_->with_lock([&] {
+    decide([&]() MW_UNDER_SLOT_LOCK {
       slot_->withheld_.forget(id_);
-      ++lost_->notice.reports;
+      slot_->ledger_.add_report(lost_);
     });
     return true;
   }
 
+  Result<void> take() override {
+    if (!sent_) return PlainOperation::take();
+    send_->wait_for(Duration::max());
+    return send_->take();
+  }
+
   void cancel() noexcept override {
-    if (inherited()) return;
-    lost_->with_lock([&] {
+    decide([&]() MW_UNDER_SLOT_LOCK {
       cancelled_ = true;
       slot_->withheld_.forget(id_);
     });
@@ -39,44 +53,264 @@ class Slot::WithheldOp final : public PlainOperation<void> {
 
  private:
   void abandon(bool /*detached*/) override {
-    lost_->with_lock([&] {
+    decide([&]() MW_UNDER_SLOT_LOCK {
       if (cancelled_ || slot_->withheld_.mark_dropped(id_, Clock::now())) return;
       slot_->count_lost_send(*failure());
     });
   }
 
+  template <class F>
+  void decide(F&& outcome) {
+    if (inherited()) return;
+    slot_->transact(nullptr, [&](BareLock& /*lock*/) MW_UNDER_SLOT_LOCK {
+      if (!std::exchange(decided_, true)) --slot_->unread_withheld_;
+      if (send_->session) {
+        sent_ = true;
+      } else {
+        outcome();
+      }
+    });
+  }
+
   const std::shared_ptr<Slot> slot_;
-  const std::shared_ptr<Session> lost_;
+  const SessionNumber lost_;
+  const Ref<SendOp> send_;
   const WithheldSends::Id id_;
-  bool cancelled_ = false;
+  std::atomic<bool> sent_{false};
+  bool decided_ MW_SLOT_GUARDED = false;
+  bool cancelled_ MW_SLOT_GUARDED = false;
 };
 
 std::shared_ptr<Slot> Slot::make(std::shared_ptr<Context> context, int rank) {
   auto slot = std::make_shared<Slot>(std::move(context), rank);
-  slot->current_ = Session::make(slot, ++slot->sessions_made_);
+  slot->locked([&]() MW_UNDER_SLOT_LOCK { slot->make_session(); });
   return slot;
 }
 
-std::shared_ptr<Session> Slot::target(const Receive* receive) {
-  if (closing_) return nullptr;
-  for (const std::shared_ptr<Session>& session : ended_) {
-    if (!reachable(*session)) continue;
-    if (receive != nullptr && session->inbound().has_queued(receive->tag)) {
-      reached_ = session->ordinal();
-      return session;
-    }
-    if (!session->notice.reported()) return session;
-  }
-  if (!current_) return last_;
-  reached_ = current_->ordinal();
-  return current_;
+Slot::Slot(std::shared_ptr<Context> context, int rank)
+    : context_(std::move(context)),
+      rank_(rank),
+      inbox_(*context_->settings.inbox),
+      ledger_(2 * context_->settings.timeout) {}
+
+void Slot::make_session() {
+  current_ = Session::make({shared_from_this(), context_, rank_, traffic_, latencies_},
+                           router_.start_session());
 }
 
-std::shared_ptr<Session> Slot::unreported_loss() const {
-  const auto found = std::ranges::find_if(ended_, [&](const std::shared_ptr<Session>& session) {
-    return reachable(*session) && !session->notice.reported();
+// ---- After each input
+
+void Slot::make_progress(Session* session, BareLock& lock) {
+  if (session != nullptr && (has_effects(*session) || session != current_.get())) absorb(*session);
+  serve_inbox();
+  if (undisturbed() && current_->idle() && !has_effects(*current_)) return;
+
+  if (current_) absorb(*current_);
+  if (!ended_.empty()) review_ended_sessions();
+  if (!current_) return;
+  if (closing_ && !current_->live()) review_closing_later(*context_);
+  // A copy, since it may end, and another thread may replace it while this one copies unlocked.
+  const std::shared_ptr<Session> flushed = current_;
+  flushed->flush(lock, router_.backlog(), inbox_.active());
+  if (!has_effects(*flushed)) return;
+  absorb(*flushed);
+  if (flushed->ended()) make_progress(nullptr, lock);
+}
+
+void Slot::end_after_exception(Session* session, const std::exception& failure, BareLock& lock) {
+  const auto* typed = dynamic_cast<const Exception*>(&failure);
+  const bool no_memory = dynamic_cast<const std::bad_alloc*>(&failure) != nullptr;
+  const Errc code = typed != nullptr ? typed->code()
+                    : no_memory      ? Errc::resource_exhausted
+                                     : Errc::internal;
+  if (current_) {
+    current_->core_.end(context_->error(code, rank_, "the session with rank ", rank_,
+                                        " cannot go on: ", printable(failure.what())));
+  }
+  make_progress(session, lock);
+  serve_inbox();
+}
+
+void Slot::absorb(Session& session) {
+  if (session.effects_.has_signals()) session.carry_out_effects();
+  if (std::exchange(session.end_is_news_, false)) on_session_ended(session);
+  while (Request* request = session.effects_.finished.pop()) {
+    if (request->kind == Request::Kind::send) {
+      complete(static_cast<SendOp&>(*request));
+    } else if (request->kind == Request::Kind::receive) {
+      complete(static_cast<RecvOp&>(*request));
+    } else {
+      auto& op = static_cast<StreamOp&>(*request);
+      op.store_error(std::move(op.error));
+      outbox_.add(op);
+    }
+  }
+  if (&session == current_.get() || closing_) return;
+  const SessionCore& core = session.core_;
+  router_.update(session.ordinal(),
+                 {core.queued_messages(), core.pending_receives(), core.backlog()});
+  ended_.try_emplace(session.ordinal(), session.shared_from_this());
+}
+
+void Slot::on_session_ended(Session& session) {
+  const Error loss = session.loss();
+  const TimePoint now = Clock::now();
+  if (loss.peer && loss.code != Errc::peer_left && loss.code != Errc::closed) {
+    ++counters_.losses;
+    lost_at_ = now;
+  }
+  last_loss_ = loss.cause;
+  last_ = std::exchange(current_, nullptr);
+  // An evicted member's world closes, and that is what the inbox reports.
+  ledger_.record(session.ordinal(), loss.code != Errc::evicted, now);
+  const SessionCore& core = session.core_;
+  router_.on_session_ended({core.queued_messages(), core.pending_receives(), core.backlog()});
+  if (closing_) {
+    router_.forget_all();
+    cut_off_.rest = session.rest_cut_off_;
+    if (!cut_off_.rest.empty() && cut_off_.why.empty()) cut_off_.why = loss.cause;
+  }
+  context_->tell_owner([ended = last_](SessionOwner& owner) { owner.on_session_ended(ended); });
+}
+
+template <class Op>
+void Slot::store_error(Op& op) {
+  op.error->peer = op.session->peer();
+  op.store_error(std::move(op.error));
+  op.reports_loss = op.failed_with_loss && !op.dropped;
+  if (op.reports_loss) ledger_.add_report(op.session->ordinal());
+}
+
+void Slot::complete(SendOp& op) {
+  op.session->parking_.remove_sleeper(op);
+  if (op.error) {
+    store_error(op);
+    on_send_failed(op);
+  } else {
+    latencies_.record(op.timed_as, op.started);
+  }
+  outbox_.add(op);
+}
+
+void Slot::complete(RecvOp& op) {
+  if (!op.error && !op.returns_message) {
+    latencies_.record(&Latencies::delivery, op.provenance.arrived);
+    return complete_at_once(op);
+  }
+  op.session->parking_.remove_sleeper(op);
+  if (op.error) store_error(op);
+  outbox_.add(op);
+}
+
+void Slot::review_ended_sessions() {
+  release_withheld();
+  router_.forget_finished(inbox_.active());
+  std::erase_if(ended_, [&](const auto& entry) MW_THREAD_SAFETY(no_thread_safety_analysis) {
+    return !router_.remembers(entry.first);
   });
-  return found != ended_.end() ? *found : nullptr;
+  if (context_->accepted && !current_ && !router_.has_news(inbox_.active())) {
+    review_closing_later(*context_);
+  }
+}
+
+// ---- Operations by rank
+
+Work<void> Slot::send(std::span<const Tensor> tensors, const SendOptions& options) {
+  if (const std::optional<PlainFrame> frame = PlainFrame::of(options.metadata, tensors)) {
+    const auto send_at_once = [&]() MW_UNDER_SLOT_LOCK {
+      if (!undisturbed() || !current_->driver_.send_at_once(*frame, options.tag)) return false;
+      router_.reach_current();
+      return true;
+    };
+    if (locked(send_at_once)) return sent_work(*context_);
+  }
+  return post(std::make_unique<SendOp>(*context_, rank_, tensors, options));
+}
+
+Work<void> Slot::post(std::unique_ptr<SendOp> owned) {
+  SendOp& op = *owned;
+  if (op.strided) {
+    const auto session = live_session();
+    op.pack(*context_, rank_, session ? session->peer_limits() : wire_limits);
+  }
+  // It is declared out here, since dropping a Work takes the lock.
+  Work<void> work;
+  for (bool copied = false; !work.valid(); copied = true) {
+    // A withheld send ends at once, and so must not read the caller's tensors afterwards.
+    if (copied) op.keep_copies(*context_, rank_);
+    transact(nullptr, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
+      if (closing_) {
+        work = refused_work(*context_, op.refusal && current_ ? *op.refusal : closing_error());
+        return false;
+      }
+      if (!router_.undisturbed() && !op.refusal) {
+        if (withholds()) {
+          if (copied) work = withhold(*owned.release());
+          return false;
+        }
+        release_withheld();
+      }
+      op.session = op.refusal && current_ ? current_ : route(nullptr);
+      count_refusal(op);
+      work = Work<void>(owned.release());
+      if (op.session->post(op, lock)) make_progress(op.session.get(), lock);
+      return false;
+    });
+  }
+  return work;
+}
+
+Work<Message> Slot::receive(std::unique_ptr<RecvOp> op) {
+  if (op->refusal) return failed_work<Message>(std::move(*op->refusal), context_->callbacks);
+  // It is declared out here, since dropping a Work takes the lock.
+  Work<Message> work;
+  transact(nullptr, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
+    RecvOp& posted = *op;
+    if (undisturbed() && current_->wait_at_once(posted)) {
+      router_.reach_current();
+      posted.session = current_;
+      posted.add_reference();
+      work = Work<Message>(op.release());
+    } else if (closing_) {
+      work = failed_work<Message>(closing_error(), context_->callbacks);
+    } else {
+      posted.session = route(&posted);
+      work = Work<Message>(op.release());
+      posted.session->post(posted);
+      make_progress(posted.session.get(), lock);
+    }
+    return false;
+  });
+  return work;
+}
+
+std::size_t Slot::discard(Tag tag) {
+  std::size_t count = 0;
+  transact(nullptr, [&](BareLock& /*lock*/) MW_UNDER_SLOT_LOCK {
+    if (current_) count += current_->core_.discard(tag);
+    for (const auto& [number, session] : ended_) {
+      if (!router_.reachable(number)) continue;
+      count += session->core_.discard(tag);
+      absorb(*session);
+    }
+  });
+  return count;
+}
+
+std::shared_ptr<Session> Slot::route(const Receive* receive) {
+  SessionNumber oldest_with_message = 0;
+  for (const auto& [number, session] : ended_) {
+    if (receive == nullptr || oldest_with_message != 0) break;
+    if (router_.reachable(number) && session->core_.has_queued(receive->tag)) {
+      oldest_with_message = number;
+    }
+  }
+  return session_numbered(router_.route(oldest_with_message));
+}
+
+const std::shared_ptr<Session>& Slot::session_numbered(SessionNumber number) const {
+  if (current_ && current_->ordinal() == number) return current_;
+  return last_->ordinal() == number ? last_ : ended_.at(number);
 }
 
 Error Slot::closing_error() const {
@@ -85,67 +319,83 @@ Error Slot::closing_error() const {
   return error;
 }
 
-Work<void> Slot::post(std::unique_ptr<SendOp> op) {
-  if (op->strided) {
-    const auto session = live_session();
-    op->pack(*context_, rank_, session ? session->peer_limits() : wire_limits);
-  }
-  Work<void> work;
-  Lock lock(mutex_);
-  if (!ended_.empty() && !op->refusal) {
-    // It ends at once, and so must not read the caller's tensors afterwards.
-    if (current_ && unreported_loss()) {
-      lock.unlocked([&] { op->keep_copies(*context_, rank_); });
-      const std::shared_ptr<Session> lost = unreported_loss();
-      if (current_ && lost && !op->refusal) return withhold(*op.release(), lost);
-    }
-    release_withheld();
-  }
-  op->session = op->refusal && current_ ? current_ : target(nullptr);
-  if (!op->session) return refused_work(*context_, closing_error());
-  SendOp& posted = *op;
-  work = Work<void>(op.release());
-  posted.session->post(posted, lock);
-  return work;
+// ---- Dropped Works, and reports of losses
+
+void Slot::on_dropped(SendOp& op) {
+  op.dropped = true;
+  if (std::exchange(op.reports_loss, false)) withdraw_report(*op.session);
+  const Error* failure = op.failure();
+  if (failure == nullptr || failure->code == Errc::cancelled) return;
+  count_lost_send(*failure);
+  op.session->core_.on_unread_send_failure(*failure);
 }
 
-Work<void> Slot::withhold(SendOp& op, std::shared_ptr<Session> lost) {
-  withheld_for_ = lost->ordinal();
+void Slot::on_dropped(RecvOp& op) {
+  op.dropped = true;
+  if (std::exchange(op.reports_loss, false)) withdraw_report(*op.session);
+}
+
+void Slot::add_collective_report(const Session& session) {
+  if (&session == current_.get()) return ledger_.add_early_report(session.ordinal(), Clock::now());
+  ledger_.add_report(session.ordinal());
+}
+
+void Slot::withdraw_report(const Session& session) { ledger_.withdraw_report(session.ordinal()); }
+
+bool Slot::withdraw_inbox_report(const Session& session) {
+  return !found_spent_ && (closing_ || ledger_.withdraw_inbox_report(session.ordinal()));
+}
+
+bool Slot::inbox_can_reach(const Session& session) const {
+  return !found_spent_ && router_.reachable(session.ordinal());
+}
+
+void Slot::warn_if_out_of_reach() const {
+  if (!found_spent_) return;
+  context_->write_log(LogLevel::warning, "a message from rank ", rank_,
+                      " is lost: its receive was dropped after the rank's loss had been taken");
+}
+
+// ---- Sends that nobody waits for
+
+bool Slot::withholds() const { return current_ && router_.unreported_loss() != 0; }
+
+Work<void> Slot::withhold(SendOp& op) {
+  withheld_for_ = router_.unreported_loss();
   withheld_.make_room(context_->settings.options.max_pending_sends);
   const WithheldSends::Id id = withheld_.add(op);
   op.drop_reference();
-  return Work<void>(new WithheldOp(shared_from_this(), std::move(lost), id));
+  ++unread_withheld_;
+  return Work<void>(new WithheldOp(shared_from_this(), session_numbered(withheld_for_), op, id));
 }
 
-void Slot::release_withheld(bool last_call) {
+void Slot::release_withheld() {
   if (withheld_.empty()) return;
-  const std::shared_ptr<Session> lost = unreported_loss();
-  // Other sends can reach the replacement from now on, and these must not come after them.
-  last_call = last_call || !lost || lost->ordinal() != withheld_for_;
+  // Once other sends can reach the replacement, these must not come after them.
+  const bool last_call = router_.unreported_loss() != withheld_for_;
   const TimePoint now = Clock::now();
   for (Ref<SendOp> op; (op = withheld_.take_next(last_call, now)).get() != nullptr;) {
     op->session = current_ ? current_ : last_;
-    op->session->adopt_dropped(*op);
+    op->dropped = true;
+    op->session->enqueue(*op);
+    absorb(*op->session);
   }
   wake_at(withheld_.due());
 }
 
-void Slot::on_send_failed(const SendOp& op, const Error& error) {
+void Slot::on_send_failed(const SendOp& op) {
+  const Error& error = *op.failure();
+  if (error.code == Errc::too_large) ++counters_.sends_refused;
   if (error.code == Errc::cancelled) return;
-  if (!closing_) return op.abandoned ? count_lost_send(error) : void();
-  tally_.sends_lost += op.abandoned ? 1 : 0;
-  if (error.code == Errc::timeout && !op.abandoned) return;
+  if (!closing_) return op.dropped ? count_lost_send(error) : void();
+  counters_.sends_lost += op.dropped ? 1 : 0;
+  if (error.code == Errc::timeout && !op.dropped) return;
   ++cut_off_.sends;
   if (cut_off_.why.empty()) cut_off_.why = error.cause;
 }
 
-void Slot::on_rest_cut_off(std::string_view what, const Error& loss) {
-  cut_off_.rest = what;
-  if (cut_off_.why.empty()) cut_off_.why = loss.cause;
-}
-
 void Slot::count_lost_send(const Error& error) {
-  ++tally_.sends_lost;
+  ++counters_.sends_lost;
   // A world that is closing may have no control thread left for the timer.
   if (closing_) return context_->unread_refusal_warning->write(error);
   lost_sends_.add(error);
@@ -165,54 +415,99 @@ void Slot::wake_at(TimePoint due) {
 }
 
 void Slot::on_timer() {
-  Lock lock(mutex_);
-  if (Clock::now() >= lost_sends_.due()) log_lost_sends();
-  wake_at(lost_sends_.due());
-  settle(lock);
+  transact(nullptr, [&](BareLock& /*lock*/) MW_UNDER_SLOT_LOCK {
+    if (Clock::now() >= lost_sends_.due()) log_lost_sends();
+    wake_at(lost_sends_.due());
+  });
 }
 
-Work<Message> Slot::receive(std::unique_ptr<RecvOp> op) {
-  if (op->refusal) return failed_work<Message>(std::move(*op->refusal), context_->callbacks);
-  Work<Message> work;
-  Lock lock(mutex_);
-  if (undisturbed() && current_->wait_at_once(*op)) {
-    reached_ = current_->ordinal();
-    op->session = current_;
-    return Work<Message>(op.release());
-  }
-  op->session = target(op.get());
-  if (!op->session) return failed_work<Message>(closing_error(), context_->callbacks);
-  RecvOp& posted = *op;
-  work = Work<Message>(op.release());
-  posted.session->post(posted, lock);
-  return work;
+// ---- The inbox
+
+void Slot::take_turn(std::size_t limit) {
+  transact(nullptr, [&](BareLock& /*lock*/) MW_UNDER_SLOT_LOCK {
+    enlisted_ = false;
+    offer_to_inbox(limit);
+  });
 }
 
-std::size_t Slot::discard(Tag tag) {
-  Lock lock(mutex_);
-  std::size_t count = current_ ? current_->inbound().discard(tag) : 0;
-  for (const std::shared_ptr<Session>& session : ended_) {
-    if (reachable(*session)) count += session->inbound().discard(tag);
+void Slot::offer_to_inbox(std::size_t limit) {
+  if (closing_) return;
+  // An inbox that has never been asked visits every slot on its list when it first is.
+  if (!inbox_.active() && (enlisted_ = inbox_.enlist_while_inactive(shared_from_this()))) return;
+
+  while (!enlisted_) {
+    const RankRouter::InboxSource next = router_.next_for_inbox();
+    if (next.session == 0) return;
+    const std::shared_ptr<Session>& source = session_numbered(next.session);
+    if (!next.loss && !source->core_.prepare_message_for_inbox()) {
+      if (has_effects(*source)) absorb(*source);
+      return;
+    }
+    InboxOp* op = inbox_.take_pending_or_enlist(
+        *this, limit != 0, [&](InboxOp& pending) MW_THREAD_SAFETY(no_thread_safety_analysis) {
+          hand_over(pending, source, next.loss);
+        });
+    enlisted_ = op == nullptr;
+    if (enlisted_) return;
+    outbox_.add(*op);
+    if (source != current_) absorb(*source);
+    --limit;
   }
-  settle(lock);
-  return count;
+}
+
+void Slot::hand_over(InboxOp& op, const std::shared_ptr<Session>& source, bool loss) {
+  op.session = source;
+  if (loss) {
+    ledger_.add_inbox_report(source->ordinal());
+    return op.store_error(std::make_unique<Error>(source->loss()));
+  }
+  source->core_.take_for_inbox(op.value, op.provenance);
+  op.value.from = Access::handle<Peer>(source);
+  latencies_.record(&Latencies::delivery, op.provenance.arrived);
+}
+
+// ---- Sessions come and go
+
+std::shared_ptr<Session> Slot::attach(Connection connection) {
+  std::shared_ptr<Session> session;
+  transact(nullptr, [&](BareLock& /*lock*/) MW_UNDER_SLOT_LOCK {
+    if (goodbye_due_) return;
+    if (current_ && current_->live()) {
+      current_->core_.lose("it has connected anew");
+      absorb(*current_);
+    }
+    if (!current_) {
+      make_session();
+      if (closing_) current_->core_.begin_leaving(*closing_);
+    }
+    session = current_;
+    session->attach(std::move(connection));
+    identity_ = session->identity();
+    ++counters_.sessions;
+    found_spent_ = false;
+    log_lost_sends();
+    lost_sends_ = {};
+    latencies_.record(&Latencies::recovery, std::exchange(lost_at_, never));
+  });
+  return session;
 }
 
 std::shared_ptr<Session> Slot::live_session() {
-  const Lock lock(mutex_);
-  return current_ && current_->live() ? current_ : nullptr;
+  return locked(
+      [&]() MW_UNDER_SLOT_LOCK { return current_ && current_->live() ? current_ : nullptr; });
 }
 
 Result<std::shared_ptr<Session>> Slot::latest_session() {
-  const Lock lock(mutex_);
-  if (closing_) return *closing_;
-  if (current_ && current_->live()) return current_;
-  if (last_ && last_->identity().incarnation != 0) return last_;
-  return context_->error(Errc::invalid_argument, rank_, "rank ", rank_, " has not joined");
+  return locked([&]() MW_UNDER_SLOT_LOCK -> Result<std::shared_ptr<Session>> {
+    if (closing_) return *closing_;
+    if (current_ && current_->live()) return current_;
+    if (last_ && last_->identity().incarnation != 0) return last_;
+    return context_->error(Errc::invalid_argument, rank_, "rank ", rank_, " has not joined");
+  });
 }
 
 PeerStatus Slot::status() {
-  const Lock lock(mutex_);
+  const Transaction transaction(*this);
   PeerStatus status{.rank = rank_, .connected = current_ && current_->live()};
   if (!status.connected) status.reason = last_loss_;
   status.incarnation = identity_.incarnation;
@@ -222,227 +517,110 @@ PeerStatus Slot::status() {
   status.route = identity_.routes.host;
   status.gpu_route = identity_.routes.gpu.route;
   status.gpu_route_reason = identity_.routes.gpu.reason;
-  status.channels_connected = status.connected && current_->channels().connected();
+  status.channels_connected = status.connected && current_->channels_.connected();
   status.route_reason = identity_.route_reason;
+  status.death_watched =
+      status.connected && current_->death_watch_ && current_->death_watch_->watching();
 
-  const auto count = [&](Session& session) {
-    status.pending_sends += session.outbound().unfinished();
-    status.pending_receives += session.inbound().pending();
-    if (!reachable(session)) return;
-    const Backlog backlog = session.inbound().backlog();
-    status.queued_messages += session.inbound().queued();
-    status.queued_bytes += backlog.cost + backlog.prefetched;
+  const auto count = [&](const Session& session) MW_UNDER_SLOT_LOCK {
+    const SessionCore& core = session.core_;
+    status.pending_sends += core.unfinished_sends();
+    status.pending_receives += core.pending_receives();
+    if (!router_.reachable(session.ordinal())) return;
+    status.queued_messages += core.queued_messages();
+    status.queued_bytes += core.backlog().cost + core.backlog().prefetched;
   };
-  for (const std::shared_ptr<Session>& session : ended_) count(*session);
+  for (const auto& [number, session] : ended_) count(*session);
   if (current_) count(*current_);
 
-  status.counters = {tally_.messages_sent, tally_.messages_received, tally_.sessions,
-                     tally_.losses};
-  status.counters.sends_refused = tally_.sends_refused;
-  status.counters.sends_lost = tally_.sends_lost;
-  status.latencies = tally_.latencies;
-  status.death_watched = current_ && current_->death_watched();
-  for (std::size_t route = 0; route < tally_.bytes.size(); ++route) {
-    const RouteBytes& bytes = tally_.bytes[route];
+  status.counters = counters_;
+  status.counters.messages_sent = traffic_.messages_sent;
+  status.counters.messages_received = traffic_.messages_received;
+  for (std::size_t route = 0; route < traffic_.bytes.size(); ++route) {
+    const RouteBytes& bytes = traffic_.bytes[route];
     if (bytes.sent + bytes.received != 0) status.counters.bytes[static_cast<Route>(route)] = bytes;
   }
+  status.latencies = latencies_.latencies();
   return status;
 }
 
-std::shared_ptr<Session> Slot::attach(Connection connection) {
-  Lock lock(mutex_);
-  if (goodbye_due_) return nullptr;
-  if (const auto old = current_; old && old->live()) old->lose("it has connected anew");
-  if (!current_) {
-    current_ = Session::make(shared_from_this(), ++sessions_made_);
-    if (closing_) current_->begin_leaving(*closing_);
-  }
-  auto session = current_;
-  session->attach(std::move(connection));
-  identity_ = session->identity();
-  ++tally_.sessions;
-  found_spent_ = false;
-  log_lost_sends();
-  lost_sends_ = {};
-  if (lost_at_ != never) record_since(std::exchange(lost_at_, never), tally_.latencies.recovery);
-  settle(lock);
-  return session;
-}
-
-void Slot::on_session_ended(const std::shared_ptr<Session>& session) {
-  const Error loss = session->loss();
-  if (loss.peer && loss.code != Errc::peer_left && loss.code != Errc::closed) {
-    ++tally_.losses;
-    lost_at_ = Clock::now();
-  }
-  last_loss_ = loss.cause;
-  current_.reset();
-  last_ = session;
-  // The world closes for this, and that is what the inbox reports.
-  session->notice.inbox_told = loss.code == Errc::evicted;
-  if (!closing_) ended_.push_back(session);
-  merge_losses();
-  context_->tell_owner([session](SessionOwner& owner) { owner.on_session_ended(session); });
-}
-
-void Slot::merge_losses() {
-  for (std::size_t i = 1; i < ended_.size(); ++i) {
-    if (!has_leftovers(*ended_[i])) ended_[i - 1]->notice.merged = true;
-  }
-}
-
-void Slot::revive(const std::shared_ptr<Session>& session) {
-  if (!session->ended() || closing_) return;
-  const auto place = std::ranges::lower_bound(ended_, session->ordinal(), {}, &Session::ordinal);
-  if (place == ended_.end() || *place != session) ended_.insert(place, session);
-}
-
-bool Slot::has_leftovers(Session& session) const {
-  return reachable(session) && session.inbound().queued() != 0;
-}
-
-bool Slot::has_news(Session& session) const {
-  if (has_leftovers(session) || session.inbound().pending() != 0) return true;
-  if (session.notice.owed_to_inbox() && session.inbox_active()) return true;
-  return reachable(session) && !session.notice.reported();
-}
-
-void Slot::settle_sessions(Lock& lock) {
-  Backlog leftovers;
-  if (!ended_.empty()) {
-    release_withheld();
-    // A report can be taken back by dropping it, so a loss is kept until the rank has been reached.
-    std::erase_if(ended_, [&](const std::shared_ptr<Session>& session) {
-      return !has_news(*session) && (!reachable(*session) || session->notice.merged);
-    });
-    bool news = false;
-    for (const std::shared_ptr<Session>& session : ended_) {
-      news = news || has_news(*session);
-      if (!reachable(*session)) continue;
-      leftovers.cost += session->inbound().backlog().cost;
-      leftovers.prefetched += session->inbound().backlog().prefetched;
-    }
-    if (context_->accepted && !current_ && !news && !closing_) {
-      context_->tell_owner([](SessionOwner& owner) { owner.review_closing(); });
-    }
-  }
-  if (!current_) return;
-  if (closing_ && !current_->live()) {
-    context_->tell_owner([](SessionOwner& owner) { owner.review_closing(); });
-  }
-  const std::shared_ptr<Session> session = current_;
-  session->flush(lock, leftovers);
-  if (session->ended()) serve_inbox();
-}
-
-void Slot::take_turn(std::size_t limit) {
-  Lock lock(mutex_);
-  enlisted_ = false;
-  offer_to_inbox(limit);
-  settle(lock);
-}
-
-void Slot::offer_to_inbox(std::size_t limit) {
-  if (closing_) return;
-  InboxImpl& inbox = *context_->settings.inbox;
-  // An inbox that has never been asked visits every slot on its list when it first is.
-  if (!inbox.active() && (enlisted_ = inbox.enlist_while_inactive(shared_from_this()))) return;
-
-  while (!enlisted_) {
-    const auto old = std::ranges::find_if(ended_, [&](const std::shared_ptr<Session>& session) {
-      return has_leftovers(*session) || session->notice.owed_to_inbox();
-    });
-    const std::shared_ptr<Session>& source = old != ended_.end() ? *old : current_;
-    if (!source) return;
-    const bool loss = source->ended() && !has_leftovers(*source);
-    if (!loss && !source->inbound().has_message_for_inbox()) return;
-
-    enlisted_ = !inbox.deliver(*this, limit != 0, [&](InboxOp& op) {
-      op.session = source;
-      if (!loss) {
-        source->inbound().take_for_inbox(op.value, op.provenance);
-        return op.succeed();
-      }
-      source->notice.inbox_told = true;
-      ++source->notice.reports;
-      op.fail(source->loss());
-    });
-    if (limit != 0) --limit;
-  }
-}
+// ---- Closing
 
 void Slot::begin_leaving(const Error& error) {
-  Lock lock(mutex_);
-  release_withheld(true);
-  log_lost_sends();
-  timer_.reset();
-  closing_ = error;
-  ended_.clear();
-  context_->settings.inbox->delist(*this);
-  if (const auto session = current_) session->begin_leaving(error);
-  settle(lock);
+  transact(nullptr, [&](BareLock& /*lock*/) MW_UNDER_SLOT_LOCK {
+    // The Works that are left over have been overtaken by later sends, and can no longer go.
+    cut_off_.sends = unread_withheld_ - withheld_.release_all();
+    if (cut_off_.sends != 0) cut_off_.why = "the rank had been lost, and the error was never read";
+    release_withheld();
+    log_lost_sends();
+    timer_.reset();
+    closing_ = error;
+    router_.forget_all();
+    ended_.clear();
+    inbox_.delist(*this);
+    if (current_) current_->core_.begin_leaving(error);
+  });
 }
 
 void Slot::say_goodbye() {
-  Lock lock(mutex_);
-  goodbye_due_ = true;
-  if (const auto session = current_) session->say_goodbye(false);
-  settle(lock);
+  transact(nullptr, [&](BareLock& /*lock*/) MW_UNDER_SLOT_LOCK {
+    goodbye_due_ = true;
+    if (current_) current_->core_.say_goodbye(false);
+  });
 }
 
 void Slot::abort(bool with_goodbye, const std::string& why) {
-  Lock lock(mutex_);
-  goodbye_due_ = true;
-  const auto session = current_;
-  if (!session) return;
-  if (cut_off_.why.empty()) cut_off_.why = why;
-  if (with_goodbye) {
-    session->say_goodbye(true);
-    settle(lock);
-  }
-  session->end(*closing_);
+  transact(nullptr, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
+    goodbye_due_ = true;
+    if (!current_) return;
+    if (cut_off_.why.empty()) cut_off_.why = why;
+    if (with_goodbye) {
+      current_->core_.say_goodbye(true);
+      make_progress(nullptr, lock);
+    }
+    if (current_) current_->core_.end(*closing_);
+  });
 }
 
 void Slot::abort_if_stalled(Duration elapsed) {
-  std::string why;
-  {
-    const Lock lock(mutex_);
-    if (!current_ || !current_->has_stalled(elapsed)) return;
-    why = cat(current_->live() ? "it took nothing for " : "it did not join within ",
-              context_->settings.transfer_timeout, " (transfer_timeout)");
-  }
-  abort(true, why);
+  const std::string why = locked([&]() MW_UNDER_SLOT_LOCK -> std::string {
+    if (!current_ || !current_->core_.has_stalled(elapsed, current_->driver_.unacknowledged_bytes(),
+                                                  current_->channels_.busy())) {
+      return {};
+    }
+    return cat(current_->live() ? "it took nothing for " : "it did not join within ",
+               context_->settings.transfer_timeout, " (transfer_timeout)");
+  });
+  if (!why.empty()) abort(true, why);
+}
+
+void Slot::close() {
+  locked([&]() MW_UNDER_SLOT_LOCK { last_.reset(); });
 }
 
 std::string Slot::cut_off() {
-  const Lock lock(mutex_);
+  const Transaction transaction(*this);
   const auto& [sends, rest, why] = cut_off_;
   if (sends == 0) return rest.empty() ? "" : cat(rest, ": ", why);
   return cat(sends, sends == 1 ? " send" : " sends", " to rank ", rank_,
              sends == 1 ? " was" : " were", " cut off: ", why);
 }
 
-void Slot::close() {
-  const Lock lock(mutex_);
-  last_.reset();
-}
-
 bool Slot::owes_first_session() {
-  const Lock lock(mutex_);
-  return current_ && !current_->live() && current_->outbound().unfinished() != 0;
+  return locked([&]() MW_UNDER_SLOT_LOCK {
+    return current_ && !current_->live() && current_->core_.unfinished_sends() != 0;
+  });
 }
 
 bool Slot::has_session() {
-  const Lock lock(mutex_);
-  return current_ != nullptr;
+  return locked([&]() MW_UNDER_SLOT_LOCK { return current_ != nullptr; });
 }
 
 bool Slot::spent() {
-  const Lock lock(mutex_);
-  found_spent_ =
-      !(current_ && current_->live()) &&
-      std::ranges::none_of(ended_, [&](const auto& session) { return has_news(*session); });
-  return found_spent_;
+  return locked([&]() MW_UNDER_SLOT_LOCK {
+    found_spent_ = !(current_ && current_->live()) && !router_.has_news(inbox_.active());
+    return found_spent_;
+  });
 }
 
 }  // namespace manyworld::detail

@@ -1,146 +1,230 @@
 // Slot: one other rank of a world, across all its sessions.
 //
-// It decides which session an operation by rank goes to, so that no loss goes unseen and nothing
-// meant for one run of that rank is confused with the next. Its mutex guards all those sessions.
+// It is the only place that takes the lock, which guards all those sessions. It asks its RankRouter
+// which session an operation by rank goes to, completes the requests that its sessions have
+// finished, and hands their messages and losses to the inbox.
 #pragma once
 
+#include <map>
 #include <memory>
-#include <vector>
+#include <type_traits>
 
+#include "core/access.hpp"
+#include "protocol/rank_router.hpp"
+#include "worlds/runtime/outbox.hpp"
 #include "worlds/runtime/session.hpp"
 #include "worlds/runtime/withheld_sends.hpp"
 
 namespace manyworld::detail {
 
+class InboxOp;
+
 class Slot : public std::enable_shared_from_this<Slot> {
  public:
   static std::shared_ptr<Slot> make(std::shared_ptr<Context> context, int rank);
-  Slot(std::shared_ptr<Context> context, int rank) : context_(std::move(context)), rank_(rank) {}
+  Slot(std::shared_ptr<Context> context, int rank);
 
-  [[nodiscard]] Mutex& mutex() noexcept { return mutex_; }
-  [[nodiscard]] const std::shared_ptr<Context>& context() const noexcept { return context_; }
   [[nodiscard]] int rank() const noexcept { return rank_; }
 
-  // These take the lock.
-
-  Work<void> send(std::span<const Tensor> tensors, const SendOptions& options);
-  Work<Message> receive(std::unique_ptr<RecvOp> op);
-  std::size_t discard(Tag tag);
+  Work<void> send(std::span<const Tensor> tensors, const SendOptions& options) MW_TAKES_SLOT_LOCK;
+  Work<Message> receive(std::unique_ptr<RecvOp> op) MW_TAKES_SLOT_LOCK;
+  std::size_t discard(Tag tag) MW_TAKES_SLOT_LOCK;
   /// Null unless there is a live session.
-  [[nodiscard]] std::shared_ptr<Session> live_session();
+  [[nodiscard]] std::shared_ptr<Session> live_session() MW_TAKES_SLOT_LOCK;
   /// The live session, or else the last one that was.
-  Result<std::shared_ptr<Session>> latest_session();
+  Result<std::shared_ptr<Session>> latest_session() MW_TAKES_SLOT_LOCK;
   /// Its `reason` is how the last session ended, if there is none now.
-  [[nodiscard]] PeerStatus status();
+  [[nodiscard]] PeerStatus status() MW_TAKES_SLOT_LOCK;
 
   /// Starts a session, in place of any that is live. Null if this member has said its goodbyes.
-  std::shared_ptr<Session> attach(Connection connection);
+  std::shared_ptr<Session> attach(Connection connection) MW_TAKES_SLOT_LOCK;
   /// The inbox has taken the slot off its ready list: hands it up to `limit` messages or losses.
-  void take_turn(std::size_t limit);
+  void take_turn(std::size_t limit) MW_TAKES_SLOT_LOCK;
 
   /// The steps of closing. New operations fail with `error` from the first on.
-  void begin_leaving(const Error& error);
-  void say_goodbye();
+  void begin_leaving(const Error& error) MW_TAKES_SLOT_LOCK;
+  void say_goodbye() MW_TAKES_SLOT_LOCK;
   /// Ends the session now. `why` is the reason that is given if that cuts something off.
-  void abort(bool with_goodbye, const std::string& why);
+  void abort(bool with_goodbye, const std::string& why) MW_TAKES_SLOT_LOCK;
   /// Aborts if the rank has taken nothing for too long. `elapsed` is the time since the last call.
-  void abort_if_stalled(Duration elapsed);
-  void close();
+  void abort_if_stalled(Duration elapsed) MW_TAKES_SLOT_LOCK;
+  void close() MW_TAKES_SLOT_LOCK;
   /// What the rank has missed since `begin_leaving`, and why. Empty if it has missed nothing.
-  [[nodiscard]] std::string cut_off();
+  [[nodiscard]] std::string cut_off() MW_TAKES_SLOT_LOCK;
 
   /// Sends are waiting for the first session.
-  [[nodiscard]] bool owes_first_session();
-  [[nodiscard]] bool has_session();
+  [[nodiscard]] bool owes_first_session() MW_TAKES_SLOT_LOCK;
+  [[nodiscard]] bool has_session() MW_TAKES_SLOT_LOCK;
   /// The rank is away, and all that it left has been taken.
-  [[nodiscard]] bool spent();
-
-  // These need the lock held.
-
-  /// Does whatever a change has made possible. It may release the lock for a while.
-  [[gnu::always_inline]] void settle(Lock& lock) {
-    serve_inbox();
-    if (!undisturbed() || !current_->settled()) settle_sessions(lock);
-  }
-  /// Hands messages and losses to pending `recv_any` calls, or joins the inbox's ready list.
-  void serve_inbox() {
-    if (!enlisted_) offer_to_inbox(SIZE_MAX);
-  }
-  void on_session_ended(const std::shared_ptr<Session>& session);
-  /// A message or loss has been returned to `session`.
-  void revive(const std::shared_ptr<Session>& session);
-  /// What `spent` last returned.
-  [[nodiscard]] bool found_spent() const noexcept { return found_spent_; }
-  /// A send that a session had admitted is failing with `error`.
-  void on_send_failed(const SendOp& op, const Error& error);
-  /// A send has failed, and its Work was dropped unread.
-  void count_lost_send(const Error& error);
-  /// A session is ending while this member leaves, and its peer lacks more than the failed sends.
-  void on_rest_cut_off(std::string_view what, const Error& loss);
-  Tally& tally() noexcept { return tally_; }
+  [[nodiscard]] bool spent() MW_TAKES_SLOT_LOCK;
 
  private:
+  friend class Session;
   class WithheldOp;
 
-  /// There is one session to think of, and operations by rank go to it.
-  [[nodiscard]] bool undisturbed() const noexcept {
-    return current_ && ended_.empty() && !closing_;
+  /// Holds the lock. At its end it unlocks, and then publishes the operations that have ended.
+  class MW_THREAD_SAFETY(scoped_lockable) Transaction {
+   public:
+    [[gnu::always_inline]] explicit Transaction(Slot& slot)
+        MW_THREAD_SAFETY(acquire_capability(slot_lock))
+        : ended_(slot.outbox_), lock_(slot.mutex_, section_) {}
+    Transaction(const Transaction&) = delete;
+    Transaction& operator=(const Transaction&) = delete;
+    [[gnu::always_inline]] ~Transaction() MW_THREAD_SAFETY(release_capability()) {
+      ended_.take_all();
+    }
+
+    BareLock& lock() noexcept { return lock_; }
+
+   private:
+    // These end in the opposite order: unlock, publish, start the workers that were asked for.
+    CriticalSection section_;
+    Outbox::Batch ended_;
+    BareLock lock_;
+  };
+
+  /// Every change to a slot or its sessions goes through here. It locks, runs `input(BareLock&)`,
+  /// carries out the effects, and does the I/O that has become possible. An exception ends the
+  /// current session. Only after the unlock are results published, references dropped and threads
+  /// started.
+  ///
+  /// `session` is the one that the input is for, or null. An input that returns false has left
+  /// nothing to carry out.
+  template <class F>
+  [[gnu::always_inline]] void transact(Session* session, F&& input) MW_TAKES_SLOT_LOCK {
+    Transaction transaction(*this);
+    try {
+      // Another thread may have unlocked for a large copy, and left effects behind.
+      if (session != nullptr && has_effects(*session)) absorb(*session);
+      if constexpr (std::is_void_v<decltype(input(transaction.lock()))>) {
+        input(transaction.lock());
+      } else if (!input(transaction.lock())) {
+        return;
+      }
+      make_progress(session, transaction.lock());
+    } catch (const std::exception& failure) {
+      end_after_exception(session, failure, transaction.lock());
+    }
   }
-  Work<void> post(std::unique_ptr<SendOp> op);
-  /// The oldest ended session whose loss an operation by rank must still report, or null.
-  [[nodiscard]] std::shared_ptr<Session> unreported_loss() const;
-  /// Takes the reference that `op` was made with.
-  Work<void> withhold(SendOp& op, std::shared_ptr<Session> lost);
+  /// For a query or a short cut, which has no effects and does not throw.
+  template <class F>
+  [[gnu::always_inline]] auto locked(F&& function) MW_TAKES_SLOT_LOCK {
+    const Transaction transaction(*this);
+    return function();
+  }
+
+  void make_progress(Session* session, BareLock& lock) MW_UNDER_SLOT_LOCK;
+  void end_after_exception(Session* session, const std::exception& failure,
+                           BareLock& lock) MW_UNDER_SLOT_LOCK;
+  static bool has_effects(const Session& session) noexcept MW_UNDER_SLOT_LOCK {
+    return !session.effects_.finished.empty() || session.effects_.has_signals() ||
+           session.end_is_news_;
+  }
+  /// Carries out a session's effects, and completes its finished requests.
+  void absorb(Session& session) MW_UNDER_SLOT_LOCK;
+  void on_session_ended(Session& session) MW_UNDER_SLOT_LOCK;
+  /// Stores the result of a finished request in its operation, and puts that in the outbox.
+  void complete(SendOp& op) MW_UNDER_SLOT_LOCK;
+  void complete(RecvOp& op) MW_UNDER_SLOT_LOCK;
+  template <class Op>
+  void store_error(Op& op) MW_UNDER_SLOT_LOCK;
+  /// `complete`, for a receive that has succeeded.
+  void complete_at_once(RecvOp& op) noexcept MW_UNDER_SLOT_LOCK {
+    op.session->parking_.remove_sleeper(op);
+    op.value.from = Access::handle<Peer>(op.session);
+    outbox_.add(op);
+  }
+
+  Work<void> post(std::unique_ptr<SendOp> owned) MW_TAKES_SLOT_LOCK;
+  /// The session for an operation by rank. `receive` is null for a send.
+  std::shared_ptr<Session> route(const Receive* receive) MW_UNDER_SLOT_LOCK;
+  [[nodiscard]] const std::shared_ptr<Session>& session_numbered(SessionNumber number) const
+      MW_UNDER_SLOT_LOCK;
+  [[nodiscard]] bool undisturbed() const noexcept MW_UNDER_SLOT_LOCK {
+    return router_.undisturbed() && !closing_;
+  }
+  void make_session() MW_UNDER_SLOT_LOCK;
+  void review_ended_sessions() MW_UNDER_SLOT_LOCK;
+  [[nodiscard]] Error closing_error() const MW_UNDER_SLOT_LOCK;
+
+  // Works that were dropped unread, and reports of losses.
+  void on_dropped(SendOp& op) MW_UNDER_SLOT_LOCK;
+  void on_dropped(RecvOp& op) MW_UNDER_SLOT_LOCK;
+  void add_collective_report(const Session& session) MW_UNDER_SLOT_LOCK;
+  void withdraw_report(const Session& session) MW_UNDER_SLOT_LOCK;
+  bool withdraw_inbox_report(const Session& session) MW_UNDER_SLOT_LOCK;
+  [[nodiscard]] bool inbox_can_reach(const Session& session) const MW_UNDER_SLOT_LOCK;
+  /// A message was put back, perhaps after the world had closed for having nothing left.
+  void warn_if_out_of_reach() const MW_UNDER_SLOT_LOCK;
+
+  // Sends that nobody waits for.
+  /// Whether a send by rank would now fail with a loss although the rank is back.
+  [[nodiscard]] bool withholds() const MW_UNDER_SLOT_LOCK;
+  Work<void> withhold(SendOp& op) MW_UNDER_SLOT_LOCK;
   /// Passes the withheld sends that were dropped on to the current session.
-  void release_withheld(bool last_call = false);
-  void log_lost_sends();
-  void wake_at(TimePoint due);
-  void on_timer();
-  void settle_sessions(Lock& lock);
-  /// Null if the slot is closing. `receive` is null for a send.
-  std::shared_ptr<Session> target(const Receive* receive);
-  [[nodiscard]] Error closing_error() const;
-  /// Whether the session's leftovers can still be received by rank or by the inbox.
-  [[nodiscard]] bool reachable(const Session& session) const noexcept {
-    return session.ordinal() >= reached_;
+  void release_withheld() MW_UNDER_SLOT_LOCK;
+  void count_refusal(const SendOp& op) noexcept MW_UNDER_SLOT_LOCK {
+    if (op.refusal && op.refusal->code == Errc::too_large) ++counters_.sends_refused;
   }
-  [[nodiscard]] bool has_leftovers(Session& session) const;
-  [[nodiscard]] bool has_news(Session& session) const;
-  void offer_to_inbox(std::size_t limit);
-  void merge_losses();
+  void on_send_failed(const SendOp& op) MW_UNDER_SLOT_LOCK;
+  void count_lost_send(const Error& error) MW_UNDER_SLOT_LOCK;
+  void log_lost_sends() MW_UNDER_SLOT_LOCK;
+  void wake_at(TimePoint due) MW_UNDER_SLOT_LOCK;
+  void on_timer() MW_TAKES_SLOT_LOCK;
+
+  /// Hands messages and losses to pending `recv_any` calls, or joins the inbox's ready list.
+  void serve_inbox() MW_UNDER_SLOT_LOCK {
+    if (!enlisted_) offer_to_inbox(SIZE_MAX);
+  }
+  void offer_to_inbox(std::size_t limit) MW_UNDER_SLOT_LOCK;
+  void hand_over(InboxOp& op, const std::shared_ptr<Session>& source, bool loss) MW_UNDER_SLOT_LOCK;
 
   const std::shared_ptr<Context> context_;
   const int rank_;
+  InboxImpl& inbox_;
   Mutex mutex_;
+  Outbox outbox_;
 
+  LossLedger ledger_ MW_SLOT_GUARDED;
+  RankRouter router_ MW_SLOT_GUARDED{ledger_};
   /// Waiting or live; null while the rank is away.
-  std::shared_ptr<Session> current_;
-  /// The session that ended last, and those that still have something to tell, oldest first.
-  std::shared_ptr<Session> last_;
-  std::vector<std::shared_ptr<Session>> ended_;
-  std::uint64_t sessions_made_ = 0;
-  /// The newest session that an operation by rank has reached.
-  std::uint64_t reached_ = 0;
-  WithheldSends withheld_;
-  /// The ordinal of the session whose loss they have failed with.
-  std::uint64_t withheld_for_ = 0;
-  LostSendSummary lost_sends_;
+  std::shared_ptr<Session> current_ MW_SLOT_GUARDED;
+  /// The session that ended last, and all that the router remembers.
+  std::shared_ptr<Session> last_ MW_SLOT_GUARDED;
+  std::map<SessionNumber, std::shared_ptr<Session>> ended_ MW_SLOT_GUARDED;
+  /// It is on the inbox's ready list.
+  bool enlisted_ MW_SLOT_GUARDED = false;
+  /// What `spent` last returned.
+  bool found_spent_ MW_SLOT_GUARDED = false;
+
+  WithheldSends withheld_ MW_SLOT_GUARDED;
+  /// The session whose loss they have failed with.
+  SessionNumber withheld_for_ MW_SLOT_GUARDED = 0;
+  /// The Works of withheld sends that the program still holds unread, whether or not they can still
+  /// go.
+  std::size_t unread_withheld_ MW_SLOT_GUARDED = 0;
+  LostSendSummary lost_sends_ MW_SLOT_GUARDED;
   /// Made at first use.
-  std::optional<Timer> timer_;
-  bool enlisted_ = false;
-  bool found_spent_ = false;
-  std::optional<Error> closing_;
-  bool goodbye_due_ = false;
-  struct {
+  std::optional<Timer> timer_ MW_SLOT_GUARDED;
+
+  std::optional<Error> closing_ MW_SLOT_GUARDED;
+  bool goodbye_due_ MW_SLOT_GUARDED = false;
+  struct CutOff {
     std::size_t sends = 0;
     std::string rest;
     std::string why;
-  } cut_off_;
-  PeerIdentity identity_;
-  std::string last_loss_;
+  };
+  CutOff cut_off_ MW_SLOT_GUARDED;
+
+  // For the status.
+  PeerIdentity identity_ MW_SLOT_GUARDED;
+  std::string last_loss_ MW_SLOT_GUARDED;
   /// Set from a loss until the next session.
-  TimePoint lost_at_ = never;
-  Tally tally_;
+  TimePoint lost_at_ MW_SLOT_GUARDED = never;
+  /// What the sessions' cores count, and what the slot does.
+  PeerCounters traffic_ MW_SLOT_GUARDED;
+  Counters counters_ MW_SLOT_GUARDED;
+  LatencyRecorder latencies_ MW_SLOT_GUARDED;
 };
 
 }  // namespace manyworld::detail

@@ -26,6 +26,11 @@ Ref<SendOp> WithheldSends::take_next(bool last_call, TimePoint now) {
   return {};
 }
 
+std::size_t WithheldSends::release_all() {
+  for (auto& [id, entry] : entries_) entry.dropped = true;
+  return entries_.size() - std::exchange(dropped_, entries_.size());
+}
+
 void WithheldSends::make_room(std::size_t limit) {
   if (entries_.size() >= limit && !entries_.begin()->second.dropped) {
     entries_.erase(entries_.begin());

@@ -31,6 +31,10 @@ class WithheldSends {
   /// forgotten.
   Ref<SendOp> take_next(bool last_call, TimePoint now);
 
+  /// This member is leaving, so the program will not send again: all that are here are to go.
+  /// Returns how many of them the program still holds.
+  std::size_t release_all();
+
   /// When `take_next` will have something more; `never` if that depends on the program.
   [[nodiscard]] TimePoint due() const noexcept { return dropped_ == 0 ? never : hold_up_ends_; }
   [[nodiscard]] bool empty() const noexcept { return entries_.empty(); }

@@ -1,5 +1,5 @@
-// Parcel: one incoming message, from its header until it is delivered, and the memory it lands in.
-#include "worlds/runtime/parcel.hpp"
+// IncomingMessage: one message from its header until it is delivered.
+#include "protocol/incoming_message.hpp"
 
 #include <algorithm>
 
@@ -15,11 +15,11 @@ bool has_spec(const Tensor& tensor, const TensorSpec& spec) noexcept {
 
 }  // namespace
 
-bool Parcel::fits(std::span<const Tensor> buffers) const noexcept {
+bool IncomingMessage::fits(std::span<const Tensor> buffers) const noexcept {
   return std::ranges::equal(buffers, description.specs, has_spec);
 }
 
-std::string Parcel::describe_mismatch(std::span<const Tensor> buffers) const {
+std::string IncomingMessage::describe_mismatch(std::span<const Tensor> buffers) const {
   const std::vector<TensorSpec>& specs = description.specs;
   if (buffers.size() != specs.size()) {
     return cat("it has ", specs.size(), " tensors",
@@ -32,14 +32,15 @@ std::string Parcel::describe_mismatch(std::span<const Tensor> buffers) const {
              ", but the buffer is ", to_string(buffer->spec()));
 }
 
-bool Parcel::can_land_in_place(Device side) const noexcept {
-  return op() != nullptr && op()->into &&
-         std::ranges::all_of(op()->value.tensors, &Tensor::is_contiguous) && wanted_on(side);
+bool IncomingMessage::can_land_in_place(Device side) const noexcept {
+  const ReceiveRequest* into = into_request();
+  return into != nullptr && std::ranges::all_of(into->message.tensors, &Tensor::is_contiguous) &&
+         wanted_on(side);
 }
 
-bool Parcel::wanted_on(Device side) const noexcept {
-  if (op() != nullptr && op()->into) {
-    return std::ranges::all_of(op()->value.tensors, [&](const Tensor& buffer) {
+bool IncomingMessage::wanted_on(Device side) const noexcept {
+  if (const ReceiveRequest* into = into_request()) {
+    return std::ranges::all_of(into->message.tensors, [&](const Tensor& buffer) {
       return same_place(buffer.device(), side);
     });
   }
@@ -47,32 +48,25 @@ bool Parcel::wanted_on(Device side) const noexcept {
                              [&](const TensorSpec& spec) { return spec.device == side; });
 }
 
-bool Parcel::on_own_devices() const noexcept {
+bool IncomingMessage::on_own_devices() const noexcept {
   return std::ranges::equal(tensors, description.specs, {}, &Tensor::device, &TensorSpec::device);
 }
 
-void Parcel::land_on_host(const Memory& memory) {
-  in_place = can_land_in_place({});
-  if (in_place) return;
-  tensors.clear();
+void IncomingMessage::allocate_on_heap() {
   tensors.reserve(description.specs.size());
-  try {
-    for (const TensorSpec& spec : description.specs)
-      tensors.push_back(memory.on_host(spec.shape, spec.dtype));
-  } catch (...) {
-    tensors.clear();  // Reporting the failure needs memory too.
-    throw;
+  for (const TensorSpec& spec : description.specs) {
+    tensors.push_back(allocate_tensor(spec.shape, spec.dtype, nullptr));
   }
 }
 
-void Parcel::fill(Message& message, Provenance& provenance) {
+void IncomingMessage::move_to(Message& message, Provenance& provenance) {
   if (!in_place) message.tensors = std::move(tensors);
   if (!description.metadata.empty()) message.metadata = std::move(description.metadata);
   message.tag = tag;
-  provenance = {sequence, cost, made_by};
+  provenance = {sequence, cost, made_by, arrived};
 }
 
-void Parcel::refill(Message&& message, const Provenance& provenance) {
+void IncomingMessage::restore(Message&& message, const Provenance& provenance) {
   sequence = provenance.sequence;
   cost = provenance.cost;
   made_by = provenance.made_by;
@@ -89,7 +83,7 @@ void Parcel::refill(Message&& message, const Provenance& provenance) {
   whole = true;
 }
 
-void Parcel::reset() noexcept {
+void IncomingMessage::reset() noexcept {
   static_cast<Arrival&>(*this) = {};
   stage = Stage::offered;
   offer = 0;

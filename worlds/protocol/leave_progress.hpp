@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/time.hpp"
+#include "core/time_point.hpp"
 
 namespace manyworld::detail {
 

@@ -1,31 +1,37 @@
-// Parcel: one incoming message, from its header until it is delivered, and the memory it lands in.
+// IncomingMessage: one message from its header until it is delivered, and the memory it arrives in.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "gpu/memory.hpp"
 #include "link/description.hpp"
 #include "manyworld/backend.hpp"
-#include "worlds/runtime/operations.hpp"
+#include "protocol/requests.hpp"
 
 namespace manyworld::detail {
 
-struct Parcel : Arrival {
+struct IncomingMessage : Arrival {
+  /// An inlined message starts at `moving`. Being matched is no stage: it can come at any of them.
   enum class Stage {
     offered,
-    allocating,  ///< A worker gets its memory ready, after which the offer is accepted.
-    moving,
-    landed,
-    converting,  ///< A worker copies it to where it is wanted.
-    ready,       ///< Matched, and only waiting for its turn.
+    allocating,  ///< A PlacementJob gets its memory ready. Then the offer is accepted.
+    moving,      ///< Its payload is on the way.
+    landed,      ///< Its payload is here, but maybe not where its receive wants it.
+    copying,     ///< A PlacementJob copies it to there.
+    ready,       ///< Matched, and waits only for earlier messages of its tag.
   };
 
-  [[nodiscard]] RecvOp* op() const noexcept { return static_cast<RecvOp*>(receive); }
+  /// The receive that it is matched with, or null.
+  [[nodiscard]] ReceiveRequest* request() const noexcept {
+    return static_cast<ReceiveRequest*>(receive);
+  }
+  /// The same, but only if that is a `recv_into`.
+  [[nodiscard]] ReceiveRequest* into_request() const noexcept {
+    return receive != nullptr && request()->into ? request() : nullptr;
+  }
   /// Where the payload goes.
   [[nodiscard]] std::span<const Tensor> destination() const noexcept {
-    return in_place ? op()->value.tensors : tensors;
+    return in_place ? request()->message.tensors : tensors;
   }
 
   /// Whether a `recv_into` with these buffers can take it.
@@ -38,34 +44,33 @@ struct Parcel : Arrival {
   [[nodiscard]] bool wanted_on(Device side) const noexcept;
   /// Whether `tensors` are on the devices where `recv` delivers them.
   [[nodiscard]] bool on_own_devices() const noexcept;
-  /// For a payload that arrives in host memory: in place if it can. Throws Exception.
-  void land_on_host(const Memory& memory);
+  /// Makes `tensors` on the heap, for a small payload. Throws Exception.
+  void allocate_on_heap();
   /// Moves the contents out.
-  void fill(Message& message, Provenance& provenance);
-  /// The inverse of `fill`.
-  void refill(Message&& message, const Provenance& provenance);
+  void move_to(Message& message, Provenance& provenance);
+  /// The inverse of `move_to`.
+  void restore(Message&& message, const Provenance& provenance);
   /// For reuse. The description keeps its memory.
   void reset() noexcept;
 
   Description description;
   Stage stage = Stage::offered;
-  /// 0 if the payload came with the header.
+  /// 0 if the payload is inlined.
   std::uint64_t offer = 0;
   Route route = Route::tcp;
   std::vector<Tensor> tensors;
-  /// Which of the program's allocators made `tensors`, if one did. It is only compared.
+  /// As in Provenance.
   const Allocator* made_by = nullptr;
+  TimePoint arrived = never;
   /// The payload is, or will be, in the buffers of its `recv_into`.
   bool in_place = false;
   /// It counts against the limit on fetching ahead.
   bool prefetched = false;
   /// Nobody wants it, but its payload is still on the way.
   bool discarded = false;
-  /// The sender asked too late, which counts after all if the match comes undone.
+  /// The sender asked to withdraw it after it was matched. That counts if the match is undone.
   bool withdraw_asked = false;
   PayloadCursor cursor;
-  /// Set if its delivery is timed.
-  TimePoint arrived = never;
 };
 
 }  // namespace manyworld::detail

@@ -1,0 +1,93 @@
+// GpuJobQueue: runs jobs on one worker, each once a point in a GPU's stream has been reached.
+#include "gpu/job_queue.hpp"
+
+#include <algorithm>
+#include <optional>
+#include <thread>
+
+namespace manyworld::detail {
+namespace {
+
+/// Runs the job if its event has fired. True if it is done with.
+bool run_if_fired(const GpuJobQueue::GpuJob& job) {
+  if (job.operation->ended()) return true;
+  std::optional<Error> failure;
+  try {
+    if (!job.event->fired()) return false;
+  } catch (const Exception& error) {
+    failure = error.error();
+  }
+  job.run(failure ? &*failure : nullptr);
+  return true;
+}
+
+}  // namespace
+
+void GpuJobQueue::post(GpuJob job) {
+  const Lock lock(mutex_);
+  posted_.push_back(std::move(job));
+  if (std::exchange(has_worker_, true)) return;
+  run_on_worker_or([self = shared_from_this()] { self->work(); },
+                   [self = shared_from_this()] { self->fail_all(); });
+}
+
+void GpuJobQueue::work() {
+  using namespace std::chrono_literals;
+  Jobs waiting;
+  auto resume_at = waiting.end();
+  for (TimePoint last_busy = Clock::now();;) {
+    Jobs fresh;
+    {
+      const Lock lock(mutex_);
+      fresh.swap(posted_);
+      has_worker_ = !fresh.empty() || !waiting.empty();
+      if (!has_worker_) return;
+    }
+    bool busy = !fresh.empty();
+    while (!fresh.empty()) {
+      if (fresh.front().event) {
+        waiting.splice(waiting.end(), fresh, fresh.begin());
+      } else {
+        fresh.front().run(nullptr);
+        fresh.pop_front();
+      }
+    }
+    busy = run_ready(waiting, resume_at) || busy;
+    if (busy) last_busy = Clock::now();
+    // A short kernel is noticed at once, and a long one costs next to no CPU.
+    const Duration quiet = Clock::now() - last_busy;
+    if (quiet > 50us) std::this_thread::sleep_for(std::min<Duration>(quiet / 16, 500us));
+  }
+}
+
+// The oldest are the likeliest to be ready. The others take turns, in case the oldest are stuck.
+bool GpuJobQueue::run_ready(Jobs& waiting, Jobs::iterator& resume_at) {
+  constexpr std::size_t polls_per_round = 64;
+  const std::size_t before = waiting.size();
+  const auto poll_from = [&](Jobs::iterator job) {
+    for (std::size_t polls = 0; polls < polls_per_round && job != waiting.end(); ++polls) {
+      const auto polled = job++;
+      if (!run_if_fired(*polled)) continue;
+      if (resume_at == polled) resume_at = job;
+      waiting.erase(polled);
+    }
+    return job;
+  };
+  const auto after_oldest = poll_from(waiting.begin());
+  resume_at = poll_from(resume_at != waiting.end() ? resume_at : after_oldest);
+  return waiting.size() != before;
+}
+
+void GpuJobQueue::fail_all() {
+  Jobs failed;
+  {
+    const Lock lock(mutex_);
+    failed.swap(posted_);
+    has_worker_ = false;
+  }
+  // Newest first, since a receive can fail alone only if no later one of its tag is matched.
+  const Error failure = no_thread_error();
+  for (auto job = failed.rbegin(); job != failed.rend(); ++job) job->run(&failure);
+}
+
+}  // namespace manyworld::detail

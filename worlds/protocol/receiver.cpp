@@ -1,0 +1,581 @@
+// Receiver: the receiving half of a session.
+//
+// Delivering a message frees it, and matching one can deliver it. So no walk over the messages
+// matches anything: a message that goes back to the queue is only queued, and the input that put it
+// there calls `revisit` last.
+#include "protocol/receiver.hpp"
+
+#include <algorithm>
+
+#include "core/recycling.hpp"
+
+namespace manyworld::detail {
+namespace {
+
+using Stage = IncomingMessage::Stage;
+using Task = PlacementJob::Task;
+
+/// Up to this size the protocol allocates and copies a host payload itself.
+constexpr std::size_t max_small_payload = (std::size_t{128} << 10U) - 1;
+
+IncomingMessage& message_of(Arrival& arrival) noexcept {
+  return static_cast<IncomingMessage&>(arrival);
+}
+
+IncomingMessage* successor_of(const IncomingMessage& message) noexcept {
+  return static_cast<IncomingMessage*>(Matcher::successor(message));
+}
+
+}  // namespace
+
+Receiver::~Receiver() {
+  while (Arrival* arrival = matcher_.queued().first()) {
+    matcher_.drop(*arrival);
+    spares_.push_back(*arrival);
+  }
+  while (Arrival* arrival = spares_.pop_front()) delete &message_of(*arrival);
+}
+
+IncomingMessage& Receiver::new_message() {
+  return spares_.empty() ? *new IncomingMessage : message_of(*spares_.pop_front());
+}
+
+void Receiver::recycle(IncomingMessage& message) noexcept {
+  constexpr std::size_t max_spares = recycling_enabled ? 64 : 0;
+  constexpr std::size_t max_spare_cost = std::size_t{128} << 10U;
+  if (spares_.size() == max_spares || message.cost > max_spare_cost ||
+      state_.phase == SessionState::Phase::ended) {
+    delete &message;
+    return;
+  }
+  message.reset();
+  spares_.insert_before(spares_.first(), message);
+}
+
+IncomingMessage* Receiver::find(std::uint64_t sequence) const {
+  const auto is_it = [&](const Arrival& arrival) { return arrival.sequence == sequence; };
+  Arrival* found = matcher_.matched().find(is_it);
+  return static_cast<IncomingMessage*>(found != nullptr ? found : matcher_.queued().find(is_it));
+}
+
+IncomingMessage* Receiver::find_accepted(std::uint64_t offer) const {
+  const auto found = std::ranges::find(accepted_, offer, &IncomingMessage::offer);
+  return found != accepted_.end() ? *found : nullptr;
+}
+
+IncomingMessage* Receiver::matched_with(const ReceiveRequest& request) const {
+  return static_cast<IncomingMessage*>(
+      matcher_.matched().find([&](const Arrival& arrival) { return arrival.receive == &request; }));
+}
+
+Device Receiver::side_of(const IncomingMessage& message) const {
+  return message.route == state_.routes.gpu ? state_.options.device : Device{};
+}
+
+// ---- The program's receives
+
+void Receiver::post(ReceiveRequest& request) {
+  if (Arrival* arrival = matcher_.first_queued_for(request.tag)) {
+    if (try_match(message_of(*arrival), request)) advance(message_of(*arrival));
+    return revisit();
+  }
+  if (state_.phase == SessionState::Phase::ended) return state_.fail_with_loss(request);
+  if (has_room()) return matcher_.wait(request);
+  state_.fail(request, state_.error(Errc::queue_full, state_.options.max_pending_receives,
+                                    " receives from rank ", state_.rank,
+                                    " are pending; wait for some, or raise max_pending_receives"));
+}
+
+void Receiver::cancel(ReceiveRequest& request, Errc why) {
+  if (request.matched) return;
+  matcher_.stop_waiting(request);
+  state_.fail(request, state_.unmatched_error(why, "receive from", request.tag));
+}
+
+TimePoint Receiver::expire(TimePoint now) {
+  TimePoint next = never;
+  matcher_.waiting().for_each([&](Receive& receive) {
+    auto& request = static_cast<ReceiveRequest&>(receive);
+    if (request.deadline <= now) return cancel(request, Errc::timeout);
+    next = std::min(next, request.deadline);
+  });
+  return next;
+}
+
+void Receiver::drop(ReceiveRequest& request) {
+  if (!request.matched) return cancel(request, Errc::cancelled);
+  request.returns_message = true;
+  IncomingMessage* own = matched_with(request);
+  if (own == nullptr || refusing_) return;
+
+  // Later receives of its tag each move up by one message, so that they get them in order.
+  while (IncomingMessage* next = successor_of(*own)) {
+    if (next->request()->into) break;
+    std::swap(own->receive, next->receive);
+    revisit_later(*own);
+    own = next;
+  }
+  // A `recv_into` cannot move up, and must not finish before the message ahead of it is whole. In
+  // that case the message stays matched for now, and `deliver` returns it to the queue.
+  if (successor_of(*own) == nullptr) {
+    unmatch(*own, state_.error(Errc::cancelled, "the receive was dropped"));
+    own->prefetched = own->offer != 0;
+    if (own->prefetched) prefetched_ += own->description.payload_bytes;
+  }
+  revisit_later(*own);
+  revisit();
+}
+
+BufferUse Receiver::buffer_use(const ReceiveRequest& request) const {
+  const IncomingMessage* message = matched_with(request);
+  // With no message, the session has ended and a thread or a channel has yet to let go.
+  if (message == nullptr || message->stage == Stage::copying) return BufferUse::pinned;
+  if (!message->in_place) return BufferUse::none;
+  const bool on_link = message->stage == Stage::moving && message->route == state_.routes.link;
+  return message->whole || on_link ? BufferUse::movable : BufferUse::pinned;
+}
+
+void Receiver::drop_into(ReceiveRequest& request, std::vector<Tensor> copies) {
+  IncomingMessage* message = matched_with(request);
+  if (message == nullptr) return;  // The session has ended meanwhile.
+  if (std::exchange(message->in_place, false)) {
+    message->tensors = std::move(copies);
+    message->made_by = nullptr;
+  }
+  request.into = false;
+  request.message.tensors.clear();
+  drop(request);
+}
+
+void Receiver::put_back(Message&& message, const Provenance& provenance) {
+  requeue(std::move(message), provenance);
+  revisit();
+}
+
+std::size_t Receiver::discard(Tag tag) {
+  std::size_t count = 0;
+  matcher_.queued().for_each([&](Arrival& arrival) {
+    if (arrival.tag != tag) return;
+    throw_away(message_of(arrival), FrameType::done);
+    ++count;
+  });
+  return count;
+}
+
+bool Receiver::prepare_message_for_inbox() {
+  auto* oldest = static_cast<IncomingMessage*>(matcher_.queued().first());
+  return oldest != nullptr && oldest->stage == Stage::landed && matcher_.in_turn(*oldest) &&
+         !needs_copy(*oldest, state_.options.allocator);
+}
+
+void Receiver::take_for_inbox(Message& message, Provenance& provenance) {
+  IncomingMessage& oldest = message_of(*matcher_.queued().first());
+  unqueue(oldest);
+  matcher_.drop(oldest);
+  oldest.move_to(message, provenance);
+  recycle(oldest);
+}
+
+// ---- The peer's frames
+
+bool Receiver::on_frame(const FrameHeader& header, ByteReader& body, TimePoint arrived) {
+  if (header.type == FrameType::message || header.type == FrameType::offer) {
+    return on_header(header, body, arrived);
+  }
+  const auto id = body.get<std::uint64_t>();
+  if (header.type == FrameType::wanted) {
+    next_uses_want_ = id;
+  } else if (header.type == FrameType::withdraw) {
+    on_withdraw(id);
+  } else {
+    filling_ = find_accepted(id);
+    if (filling_ == nullptr || filling_->route != state_.routes.link) return false;
+    const std::size_t missing = filling_->description.payload_bytes - filling_->cursor.passed();
+    if (header.payload_bytes > missing) return false;
+    payload_left_ = header.payload_bytes;
+  }
+  return true;
+}
+
+bool Receiver::on_header(const FrameHeader& header, ByteReader& body, TimePoint arrived) {
+  IncomingMessage& message = new_message();
+  bool valid = false;
+  try {
+    valid = decode_header(message, header, body);
+  } catch (const std::bad_alloc&) {
+    recycle(message);
+    throw;
+  }
+  if (!valid || !matcher_.arrive(message, std::exchange(next_uses_want_, 0))) {
+    recycle(message);
+    return false;
+  }
+  message.arrived = arrived;
+  if (header.type == FrameType::offer) {
+    on_offer(message);
+  } else {
+    on_inlined(message);
+  }
+  return true;
+}
+
+bool Receiver::decode_header(IncomingMessage& message, const FrameHeader& header,
+                             ByteReader& body) {
+  const PayloadRoutes& routes = state_.routes;
+  const bool offered = header.type == FrameType::offer;
+  message.route = routes.link;
+  if (offered) {
+    message.offer = body.get<std::uint64_t>();
+    message.route = body.get<Route>();
+    if (message.offer == 0 || (message.route != routes.host && message.route != routes.gpu)) {
+      return false;
+    }
+  }
+  message.cost = message_overhead + body.remaining() + header.payload_bytes;
+  const MessageSize& limits = state_.options.limits;
+  const Decoded decoded = decode_description(body, message.description, limits);
+  if (!decoded.size.within(limits)) {
+    // It was told the limits, and skipping its message would leave a gap.
+    state_.request_end(state_.error(Errc::peer_lost, "it broke the protocol: ",
+                                    describe_excess(decoded.size, limits, "this member's")));
+    return false;
+  }
+  message.tag = message.description.tag;
+  for (TensorSpec& spec : message.description.specs) {
+    if (spec.device.type != DeviceType::cpu) spec.device = state_.options.device;
+  }
+  const std::size_t bytes = message.description.payload_bytes;
+  return decoded.ok && (offered ? bytes != 0 : bytes == header.payload_bytes);
+}
+
+void Receiver::on_offer(IncomingMessage& message) {
+  match_waiting(message);
+  if (refusing_) {
+    throw_away(message, FrameType::declined);
+  } else if (message.request() != nullptr) {
+    fetch(message);
+  } else {
+    unanswered_.push_back(&message);
+  }
+}
+
+void Receiver::on_inlined(IncomingMessage& message) {
+  const std::size_t bytes = message.description.payload_bytes;
+  message.stage = Stage::moving;
+  match_waiting(message);
+  message.in_place = message.can_land_in_place({});
+  if (!message.in_place && bytes <= max_small_payload) {
+    message.allocate_on_heap();
+  } else if (!message.in_place) {
+    ask_for_placement(message, Task::allocate).may_block = false;
+  }
+  if (refusing_) throw_away(message, FrameType::declined);
+  filling_ = &message;
+  payload_left_ = bytes;
+  if (bytes == 0) on_whole(message);
+}
+
+void Receiver::on_withdraw(std::uint64_t offer) {
+  const auto not_accepted = [&](Arrival& arrival) {
+    return message_of(arrival).offer == offer && message_of(arrival).stage <= Stage::allocating;
+  };
+  if (Arrival* queued = matcher_.queued().find(not_accepted)) {
+    throw_away(message_of(*queued), FrameType::withdrawn);
+  } else if (Arrival* matched = matcher_.matched().find(not_accepted)) {
+    message_of(*matched).withdraw_asked = true;
+  }
+}
+
+void Receiver::on_payload(std::size_t bytes) {
+  IncomingMessage& message = *filling_;
+  message.cursor.advance(bytes);
+  payload_left_ -= bytes;
+  if (message.offer != 0) state_.effects.raise(Effects::Signal::transfer_moved);
+  if (message.cursor.passed() == message.description.payload_bytes) on_whole(message);
+}
+
+void Receiver::on_transfer_finished(std::uint64_t offer) {
+  state_.effects.raise(Effects::Signal::transfer_moved);
+  on_whole(*find_accepted(offer));
+}
+
+void Receiver::on_whole(IncomingMessage& message) {
+  count_received(message.route, message.description.payload_bytes);
+  if (message.offer != 0) {
+    accepted_.erase(std::ranges::find(accepted_, &message));
+    state_.frames.queue(FrameType::done, message.offer);
+  }
+  if (message.discarded) {
+    undeliverable_.remove(message);
+    return recycle(message);
+  }
+  message.whole = true;
+  message.stage = Stage::landed;
+  advance(message);
+  revisit();
+}
+
+// ---- Matching
+
+bool Receiver::try_match(IncomingMessage& message, ReceiveRequest& request) {
+  if (request.into && !message.fits(request.message.tensors)) {
+    state_.fail(request, state_.error(Errc::mismatch, "the message from rank ", state_.rank,
+                                      " with tag ", message.tag, " does not fit: ",
+                                      message.describe_mismatch(request.message.tensors),
+                                      "; it stays queued"));
+    return false;
+  }
+  unqueue(message);
+  matcher_.match(message, request);
+  return true;
+}
+
+void Receiver::match_waiting(IncomingMessage& message) {
+  while (Receive* receive = matcher_.first_waiting_for(message.tag)) {
+    matcher_.stop_waiting(*receive);
+    if (try_match(message, static_cast<ReceiveRequest&>(*receive))) return;
+  }
+}
+
+void Receiver::unmatch(IncomingMessage& message, const Error& error) {
+  ReceiveRequest& request = *message.request();
+  matcher_.finish(message);
+  matcher_.put_back(message);
+  state_.fail(request, error);
+}
+
+void Receiver::unqueue(IncomingMessage& message) {
+  if (std::exchange(message.prefetched, false)) prefetched_ -= message.description.payload_bytes;
+  if (message.stage != Stage::offered) return;
+  if (const auto found = std::ranges::find(unanswered_, &message); found != unanswered_.end()) {
+    unanswered_.erase(found);
+  }
+}
+
+void Receiver::throw_away(IncomingMessage& message, FrameType answer) {
+  unqueue(message);
+  matcher_.drop(message);
+  if (message.stage == Stage::moving) {
+    message.discarded = true;
+    undeliverable_.push_back(message);
+    return;
+  }
+  if (!message.whole) state_.frames.queue(answer, message.offer);
+  recycle(message);
+}
+
+void Receiver::requeue(Message&& message, const Provenance& provenance) {
+  if (refusing_) return;
+  IncomingMessage& restored = new_message();
+  restored.restore(std::move(message), provenance);
+  matcher_.put_back(restored);
+  revisit_later(restored);
+}
+
+void Receiver::revisit_later(IncomingMessage& message) {
+  if (message.stage == Stage::ready) message.stage = Stage::landed;
+  to_revisit_.insert(message.sequence);
+}
+
+void Receiver::revisit() {
+  while (!to_revisit_.empty()) {
+    // The step before may have delivered this one too.
+    IncomingMessage* message = find(to_revisit_.extract(to_revisit_.begin()).value());
+    if (message == nullptr) continue;
+    if (message->request() == nullptr) match_waiting(*message);
+    advance(*message);
+  }
+}
+
+// ---- Bringing a payload to its memory
+
+void Receiver::advance(IncomingMessage& message) {
+  const ReceiveRequest* request = message.request();
+  if (request == nullptr) return;
+  if (message.stage == Stage::offered) {
+    fetch(message);
+  } else if (message.stage == Stage::landed && !needs_copy(message, request->allocator)) {
+    message.stage = Stage::ready;
+    deliver(message);
+  }
+}
+
+void Receiver::fetch(IncomingMessage& message) {
+  const ReceiveRequest* request = message.request();
+  const Device side = side_of(message);
+  message.in_place = message.can_land_in_place(side);
+  if (message.in_place && !request->buffers_busy) return accept(message);
+
+  message.stage = Stage::allocating;
+  PlacementJob& job =
+      ask_for_placement(message, message.in_place ? Task::wait_for_buffers : Task::allocate);
+  if (message.in_place || !message.wanted_on(side)) return;
+  // It can be delivered in the tensors that it arrives in, so the program's allocator makes them.
+  job.allocator = request != nullptr ? request->allocator : state_.options.allocator;
+  job.may_block = job.allocator || side.type != DeviceType::cpu;
+}
+
+void Receiver::accept(IncomingMessage& message) {
+  message.stage = Stage::moving;
+  if (accepted_.empty()) state_.effects.raise(Effects::Signal::transfer_moved);
+  accepted_.push_back(&message);
+  state_.frames.queue(FrameType::accept, message.offer);
+  if (message.route == state_.routes.link) return;
+  state_.effects.channel_transfers.push_back(
+      {message.route, true, message.offer, message.destination()});
+  state_.effects.raise(Effects::Signal::channel_transfers);
+}
+
+bool Receiver::needs_copy(IncomingMessage& message,
+                          const std::shared_ptr<const Allocator>& allocator) {
+  if (const ReceiveRequest* into = message.into_request()) {
+    if (message.in_place) return false;
+    if (message.description.payload_bytes <= max_small_payload && message.wanted_on({}) &&
+        std::ranges::all_of(message.tensors, on_cpu)) {
+      for (std::size_t i = 0; i < message.tensors.size(); ++i) {
+        copy_elements(into->message.tensors[i], message.tensors[i]);
+      }
+      message.in_place = true;
+      return false;
+    }
+  } else if (allocator ? allocator.get() == message.made_by : message.on_own_devices()) {
+    return false;
+  }
+  message.stage = Stage::copying;
+  ask_for_placement(message, Task::copy).allocator = allocator;
+  return true;
+}
+
+PlacementJob& Receiver::ask_for_placement(IncomingMessage& message, Task task) {
+  PlacementJob job{.sequence = message.sequence,
+                   .task = task,
+                   .side = side_of(message),
+                   .specs = message.description.specs,
+                   .landed = message.tensors};
+  if (ReceiveRequest* into = message.into_request()) {
+    job.buffers = into->message.tensors;
+    if (task != Task::allocate && into->buffers_busy) job.busy_receive = into;
+  }
+  state_.effects.raise(Effects::Signal::placements);
+  return state_.effects.placements.emplace_back(std::move(job));
+}
+
+void Receiver::on_placed(const PlacementJob& job, Result<std::vector<Tensor>> made) {
+  // An inlined message is in neither of the matcher's lists if it is being thrown away.
+  const bool inlined =
+      payload_left_ != 0 && filling_->offer == 0 && filling_->sequence == job.sequence;
+  IncomingMessage* message = inlined ? filling_ : find(job.sequence);
+  if (message == nullptr) return;
+
+  if (!made) {
+    on_shortage(*message, made.error());
+  } else if (job.task == Task::copy && job.buffers) {
+    message->in_place = true;
+  } else {
+    message->tensors = std::move(*made);
+    message->made_by = job.allocator.get();
+  }
+  if (made && job.task == Task::copy) {
+    message->stage = Stage::landed;
+    advance(*message);
+  } else if (made && !inlined) {
+    accept(*message);
+  }
+  revisit();
+}
+
+void Receiver::on_shortage(IncomingMessage& message, const Error& cause) {
+  const Error error =
+      state_.error(cause.code, "cannot take a message from rank ", state_.rank, ": ", cause.cause);
+  // As a rule the receive fails, and the message waits for the next one. That cannot be done if its
+  // payload is already coming, if an inbox would stall behind it, or if a later receive of its tag
+  // would overtake it. Then it is lost, and the session ends at that gap.
+  if (message.stage == Stage::moving || message.request() == nullptr ||
+      successor_of(message) != nullptr || refusing_) {
+    message.whole = false;
+    return state_.request_end(error);
+  }
+  message.stage = message.whole ? Stage::landed : Stage::offered;
+  message.in_place = false;
+  unmatch(message, error);
+  if (!message.whole) {
+    if (message.withdraw_asked) return throw_away(message, FrameType::withdrawn);
+    unanswered_.insert(
+        std::ranges::upper_bound(unanswered_, message.sequence, {}, &IncomingMessage::sequence),
+        &message);
+  }
+  revisit_later(message);
+}
+
+void Receiver::deliver(IncomingMessage& first) {
+  for (IncomingMessage* next = &first;
+       next != nullptr && next->stage == Stage::ready && matcher_.in_turn(*next);) {
+    IncomingMessage& message = *std::exchange(next, successor_of(*next));
+    ReceiveRequest& request = *message.request();
+    matcher_.finish(message);
+    message.move_to(request.message, request.provenance);
+    recycle(message);
+    if (request.returns_message) requeue(std::exchange(request.message, {}), request.provenance);
+    state_.succeed(request);
+  }
+}
+
+// ---- Flow control, and the end
+
+void Receiver::update_flow(const Backlog& leftovers, bool fetch_ahead) {
+  while (fetch_ahead && !unanswered_.empty()) {
+    IncomingMessage& message = *unanswered_.front();
+    const std::size_t held = prefetched_ + leftovers.prefetched;
+    const std::size_t bytes = message.description.payload_bytes;
+    if (held != 0 && held + bytes > state_.options.prefetch_limit) break;
+    unanswered_.pop_front();
+    message.prefetched = true;
+    prefetched_ += bytes;
+    fetch(message);
+  }
+
+  matcher_.plan(leftovers.cost, flow_);
+  for (const FlowAction& action : flow_) {
+    if (action.kind == FlowAction::Kind::credit) {
+      state_.frames.queue(FrameType::credit, static_cast<std::uint32_t>(action.value));
+    } else if (action.kind == FlowAction::Kind::want) {
+      state_.frames.queue(FrameType::want, action.value, !action.tag, action.tag.value_or(0));
+    } else {
+      state_.frames.queue(FrameType::unwant, action.value);
+    }
+  }
+  flow_.clear();
+}
+
+void Receiver::refuse_all(const Error& error) {
+  refusing_ = true;
+  while (Receive* receive = matcher_.waiting().first()) {
+    matcher_.stop_waiting(*receive);
+    state_.fail(static_cast<ReceiveRequest&>(*receive), error);
+  }
+  matcher_.queued().for_each(
+      [&](Arrival& arrival) { throw_away(message_of(arrival), FrameType::declined); });
+}
+
+void Receiver::end() {
+  while (Receive* receive = matcher_.waiting().first()) {
+    matcher_.stop_waiting(*receive);
+    state_.fail_with_loss(static_cast<ReceiveRequest&>(*receive));
+  }
+  unanswered_.clear();
+  accepted_.clear();
+  payload_left_ = 0;
+  matcher_.cut(undeliverable_);
+  undeliverable_.for_each([&](Arrival& arrival) { unqueue(message_of(arrival)); });
+  while (Arrival* arrival = spares_.pop_front()) delete &message_of(*arrival);
+}
+
+void Receiver::release() {
+  while (Arrival* arrival = undeliverable_.pop_front()) {
+    IncomingMessage& message = message_of(*arrival);
+    if (ReceiveRequest* request = message.request()) state_.fail_with_loss(*request);
+    recycle(message);
+  }
+}
+
+}  // namespace manyworld::detail
