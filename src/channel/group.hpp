@@ -90,10 +90,16 @@ class Group {
 };
 
 struct GroupSetup {
+  using Sender = std::function<void(int rank, ConstBytes control)>;
+
+  [[nodiscard]] bool is_peer(int other) const noexcept {
+    return other >= 0 && other < size && other != rank;
+  }
+
   int rank = 0;
   int size = 0;
   /// Sends bytes over the link to that rank's `Group::on_control`. Not under the group's own locks.
-  std::function<void(int rank, ConstBytes control)> send_control;
+  Sender send_control;
   /// This member's IP address on its connection to the host, or the host's to rank 1.
   std::string local_host;
   /// The limit on connecting.

@@ -146,6 +146,13 @@ Bytes incoming(const GroupCall& call, int peer) noexcept {
   return index < 0 ? Bytes() : call.outputs[static_cast<std::size_t>(index)];
 }
 
+std::size_t largest_piece(const GroupCall& call) noexcept {
+  std::size_t largest = 0;
+  for (const Bytes piece : call.inputs) largest = std::max(largest, piece.size());
+  for (const Bytes piece : call.outputs) largest = std::max(largest, piece.size());
+  return largest;
+}
+
 Staged::Staged(const CollectiveCall& call, int rank, Device side, const Memory& memory)
     : call_(call) {
   const auto room_for = [&](const Tensor& tensor) {

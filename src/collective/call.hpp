@@ -43,6 +43,8 @@ int output_for(const GroupCall& call, int peer) noexcept;
 /// The memory of those, which is empty if there is none.
 Bytes outgoing(const GroupCall& call, int peer) noexcept;
 Bytes incoming(const GroupCall& call, int peer) noexcept;
+/// The size in bytes of the largest input or output.
+std::size_t largest_piece(const GroupCall& call) noexcept;
 
 /// A call's tensors as contiguous memory on one side. Tensors that are elsewhere or strided are
 /// copied, and so are inputs that an output would overwrite too early. It throws Exception, and

@@ -16,6 +16,8 @@
 #define MW_REQUIRES(mutex) MW_THREAD_SAFETY(requires_capability(mutex))
 /// For a function that takes `mutex` itself.
 #define MW_EXCLUDES(mutex) MW_THREAD_SAFETY(locks_excluded(mutex))
+/// For a factory, which sets guarded fields before any other thread can see the object.
+#define MW_NOT_SHARED_YET MW_THREAD_SAFETY(no_thread_safety_analysis)
 
 namespace manyworld::detail {
 

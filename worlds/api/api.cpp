@@ -10,10 +10,9 @@ namespace manyworld {
 namespace {
 
 using detail::Access;
-using detail::Context;
+using detail::CollectiveKind;
 using detail::failed_work;
 using detail::RecvOp;
-
 using detail::Session;
 using detail::WorldImpl;
 using Buffers = std::optional<std::span<const Tensor>>;
@@ -23,45 +22,30 @@ const std::string& no_text() {
   return *text;
 }
 
-template <class Impl>
-bool usable(const std::shared_ptr<Impl>& impl) noexcept {
-  return impl && !impl->context().birth.inherited();
+bool usable(const std::shared_ptr<Session>& session) noexcept {
+  return session && !session->context().birth.inherited();
+}
+bool usable(const std::shared_ptr<WorldImpl>& world) noexcept {
+  return world && !world->inherited();
 }
 
 /// Why `usable` is false.
-template <class Impl>
-Error unusable(const std::shared_ptr<Impl>& impl) {
-  if (impl) return detail::forked_error(impl->context().name());
-  return {.code = Errc::invalid_argument,
-          .cause = std::is_same_v<Impl, Session> ? "this Peer is empty" : "this World is empty"};
+Error unusable(const std::shared_ptr<Session>& session) {
+  if (session) return detail::forked_error(session->context().name());
+  return {.code = Errc::invalid_argument, .cause = "this Peer is empty"};
+}
+Error unusable(const std::shared_ptr<WorldImpl>& world) {
+  if (world) return detail::forked_error(world->name());
+  return {.code = Errc::invalid_argument, .cause = "this World is empty"};
 }
 
-detail::Slot* slot_of(const std::shared_ptr<WorldImpl>& world, int rank) noexcept {
-  return usable(world) ? world->slot(rank) : nullptr;
-}
+std::span<const Tensor> only(const Tensor& tensor) { return {&tensor, 1}; }
 
-/// Why `slot_of` is null.
-Error no_slot(const std::shared_ptr<WorldImpl>& world, int rank) {
-  if (!usable(world)) return unusable(world);
-  const Context& context = world->context();
-  const WorldOptions& options = context.settings.options;
-  if (rank == options.rank) {
-    return context.error(Errc::invalid_argument, rank, "rank ", rank, " is this member itself");
-  }
-  return context.error(Errc::invalid_argument, rank, "rank ", rank,
-                       " is out of range: this world has ranks 0 to ", options.size - 1);
-}
-
-template <class T>
-Work<T> refuse(const std::shared_ptr<WorldImpl>& world, int rank) {
-  return failed_work<T>(no_slot(world, rank), usable(world) ? world->context().callbacks : nullptr);
-}
-
-Work<Message> receive(const std::shared_ptr<WorldImpl>& world, int src, Buffers buffers,
-                      const RecvOptions& options) {
-  detail::Slot* slot = slot_of(world, src);
-  if (slot == nullptr) return refuse<Message>(world, src);
-  return slot->receive(std::make_unique<RecvOp>(world->context(), src, buffers, options));
+Work<void> start_collective(const std::shared_ptr<WorldImpl>& world,
+                            const detail::CollectiveRequest& request,
+                            const CollectiveOptions& options) {
+  if (!usable(world)) return failed_work<void>(unusable(world));
+  return world->start_collective(request, options);
 }
 
 Work<Message> receive(const std::shared_ptr<Session>& session, Buffers buffers,
@@ -111,47 +95,94 @@ std::uint64_t Peer::incarnation() const noexcept {
 }
 
 Work<void> World::wait_ready(const WaitOptions& options) const {
-  return usable(impl_) ? impl_->wait_for(nullptr, options) : failed_work<void>(unusable(impl_));
+  return usable(impl_) ? impl_->wait_ready(options) : failed_work<void>(unusable(impl_));
 }
 
 Work<void> World::wait_connected(int rank, const WaitOptions& options) const {
-  detail::Slot* slot = slot_of(impl_, rank);
-  return slot != nullptr ? impl_->wait_for(slot, options) : refuse<void>(impl_, rank);
+  return usable(impl_) ? impl_->wait_connected(rank, options) : failed_work<void>(unusable(impl_));
 }
 
 Work<void> World::send(const TensorList& tensors, int dst, const SendOptions& options) const {
-  detail::Slot* slot = slot_of(impl_, dst);
-  if (slot != nullptr) return slot->send(tensors.span(), options);
-  return usable(impl_) ? detail::refused_work(impl_->context(), no_slot(impl_, dst))
-                       : refuse<void>(impl_, dst);
+  if (!usable(impl_)) return failed_work<void>(unusable(impl_));
+  return impl_->send(tensors.span(), dst, options);
 }
 
 Work<Message> World::recv(int src, const RecvOptions& options) const {
-  return receive(impl_, src, {}, options);
+  if (!usable(impl_)) return failed_work<Message>(unusable(impl_));
+  return impl_->receive({}, src, options);
 }
 
 Work<Message> World::recv_into(const TensorList& buffers, int src,
                                const RecvOptions& options) const {
-  return receive(impl_, src, buffers.span(), options);
+  if (!usable(impl_)) return failed_work<Message>(unusable(impl_));
+  return impl_->receive(buffers.span(), src, options);
 }
 
 std::size_t World::discard(int src, Tag tag) const {
-  detail::Slot* slot = slot_of(impl_, src);
-  return slot != nullptr ? slot->discard(tag) : 0;
+  return usable(impl_) ? impl_->discard(src, tag) : 0;
 }
 
-Peer World::peer(int rank) const {
-  detail::Slot* slot = slot_of(impl_, rank);
-  return slot != nullptr ? Access::handle<Peer>(slot->live_session()) : Peer();
-}
+Peer World::peer(int rank) const { return usable(impl_) ? impl_->peer(rank) : Peer(); }
 
 Result<void> World::evict(int rank, std::string_view reason) const {
-  detail::Slot* slot = slot_of(impl_, rank);
-  if (slot == nullptr) return no_slot(impl_, rank);
-  const Result<std::shared_ptr<Session>> session = slot->latest_session();
-  if (!session) return session.error();
-  (*session)->evict(reason);
-  return {};
+  if (!usable(impl_)) return unusable(impl_);
+  return impl_->evict(rank, reason);
+}
+
+Work<void> World::barrier(const CollectiveOptions& options) const {
+  return start_collective(impl_, {CollectiveKind::barrier}, options);
+}
+
+Work<void> World::broadcast(const Tensor& tensor, int root,
+                            const CollectiveOptions& options) const {
+  return start_collective(impl_, {CollectiveKind::broadcast, only(tensor), only(tensor), root},
+                          options);
+}
+
+Work<void> World::reduce(const Tensor& tensor, int root, ReduceOp op,
+                         const CollectiveOptions& options) const {
+  return start_collective(impl_, {CollectiveKind::reduce, only(tensor), only(tensor), root, op},
+                          options);
+}
+
+Work<void> World::all_reduce(const Tensor& tensor, ReduceOp op,
+                             const CollectiveOptions& options) const {
+  return start_collective(impl_, {CollectiveKind::all_reduce, only(tensor), only(tensor), 0, op},
+                          options);
+}
+
+Work<void> World::gather(const Tensor& input, const TensorList& outputs, int root,
+                         const CollectiveOptions& options) const {
+  return start_collective(impl_, {CollectiveKind::gather, only(input), outputs.span(), root},
+                          options);
+}
+
+Work<void> World::all_gather(const Tensor& input, const TensorList& outputs,
+                             const CollectiveOptions& options) const {
+  return start_collective(impl_, {CollectiveKind::all_gather, only(input), outputs.span()},
+                          options);
+}
+
+Work<void> World::scatter(const TensorList& inputs, const Tensor& output, int root,
+                          const CollectiveOptions& options) const {
+  return start_collective(impl_, {CollectiveKind::scatter, inputs.span(), only(output), root},
+                          options);
+}
+
+Work<void> World::reduce_scatter(const TensorList& inputs, const Tensor& output, ReduceOp op,
+                                 const CollectiveOptions& options) const {
+  return start_collective(
+      impl_, {CollectiveKind::reduce_scatter, inputs.span(), only(output), 0, op}, options);
+}
+
+Work<void> World::all_to_all(const TensorList& inputs, const TensorList& outputs,
+                             const CollectiveOptions& options) const {
+  return start_collective(impl_, {CollectiveKind::all_to_all, inputs.span(), outputs.span()},
+                          options);
+}
+
+Work<void> World::regroup(const WaitOptions& options) const {
+  return usable(impl_) ? impl_->regroup(options) : failed_work<void>(unusable(impl_));
 }
 
 Work<void> World::leave(const LeaveOptions& options) const {
@@ -166,11 +197,9 @@ WorldStatus World::status() const {
   return {.name = name(), .rank = rank(), .size = size(), .reason = error.cause, .closed = error};
 }
 
-const std::string& World::name() const noexcept {
-  return impl_ ? impl_->context().name() : no_text();
-}
-int World::rank() const noexcept { return impl_ ? impl_->context().settings.options.rank : -1; }
-int World::size() const noexcept { return impl_ ? impl_->context().settings.options.size : 0; }
+const std::string& World::name() const noexcept { return impl_ ? impl_->name() : no_text(); }
+int World::rank() const noexcept { return impl_ ? impl_->rank() : -1; }
+int World::size() const noexcept { return impl_ ? impl_->size() : 0; }
 const std::string& World::address() const noexcept { return impl_ ? impl_->address() : no_text(); }
 
 Work<Message> Inbox::recv_any(const WaitOptions& options) const {
@@ -197,7 +226,7 @@ Duration transfer_timeout_of(const WorldOptions& options) {
 }
 
 void WorldManager::log(LogLevel level, std::string_view line) const {
-  if (!impl_->inherited()) impl_->log().write(level, line);
+  if (!impl_->inherited()) impl_->write_log(level, line);
 }
 
 WorldManager::WorldManager() : WorldManager(ManagerOptions{}) {}
@@ -227,10 +256,10 @@ World WorldManager::find(std::string_view name) const {
 }
 
 Work<Message> WorldManager::recv_any(const WaitOptions& options) {
-  return impl_->default_inbox()->recv_any(options);
+  return impl_->recv_any(options);
 }
 
-Inbox WorldManager::inbox() const { return Access::handle<Inbox>(impl_->default_inbox()); }
+Inbox WorldManager::inbox() const { return impl_->default_inbox(); }
 Inbox WorldManager::make_inbox() { return Access::handle<Inbox>(impl_->make_inbox()); }
 ManagerStatus WorldManager::status() const { return impl_->status(); }
 

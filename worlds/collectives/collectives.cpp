@@ -1,14 +1,20 @@
-// A world's collectives: their queue, their notes, and how they fail.
+// Collectives: a world's queue of collectives, which it takes through their stages one at a time.
 #include "worlds/collectives/collectives.hpp"
 
-#include "core/access.hpp"
+#include <thread>
 
 namespace manyworld::detail {
 namespace {
 
-using State = Gate::State;
+using namespace std::chrono_literals;
 
-/// This thread will look at these collectives' notes next, so nobody else need be woken for them.
+/// Gloo and NCCL report no progress, so a call gets this long per byte, and to connect, on top of
+/// the transfer timeout.
+constexpr Duration time_per_byte = 100ns;
+constexpr Duration time_to_connect = 30s;
+constexpr Duration wait_for_real_cause = 100ms;
+
+/// This thread will read these collectives' gate notes next, so nobody else need be woken for them.
 thread_local const Collectives* polled_here = nullptr;
 
 }  // namespace
@@ -25,8 +31,16 @@ Collectives::Collectives(std::shared_ptr<Context> context, std::uint64_t incarna
     : context_(std::move(context)),
       rank_(context_->settings.options.rank),
       size_(context_->settings.options.size),
-      gate_(rank_, size_, incarnation),
-      sessions_(std::make_shared<SessionsByRank>(static_cast<std::size_t>(size_))) {}
+      gate_(context_, incarnation, std::bind_front(&Collectives::make_group_sender, this)) {}
+
+GroupSetup::Sender Collectives::make_group_sender(std::uint64_t epoch, Route route) {
+  return [weak = weak_from_this(), epoch, route](int rank, ConstBytes bytes) {
+    const auto self = weak.lock();
+    if (!self) return;
+    const Lock lock(self->mutex_);
+    self->gate_.send_group_control(epoch, route, rank, bytes);
+  };
+}
 
 Work<void> Collectives::start(const CollectiveRequest& request, const CollectiveOptions& options) {
   auto op = std::make_unique<Op>(shared_from_this(), options.timeout);
@@ -47,27 +61,23 @@ Work<void> Collectives::regroup(const WaitOptions& options) {
 Work<void> Collectives::post(std::unique_ptr<Op> owned) {
   Op& op = *owned;
   Work<void> work(owned.release());
-  handle([&] {
-    if (closed_) return op.fail(*closed_);
-    queue_.emplace_back(op);
-    wake_at(op.deadline);
-    const std::size_t limit = context_->settings.options.max_pending_sends;
-    if (queue_.size() <= limit) return;
-    // If only this one failed, the next would be matched with the others' previous one.
+  const Lock lock(mutex_);
+  if (closed_) {
+    op.fail(*closed_);
+    return work;
+  }
+  queue_.emplace_back(op);
+  wake_at(op.deadline);
+  // If only this one failed, the next would be matched with the other ranks' previous one.
+  if (const std::size_t limit = context_->settings.options.max_pending_sends;
+      queue_.size() > limit) {
     give_up(
         context_->error(Errc::queue_full, -1, limit,
                         " collectives are unfinished; wait for some, or raise max_pending_sends"),
         Errc::cancelled, "had too many unfinished collectives");
-  });
+  }
+  advance();
   return work;
-}
-
-void Collectives::Op::request_cancel() {
-  owner_->handle([&] {
-    if (ended() || forced_error) return;
-    owner_->give_up(owner_->context_->error(Errc::cancelled, -1, "the ", name(), " was cancelled"),
-                    Errc::cancelled, cat("cancelled its ", name()));
-  });
 }
 
 Poll Collectives::poll(Op& op) {
@@ -77,13 +87,13 @@ Poll Collectives::poll(Op& op) {
     // A worker has the next step, and does its own polling.
     const Op::Stage stage = queue_.empty() ? Op::Stage::running : queue_.front()->stage;
     if (stage == Op::Stage::running || stage == Op::Stage::awaiting_stream) return Poll::pointless;
-    sessions = sessions_;
+    sessions = gate_.snapshot();
   }
   polled_here = this;
   const Poll outcome = poll_all(*sessions, op);
   polled_here = nullptr;
   const auto has_notes = [](const auto& session) { return session && session->has_gate_notes(); };
-  if (std::ranges::any_of(*sessions, has_notes)) handle([] {});
+  if (std::ranges::any_of(*sessions, has_notes)) on_notes();
   return outcome;
 }
 
@@ -91,14 +101,29 @@ void Collectives::mark_sleeping(Op& op) {
   const Lock lock(mutex_);
   if (op.ended()) return;
   if (!std::exchange(op.sleeping, true)) ++sleeping_ops_;
-  if (queue_.front()->stage != Op::Stage::running) unpark_all(*sessions_);
+  if (queue_.front()->stage != Op::Stage::running) gate_.unpark_links();
 }
 
-// One that fails at once has ended before it can be detached, so its report is taken back.
+void Collectives::cancel(Op& op) {
+  const Lock lock(mutex_);
+  if (!op.ended() && !op.forced_error) {
+    give_up(context_->error(Errc::cancelled, -1, "the ", op.name(), " was cancelled"),
+            Errc::cancelled, cat("cancelled its ", op.name()));
+  }
+  advance();
+}
+
+// A collective can fail before the program has had the chance to detach it. Nobody reads its error
+// then, so the loss must be reported again.
 void Collectives::abandon(Op& op) {
   const Lock lock(mutex_);
   op.abandoned = true;
   if (op.reports_loss_of) std::exchange(op.reports_loss_of, nullptr)->withdraw_loss_report();
+}
+
+void Collectives::on_notes() {
+  const Lock lock(mutex_);
+  advance();
 }
 
 void Collectives::wake_at(TimePoint deadline) {
@@ -108,115 +133,86 @@ void Collectives::wake_at(TimePoint deadline) {
 }
 
 void Collectives::on_timer() {
-  handle([&] {
-    const TimePoint now = Clock::now();
-    next_deadline_ = never;
-    for (const Ref<Op>& op : queue_) {
-      if (op->forced_error) continue;
-      if (op->deadline <= now) {
-        const std::vector<int> ranks = gate_.awaited();
-        const std::string how = cat(op->name(), " timed out after ", *op->timeout, awaited());
-        give_up(context_->error(Errc::timeout, ranks.empty() ? -1 : ranks.front(), "the ", how),
-                Errc::timeout, "gave up: its " + how);
-      } else if (op->stalls_at <= now) {
-        op->stalls_at = never;
-        gate_.stop({Errc::peer_lost, -1, op->stall}, actions_);
-      }
-      if (!op->forced_error) wake_at(std::min(op->deadline, op->stalls_at));
+  const Lock lock(mutex_);
+  const TimePoint now = Clock::now();
+  next_deadline_ = never;
+  for (const Ref<Op>& op : queue_) {
+    if (op->forced_error) continue;
+    if (op->deadline <= now) {
+      const std::string how =
+          cat(op->name(), " timed out after ", *op->timeout, gate_.describe_wait());
+      give_up(context_->error(Errc::timeout, gate_.first_awaited(), "the ", how), Errc::timeout,
+              "gave up: its " + how);
+    } else if (op->stalls_at <= now) {
+      op->stalls_at = never;
+      gate_.stop({Errc::peer_lost, -1, op->stall});
     }
-  });
-}
-
-std::string Collectives::awaited() const {
-  constexpr std::size_t max_named = 16;
-  const std::vector<int> ranks = gate_.awaited();
-  if (ranks.empty()) {
-    return gate_.state() == State::asking
-               ? ", waiting for every rank to call regroup() or its first collective"
-               : "";
+    if (!op->forced_error) wake_at(std::min(op->deadline, op->stalls_at));
   }
-  std::string text = ranks.size() == 1 ? ", waiting for rank " : ", waiting for ranks ";
-  for (std::size_t i = 0; i < std::min(ranks.size(), max_named); ++i) {
-    text += cat(i == 0 ? "" : ", ", ranks[i]);
-  }
-  return ranks.size() > max_named ? cat(text, " and ", ranks.size() - max_named, " more") : text;
+  advance();
 }
 
 std::string Collectives::obstacle() {
   const Lock lock(mutex_);
-  if (gate_.state() == State::broken) return gate_.cause().text + "; call regroup()";
-  return gate_.state() == State::asking ? "no epoch is open" + awaited() : "";
+  return gate_.obstacle();
 }
 
 void Collectives::give_up(const Error& error, Errc for_others, std::string_view what_happened) {
   for (const Ref<Op>& op : queue_) {
     if (!op->forced_error) op->forced_error = error;
   }
-  gate_.stop({for_others, rank_, cat("rank ", rank_, " ", what_happened)}, actions_);
+  gate_.stop({for_others, rank_, cat("rank ", rank_, " ", what_happened)});
+}
+
+void Collectives::give_up_for(const Op& op, const Error& failure) {
+  const std::string what = cat(op.name(), " failed: ", failure.cause);
+  give_up(context_->error(failure.code, -1, "the ", what), Errc::cancelled, "gave up: its " + what);
 }
 
 std::size_t Collectives::close(const Error& error) {
-  std::size_t dropped = 0;
-  handle([&] {
-    for (const Ref<Op>& op : queue_) dropped += op->call && op->abandoned ? 1 : 0;
-    closed_ = error;
-    timer_.reset();
-    give_up(error, error.code == Errc::closed ? Errc::peer_left : Errc::peer_lost,
-            "left the world");
-  });
   const Lock lock(mutex_);
-  sessions_ = std::make_shared<SessionsByRank>(sessions_->size());
-  blamed_.reset();
+  std::size_t dropped = 0;
+  for (const Ref<Op>& op : queue_) dropped += op->call && op->abandoned ? 1 : 0;
+  closed_ = error;
+  timer_.reset();
+  give_up(error, error.code == Errc::closed ? Errc::peer_left : Errc::peer_lost, "left the world");
+  advance();
+  gate_.forget_sessions();
   return dropped;
 }
 
-void Collectives::replace_session(int rank, std::shared_ptr<Session> session) {
-  auto sessions = std::make_shared<SessionsByRank>(*sessions_);
-  (*sessions)[static_cast<std::size_t>(rank)] = std::move(session);
-  sessions_ = std::move(sessions);
-}
-
 void Collectives::on_joined(const std::shared_ptr<Session>& session) {
-  const auto on_notes = [weak = weak_from_this(), loop = context_->loop.get(), self = this] {
+  const auto post_read = [weak = weak_from_this(), loop = context_->loop.get(), self = this] {
     if (polled_here == self) return;
     // It only posts, because the slot's mutex is held.
     const auto alive = weak.lock();
     if (!alive || alive->read_posted_.exchange(true)) return;
     loop->post([alive] {
       alive->read_posted_ = false;
-      alive->handle([] {});
+      alive->on_notes();
     });
   };
-  handle([&] {
-    if (closed_) return;
-    session->listen_for_gate_notes(on_notes);
-    replace_session(session->rank(), session);
-    gate_.on_joined(session->rank(), session->identity().incarnation, actions_);
-  });
+  const Lock lock(mutex_);
+  if (closed_) return;
+  session->listen_for_gate_notes(post_read);
+  gate_.on_joined(session);
+  advance();
 }
 
 void Collectives::on_parted(const Error& loss) {
-  handle([&] {
-    if (closed_) return;
-    // A rank may exit as soon as it has finished, when all that this one needs is on the links.
-    if (!queue_.empty()) poll_all(*sessions_, *queue_.front());
-    advance();
-    gate_.on_parted(
-        loss.rank,
-        {loss.code == Errc::peer_left ? loss.code : Errc::peer_lost, loss.rank, loss.cause},
-        actions_);
-    find_blamed_session();
-    replace_session(loss.rank, nullptr);
-  });
+  const Lock lock(mutex_);
+  if (closed_) return;
+  // A rank may exit as soon as it has finished a collective. What this rank needs to finish it too
+  // is then waiting on the links, so read them before the loss breaks the gate.
+  if (!queue_.empty()) poll_all(*gate_.snapshot(), *queue_.front());
+  advance();
+  gate_.on_parted(loss);
+  advance();
 }
 
 void Collectives::advance() {
-  read_notes();
-  for (;;) {
-    send_notes();
-    if (gate_.state() != State::open) drop_groups();
-    find_blamed_session();
-    if (queue_.empty()) return;
+  gate_.read_notes();
+  while (!queue_.empty()) {
     Op& op = *queue_.front();
     const auto before = std::pair(op.stage, gate_.state());
     step(op);
@@ -229,75 +225,171 @@ void Collectives::advance() {
   }
 }
 
-void Collectives::read_notes() {
-  for (const std::shared_ptr<Session>& session : *sessions_) {
-    if (!session || !session->has_gate_notes()) continue;
-    session->take_gate_notes(notes_);
-    for (ByteReader in(notes_.bytes()); in.remaining() != 0;) {
-      if (on_note(session->rank(), std::as_bytes(std::span(in.text())))) continue;
-      session->end_as_lost("it broke the protocol of the collectives");
-      break;
+void Collectives::step(Op& op) {
+  if (op.stage == Op::Stage::running) return;
+  if (op.forced_error) return fail(op);
+  if (!op.call) {
+    if (std::exchange(op.stage, Op::Stage::entered) == Op::Stage::queued) {
+      gate_.regroup();
+    } else if (gate_.state() != Gate::State::asking) {
+      op.succeed();
     }
-    notes_.clear();
+    return;
+  }
+  gate_.begin();
+  try {
+    if (gate_.state() == Gate::State::open) step_in_epoch(op);
+  } catch (const Exception& error) {
+    give_up_for(op, error.error());
+  } catch (const std::exception& error) {
+    give_up_for(op, {.code = Errc::resource_exhausted, .cause = printable(error.what())});
+  }
+  if (gate_.state() == Gate::State::broken && !op.ended()) fail(op);
+}
+
+void Collectives::step_in_epoch(Op& op) {
+  using Stage = Op::Stage;
+  if (op.stage == Stage::queued) return op.written ? wait_for_stream(op) : enter(op);
+  if (op.stage == Stage::entered) {
+    const std::optional<RouteOptions> common = gate_.passed();
+    if (!common) return;
+    if (common->inlined) {
+      gate_.complete_inline(op.inlined->memory());
+      op.inlined->write_back();
+      return finish(op);
+    }
+    // One rank has nobody to run a group with.
+    const std::optional<Route> host =
+        size_ > 1 ? context_->communicator.host_group() : std::nullopt;
+    return run(op, common->nccl ? Route::nccl : host);
+  }
+  if (op.stage == Stage::ran && op.route) {
+    op.stage = Stage::confirming;
+    gate_.confirm();
+    if (sleeping_ops_ != 0) gate_.unpark_links();
+  } else if (op.stage == Stage::ran || (op.stage == Stage::confirming && gate_.confirmed())) {
+    finish(op);
   }
 }
 
-bool Collectives::on_note(int rank, ConstBytes bytes) {
-  const std::optional<GateNote> note = decode_gate_note(bytes, size_);
-  if (!note) return false;
-  if (note->kind != GateNote::Kind::group) return gate_.on_note(rank, *note, actions_);
-  if (gate_.state() != State::open || note->epoch != gate_.epoch()) return true;
-  const std::shared_ptr<Group> group = group_on(note->route);
-  ByteReader in(note->payload);
-  return group && group->on_control(rank, in) && in.ok();
+// Nothing is offered, launched or timed while a kernel still writes the tensors.
+void Collectives::wait_for_stream(Op& op) {
+  op.stage = Op::Stage::awaiting_stream;
+  const auto resume = [self = shared_from_this(),
+                       op = Ref(op)](const std::optional<Error>& failure) {
+    self->on_stream_ready(*op, failure);
+  };
+  const auto wait = [resume, op = Ref(op), written = std::move(op.written)] {
+    std::optional<Error> failure;
+    try {
+      for (const TimePoint start = Clock::now(); !op->ended() && !written->fired();) {
+        const Duration waited = Clock::now() - start;
+        if (waited > 50us) std::this_thread::sleep_for(std::min<Duration>(waited / 16, 500us));
+      }
+    } catch (const Exception& error) {
+      failure = error.error();
+    }
+    resume(failure);
+  };
+  run_on_worker_or(wait, [resume] { resume(no_thread_error()); });
 }
 
-void Collectives::send_notes() {
-  for (const Gate::Action& action : actions_) tell(action.to_rank, action.note);
-  actions_.clear();
+void Collectives::on_stream_ready(Op& op, const std::optional<Error>& failure) {
+  const Lock lock(mutex_);
+  op.stage = Op::Stage::queued;
+  if (failure && !op.ended()) give_up_for(op, *failure);
+  advance();
 }
 
-void Collectives::tell(int rank, const GateNote& note) const {
-  Session* session = (*sessions_)[static_cast<std::size_t>(rank)].get();
-  if (session != nullptr) session->send_gate_note(note);
+void Collectives::enter(Op& op) {
+  const RouteOptions route_options = gate_.route_options_for(*op.call);
+  if (route_options.inlined) op.inlined.emplace(*op.call, rank_, Device{}, context_->memory);
+  op.stage = Op::Stage::entered;
+  gate_.enter(*op.call, route_options, op.inlined ? &op.inlined->memory() : nullptr);
+  if (sleeping_ops_ != 0) gate_.unpark_links();
 }
 
-void Collectives::drop_groups() {
-  while (!groups_.empty()) {
-    std::shared_ptr<Group> group = std::move(groups_.extract(groups_.begin()).mapped());
-    group->abort();
-    Context::retire(context_, std::move(group));
+void Collectives::run(Op& op, std::optional<Route> route) {
+  std::shared_ptr<Group> group = gate_.group_on(route);
+  if (!group) throw_error(Errc::peer_lost, "a rank is gone");
+  op.route = route;
+  op.inlined.reset();
+  if (route) {
+    const auto bytes = static_cast<std::int64_t>(largest_piece(op.call->sizes)) * size_;
+    const Duration limit =
+        context_->settings.transfer_timeout + time_to_connect + time_per_byte * bytes;
+    op.stalls_at = later(Clock::now(), limit);
+    op.stall = cat(to_string(*route), " did not finish it in ", limit);
+    wake_at(op.stalls_at);
+    // A group's control messages come over the links, which its worker does not poll.
+    gate_.unpark_links();
   }
+  op.stage = Op::Stage::running;
+  ++context_->resources;
+  // Only one of the two jobs runs. They share one reference to the group, which that job drops.
+  const auto shared_group = std::make_shared<std::shared_ptr<Group>>(std::move(group));
+  run_on_worker_or(
+      [self = shared_from_this(), op = Ref(op), shared_group] {
+        self->on_ran(*op, self->run_in_group(*op, **shared_group));
+        // Destroying the group can block, and must be over before `leave` ends.
+        shared_group->reset();
+        self->context_->count_returned_resource();
+      },
+      [self = shared_from_this(), op = Ref(op), shared_group] {
+        self->on_ran(*op, no_thread_error());
+        Context::retire(self->context_, std::move(*shared_group));
+        self->context_->count_returned_resource();
+      });
+}
+
+std::optional<Error> Collectives::run_in_group(const Op& op, Group& group) const {
+  bool in_group = false;
+  try {
+    const Staged staged(*op.call, rank_,
+                        op.route == Route::nccl ? context_->communicator.device() : Device{},
+                        context_->memory);
+    in_group = true;
+    group.run(staged.memory());
+    in_group = false;
+    staged.write_back();
+    return {};
+  } catch (const Exception& error) {
+    return error.error();
+  } catch (const std::exception& error) {
+    return Error{.code = in_group ? Errc::peer_lost : Errc::resource_exhausted,
+                 .cause = printable(error.what())};
+  }
+}
+
+void Collectives::on_ran(Op& op, const std::optional<Error>& failure) {
+  const Lock lock(mutex_);
+  op.stage = failure ? Op::Stage::cut_off : Op::Stage::ran;
+  if (failure && gate_.state() == Gate::State::open) {
+    if (failure->code == Errc::peer_lost) {
+      op.stall = failure->cause;
+      op.stalls_at = Clock::now() + wait_for_real_cause;
+      wake_at(op.stalls_at);
+    } else {
+      give_up_for(op, *failure);
+    }
+  }
+  advance();
+}
+
+void Collectives::finish(Op& op) {
+  gate_.finish(op.call->sizes, op.route);
+  op.succeed();
 }
 
 void Collectives::fail(Op& op) {
   if (op.forced_error) return op.fail(*op.forced_error);
-  const Cause& cause = gate_.cause();
-  Error error = context_->error(cause.code, cause.rank, "the ", op.name(), " failed: ", cause.text,
-                                cause.witness == rank_ || cause.witness == cause.rank
-                                    ? ""
-                                    : cat(", says rank ", cause.witness),
-                                "; collectives fail until regroup()");
-  if (blamed_ && blamed_->rank() == cause.rank) {
-    error.peer = Access::handle<Peer>(blamed_);
-    // Before the program can go on to talk to the replacement.
-    if (!op.abandoned) {
-      blamed_->report_loss();
-      op.reports_loss_of = blamed_;
-    }
+  auto [error, lost] = gate_.failure_of(op.name());
+  // Before the op ends, since the program may then at once talk to the rank's replacement.
+  if (lost && !op.abandoned) {
+    lost->report_loss();
+    op.reports_loss_of = std::move(lost);
   }
   op.fail(std::move(error));
-}
-
-void Collectives::find_blamed_session() {
-  if (std::exchange(blame_epoch_, gate_.epoch()) != gate_.epoch()) {
-    blame_found_ = false;
-    blamed_.reset();
-  }
-  if (gate_.state() != State::broken || std::exchange(blame_found_, true)) return;
-  const Cause& cause = gate_.cause();
-  const bool loss = cause.code == Errc::peer_lost || cause.code == Errc::peer_left;
-  if (loss && cause.rank >= 0) blamed_ = (*sessions_)[static_cast<std::size_t>(cause.rank)];
 }
 
 }  // namespace manyworld::detail

@@ -1,113 +1,85 @@
-// A world's collectives: their queue, and the shell that binds the gate to sessions and groups.
+// Collectives: a world's queue of collectives, which it takes through their stages one at a time.
 //
-// Small ones are done by whichever thread brings in the last entry. Others run on a worker. Its
-// mutex is taken after the world's and before any slot's. collectives.cpp has the queue and the
-// notes; collective_steps.cpp takes one collective through its stages.
+// A small one is completed by whichever thread reads the last rank's entry. Others run on a worker.
+// Its mutex is taken after the world's and before any slot's.
 #pragma once
 
 #include <deque>
-#include <map>
 
-#include "collective/call.hpp"
-#include "collective/gate.hpp"
-#include "worlds/collectives/link_group.hpp"
+#include "core/operation.hpp"
+#include "worlds/collectives/gate_driver.hpp"
 
 namespace manyworld::detail {
 
 class Collectives : public std::enable_shared_from_this<Collectives> {
  public:
   static std::shared_ptr<Collectives> make(std::shared_ptr<Context> context,
-                                           std::uint64_t incarnation);
+                                           std::uint64_t incarnation) MW_NOT_SHARED_YET;
   Collectives(std::shared_ptr<Context> context, std::uint64_t incarnation);
 
-  Work<void> start(const CollectiveRequest& request, const CollectiveOptions& options);
-  Work<void> regroup(const WaitOptions& options);
+  Work<void> start(const CollectiveRequest& request, const CollectiveOptions& options)
+      MW_EXCLUDES(mutex_);
+  Work<void> regroup(const WaitOptions& options) MW_EXCLUDES(mutex_);
 
   /// For the world. A rank's `on_parted` comes before its next `on_joined`.
-  void on_joined(const std::shared_ptr<Session>& session);
-  void on_parted(const Error& loss);
+  void on_joined(const std::shared_ptr<Session>& session) MW_EXCLUDES(mutex_);
+  void on_parted(const Error& loss) MW_EXCLUDES(mutex_);
   /// Fails what is pending and all that follows with `error`, and tells the other ranks. Returns
   /// how many of the pending collectives have no Work to report that.
-  std::size_t close(const Error& error);
+  std::size_t close(const Error& error) MW_EXCLUDES(mutex_);
   /// Why collectives fail or wait; empty if they work.
-  [[nodiscard]] std::string obstacle();
+  [[nodiscard]] std::string obstacle() MW_EXCLUDES(mutex_);
 
  private:
   class Op;
 
-  Work<void> post(std::unique_ptr<Op> owned);
-  /// Runs `event` under the lock, and then does all that has become possible.
-  template <class F>
-  void handle(F&& event) {
-    const Lock lock(mutex_);
-    std::forward<F>(event)();
-    advance();
-  }
-  Poll poll(Op& op);
-  void mark_sleeping(Op& op);
-  void abandon(Op& op);
-  void on_timer();
-  /// On a worker, and without the lock. Returns why it failed, if it did.
-  std::optional<Error> run_in_group(const Op& op, Group& group) const;
-  void on_ran(Op& op, const std::optional<Error>& failure);
+  // The inputs. Each takes the lock, and those that change something end with `advance`.
 
-  // These need the mutex held.
+  Work<void> post(std::unique_ptr<Op> owned) MW_EXCLUDES(mutex_);
+  Poll poll(Op& op) MW_EXCLUDES(mutex_);
+  void mark_sleeping(Op& op) MW_EXCLUDES(mutex_);
+  void cancel(Op& op) MW_EXCLUDES(mutex_);
+  void abandon(Op& op) MW_EXCLUDES(mutex_);
+  void on_notes() MW_EXCLUDES(mutex_);
+  void on_timer() MW_EXCLUDES(mutex_);
+  void on_stream_ready(Op& op, const std::optional<Error>& failure) MW_EXCLUDES(mutex_);
+  void on_ran(Op& op, const std::optional<Error>& failure) MW_EXCLUDES(mutex_);
 
-  void advance();
-  void read_notes();
-  bool on_note(int rank, ConstBytes bytes);
-  void send_notes();
-  void tell(int rank, const GateNote& note) const;
-  void replace_session(int rank, std::shared_ptr<Session> session);
+  GroupSetup::Sender make_group_sender(std::uint64_t epoch, Route route);
+  /// Blocks a worker. Returns why it failed, if it did.
+  std::optional<Error> run_in_group(const Op& op, Group& group) const MW_EXCLUDES(mutex_);
+
+  /// Reads the gate notes, and then steps through the queue for as long as that changes anything.
+  void advance() MW_REQUIRES(mutex_);
+  /// Takes the first op one stage further if it can, which may end it.
+  void step(Op& op) MW_REQUIRES(mutex_);
+  void step_in_epoch(Op& op) MW_REQUIRES(mutex_);
+  void wait_for_stream(Op& op) MW_REQUIRES(mutex_);
+  void enter(Op& op) MW_REQUIRES(mutex_);
+  void run(Op& op, std::optional<Route> route) MW_REQUIRES(mutex_);
+  void finish(Op& op) MW_REQUIRES(mutex_);
+  void fail(Op& op) MW_REQUIRES(mutex_);
   /// Ends the epoch for something that happened here, and fails the whole queue with `error`.
-  void give_up(const Error& error, Errc for_others, std::string_view what_happened);
-  void wake_at(TimePoint deadline);
-  [[nodiscard]] std::string awaited() const;
-  void fail(Op& op);
-  void find_blamed_session();
-  void drop_groups();
-
-  /// Takes the first op as far as it can go, which may be to its end.
-  void step(Op& op);
-  void step_in_epoch(Op& op);
-  void wait_for_stream(Op& op);
-  void enter(Op& op);
-  void complete_inline(Op& op);
-  void run(Op& op, std::optional<Route> route);
-  void finish(Op& op);
-  void fail_here(const Op& op, const Error& failure);
-  /// Null for a route that has no group in this world. The links' route is unset.
-  std::shared_ptr<Group> group_on(std::optional<Route> route);
-  [[nodiscard]] bool nccl_can_run(const CollectiveCall& call) const;
+  void give_up(const Error& error, Errc for_others, std::string_view what_happened)
+      MW_REQUIRES(mutex_);
+  /// `give_up` because `op` has failed on this rank.
+  void give_up_for(const Op& op, const Error& failure) MW_REQUIRES(mutex_);
+  void wake_at(TimePoint deadline) MW_REQUIRES(mutex_);
 
   const std::shared_ptr<Context> context_;
   const int rank_;
   const int size_;
-  /// The control thread has been asked to look at the notes.
+  /// The control thread has been asked to read the gate notes.
   std::atomic<bool> read_posted_{false};
 
   Mutex mutex_;
-  Gate gate_;
-  /// It is replaced and never changed, so that it can be polled without the lock.
-  std::shared_ptr<const SessionsByRank> sessions_;
-  std::deque<Ref<Op>> queue_;
+  GateDriver gate_ MW_GUARDED_BY(mutex_);
+  std::deque<Ref<Op>> queue_ MW_GUARDED_BY(mutex_);
   /// The queued ops that somebody sleeps on, or has a callback for.
-  std::size_t sleeping_ops_ = 0;
-  std::optional<Error> closed_;
-  std::optional<Timer> timer_;
-  TimePoint next_deadline_ = never;
-
-  std::map<std::optional<Route>, std::shared_ptr<Group>> groups_;
-  /// The session whose end broke the gate, if one did. It is looked up once for each epoch.
-  std::shared_ptr<Session> blamed_;
-  std::uint64_t blame_epoch_ = 0;
-  bool blame_found_ = false;
-
-  // Kept for their memory.
-  Gate::Actions actions_;
-  ByteWriter notes_;
-  std::vector<Gate::Share> shares_;
-  std::vector<const std::byte*> payloads_;
+  std::size_t sleeping_ops_ MW_GUARDED_BY(mutex_) = 0;
+  std::optional<Error> closed_ MW_GUARDED_BY(mutex_);
+  std::optional<Timer> timer_ MW_GUARDED_BY(mutex_);
+  TimePoint next_deadline_ MW_GUARDED_BY(mutex_) = never;
 };
 
 class Collectives::Op final : public OperationOf<void> {
@@ -119,7 +91,7 @@ class Collectives::Op final : public OperationOf<void> {
     running,  ///< A worker has its memory.
     ran,
     confirming,
-    cut_off,  ///< Its group failed. The links get a moment to bring the real cause.
+    cut_off,  ///< Its group failed. It waits a moment, in case a link reports the real cause.
   };
 
   Op(std::shared_ptr<Collectives> collectives, std::optional<Duration> limit)
@@ -154,7 +126,7 @@ class Collectives::Op final : public OperationOf<void> {
  private:
   Poll poll() override { return owner_->poll(*this); }
   void mark_sleeping() override { owner_->mark_sleeping(*this); }
-  void request_cancel() override;
+  void request_cancel() override { owner_->cancel(*this); }
   void abandon(bool /*detached*/) override { owner_->abandon(*this); }
   [[nodiscard]] SerialQueue* callback_queue() const override {
     return owner_->context_->callbacks.get();

@@ -7,11 +7,7 @@
 
 namespace manyworld::detail {
 
-Listeners::~Listeners() {
-  // Under the lock, so that nobody finds a listener gone while its port is still bound.
-  const Lock lock(pool_->mutex_);
-  listeners_.clear();
-}
+Listeners::~Listeners() { pool_->release(listeners_); }
 
 bool Listeners::covers(const Endpoint& local) const {
   return std::ranges::any_of(endpoints_, [&](const Endpoint& each) { return each.covers(local); });
@@ -53,23 +49,29 @@ std::shared_ptr<Listeners> ListenerPool::open_everywhere() {
 
 std::shared_ptr<Listeners> ListenerPool::open(const std::vector<Endpoint>& endpoints,
                                               std::uint16_t port, bool share_any_port) {
-  auto opened = std::make_shared<Listeners>(shared_from_this());
   const bool port_was_chosen = port == 0;
   const Lock lock(mutex_);
+  std::vector<Endpoint> bound;
+  std::vector<std::shared_ptr<Listener>> listeners;
   for (const Endpoint& endpoint : endpoints) {
     try {
-      opened->listeners_.push_back(listener_for(endpoint.with_port(port), share_any_port));
-      port = opened->listeners_.back()->endpoint().port();
-      opened->endpoints_.push_back(endpoint.with_port(port));
+      listeners.push_back(listener_for(endpoint.with_port(port), share_any_port));
+      port = listeners.back()->endpoint().port();
+      bound.push_back(endpoint.with_port(port));
     } catch (const Exception& error) {
       // A name may resolve to several addresses. Skip those that this machine does not have, as
       // long as one works.
-      const bool any_open = !opened->listeners_.empty();
+      const bool any_open = !listeners.empty();
       const bool excusable = error.code() == Errc::unavailable || (port_was_chosen && any_open);
       if (!excusable || (!any_open && &endpoint == &endpoints.back())) throw;
     }
   }
-  return opened;
+  return std::make_shared<Listeners>(shared_from_this(), std::move(bound), std::move(listeners));
+}
+
+void ListenerPool::release(std::vector<std::shared_ptr<Listener>>& listeners) {
+  const Lock lock(mutex_);
+  listeners.clear();
 }
 
 std::shared_ptr<Listener> ListenerPool::listener_for(const Endpoint& endpoint,

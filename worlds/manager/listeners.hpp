@@ -14,7 +14,11 @@ class ListenerPool;
 /// The listeners of one world or acceptor. A socket stays open while any Listeners uses it.
 class Listeners {
  public:
-  explicit Listeners(std::shared_ptr<ListenerPool> pool) : pool_(std::move(pool)) {}
+  Listeners(std::shared_ptr<ListenerPool> pool, std::vector<Endpoint> endpoints,
+            std::vector<std::shared_ptr<Listener>> listeners)
+      : pool_(std::move(pool)),
+        endpoints_(std::move(endpoints)),
+        listeners_(std::move(listeners)) {}
   Listeners(const Listeners&) = delete;
   Listeners& operator=(const Listeners&) = delete;
   ~Listeners();
@@ -26,8 +30,6 @@ class Listeners {
   [[nodiscard]] bool covers(const Endpoint& local) const;
 
  private:
-  friend class ListenerPool;
-
   std::shared_ptr<ListenerPool> pool_;
   std::vector<Endpoint> endpoints_;
   std::vector<std::shared_ptr<Listener>> listeners_;
@@ -56,14 +58,16 @@ class ListenerPool : public std::enable_shared_from_this<ListenerPool> {
   /// At any port, on all interfaces.
   std::shared_ptr<Listeners> open_everywhere();
 
-  [[nodiscard]] std::vector<std::string> addresses();
+  [[nodiscard]] std::vector<std::string> addresses() MW_EXCLUDES(mutex_);
+  /// Empties `listeners` under the lock. Otherwise another thread could find one of them gone and
+  /// try to bind its port, while its socket is still being closed.
+  void release(std::vector<std::shared_ptr<Listener>>& listeners) MW_EXCLUDES(mutex_);
 
  private:
-  friend class Listeners;
-
   std::shared_ptr<Listeners> open(const std::vector<Endpoint>& endpoints, std::uint16_t port,
-                                  bool share_any_port);
-  std::shared_ptr<Listener> listener_for(const Endpoint& endpoint, bool share_any_port);
+                                  bool share_any_port) MW_EXCLUDES(mutex_);
+  std::shared_ptr<Listener> listener_for(const Endpoint& endpoint, bool share_any_port)
+      MW_REQUIRES(mutex_);
 
   std::shared_ptr<ControlLoop> loop_;
   std::weak_ptr<AdmissionHandler> handler_;
@@ -76,7 +80,7 @@ class ListenerPool : public std::enable_shared_from_this<ListenerPool> {
     bool any_port;
   };
   Mutex mutex_;
-  std::vector<Entry> entries_;
+  std::vector<Entry> entries_ MW_GUARDED_BY(mutex_);
 };
 
 }  // namespace manyworld::detail

@@ -1,6 +1,7 @@
 // The manager: it holds the worlds and acceptors, and decides whom their listeners admit.
 #include "worlds/manager/manager.hpp"
 
+#include "core/access.hpp"
 #include "core/memory_reserve.hpp"
 #include "link/interfaces.hpp"
 #include "worlds/runtime/inbox.hpp"
@@ -70,17 +71,23 @@ std::shared_ptr<ManagerImpl> ManagerImpl::start(ManagerOptions options) {
   services.evictions = std::make_shared<Evictions>();
   if (options.on_event) services.on_event = share_user_value(std::move(options.on_event));
   services.forget_world = [weak = std::weak_ptr(manager)](const std::string& name) {
-    const auto self = weak.lock();
-    if (!self) return;
-    const Lock lock(self->mutex_);
-    const auto entry = self->worlds_.extract(name);
-    const auto count = self->accepted_counts_.find(entry.mapped().acceptor.get());
-    if (count != self->accepted_counts_.end() && --count->second == 0) {
-      self->accepted_counts_.erase(count);
-    }
+    if (const auto self = weak.lock()) self->forget_world(name);
   };
   manager->inbox_ = manager->make_inbox();
   return manager;
+}
+
+void ManagerImpl::forget_world(const std::string& name) {
+  const Lock lock(mutex_);
+  const auto entry = worlds_.extract(name);
+  const auto count = accepted_counts_.find(entry.mapped().acceptor.get());
+  if (count != accepted_counts_.end() && --count->second == 0) accepted_counts_.erase(count);
+}
+
+Inbox ManagerImpl::default_inbox() const { return Access::handle<Inbox>(inbox_); }
+
+Work<Message> ManagerImpl::recv_any(const WaitOptions& options) const {
+  return inbox_->recv_any(options);
 }
 
 void ManagerImpl::require_open() const {

@@ -33,14 +33,15 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>,
 
   [[nodiscard]] bool inherited() const noexcept { return birth_.inherited(); }
 
-  std::shared_ptr<WorldImpl> join(const WorldOptions& options);
-  std::shared_ptr<AcceptorImpl> accept(const AcceptOptions& options);
-  void stop_accepting(const AcceptorImpl& handle);
-  std::shared_ptr<WorldImpl> find(std::string_view name);
-  [[nodiscard]] const std::shared_ptr<InboxImpl>& default_inbox() const noexcept { return inbox_; }
-  std::shared_ptr<InboxImpl> make_inbox();
-  ManagerStatus status() override;
-  [[nodiscard]] Log& log() const noexcept { return *services_.log; }
+  std::shared_ptr<WorldImpl> join(const WorldOptions& options) MW_EXCLUDES(mutex_);
+  std::shared_ptr<AcceptorImpl> accept(const AcceptOptions& options) MW_EXCLUDES(mutex_);
+  void stop_accepting(const AcceptorImpl& handle) MW_EXCLUDES(mutex_);
+  std::shared_ptr<WorldImpl> find(std::string_view name) MW_EXCLUDES(mutex_);
+  [[nodiscard]] Inbox default_inbox() const;
+  Work<Message> recv_any(const WaitOptions& options) const;
+  std::shared_ptr<InboxImpl> make_inbox() MW_EXCLUDES(mutex_);
+  ManagerStatus status() override MW_EXCLUDES(mutex_);
+  void write_log(LogLevel level, std::string_view line) const { services_.log->write(level, line); }
   Result<void> close(std::optional<Duration> timeout, const std::function<bool()>& interrupted);
   /// Closes, and logs any error. For the destructor, which cannot return one.
   void close_and_log();
@@ -59,24 +60,28 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>,
     std::shared_ptr<AcceptorImpl> acceptor;
   };
 
-  HelloReply evaluate_hello(const Hello& hello, const Endpoint& local) override;
-  void admit(const Hello& hello, const Terms& terms, Connection connection) override;
+  HelloReply evaluate_hello(const Hello& hello, const Endpoint& local) override MW_EXCLUDES(mutex_);
+  void admit(const Hello& hello, const Terms& terms, Connection connection) override
+      MW_EXCLUDES(mutex_);
   void on_refused(const Hello& hello, const Refusal& refusal) override;
 
   /// Checks the options, loads the backend and listens. It may block.
-  WorldImpl::Plan make_plan(const WorldOptions& options);
+  WorldImpl::Plan make_plan(const WorldOptions& options) MW_EXCLUDES(mutex_);
   std::shared_ptr<Listeners> open_listeners(const Settings& settings) const;
-  // These need the mutex held.
-  void require_open() const;
-  void require_free(const std::string& name) const;
-  const AcceptRule* accept_rule_for(const Hello& hello, const Endpoint& local) const;
+  /// Frees the name of a world that has closed.
+  void forget_world(const std::string& name) MW_EXCLUDES(mutex_);
 
-  std::vector<std::shared_ptr<WorldImpl>> worlds();
+  void require_open() const MW_REQUIRES(mutex_);
+  void require_free(const std::string& name) const MW_REQUIRES(mutex_);
+  const AcceptRule* accept_rule_for(const Hello& hello, const Endpoint& local) const
+      MW_REQUIRES(mutex_);
+
+  std::vector<std::shared_ptr<WorldImpl>> worlds() MW_EXCLUDES(mutex_);
   /// The two steps of closing. `leave_all` returns an error for each world that left with something
   /// unsent.
   std::vector<Error> leave_all(std::optional<TimePoint> deadline,
-                               const std::function<bool()>& interrupted);
-  void stop(std::optional<TimePoint> deadline);
+                               const std::function<bool()>& interrupted) MW_EXCLUDES(mutex_);
+  void stop(std::optional<TimePoint> deadline) MW_EXCLUDES(mutex_);
 
   Birth birth_;
   Services services_;
@@ -84,12 +89,12 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>,
 
   Mutex mutex_;
   /// A `close` has begun, and one has finished.
-  bool closed_ = false;
-  bool stopped_ = false;
-  std::map<std::string, Entry, std::less<>> worlds_;
-  std::vector<std::unique_ptr<AcceptRule>> accept_rules_;
-  std::map<const AcceptorImpl*, std::size_t> accepted_counts_;
-  std::vector<std::weak_ptr<InboxImpl>> inboxes_;
+  bool closed_ MW_GUARDED_BY(mutex_) = false;
+  bool stopped_ MW_GUARDED_BY(mutex_) = false;
+  std::map<std::string, Entry, std::less<>> worlds_ MW_GUARDED_BY(mutex_);
+  std::vector<std::unique_ptr<AcceptRule>> accept_rules_ MW_GUARDED_BY(mutex_);
+  std::map<const AcceptorImpl*, std::size_t> accepted_counts_ MW_GUARDED_BY(mutex_);
+  std::vector<std::weak_ptr<InboxImpl>> inboxes_ MW_GUARDED_BY(mutex_);
 };
 
 }  // namespace manyworld::detail

@@ -46,9 +46,7 @@ template <class F>
 void Connector::enter(const std::weak_ptr<Connector>& weak, F&& function) {
   const auto self = weak.lock();
   const auto world = self ? self->parts_.observer.lock() : nullptr;
-  if (!world) return;
-  const Lock lock(*self->parts_.mutex);
-  std::forward<F>(function)(*self);
+  if (world) world->run_locked([&] { std::forward<F>(function)(*self); });
 }
 
 std::shared_ptr<Connector> Connector::make(Parts parts) {

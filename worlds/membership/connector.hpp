@@ -27,10 +27,12 @@ std::optional<Refusal> check_hello(const Settings& settings, const Communicator&
 
 class Connector : public std::enable_shared_from_this<Connector> {
  public:
-  /// The world, which is called with its mutex held.
+  /// The world. Apart from `run_locked`, it is called with its mutex held.
   class Observer {
    public:
     virtual ~Observer() = default;
+    /// Runs `job` under the world's mutex. The connector's timers and dials come in this way.
+    virtual void run_locked(const Job& job) = 0;
     virtual void on_joined(const std::shared_ptr<Session>& session) = 0;
     virtual void on_parted(const Error& loss) = 0;
     virtual void on_formed() = 0;
@@ -45,8 +47,6 @@ class Connector : public std::enable_shared_from_this<Connector> {
     /// Null if this member has not had to listen yet.
     std::shared_ptr<Listeners> listeners;
     std::uint64_t incarnation = 0;
-    Mutex* mutex = nullptr;
-    /// It owns the mutex.
     std::weak_ptr<Observer> observer;
   };
 

@@ -19,6 +19,8 @@ constexpr Duration longest_release = 5s;
 constexpr int max_events_behind = 4096;
 constexpr std::string_view not_joined = "it has not joined yet";
 
+constexpr auto has_ended = [](const auto& op) { return op->ended(); };
+
 std::string reason_not_ready(const std::vector<PeerStatus>& peers) {
   constexpr std::size_t max_named = 32;
   std::vector<std::string> ranks;
@@ -55,11 +57,12 @@ std::shared_ptr<WorldImpl> WorldImpl::make(Plan plan, const Services& services) 
   const WorldOptions& options = context->settings.options;
   for (int rank = 0; rank < options.size; ++rank) {
     world->slots_.push_back(rank == options.rank ? nullptr : Slot::make(context, rank));
+    if (rank != options.rank) world->other_slots_.push_back(world->slots_.back().get());
   }
   world->collectives_ = Collectives::make(context, plan.incarnation);
   world->timer_.emplace(*services.loop, weakly(world->weak_from_this(), &WorldImpl::on_timer));
-  world->connector_ = Connector::make({context, services, world->slots_, std::move(plan.listeners),
-                                       plan.incarnation, &world->mutex_, world});
+  world->connector_ = Connector::make(
+      {context, services, world->slots_, std::move(plan.listeners), plan.incarnation, world});
   return world;
 }
 
@@ -71,6 +74,55 @@ void WorldImpl::start() {
   // A world of one dials nobody, and has formed when `join` returns.
   if (slots_.size() == 1) return tick();
   context_->loop->post(tick);
+}
+
+Error WorldImpl::bad_rank(int other) const {
+  if (other == rank()) {
+    return context_->error(Errc::invalid_argument, other, "rank ", other, " is this member itself");
+  }
+  return context_->error(Errc::invalid_argument, other, "rank ", other,
+                         " is out of range: this world has ranks 0 to ", size() - 1);
+}
+
+Work<void> WorldImpl::send(std::span<const Tensor> tensors, int dst,
+                           const SendOptions& options) const {
+  Slot* slot = slot_of(dst);
+  return slot != nullptr ? slot->send(tensors, options) : refused_work(*context_, bad_rank(dst));
+}
+
+Work<Message> WorldImpl::receive(std::optional<std::span<const Tensor>> buffers, int src,
+                                 const RecvOptions& options) const {
+  Slot* slot = slot_of(src);
+  if (slot == nullptr) return failed_work<Message>(bad_rank(src), context_->callbacks);
+  return slot->receive(std::make_unique<RecvOp>(*context_, src, buffers, options));
+}
+
+std::size_t WorldImpl::discard(int src, Tag tag) const {
+  Slot* slot = slot_of(src);
+  return slot != nullptr ? slot->discard(tag) : 0;
+}
+
+Peer WorldImpl::peer(int other) const {
+  Slot* slot = slot_of(other);
+  return slot != nullptr ? Access::handle<Peer>(slot->live_session()) : Peer();
+}
+
+Result<void> WorldImpl::evict(int other, std::string_view reason) const {
+  Slot* slot = slot_of(other);
+  if (slot == nullptr) return bad_rank(other);
+  const Result<std::shared_ptr<Session>> session = slot->latest_session();
+  if (!session) return session.error();
+  (*session)->evict(reason);
+  return {};
+}
+
+Work<void> WorldImpl::start_collective(const CollectiveRequest& request,
+                                       const CollectiveOptions& options) const {
+  return collectives_->start(request, options);
+}
+
+Work<void> WorldImpl::regroup(const WaitOptions& options) const {
+  return collectives_->regroup(options);
 }
 
 HelloReply WorldImpl::evaluate_hello(const Hello& hello, const Endpoint& local) {
@@ -112,11 +164,16 @@ void WorldImpl::on_eviction(std::uint64_t incarnation) {
   if (!connector_) return;
   services_.evictions->add(incarnation);
   // It may have been evicted through an old Peer, after it had come back.
-  for_each_slot([&](Slot& each) {
-    const auto session = each.live_session();
-    if (!session || session->identity().incarnation != incarnation) return;
+  for (Slot* each : other_slots_) {
+    const auto session = each->live_session();
+    if (!session || session->identity().incarnation != incarnation) continue;
     session->end_as_lost("evicted");
-  });
+  }
+}
+
+void WorldImpl::run_locked(const Job& job) {
+  const Lock lock(mutex_);
+  job();
 }
 
 void WorldImpl::on_joined(const std::shared_ptr<Session>& session) {
@@ -158,20 +215,21 @@ void WorldImpl::on_fatal_error(Error error) {
   if (phase_ >= Phase::overdue) return;
   phase_ = Phase::saying_goodbye;
   connector_->stop();
-  for_each_slot([&](Slot& each) { each.abort(false, error.cause); });
+  for (Slot* each : other_slots_) each->abort(false, error.cause);
   leave_deadline_ = Clock::now();
   timer_->arm(leave_deadline_);
 }
 
-void WorldImpl::emit(EventKind kind, Peer peer, std::optional<Error> error) {
-  record_event(services_, *context_, incarnation_, kind, peer, error);
+void WorldImpl::emit(EventKind kind, Peer subject, std::optional<Error> error) {
+  record_event(services_, *context_, incarnation_, kind, subject, error);
   if (!services_.on_event) return;
   if (*queued_events_ >= max_events_behind && kind != EventKind::closed) {
     return context_->write_log(LogLevel::warning, "a ", to_string(kind),
                                " event was dropped, because on_event is far behind");
   }
   ++*queued_events_;
-  Event event{kind, Access::handle<World>(shared_from_this()), std::move(peer), std::move(error)};
+  Event event{kind, Access::handle<World>(shared_from_this()), std::move(subject),
+              std::move(error)};
   context_->callbacks->post(
       [on_event = services_.on_event, queued = queued_events_, event = std::move(event)] {
         --*queued;
@@ -187,12 +245,22 @@ WorldImpl::ReadyOp::ReadyOp(WorldImpl& world, Slot* only, std::optional<Duration
       world_(world.weak_from_this()) {}
 
 void WorldImpl::ReadyOp::request_cancel() {
-  const auto world = world_.lock();
-  if (!world) return;
-  const Lock lock(world->mutex_);
-  if (ended()) return;
-  fail(world->context_->error(Errc::cancelled, -1, "the wait was cancelled"));
-  std::erase_if(world->ready_waits_, [&](const Ref<ReadyOp>& op) { return op.get() == this; });
+  if (const auto world = world_.lock()) world->cancel_wait(*this);
+}
+
+void WorldImpl::cancel_wait(ReadyOp& op) {
+  const Lock lock(mutex_);
+  if (op.ended()) return;
+  op.fail(context_->error(Errc::cancelled, -1, "the wait was cancelled"));
+  std::erase_if(ready_waits_, has_ended);
+}
+
+Work<void> WorldImpl::wait_ready(const WaitOptions& options) { return wait_for(nullptr, options); }
+
+Work<void> WorldImpl::wait_connected(int other, const WaitOptions& options) {
+  Slot* slot = slot_of(other);
+  if (slot == nullptr) return failed_work<void>(bad_rank(other), context_->callbacks);
+  return wait_for(slot, options);
 }
 
 Work<void> WorldImpl::wait_for(Slot* only, const WaitOptions& options) {
@@ -210,43 +278,43 @@ Work<void> WorldImpl::wait_for(Slot* only, const WaitOptions& options) {
 bool WorldImpl::ready_for_a_waiter() const {
   if (!connector_->ever_formed()) return false;
   bool whole = true;
-  for_each_slot([&](Slot& each) { whole = whole && each.live_session(); });
+  for (Slot* each : other_slots_) whole = whole && each->live_session();
   return whole || !a_wait_succeeded_;
 }
 
 void WorldImpl::review_waits() {
   if (ready_waits_.empty()) return;
   const bool ready = !closing_ && ready_for_a_waiter();
-  std::erase_if(ready_waits_, [&](const Ref<ReadyOp>& op) {
+  for (const Ref<ReadyOp>& op : ready_waits_) {
     if (closing_) {
       op->fail(*closing_);
     } else if (op->slot != nullptr ? op->slot->live_session() != nullptr : ready) {
       a_wait_succeeded_ = a_wait_succeeded_ || op->slot == nullptr;
       op->succeed();
     }
-    return op->ended();
-  });
+  }
+  std::erase_if(ready_waits_, has_ended);
 }
 
 void WorldImpl::on_timer() {
   {
     const TimePoint now = Clock::now();
     const Lock lock(mutex_);
-    std::erase_if(ready_waits_, [&](const Ref<ReadyOp>& op) {
-      if (op->deadline > now) {
-        timer_->arm(op->deadline);
-        return false;
-      }
-      std::vector<PeerStatus> peers = snapshot().peers;
-      std::erase_if(peers, [&](const PeerStatus& peer) {
-        return peer.connected || (op->slot != nullptr && peer.rank != op->slot->rank());
-      });
-      op->fail(context_->error(Errc::timeout, peers.empty() ? -1 : peers.front().rank,
-                               "not ready after ", *op->timeout, ": ", reason_not_ready(peers)));
-      return true;
-    });
+    for (const Ref<ReadyOp>& op : ready_waits_) {
+      op->deadline > now ? timer_->arm(op->deadline) : time_out(*op);
+    }
+    std::erase_if(ready_waits_, has_ended);
   }
   review_closing();
+}
+
+void WorldImpl::time_out(ReadyOp& op) {
+  std::vector<PeerStatus> missing = snapshot().peers;
+  std::erase_if(missing, [&](const PeerStatus& each) {
+    return each.connected || (op.slot != nullptr && each.rank != op.slot->rank());
+  });
+  op.fail(context_->error(Errc::timeout, missing.empty() ? -1 : missing.front().rank,
+                          "not ready after ", *op.timeout, ": ", reason_not_ready(missing)));
 }
 
 WorldStatus WorldImpl::status() {
@@ -259,14 +327,14 @@ WorldStatus WorldImpl::snapshot() const {
   const WorldOptions& options = settings.options;
   WorldStatus status{options.name, options.rank,    options.size,
                      address_,     options.backend, settings.timeout};
-  for_each_slot([&](Slot& each) {
-    PeerStatus& peer = status.peers.emplace_back(each.status());
+  for (Slot* each : other_slots_) {
+    PeerStatus& peer = status.peers.emplace_back(each->status());
     const std::string obstacle = connector_ ? connector_->obstacle(peer.rank) : "";
     if (!peer.connected && !obstacle.empty()) {
       peer.reason += (peer.reason.empty() ? "" : "; ") + obstacle;
     }
     if (!peer.connected && peer.reason.empty()) peer.reason = not_joined;
-  });
+  }
   status.reason = closing_ ? closing_->cause : reason_not_ready(status.peers);
   status.ready = status.reason.empty();
 
@@ -315,14 +383,14 @@ void WorldImpl::begin_closing(Error error) {
   phase_ = Phase::flushing;
   review_waits();
   collectives_cut_off_ = collectives_->close(*closing_);
-  for_each_slot([&](Slot& each) { each.begin_leaving(*closing_); });
+  for (Slot* each : other_slots_) each->begin_leaving(*closing_);
   Context::retire(context_, context_->memory.close());
 }
 
 void WorldImpl::review_closing() {
   const Lock lock(mutex_);
   const auto any_slot = [&](bool (Slot::*test)(), bool value) {
-    return std::ranges::any_of(slots_, [&](const auto& s) { return s && ((*s).*test)() == value; });
+    return std::ranges::any_of(other_slots_, [&](Slot* each) { return (each->*test)() == value; });
   };
   if (phase_ == Phase::open && context_->accepted && !any_slot(&Slot::spent, false)) {
     begin_closing(context_->error(Errc::closed, -1, "its members are gone"));
@@ -341,14 +409,14 @@ void WorldImpl::review_closing() {
   if (phase_ == Phase::flushing && !any_slot(&Slot::owes_first_session, true)) {
     phase_ = Phase::saying_goodbye;
     connector_->stop();
-    for_each_slot([](Slot& each) { each.say_goodbye(); });
+    for (Slot* each : other_slots_) each->say_goodbye();
   }
   if (due && phase_ == Phase::overdue) return finish_closing();
   if (due) {
     phase_ = Phase::overdue;
     leave_deadline_ = Clock::now() + release_grace;
     connector_->stop();
-    for_each_slot([](Slot& each) { each.abort(true, "the time for leaving was up"); });
+    for (Slot* each : other_slots_) each->abort(true, "the time for leaving was up");
   }
   const bool quiet = !any_slot(&Slot::has_session, true) && context_->resources == 0;
   if (phase_ != Phase::flushing && quiet) return finish_closing();
@@ -360,7 +428,7 @@ void WorldImpl::abort_stalled_slots(TimePoint now) {
   if (now >= progress_sampled_at_ + interval) {
     // A longer gap means that this process was paused, which is not the peers' fault.
     const Duration elapsed = std::min(now - std::exchange(progress_sampled_at_, now), 2 * interval);
-    for_each_slot([&](Slot& each) { each.abort_if_stalled(elapsed); });
+    for (Slot* each : other_slots_) each->abort_if_stalled(elapsed);
   }
   timer_->arm(progress_sampled_at_ + interval);
 }
@@ -370,12 +438,12 @@ std::optional<Error> WorldImpl::cut_off() const {
   if (!left_by_choice_) return {};
   Error error = context_->error(Errc::timeout, -1, "left too early");
   std::size_t ranks = 0;
-  for_each_slot([&](Slot& each) {
-    const std::string missed = each.cut_off();
-    if (missed.empty() || ++ranks > max_named) return;
-    if (ranks == 1) error.rank = each.rank();
+  for (Slot* each : other_slots_) {
+    const std::string missed = each->cut_off();
+    if (missed.empty() || ++ranks > max_named) continue;
+    if (ranks == 1) error.rank = each->rank();
     error.cause += cat(ranks == 1 ? ": " : "; ", missed);
-  });
+  }
   if (ranks > max_named)
     error.cause += cat("; and likewise for ", ranks - max_named, " more ranks");
   if (collectives_cut_off_ != 0) {
@@ -387,10 +455,10 @@ std::optional<Error> WorldImpl::cut_off() const {
 }
 
 void WorldImpl::finish_closing() {
-  for_each_slot([&](Slot& each) {
-    connector_->reap(each.rank());
-    each.close();
-  });
+  for (Slot* each : other_slots_) {
+    connector_->reap(each->rank());
+    each->close();
+  }
   phase_ = Phase::closed;
   connector_.reset();
   timer_.reset();

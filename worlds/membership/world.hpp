@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "collective/call.hpp"
 #include "worlds/membership/connector.hpp"
 
 namespace manyworld::detail {
@@ -27,79 +28,102 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
   };
 
   /// It takes no lock and does not block.
-  static std::shared_ptr<WorldImpl> make(Plan plan, const Services& services);
+  static std::shared_ptr<WorldImpl> make(Plan plan, const Services& services) MW_NOT_SHARED_YET;
   /// Starts dialling.
-  void start();
+  void start() MW_EXCLUDES(mutex_);
 
-  [[nodiscard]] const Context& context() const noexcept { return *context_; }
+  /// True in a forked child, which may make no call but this and the next four.
+  [[nodiscard]] bool inherited() const noexcept { return context_->birth.inherited(); }
+  [[nodiscard]] const std::string& name() const noexcept { return context_->name(); }
+  [[nodiscard]] int rank() const noexcept { return context_->settings.options.rank; }
+  [[nodiscard]] int size() const noexcept { return context_->settings.options.size; }
   [[nodiscard]] const std::string& address() const noexcept { return address_; }
-  [[nodiscard]] Collectives& collectives() const noexcept { return *collectives_; }
-  /// Null for this member's own rank and for one out of range.
-  [[nodiscard]] Slot* slot(int rank) const noexcept {
-    const auto index = static_cast<std::size_t>(rank);
-    return index < slots_.size() ? slots_[index].get() : nullptr;
-  }
 
-  /// For one slot to be connected, or if that is null for the world to be ready.
-  Work<void> wait_for(Slot* only, const WaitOptions& options);
+  // These check their rank, and pass on to its slot or to the collectives without the mutex.
+
+  Work<void> send(std::span<const Tensor> tensors, int dst, const SendOptions& options) const;
+  /// With `buffers` it is a `recv_into`.
+  Work<Message> receive(std::optional<std::span<const Tensor>> buffers, int src,
+                        const RecvOptions& options) const;
+  [[nodiscard]] std::size_t discard(int src, Tag tag) const;
+  [[nodiscard]] Peer peer(int other) const;
+  Result<void> evict(int other, std::string_view reason) const;
+  Work<void> start_collective(const CollectiveRequest& request,
+                              const CollectiveOptions& options) const;
+  Work<void> regroup(const WaitOptions& options) const;
+
+  Work<void> wait_ready(const WaitOptions& options) MW_EXCLUDES(mutex_);
+  Work<void> wait_connected(int other, const WaitOptions& options) MW_EXCLUDES(mutex_);
   /// With no deadline it goes on for as long as the peers take data.
-  Work<void> leave(std::optional<TimePoint> deadline);
-  WorldStatus status();
+  Work<void> leave(std::optional<TimePoint> deadline) MW_EXCLUDES(mutex_);
+  WorldStatus status() MW_EXCLUDES(mutex_);
 
   /// For the manager's listeners, on the control thread.
-  HelloReply evaluate_hello(const Hello& hello, const Endpoint& local);
-  void admit(const Hello& hello, const Terms& terms, Connection connection);
-  void on_refused(const Hello& hello, const Refusal& refusal);
+  HelloReply evaluate_hello(const Hello& hello, const Endpoint& local) MW_EXCLUDES(mutex_);
+  void admit(const Hello& hello, const Terms& terms, Connection connection) MW_EXCLUDES(mutex_);
+  void on_refused(const Hello& hello, const Refusal& refusal) MW_EXCLUDES(mutex_);
 
  private:
   class ReadyOp;
   class LeaveOp;
 
-  void on_session_ended(const std::shared_ptr<Session>& session) override;
-  void on_roster(const Roster& roster) override;
-  void on_eviction(std::uint64_t incarnation) override;
-  void review_closing() override;
+  // As the SessionOwner.
+  void on_session_ended(const std::shared_ptr<Session>& session) override MW_EXCLUDES(mutex_);
+  void on_roster(const Roster& roster) override MW_EXCLUDES(mutex_);
+  void on_eviction(std::uint64_t incarnation) override MW_EXCLUDES(mutex_);
+  void review_closing() override MW_EXCLUDES(mutex_);
 
-  void on_joined(const std::shared_ptr<Session>& session) override;
-  void on_parted(const Error& loss) override;
-  void on_formed() override;
-  void on_fatal_error(Error error) override;
+  // As the Connector's Observer.
+  void run_locked(const Job& job) override MW_EXCLUDES(mutex_);
+  void on_joined(const std::shared_ptr<Session>& session) override MW_REQUIRES(mutex_);
+  void on_parted(const Error& loss) override MW_REQUIRES(mutex_);
+  void on_formed() override MW_REQUIRES(mutex_);
+  void on_fatal_error(Error error) override MW_REQUIRES(mutex_);
 
-  // These need the mutex held.
-  void emit(EventKind kind, Peer peer, std::optional<Error> error);
-  [[nodiscard]] WorldStatus snapshot() const;
-  [[nodiscard]] bool ready_for_a_waiter() const;
-  /// Ends the waits that are satisfied, or all of them if the world is closing.
-  void review_waits();
-  void begin_closing(Error error);
-  void abort_stalled_slots(TimePoint now);
-  void finish_closing();
-  /// The error of `leave`, if it has cut something off.
-  [[nodiscard]] std::optional<Error> cut_off() const;
-
-  void on_timer();
-  template <class F>
-  void for_each_slot(F&& function) const {
-    for (const std::shared_ptr<Slot>& each : slots_) {
-      if (each) function(*each);
-    }
+  /// Null for this member's own rank and for one out of range.
+  [[nodiscard]] Slot* slot_of(int other) const noexcept {
+    const auto index = static_cast<std::size_t>(other);
+    return index < slots_.size() ? slots_[index].get() : nullptr;
   }
+  /// Why `slot_of` is null.
+  [[nodiscard]] Error bad_rank(int other) const;
 
+  /// For one slot to be connected, or if that is null for the world to be ready.
+  Work<void> wait_for(Slot* only, const WaitOptions& options) MW_EXCLUDES(mutex_);
+  void cancel_wait(ReadyOp& op) MW_EXCLUDES(mutex_);
+  void on_timer() MW_EXCLUDES(mutex_);
+
+  void emit(EventKind kind, Peer subject, std::optional<Error> error) MW_REQUIRES(mutex_);
+  [[nodiscard]] WorldStatus snapshot() const MW_REQUIRES(mutex_);
+  [[nodiscard]] bool ready_for_a_waiter() const MW_REQUIRES(mutex_);
+  /// Ends the waits that are satisfied, or all of them if the world is closing.
+  void review_waits() MW_REQUIRES(mutex_);
+  void time_out(ReadyOp& op) MW_REQUIRES(mutex_);
+  void begin_closing(Error error) MW_REQUIRES(mutex_);
+  void abort_stalled_slots(TimePoint now) MW_REQUIRES(mutex_);
+  void finish_closing() MW_REQUIRES(mutex_);
+  /// The error of `leave`, if it has cut something off.
+  [[nodiscard]] std::optional<Error> cut_off() const MW_REQUIRES(mutex_);
+
+  // `make` sets these, and they do not change.
   std::shared_ptr<Context> context_;
   std::string address_;
   std::uint64_t incarnation_ = 0;
+  /// By rank; this member's own is null.
   std::vector<std::shared_ptr<Slot>> slots_;
+  /// The same without the null.
+  std::vector<Slot*> other_slots_;
   std::shared_ptr<Collectives> collectives_;
   std::shared_ptr<std::atomic<int>> queued_events_ = std::make_shared<std::atomic<int>>(0);
 
   Mutex mutex_;
   /// These three are given up when the world has closed.
-  Services services_;
-  std::shared_ptr<Connector> connector_;
-  std::optional<Timer> timer_;
+  Services services_ MW_GUARDED_BY(mutex_);
+  std::shared_ptr<Connector> connector_ MW_GUARDED_BY(mutex_);
+  std::optional<Timer> timer_ MW_GUARDED_BY(mutex_);
 
-  std::vector<Ref<ReadyOp>> ready_waits_;
-  bool a_wait_succeeded_ = false;
+  std::vector<Ref<ReadyOp>> ready_waits_ MW_GUARDED_BY(mutex_);
+  bool a_wait_succeeded_ MW_GUARDED_BY(mutex_) = false;
 
   enum class Phase {
     open,
@@ -108,15 +132,15 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
     overdue,         ///< The sessions were aborted. Their resources get a moment to go.
     closed,
   };
-  Phase phase_ = Phase::open;
-  std::optional<Error> closing_;
-  TimePoint leave_deadline_ = never;
+  Phase phase_ MW_GUARDED_BY(mutex_) = Phase::open;
+  std::optional<Error> closing_ MW_GUARDED_BY(mutex_);
+  TimePoint leave_deadline_ MW_GUARDED_BY(mutex_) = never;
   /// It is closing because of a `leave`, which must fail if anything is cut off.
-  bool left_by_choice_ = false;
-  std::size_t collectives_cut_off_ = 0;
+  bool left_by_choice_ MW_GUARDED_BY(mutex_) = false;
+  std::size_t collectives_cut_off_ MW_GUARDED_BY(mutex_) = 0;
   /// When the peers' progress was last looked at; `never` unless a `leave` has no deadline.
-  TimePoint progress_sampled_at_ = never;
-  std::vector<Ref<LeaveOp>> leaves_;
+  TimePoint progress_sampled_at_ MW_GUARDED_BY(mutex_) = never;
+  std::vector<Ref<LeaveOp>> leaves_ MW_GUARDED_BY(mutex_);
 };
 
 /// Its error goes to the log if nobody reads it.

@@ -5,6 +5,7 @@
 
 #include "channel/channel.hpp"
 #include "protocol/effects.hpp"
+#include "protocol/session_state.hpp"
 #include "worlds/runtime/slot_lock.hpp"
 
 namespace manyworld::detail {

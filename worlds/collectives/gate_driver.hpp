@@ -1,0 +1,106 @@
+// GateDriver: connects a world's Gate to its sessions, and owns the groups of the open epoch.
+//
+// It knows nothing of operations or threads. Its owner's mutex guards it, and its calls take the
+// slots' mutexes. Each call sends the gate notes that it causes before it returns.
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "collective/call.hpp"
+#include "collective/gate.hpp"
+#include "worlds/collectives/link_group.hpp"
+
+namespace manyworld::detail {
+
+class GateDriver {
+ public:
+  /// Makes a group's `GroupSetup::send_control`, which must take the owner's mutex and call
+  /// `send_group_control`.
+  using MakeGroupSender = std::function<GroupSetup::Sender(std::uint64_t epoch, Route route)>;
+
+  /// Why a collective fails while the gate is broken.
+  struct Failure {
+    Error error;
+    /// The session whose end broke the gate, if one did.
+    std::shared_ptr<Session> lost;
+  };
+
+  GateDriver(std::shared_ptr<Context> context, std::uint64_t incarnation,
+             MakeGroupSender make_group_sender);
+
+  void on_joined(const std::shared_ptr<Session>& session);
+  void on_parted(const Error& loss);
+  /// Drops every session, when the world closes.
+  void forget_sessions();
+  /// Hands the gate notes that have arrived to the gate or to their groups.
+  void read_notes();
+  /// Does nothing if that epoch is over.
+  void send_group_control(std::uint64_t epoch, Route route, int rank, ConstBytes bytes) const;
+
+  // As the Gate's calls of the same names.
+
+  void begin();
+  void regroup();
+  void stop(Cause cause);
+  [[nodiscard]] std::optional<RouteOptions> passed() const { return gate_.passed(); }
+  void confirm();
+  [[nodiscard]] bool confirmed() const { return gate_.confirmed(); }
+  [[nodiscard]] Gate::State state() const noexcept { return gate_.state(); }
+
+  /// The routes that this rank can use for `call`.
+  [[nodiscard]] RouteOptions route_options_for(const CollectiveCall& call) const;
+  /// `inlined` is the call's host memory if `route_options.inlined`, and otherwise null.
+  void enter(const CollectiveCall& call, RouteOptions route_options, const GroupCall* inlined);
+  /// Fills the outputs from the payloads that came with the entries. Throws Exception.
+  void complete_inline(const GroupCall& memory);
+  /// Counts the bytes of a collective that has succeeded, and moves on to the next.
+  void finish(const GroupCall& sizes, std::optional<Route> route);
+  /// The open epoch's group on `route`, or on the links if that is unset. It is made at first use.
+  /// Null if this world has no such route.
+  std::shared_ptr<Group> group_on(std::optional<Route> route);
+
+  /// The current sessions. The list never changes, so it can be polled without the owner's mutex.
+  [[nodiscard]] std::shared_ptr<const SessionsByRank> snapshot() const { return sessions_; }
+  /// Hands each link back to the control thread.
+  void unpark_links() const { unpark_all(*sessions_); }
+
+  [[nodiscard]] Failure failure_of(std::string_view collective) const;
+  /// The first rank that is known to hold things up, or -1.
+  [[nodiscard]] int first_awaited() const;
+  /// Such as ", waiting for rank 2"; empty if nothing is known.
+  [[nodiscard]] std::string describe_wait() const;
+  /// Why collectives fail or wait; empty if they work.
+  [[nodiscard]] std::string obstacle() const;
+
+ private:
+  /// Sends the gate's notes, and cleans up if its epoch has ended.
+  void carry_out_actions();
+  /// False if the note breaks the protocol.
+  bool on_note(int rank, ConstBytes bytes);
+  void send_note(int rank, const GateNote& note) const;
+  void replace_session(int rank, std::shared_ptr<Session> session);
+  void find_blamed_session();
+  void drop_groups();
+
+  const std::shared_ptr<Context> context_;
+  const int rank_;
+  const int size_;
+  const MakeGroupSender make_group_sender_;
+
+  Gate gate_;
+  std::shared_ptr<const SessionsByRank> sessions_;
+  std::map<std::optional<Route>, std::shared_ptr<Group>> groups_;
+  /// The session whose end broke the gate, if one did. It is looked up once for each epoch.
+  std::shared_ptr<Session> blamed_;
+  std::uint64_t blame_epoch_ = 0;
+  bool blame_found_ = false;
+
+  // These are fields only so that their memory is reused.
+  Gate::Actions actions_;
+  ByteWriter notes_;
+  std::vector<Gate::Share> shares_;
+  std::vector<const std::byte*> payloads_;
+};
+
+}  // namespace manyworld::detail
