@@ -626,9 +626,10 @@ void Session::try_to_park() {
 
 void Session::check_liveness(BareLock& lock, TimePoint now, Duration late) {
   using Health = Liveness::Health;
-  liveness_.excuse(late, now);
   const std::optional<TimePoint> pulse = driver_.take_pulse();
   liveness_.looked(pulse, now);
+  // After that, since the pulse may be from before this process was paused.
+  liveness_.excuse(late, now);
   // If the kernel could not watch the link, a peer that pulses would otherwise never be read.
   if (pulse && !parking_.parked()) read(lock, {});
   if (liveness_.health(now, core_.receiving_large()) != Health::alive) {
