@@ -152,6 +152,21 @@ void Receiver::put_back(Message&& message, const Provenance& provenance) {
   revisit();
 }
 
+std::vector<TensorSpec> Receiver::specs_of(const ReceiveRequest& request) const {
+  const IncomingMessage* message = matched_with(request);
+  return message != nullptr ? message->description.specs : std::vector<TensorSpec>();
+}
+
+void Receiver::put_back_copies(Message&& message, Provenance provenance,
+                               std::vector<TensorSpec> specs) {
+  provenance.made_by = nullptr;
+  requeue(std::move(message), provenance);
+  if (IncomingMessage* queued = find(provenance.sequence)) {
+    queued->description.specs = std::move(specs);
+  }
+  revisit();
+}
+
 std::size_t Receiver::discard(Tag tag) {
   std::size_t count = 0;
   matcher_.queued().for_each([&](Arrival& arrival) {

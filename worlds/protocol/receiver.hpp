@@ -91,6 +91,10 @@ class Receiver {
   void drop_into(ReceiveRequest& request, std::vector<Tensor> copies);
   /// Returns a message that was delivered but never taken to its place in the queue.
   void put_back(Message&& message, const Provenance& provenance);
+  /// What the message of a matched receive consists of. Empty if it has been lost.
+  [[nodiscard]] std::vector<TensorSpec> specs_of(const ReceiveRequest& request) const;
+  /// `put_back` for copies of a `recv_into`'s buffers, which may be on other devices than `specs`.
+  void put_back_copies(Message&& message, Provenance provenance, std::vector<TensorSpec> specs);
   std::size_t discard(Tag tag);
 
   /// Whether the oldest unmatched message may go to the inbox. If it first needs a copy, this asks

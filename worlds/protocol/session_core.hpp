@@ -76,6 +76,13 @@ class SessionCore {
   void put_back(Message&& message, const Provenance& provenance) {
     receiver_.put_back(std::move(message), provenance);
   }
+  [[nodiscard]] std::vector<TensorSpec> specs_of(const ReceiveRequest& request) const {
+    return receiver_.specs_of(request);
+  }
+  void put_back_copies(Message&& message, const Provenance& provenance,
+                       std::vector<TensorSpec> specs) {
+    receiver_.put_back_copies(std::move(message), provenance, std::move(specs));
+  }
   std::size_t discard(Tag tag) { return receiver_.discard(tag); }
   bool prepare_message_for_inbox() { return receiver_.prepare_message_for_inbox(); }
   void take_for_inbox(Message& message, Provenance& provenance) {

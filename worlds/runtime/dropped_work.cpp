@@ -23,10 +23,12 @@ void abandon_send(SendOp& op) {
 
 void abandon_receive(RecvOp& op, bool detached) {
   Session& session = *op.session;
-  BufferUse use = session.drop(op, detached);
+  std::vector<TensorSpec> specs;
+  BufferUse use = session.drop(op, detached, specs);
   for (; use == BufferUse::pinned; use = session.free_buffers(op)) let_others_run();
   if (use == BufferUse::none) return;
-  session.replace_buffers(op, copies_of(op.value.tensors, session.context().memory));
+  session.replace_buffers(op, copies_of(op.value.tensors, session.context().memory),
+                          std::move(specs));
 }
 
 }  // namespace manyworld::detail

@@ -205,12 +205,13 @@ bool Session::switch_to_copies(SendOp& op, Result<std::vector<Tensor>>& copies) 
   return switched;
 }
 
-BufferUse Session::drop(RecvOp& op, bool detached) {
+BufferUse Session::drop(RecvOp& op, bool detached, std::vector<TensorSpec>& specs) {
   BufferUse use = BufferUse::none;
   transact([&]() MW_UNDER_SLOT_LOCK {
     slot_->on_dropped(op);
     if (detached) return;
     if (!op.finished && op.into && op.matched) {
+      specs = core_.specs_of(op);
       use = try_to_free_buffers(op);
     } else if (!op.finished) {
       core_.drop(op);
@@ -238,7 +239,8 @@ BufferUse Session::try_to_free_buffers(RecvOp& op) {
   return use;
 }
 
-void Session::replace_buffers(RecvOp& op, Result<std::vector<Tensor>> copies) {
+void Session::replace_buffers(RecvOp& op, Result<std::vector<Tensor>> copies,
+                              std::vector<TensorSpec> specs) {
   transact([&]() MW_UNDER_SLOT_LOCK {
     if (!copies) {
       core_.lose(cat("there was no memory to keep the message of a dropped recv_into: ",
@@ -247,7 +249,7 @@ void Session::replace_buffers(RecvOp& op, Result<std::vector<Tensor>> copies) {
       core_.drop_into(op, std::move(*copies));
     } else if (op.failure() == nullptr) {
       op.value.tensors = std::move(*copies);
-      core_.put_back(std::move(op.value), op.provenance);
+      core_.put_back_copies(std::move(op.value), op.provenance, std::move(specs));
     }
     core_.end_reading();
   });

@@ -97,10 +97,11 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   /// False if it must be tried again. With no `copies`, the session ends.
   bool switch_to_copies(SendOp& op, Result<std::vector<Tensor>>& copies) MW_TAKES_SLOT_LOCK;
   /// After `pinned`, call `free_buffers`. After `movable` from either, call `replace_buffers`; the
-  /// link is not read until then.
-  BufferUse drop(RecvOp& op, bool detached) MW_TAKES_SLOT_LOCK;
+  /// link is not read until then. `specs` are those of its message, for `replace_buffers`.
+  BufferUse drop(RecvOp& op, bool detached, std::vector<TensorSpec>& specs) MW_TAKES_SLOT_LOCK;
   BufferUse free_buffers(RecvOp& op) MW_TAKES_SLOT_LOCK;
-  void replace_buffers(RecvOp& op, Result<std::vector<Tensor>> copies) MW_TAKES_SLOT_LOCK;
+  void replace_buffers(RecvOp& op, Result<std::vector<Tensor>> copies,
+                       std::vector<TensorSpec> specs) MW_TAKES_SLOT_LOCK;
   /// For a `recv_any` whose result was never taken. False if the inbox could not get it from here
   /// again, and so must keep it itself.
   bool return_message(Message& message, const Provenance& provenance) MW_TAKES_SLOT_LOCK;
