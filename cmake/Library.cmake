@@ -36,6 +36,9 @@ target_include_directories(manyworld_core SYSTEM PRIVATE ${MANYWORLD_ASIO_INCLUD
 target_link_libraries(manyworld_core PRIVATE spdlog::spdlog Threads::Threads)
 # So that Asio allocates with `new`, which has the memory reserve behind it.
 target_compile_definitions(manyworld_core PRIVATE ASIO_DISABLE_STD_ALIGNED_ALLOC)
+# The simulator replaces these at the link, so no other file may have them inlined.
+set_source_files_properties(${PROJECT_SOURCE_DIR}/src/core/control_loop.cpp
+  ${PROJECT_SOURCE_DIR}/src/core/workers.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_library(manyworld_wrapped_new OBJECT ${PROJECT_SOURCE_DIR}/src/core/wrapped/operator_new.cpp)
 manyworld_expose_headers(manyworld_wrapped_new PRIVATE core src/core)

@@ -1,4 +1,4 @@
-// A simulated process's collectives: the real Gate, driven as worlds/collectives/collectives.cpp
+// A participant's collectives: the real Gate, driven as worlds/collectives/collectives.cpp
 // drives it.
 #pragma once
 
@@ -6,66 +6,73 @@
 #include <vector>
 
 #include "collective/gate.hpp"
-#include "session.hpp"
+#include "plan.hpp"
+#include "records.hpp"
 
 namespace manyworld::detail::sim {
 
-/// One collective or regroup, and the referee's record of it. Its id is its payload.
-struct Call {
+/// One collective or regroup, and what the checks know about it. Its id is its payload.
+struct CollectiveCall {
   enum class Stage { queued, entered, running, ran, confirming, succeeded, failed };
   /// By rank.
-  using Meeting = std::array<Call*, max_ranks>;
+  using ByRank = std::array<CollectiveCall*, max_ranks>;
 
   [[nodiscard]] bool ended() const noexcept { return stage >= Stage::succeeded; }
 
   int id = 0;
-  Node* node = nullptr;
+  Participant* owner = nullptr;
   bool regroup = false;
   Signature signature;
-  RouteOptions ways;
+  RouteOptions route_options;
   std::array<Gate::Share, max_ranks> shares{};
   Stage stage = Stage::queued;
   bool cancelled = false;
   /// The program leaves as soon as it has ended.
   bool last = false;
   /// What the gate let it pass with.
-  Meeting met{};
+  ByRank met{};
   RouteOptions taken;
 
-  /// The process's call before it.
-  Call* before = nullptr;
+  /// The participant's call before it.
+  CollectiveCall* previous = nullptr;
   /// The calls whose results it is in, as far as any rank has had them.
-  Meeting used_with{};
+  ByRank used_with{};
 };
 
 class Collectives {
  public:
-  explicit Collectives(Node& node);
+  explicit Collectives(Participant& owner);
 
-  void post(Call& call);
+  void post(CollectiveCall& call);
   /// Cancels all that are unfinished, as a cancel or a timeout of any one does.
   void give_up(Errc why);
-  void on_joined(Session& session);
-  void on_parted(const Session& session);
+  /// The world is closing: gives up, and takes no more notes.
+  void close(Errc why);
+  void on_joined(SessionRecord& session);
+  void on_parted(SessionRecord& session, bool left);
   /// Reads the notes that have come, and does all that has become possible.
   void advance();
 
   /// Null before the first.
-  [[nodiscard]] Call* latest() const noexcept { return calls_.empty() ? nullptr : calls_.back(); }
+  [[nodiscard]] CollectiveCall* latest() const noexcept {
+    return calls_.empty() ? nullptr : calls_.back();
+  }
   [[nodiscard]] std::size_t unfinished() const noexcept { return calls_.size() - front_; }
 
  private:
   void read_notes();
+  void on_note(const Participant& from, ConstBytes bytes);
   void send_notes();
-  void step(Call& call);
-  void step_in_epoch(Call& call);
-  void end(Call& call, bool succeeded);
+  void step(CollectiveCall& call);
+  void step_in_epoch(CollectiveCall& call);
+  void end(CollectiveCall& call, bool succeeded);
 
-  Node& node_;
+  Participant& owner_;
   Gate gate_;
   Gate::Actions actions_;
-  std::array<Session*, max_ranks> circle_{};
-  std::vector<Call*> calls_;
+  /// By rank.
+  std::array<SessionRecord*, max_ranks> sessions_{};
+  std::vector<CollectiveCall*> calls_;
   std::size_t front_ = 0;
 };
 

@@ -1,60 +1,58 @@
-// The faults of a schedule, and the supervisor that starts processes.
+// The faults of a schedule, and the supervisor that starts processes and joins worlds.
 #pragma once
 
-#include <deque>
+#include <memory>
+#include <vector>
 
-#include "scene.hpp"
+#include "simulation.hpp"
 
 namespace manyworld::detail::sim {
 
 class Faults {
  public:
   /// Each seed has only some kinds, since with all at once the gentle ones would never get far.
-  explicit Faults(Scene& scene);
+  Faults();
 
-  void strike();
-  /// Starts a process for each rank that has none.
+  void inject(int world);
+  /// Joins each world in each rank that has no participant, in a new process if need be.
   void fill_vacancies();
   /// Wakes all and heals all. What has died or gone half open stays so, for the members to notice.
   void stop();
-  /// Starts no more processes.
-  void retire() noexcept { retired_ = true; }
-  /// A process in that rank which is neither paused nor ended, or null.
-  Node* running_in(int rank);
-  /// The longest timeout of any process so far.
+  void stop_restarting() noexcept { restarts_ = false; }
+  /// A participant in that rank whose process is running, or null. It may have left its world.
+  static Participant* running_in(int world, int rank);
+  /// The longest timeout of any participant so far.
   [[nodiscard]] Duration longest_timeout() const noexcept { return longest_timeout_; }
 
  private:
-  using Strike = void (Faults::*)(Node&);
+  using Fault = void (Faults::*)(Participant&);
 
-  void start(int rank, int machine);
-  void fill_vacancy(int rank);
-  /// Mostly around the timeout, where it matters which side notices first.
-  Duration random_length();
+  void join(Process& process, int world);
+  void fill_vacancies_in(int rank);
+  void restart_later(int rank);
 
-  void crash(Node& node);
-  void cut_power(Node& node);
-  void leave(Node& node);
-  void end(Node& node, Node::Exit how);
-  void pause(Node& node);
-  void pause_all(Node& node);
-  void partition(Node& node);
-  /// One of its connections, or null.
-  Socket* socket_of(const Node& node);
-  void half_open(Node& node);
-  void reset(Node& node);
-  void start_rival(Node& node);
-  void evict(Node& node);
+  void crash(Participant& victim);
+  void cut_power(Participant& victim);
+  void leave(Participant& victim);
+  void pause(Participant& victim);
+  void pause_all(Participant& victim);
+  void partition(Participant& victim);
+  void half_open(Participant& victim);
+  void reset(Participant& victim);
+  void start_rival(Participant& victim);
+  void evict(Participant& victim);
+  void run_short(Participant& victim);
+  void close_inbox(Participant& victim);
 
-  Scene& scene_;
-  Stage& stage_;
-  Random& random_;
-  std::vector<Strike> kinds_;
+  std::vector<Fault> kinds_;
   bool mixed_timeouts_;
-  bool retired_ = false;
+  bool restarts_ = true;
   Duration longest_timeout_;
-  std::deque<Node> nodes_;
-  std::array<std::uint64_t, max_ranks> runs_{};
+  std::vector<std::shared_ptr<Participant>> participants_;
+  /// By rank: the latest process that is not a rival.
+  std::array<Process*, max_ranks> processes_{};
+  /// By world and rank.
+  std::array<std::array<std::uint64_t, max_ranks>, max_worlds> incarnations_{};
   int last_port_ = max_ranks;
 };
 

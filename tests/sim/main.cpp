@@ -1,14 +1,12 @@
 // manyworld_sim: plays a range of seeds, and reports the first broken promise or what was covered.
-#include <unistd.h>
-
-#include <array>
-#include <atomic>
 #include <charconv>
-#include <csignal>
 #include <ctime>
 #include <iomanip>
 #include <iostream>
+#include <vector>
 
+#include "counters.hpp"
+#include "report.hpp"
 #include "schedule.hpp"
 
 namespace manyworld::detail::sim {
@@ -16,12 +14,12 @@ namespace {
 
 constexpr std::string_view usage = R"(Usage: manyworld_sim [--seed FIRST] [--count N] [--trace]
 
-Plays N fault schedules (default 1), from seed FIRST on (default 1), to the pure cores.
+Plays N fault schedules (default 1), from seed FIRST on (default 1).
 The first broken promise ends the run with its trace and status 1. --trace prints every trace.
 )";
 
 /// From this many schedules on, a kind of fault or a path that never occurred is a failure.
-constexpr std::uint64_t enough_to_cover = 2000;
+constexpr std::uint64_t enough_to_cover = 5000;
 
 struct Options {
   std::uint64_t seed = 1;
@@ -53,11 +51,11 @@ std::optional<Options> parse(const std::vector<std::string_view>& words) {
 }
 
 /// False if something that should have occurred did not.
-bool report(const Options& options, Coverage& coverage) {
+bool print_counters(const Options& options) {
   bool covered = true;
-  for (const Count& count : counts) {
-    std::cout << std::setw(12) << coverage[count.seen] << "  " << count.name << '\n';
-    covered = covered && (coverage[count.seen] != 0 || options.count < enough_to_cover);
+  for (const auto& [counter, label] : counter_labels) {
+    std::cout << std::setw(12) << total(counter) << "  " << label << '\n';
+    covered = covered && (total(counter) != 0 || options.count < enough_to_cover);
   }
   const double seconds = static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
   std::cout << options.count << " schedules from seed " << options.seed << ": no violation, in "
@@ -66,46 +64,12 @@ bool report(const Options& options, Coverage& coverage) {
   return covered;
 }
 
-std::atomic<std::uint64_t> seed_in_play{0};
-
-/// A crash or an uncaught exception is a failure too, and no use without its seed.
-void name_the_seed(int signal) {
-  std::array<char, 64> line{"The simulation crashed with --seed "};
-  char* end = line.data() + std::string_view(line.data()).size();
-  end = std::to_chars(end, &line.back(), seed_in_play.load()).ptr;
-  *end++ = '\n';
-  [[maybe_unused]] const ssize_t written =
-      write(STDERR_FILENO, line.data(), static_cast<std::size_t>(end - line.data()));
-  std::signal(signal, SIG_DFL);
-  std::raise(signal);
-}
-
-void watch_for_crashes() {
-  for (const int signal : {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV}) {
-    struct sigaction before {};
-    sigaction(signal, nullptr, &before);
-    // A sanitizer's own handler says more.
-    if (before.sa_handler == SIG_DFL) std::signal(signal, name_the_seed);
-  }
-}
-
-int run(const Options& options, std::string_view program) {
-  watch_for_crashes();
-  Coverage coverage;
-  for (std::uint64_t played = 0; played < options.count; ++played) {
-    const std::uint64_t seed = options.seed + played;
-    seed_in_play = seed;
-    std::string trace;
-    const auto violation = play(seed, coverage, options.trace ? &trace : nullptr);
-    if (violation && !options.trace) play(seed, coverage, &trace);
-    std::cout << trace;
-    if (!violation) continue;
-    std::cout << "Seed " << seed << " breaks \"" << to_string(violation->promise)
-              << "\": " << violation->text << "\nTo see it again: " << program << " --seed " << seed
-              << '\n';
-    return 1;
-  }
-  return report(options, coverage) ? 0 : 1;
+int run(const Options& options, const char* program) {
+  playback.program = program;
+  playback.traced = options.trace;
+  report_seed_on_crash();
+  for (std::uint64_t played = 0; played < options.count; ++played) play(options.seed + played);
+  return print_counters(options) ? 0 : 1;
 }
 
 }  // namespace

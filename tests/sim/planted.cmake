@@ -1,43 +1,96 @@
-# Faults that are planted in copies of the real cores, to show that the simulation catches them.
+# Faults that are planted in copies of the library's sources, to show that the simulation finds them.
+#
+# All go into one program, so that the copies are compiled once. MANYWORLD_PLANTED_FAULT names the
+# one that is turned on.
 
-add_custom_target(planted_faults)
+# The protocol's files are compiled together and inline each other, so all of them are copied.
+file(GLOB planted_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
+     ${PROJECT_SOURCE_DIR}/worlds/protocol/*.cpp)
+set(planted_faults "")
 
-# Builds the simulator with `wrong` in place of `right` in a copy of `source`. Its test passes if
-# some seed then breaks `promise`.
-function(manyworld_plant name promise source right wrong)
-  set(path ${PROJECT_SOURCE_DIR}/${source})
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
-  file(READ ${path} original)
-  string(REPLACE "${right}" "${wrong}" changed "${original}")
-  if(changed STREQUAL original)
+# Puts `wrong` in place of `right` in the copy of `source`. In `wrong`, PLANTED is true if this fault
+# is turned on. Its test passes if the simulator's output then matches `finding`.
+function(manyworld_plant name finding source right wrong)
+  if(NOT DEFINED text_of_${source})
+    file(READ ${PROJECT_SOURCE_DIR}/${source} text_of_${source})
+  endif()
+  string(REPLACE PLANTED "sim::is_planted(\"${name}\")" wrong "${wrong}")
+  string(REPLACE "${right}" "${wrong}" changed "${text_of_${source}}")
+  if(changed STREQUAL text_of_${source})
     message(WARNING "Planted.${name} will fail, since ${source} no longer has: ${right}")
   endif()
-  set(copy ${CMAKE_CURRENT_BINARY_DIR}/planted/${name}.cpp)
-  file(GENERATE OUTPUT ${copy} CONTENT "${changed}")
+  set(text_of_${source} "${changed}" PARENT_SCOPE)
+  set(planted_sources ${planted_sources} ${source} PARENT_SCOPE)
 
-  manyworld_add_simulator(planted_${name} ${copy})
-  target_compile_options(planted_${name} PRIVATE -O0 -w)
-  # The real core may share an object file with others. The copy comes first, and so it wins.
-  target_link_options(planted_${name} PRIVATE LINKER:--allow-multiple-definition)
-  add_dependencies(planted_faults planted_${name})
-  add_test(NAME Planted.${name} COMMAND planted_${name} --count 20000)
+  add_test(NAME Planted.${name} COMMAND manyworld_sim_planted --count 20000)
   set_tests_properties(Planted.${name} PROPERTIES
-    TIMEOUT 300 PASS_REGULAR_EXPRESSION "Seed [0-9]+ breaks \"${promise}\"")
+    TIMEOUT 300 ENVIRONMENT MANYWORLD_PLANTED_FAULT=${name} PASS_REGULAR_EXPRESSION "${finding}")
 endfunction()
 
-manyworld_plant(no_fencing_of_old_sessions "no loss goes unseen" worlds/membership/membership_view.cpp
-  "target.connected && target.met != entry.incarnation" "false")
-manyworld_plant(no_redial_of_a_host_that_left "healing is automatic" worlds/membership/membership_view.cpp
-  "said_goodbye && rank != 0 && target.met == target.listed" "said_goodbye")
-manyworld_plant(rival_pushes_out_incumbent "survivors carry on" worlds/membership/directory.cpp
-  "holder == 0 || holder == incarnation" "true")
-manyworld_plant(watchdog_counts_its_own_pause "survivors carry on" watchdog/liveness.cpp
-  "heard(std::min(now, later(heard_, pause)));" "")
-manyworld_plant(delivery_past_a_gap "never wrong data" worlds/protocol/matcher.cpp
-  "arrival.sequence < gap->second" "arrival.whole")
-manyworld_plant(leftovers_outside_the_window "bounded memory" worlds/protocol/matcher.cpp
-  "owed(leftovers)" "owed(0)")
-manyworld_plant(want_is_never_reconsidered "every operation ends" worlds/protocol/send_queue.cpp
-  "want.dry = want.dry && !takes(want.tag, tag);" ";")
-manyworld_plant(entry_of_an_old_epoch_counts "(never wrong data|every operation ends)" src/collective/gate.cpp
-  "received.position == position()" "received.position.epoch != 0 && received.position.number == finished_")
+if(MANYWORLD_SANITIZE MATCHES address)
+  # A plain build reuses the freed message, and goes on as if nothing had happened.
+  manyworld_plant(matching_in_the_middle_of_delivery "heap-use-after-free" worlds/protocol/receiver.cpp
+    "if (request.returns_message) requeue(std::exchange(request.message, {}), request.provenance);"
+    "if (request.returns_message) requeue(std::exchange(request.message, {}), request.provenance);
+     if (PLANTED && request.returns_message) revisit();")
+elseif(MANYWORLD_SANITIZE)
+  return()
+else()
+  manyworld_plant(work_destroyed_under_the_lock "breaks \"every operation ends\": a thread deadlocks"
+    worlds/runtime/slot.cpp
+    "if (op.session->post(op, lock)) make_progress(op.session.get(), lock);"
+    "Work<void> under_the_lock = PLANTED ? std::move(work) : Work<void>();
+     if (op.session->post(op, lock)) make_progress(op.session.get(), lock);
+     if (PLANTED) work = std::move(under_the_lock);")
+  manyworld_plant(withdrawn_offer_fails_with_the_loss "breaks \"never wrong data\": there is a gap"
+    worlds/protocol/sender.cpp
+    "if (send.withdrawing) {" "if (send.withdrawing && !PLANTED) {")
+  manyworld_plant(no_fencing_of_old_sessions "breaks \"no loss goes unseen\""
+    worlds/membership/membership_view.cpp
+    "target.connected && target.met != entry.incarnation"
+    "!PLANTED && target.connected && target.met != entry.incarnation")
+  manyworld_plant(no_redial_of_a_host_that_left "breaks \"healing is automatic\""
+    worlds/membership/membership_view.cpp
+    "said_goodbye && rank != 0 && target.met == target.listed"
+    "said_goodbye && (PLANTED || (rank != 0 && target.met == target.listed))")
+  manyworld_plant(rival_pushes_out_incumbent "breaks \"survivors carry on\""
+    worlds/membership/directory.cpp
+    "holder == 0 || holder == incarnation" "PLANTED || holder == 0 || holder == incarnation")
+  manyworld_plant(watchdog_counts_its_own_pause "breaks \"survivors carry on\"" watchdog/liveness.cpp
+    "heard(std::min(now, later(heard_, pause)));"
+    "if (!PLANTED) heard(std::min(now, later(heard_, pause)));")
+  manyworld_plant(delivery_past_a_gap "breaks \"never wrong data\"" worlds/protocol/matcher.cpp
+    "arrival.sequence < gap->second"
+    "arrival.sequence < gap->second || (PLANTED && arrival.whole && arrival.receive == nullptr)")
+  manyworld_plant(leftovers_outside_the_window "breaks \"bounded memory\"" worlds/protocol/matcher.cpp
+    "owed(leftovers)" "owed(PLANTED ? 0 : leftovers)")
+  manyworld_plant(want_is_never_reconsidered "breaks \"every operation ends\""
+    worlds/protocol/send_queue.cpp
+    "want.dry && !takes(want.tag, tag)" "want.dry && (PLANTED || !takes(want.tag, tag))")
+  manyworld_plant(entry_of_an_old_epoch_counts "breaks \"(never wrong data|every operation ends)\""
+    src/collective/gate.cpp
+    "received.position == position()"
+    "(PLANTED ? received.position.epoch != 0 && received.position.number == finished_
+              : received.position == position())")
+endif()
+
+list(REMOVE_DUPLICATES planted_sources)
+set(copies "")
+foreach(source IN LISTS planted_sources)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${source})
+  if(NOT DEFINED text_of_${source})
+    file(READ ${PROJECT_SOURCE_DIR}/${source} text_of_${source})
+  endif()
+  set(copy ${CMAKE_CURRENT_BINARY_DIR}/planted/${source})
+  file(GENERATE OUTPUT ${copy} CONTENT "${text_of_${source}}")
+  list(APPEND copies ${copy})
+  string(REGEX MATCH "^[a-z]+" folder ${source})
+  set_source_files_properties(${copy} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+
+manyworld_add_simulator(manyworld_sim_planted ${copies})
+set_target_properties(manyworld_sim_planted PROPERTIES UNITY_BUILD_MODE GROUP)
+target_compile_options(manyworld_sim_planted PRIVATE
+  -Og -w -include ${CMAKE_CURRENT_SOURCE_DIR}/planted_switch.hpp)
+
+add_test(NAME Planted.NoneIsOnByDefault COMMAND manyworld_sim_planted --count 300)

@@ -1,23 +1,35 @@
 // The programs in the simulated processes, which send, receive and change their minds at random.
+//
+// Once the faults are over they do nothing that the library may answer by ending a session.
 #pragma once
 
-#include "scene.hpp"
+#include "records.hpp"
 
 namespace manyworld::detail::sim {
 
-void send(Node& node, int to_rank);
-void receive(Node& node, int from_rank, std::optional<Tag> tag);
+/// Sends to that rank, or does something with the Work of an earlier send.
+void act_as_sender(Participant& member, int to_rank);
+/// Receives from that rank or from the inbox, discards, or does something with an earlier Work.
+void act_as_receiver(Participant& member, int from_rank);
 
-/// Sends to that rank, or cancels a recent send.
-void act_as_sender(Node& node, int to_rank);
-/// Receives from that rank, or cancels, drops or discards.
-void act_as_receiver(Node& node, int from_rank);
+/// These go by Peer if `session` is set, and otherwise by rank. The program keeps the Work.
+SendRecord& send(Participant& member, int to_rank, SessionRecord* session, const Layout& layout);
+ReceiveRecord& receive_any_tag(Participant& member, int from_rank, SessionRecord* session);
+ReceiveRecord& receive_from_inbox(Process& process);
 
-/// The next collective, or a regroup if the last call has failed. After the `last`, it leaves.
-void call_next(Node& node, bool last = false);
-/// Mostly that, but it may also cancel, regroup for no reason, or call something else than the
-/// rest.
-void act_in_collectives_soon(Node& node);
-void on_call_ended(const Call& call);
+/// Reads the results of all the operations that have ended.
+void read_results(Process& process);
+void cancel_receives(Process& process);
+/// Drops its Work unread. `at_once` says that nothing has happened since it was made.
+void drop(SendRecord& send, bool at_once);
+/// Ends the session from this side, as the library's collectives and connector can.
+void cut_off(SessionRecord& session);
+
+/// Some bytes have arrived: the threads that wait for an operation poll it.
+void poll_waiting_operations(Process& process);
+/// A thread is copying or allocating with no lock held. Perhaps another one makes a call.
+void maybe_interrupt(Process& process);
+/// An Allocator that takes its time, and fails while memory is short.
+Tensor slow_allocator(const TensorSpec& spec);
 
 }  // namespace manyworld::detail::sim

@@ -1,11 +1,11 @@
-// One schedule: a phase of faults, and then a healed phase that must converge.
+// One schedule: a phase of faults, and then a healed phase in which everything must work.
 #pragma once
 
-#include "stage.hpp"
+#include <cstdint>
 
 namespace manyworld::detail::sim {
 
-/// The same seed always plays the same. `trace` is null unless one is wanted.
-std::optional<Violation> play(std::uint64_t seed, Coverage& coverage, std::string* trace);
+/// The same seed always plays the same. It returns only if no promise was broken.
+void play(std::uint64_t seed);
 
 }  // namespace manyworld::detail::sim
