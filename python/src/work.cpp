@@ -136,6 +136,17 @@ void bind_work(nb::module_& module) {
       .def("detach", &PythonWork::detach)
       .def("add_done_callback", &PythonWork::add_done_callback, required("callback"))
       .def("_give_up", &PythonWork::give_up)
+      .def(
+          "send",
+          [](nb::handle_t<PythonWork> self, nb::handle /*value*/) {
+            return call(from_package("_awaiting", "step_task"), self, nb::none());
+          },
+          nb::arg("value").none())
+      .def("throw",
+           [](nb::handle_t<PythonWork> self, nb::handle error) {
+             return call(from_package("_awaiting", "step_task"), self, error);
+           })
+      .def("close", &PythonWork::cancel)
       .def("__await__", [](nb::handle_t<PythonWork> self) {
         return call(from_package("_awaiting", "await_work"), self);
       });

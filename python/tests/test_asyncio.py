@@ -12,7 +12,7 @@ import torch
 
 import manyworld as mw
 from manyworld import compat
-from support import CALM, PATIENCE, script
+from support import CALM, PATIENCE, eventually, script
 
 
 def run(coroutine):
@@ -184,3 +184,30 @@ def test_a_compat_world_stays_broken_while_another_port_goes_on(managers):
 
     with script(victim, port) as process:
         run(main(process))
+
+
+@pytest.mark.parametrize("queued", [False, True])
+def test_a_task_that_is_cancelled_before_its_first_step_loses_no_message(pair, queued):
+    host, member = pair
+
+    def send_all():
+        for number in range(3):
+            member.send(np.array([number]), 0).wait()
+
+    async def main():
+        if queued:
+            send_all()
+            eventually(lambda: host.status().peers[0].queued_messages == 3)
+        # Their errors are kept, and with them the tasks and their Works.
+        with pytest.raises(TimeoutError) as _timed_out:
+            await asyncio.wait_for(host.recv(1), 0)
+        task = asyncio.create_task(host.recv(1))
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError) as _cancelled:
+            await task
+        if not queued:
+            send_all()
+        messages = await asyncio.gather(*(host.recv(1, timeout=PATIENCE) for _ in range(3)))
+        return [message.tensor.numpy()[0] for message in messages]
+
+    assert run(main()) == [0, 1, 2]
