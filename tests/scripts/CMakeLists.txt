@@ -5,3 +5,7 @@ manyworld_add_test(NAME script_tests
   LIBRARIES ${MANYWORLD_LAYERS})
 # Optimising the assertions takes far longer than running them.
 target_compile_options(script_tests PRIVATE -O0)
+
+add_test(NAME Protocol.CallsNoLockClockThreadOrSocket
+         COMMAND sh ${CMAKE_CURRENT_SOURCE_DIR}/protocol_is_pure.sh $<TARGET_OBJECTS:manyworld_protocol>
+         COMMAND_EXPAND_LISTS)
