@@ -4,7 +4,6 @@
 #include <memory>
 
 #include "channel/channel.hpp"
-#include "protocol/effects.hpp"
 #include "protocol/session_state.hpp"
 #include "worlds/runtime/slot_lock.hpp"
 

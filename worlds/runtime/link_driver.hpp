@@ -9,6 +9,7 @@
 #include "link/link.hpp"
 #include "protocol/session_core.hpp"
 #include "worlds/runtime/latency_recorder.hpp"
+#include "worlds/runtime/slot_lock.hpp"
 
 namespace manyworld::detail {
 
@@ -60,7 +61,7 @@ class LinkDriver {
   /// The short cut for small messages that `recv_into`s wait for: copies them straight out of the
   /// link, and calls `on_received(ReceiveRequest&)` for each.
   template <class F>
-  [[gnu::always_inline]] ShortCut receive_at_once(F&& on_received) {
+  [[gnu::always_inline]] ShortCut receive_at_once(F&& on_received) MW_UNDER_SLOT_LOCK {
     constexpr int max_messages = 256;
     if (!core_.can_receive_at_once() || !reader_.between_frames() || !core_.nothing_to_write()) {
       return ShortCut::not_possible;

@@ -1,10 +1,9 @@
-// What the log says about sends that failed while nobody was waiting for them.
+// How the program learns of sends that failed while nobody was waiting for them.
 #pragma once
 
 #include <atomic>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "core/log.hpp"
@@ -12,23 +11,52 @@
 
 namespace manyworld::detail {
 
-/// Gathers one rank's lost sends into few lines: the first is due at once, and later ones at
-/// intervals that grow from a second to a minute. Under the slot's lock.
-class LostSendSummary {
+struct Context;
+
+/// Makes sure that no send to one rank fails unseen. One that nobody waits for is counted and
+/// logged. One that fails while this member is leaving makes the leave fail. Under the slot's lock.
+class LostSends {
  public:
-  void add(const Error& error) {
-    if (count_++ == 0) first_cause_ = error.cause;
-  }
-  /// `never` if there is nothing to say.
-  [[nodiscard]] TimePoint due() const noexcept { return count_ == 0 ? never : quiet_until_; }
-  /// The line about those added since the last one, if there are any.
-  std::optional<std::string> take_line(int rank, TimePoint now);
+  LostSends(const Context& context, int rank) : context_(context), rank_(rank) {}
+
+  /// A send that a session had admitted has failed. `dropped` says that its Work is gone.
+  void on_failed(const Error& error, bool dropped);
+  /// The Work of a send that had failed was dropped unread.
+  void on_unread(const Error& error);
+  [[nodiscard]] std::uint64_t total() const noexcept { return total_; }
+
+  /// Many losses share a line of the log. The first is due at once, and later ones at intervals
+  /// that grow from a second to a minute. `never` if there is nothing to say.
+  [[nodiscard]] TimePoint log_due() const noexcept { return unlogged_ == 0 ? never : quiet_until_; }
+  void write_log();
+  /// The rank is back: writes what is due, and starts the intervals anew.
+  void on_new_session();
+
+  /// `unsent` sends have failed with a loss, and the program holds their Works unread.
+  void begin_leaving(std::size_t unsent);
+  /// Gives the reason for what is cut off, unless there is one already.
+  void blame(const std::string& why);
+  /// Something other than a send was cut off, as `what` says.
+  void on_rest_cut_off(std::string what, const std::string& why);
+  /// What the rank has missed since `begin_leaving`, and why. Empty if it has missed nothing.
+  [[nodiscard]] std::string cut_off() const;
 
  private:
-  std::uint64_t count_ = 0;
-  std::string first_cause_;
+  static constexpr Duration shortest_interval = std::chrono::seconds(1);
+
+  const Context& context_;
+  const int rank_;
+  std::uint64_t total_ = 0;
+
+  std::uint64_t unlogged_ = 0;
+  std::string first_unlogged_cause_;
   TimePoint quiet_until_{};
-  Duration interval_ = std::chrono::seconds(1);
+  Duration interval_ = shortest_interval;
+
+  bool leaving_ = false;
+  std::size_t sends_cut_off_ = 0;
+  std::string rest_cut_off_;
+  std::string why_cut_off_;
 };
 
 /// Logs the first refusal in a world that the program did not read. A program that makes one

@@ -6,7 +6,7 @@
 namespace manyworld::detail {
 
 // Publishing never blocks, so the wait is long only if the other thread has lost its core.
-void Outbox::wait_for_turn(std::uint64_t turn) const noexcept {
+[[gnu::noinline]] void Outbox::wait_for_turn(std::uint64_t turn) const noexcept {
   constexpr int yields_before_sleeping = 64;
   for (int round = 0; published_.load(std::memory_order_acquire) < turn; ++round) {
     if (round < yields_before_sleeping) {

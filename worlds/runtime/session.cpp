@@ -66,13 +66,19 @@ void Session::transact(F&& input) {
 
 // ---- For Peer and the world
 
-Work<void> Session::send(std::span<const Tensor> tensors, const SendOptions& options) {
+[[gnu::flatten]] Work<void> Session::send(std::span<const Tensor> tensors,
+                                          const SendOptions& options) {
   if (const std::optional<PlainFrame> frame = PlainFrame::of(options.metadata, tensors)) {
     const auto send_at_once = [&]() MW_UNDER_SLOT_LOCK {
       return driver_.send_at_once(*frame, options.tag);
     };
     if (slot_->locked(send_at_once)) return sent_work(*context_);
   }
+  return post(tensors, options);
+}
+
+[[gnu::noinline]] Work<void> Session::post(std::span<const Tensor> tensors,
+                                           const SendOptions& options) {
   auto& op = *new SendOp(*context_, rank_, tensors, options);
   op.session = shared_from_this();
   Work<void> work(&op);
@@ -139,35 +145,41 @@ std::optional<TimePoint> Session::inspect(TimePoint now, Duration late) {
 
 // ---- For Works
 
-Poll Session::poll(const Request* awaited) {
-  return poll({.finished = awaited, .message_arrived = awaited == nullptr}, true);
-}
+Poll Session::poll(const Request* awaited) { return poll(awaited, nullptr); }
+Poll Session::poll_link(const Operation& awaited) { return poll(nullptr, &awaited); }
 
-Poll Session::poll_link(const Operation& awaited) { return poll({.transferred = &awaited}, false); }
-
-[[gnu::always_inline]] inline Poll Session::poll(ReadUntil until, bool channels_count) {
+[[gnu::flatten]] Poll Session::poll(const Request* request, const Operation* collective) {
   using ShortCut = LinkDriver::ShortCut;
+  const auto complete = [&](ReceiveRequest& received) MW_UNDER_SLOT_LOCK {
+    slot_->complete_at_once(static_cast<RecvOp&>(received));
+  };
   Poll outcome = Poll::pointless;
-  slot_->transact(this, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
+  slot_->transact(nullptr, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
     if (!core_.live()) return false;
-    const std::uint64_t before = driver_.traffic();
-    const ShortCut short_cut =
-        driver_.receive_at_once([&](ReceiveRequest& request) MW_UNDER_SLOT_LOCK {
-          slot_->complete_at_once(static_cast<RecvOp&>(request));
-        });
-    if (short_cut == ShortCut::received) liveness_.heard(coarse_now());
-    if (short_cut == ShortCut::not_possible) read(lock, until);
-    if (driver_.traffic() != before && !parking_.parked()) try_to_park();
+    const ShortCut short_cut = driver_.receive_at_once(complete);
+    bool progressed = short_cut == ShortCut::received;
+    if (progressed) liveness_.heard(coarse_now());
     // All that the short cut can have changed is the credit that is owed.
-    if (short_cut == ShortCut::not_possible || (short_cut == ShortCut::received && !idle())) {
-      slot_->make_progress(this, lock);
+    if (short_cut == ShortCut::not_possible ||
+        (progressed && !(parking_.parked() && core_.flow_idle()))) {
+      progressed = poll_the_long_way(
+          lock, {request, collective, request == nullptr && collective == nullptr}, progressed);
     }
-    const bool progressed = driver_.traffic() != before;
     if (progressed && parking_.parked()) parking_.on_polled();
-    if (!channels_count || !channels_.busy()) outcome = progressed ? Poll::progressed : Poll::idle;
+    if (collective != nullptr || !channels_.busy())
+      outcome = progressed ? Poll::progressed : Poll::idle;
     return false;
   });
   return outcome;
+}
+
+[[gnu::noinline]] bool Session::poll_the_long_way(BareLock& lock, const ReadUntil& until,
+                                                  bool has_read) {
+  const std::uint64_t before = driver_.traffic();
+  if (!has_read) read(lock, until);
+  if ((has_read || driver_.traffic() != before) && !parking_.parked()) try_to_park();
+  slot_->make_progress(this, lock);
+  return has_read || driver_.traffic() != before;
 }
 
 void Session::mark_sleeping(Operation& op, const Request& request, PostedOp& posted) {
@@ -546,7 +558,7 @@ void Session::wake_for_deadline(TimePoint deadline) {
 
 // ---- I/O
 
-void Session::read(BareLock& lock, ReadUntil until) {
+void Session::read(BareLock& lock, const ReadUntil& until) {
   if (!core_.begin_reading()) return;
   const std::uint64_t messages_before = counters_.messages_received;
   std::size_t spent = 0;

@@ -2,8 +2,8 @@
 //
 // It is the runtime around one SessionCore: it gives the core its inputs, and carries out the
 // core's Effects with a link, channels, workers and timers. Its public calls are for any thread
-// that holds no slot's lock, and each is one transaction of its slot. What it does for its core
-// within a transaction never calls the slot.
+// that holds no slot's lock, and each is one transaction of its slot. The slot completes the
+// operations.
 #pragma once
 
 #include <atomic>
@@ -159,7 +159,13 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   /// Runs `input()` as a transaction of the slot, after the sends that were being gathered.
   template <class F>
   void transact(F&& input) MW_TAKES_SLOT_LOCK;
-  Poll poll(ReadUntil until, bool channels_count) MW_TAKES_SLOT_LOCK;
+  /// The long way of `send`.
+  Work<void> post(std::span<const Tensor> tensors, const SendOptions& options) MW_TAKES_SLOT_LOCK;
+  /// For the operation that has this `request`, or for this `collective`, or else for an inbox.
+  Poll poll(const Request* request, const Operation* collective) MW_TAKES_SLOT_LOCK;
+  /// Reads unless the short cut `has_read`, and does the rest of the I/O. Returns whether bytes
+  /// moved.
+  bool poll_the_long_way(BareLock& lock, const ReadUntil& until, bool has_read) MW_UNDER_SLOT_LOCK;
 
   // The control thread's calls.
   void on_link_ready() MW_TAKES_SLOT_LOCK;
@@ -185,7 +191,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   BufferUse try_to_free_buffers(RecvOp& op) MW_UNDER_SLOT_LOCK;
   void wake_for_deadline(TimePoint deadline) MW_UNDER_SLOT_LOCK;
 
-  void read(BareLock& lock, ReadUntil until) MW_UNDER_SLOT_LOCK;
+  void read(BareLock& lock, const ReadUntil& until) MW_UNDER_SLOT_LOCK;
   void on_runtime_frame(BareLock& lock) MW_UNDER_SLOT_LOCK;
   bool on_death_watch_frame(BareLock& lock, ByteReader& body) MW_UNDER_SLOT_LOCK;
   void write(BareLock& lock) MW_UNDER_SLOT_LOCK;

@@ -55,7 +55,7 @@ class Slot::WithheldOp final : public PlainOperation<void> {
   void abandon(bool /*detached*/) override {
     decide([&]() MW_UNDER_SLOT_LOCK {
       if (cancelled_ || slot_->withheld_.mark_dropped(id_, Clock::now())) return;
-      slot_->count_lost_send(*failure());
+      slot_->count_unread_failure(*failure());
     });
   }
 
@@ -100,7 +100,7 @@ void Slot::make_session() {
 
 // ---- After each input
 
-void Slot::make_progress(Session* session, BareLock& lock) {
+[[gnu::noinline]] void Slot::make_progress(Session* session, BareLock& lock) {
   if (session != nullptr && (has_effects(*session) || session != current_.get())) absorb(*session);
   serve_inbox();
   if (undisturbed() && current_->idle() && !has_effects(*current_)) return;
@@ -117,7 +117,8 @@ void Slot::make_progress(Session* session, BareLock& lock) {
   if (flushed->ended()) make_progress(nullptr, lock);
 }
 
-void Slot::end_after_exception(Session* session, const std::exception& failure, BareLock& lock) {
+[[gnu::noinline]] void Slot::end_after_exception(Session* session, const std::exception& failure,
+                                                 BareLock& lock) {
   const auto* typed = dynamic_cast<const Exception*>(&failure);
   const bool no_memory = dynamic_cast<const std::bad_alloc*>(&failure) != nullptr;
   const Errc code = typed != nullptr ? typed->code()
@@ -131,7 +132,7 @@ void Slot::end_after_exception(Session* session, const std::exception& failure, 
   serve_inbox();
 }
 
-void Slot::absorb(Session& session) {
+[[gnu::noinline]] void Slot::absorb(Session& session) {
   if (session.effects_.has_signals()) session.carry_out_effects();
   if (std::exchange(session.end_is_news_, false)) on_session_ended(session);
   while (Request* request = session.effects_.finished.pop()) {
@@ -167,8 +168,8 @@ void Slot::on_session_ended(Session& session) {
   router_.on_session_ended({core.queued_messages(), core.pending_receives(), core.backlog()});
   if (closing_) {
     router_.forget_all();
-    cut_off_.rest = session.rest_cut_off_;
-    if (!cut_off_.rest.empty() && cut_off_.why.empty()) cut_off_.why = loss.cause;
+    if (!session.rest_cut_off_.empty())
+      lost_sends_.on_rest_cut_off(session.rest_cut_off_, loss.cause);
   }
   context_->tell_owner([ended = last_](SessionOwner& owner) { owner.on_session_ended(ended); });
 }
@@ -185,7 +186,9 @@ void Slot::complete(SendOp& op) {
   op.session->parking_.remove_sleeper(op);
   if (op.error) {
     store_error(op);
-    on_send_failed(op);
+    if (op.failure()->code == Errc::too_large) ++counters_.sends_refused;
+    lost_sends_.on_failed(*op.failure(), op.dropped);
+    wake_at(lost_sends_.log_due());
   } else {
     latencies_.record(op.timed_as, op.started);
   }
@@ -215,7 +218,8 @@ void Slot::review_ended_sessions() {
 
 // ---- Operations by rank
 
-Work<void> Slot::send(std::span<const Tensor> tensors, const SendOptions& options) {
+[[gnu::flatten]] Work<void> Slot::send(std::span<const Tensor> tensors,
+                                       const SendOptions& options) {
   if (const std::optional<PlainFrame> frame = PlainFrame::of(options.metadata, tensors)) {
     const auto send_at_once = [&]() MW_UNDER_SLOT_LOCK {
       if (!undisturbed() || !current_->driver_.send_at_once(*frame, options.tag)) return false;
@@ -224,10 +228,12 @@ Work<void> Slot::send(std::span<const Tensor> tensors, const SendOptions& option
     };
     if (locked(send_at_once)) return sent_work(*context_);
   }
-  return post(std::make_unique<SendOp>(*context_, rank_, tensors, options));
+  return post(tensors, options);
 }
 
-Work<void> Slot::post(std::unique_ptr<SendOp> owned) {
+[[gnu::noinline]] Work<void> Slot::post(std::span<const Tensor> tensors,
+                                        const SendOptions& options) {
+  auto owned = std::make_unique<SendOp>(*context_, rank_, tensors, options);
   SendOp& op = *owned;
   if (op.strided) {
     const auto session = live_session();
@@ -260,25 +266,32 @@ Work<void> Slot::post(std::unique_ptr<SendOp> owned) {
   return work;
 }
 
-Work<Message> Slot::receive(std::unique_ptr<RecvOp> op) {
+[[gnu::flatten]] Work<Message> Slot::receive(std::unique_ptr<RecvOp> op) {
+  const auto wait_at_once = [&]() MW_UNDER_SLOT_LOCK {
+    if (!undisturbed() || !current_->wait_at_once(*op)) return false;
+    router_.reach_current();
+    op->session = current_;
+    op->add_reference();
+    return true;
+  };
+  if (!op->refusal && locked(wait_at_once)) return Work<Message>(op.release());
+  return post(std::move(op));
+}
+
+[[gnu::noinline]] Work<Message> Slot::post(std::unique_ptr<RecvOp> op) {
   if (op->refusal) return failed_work<Message>(std::move(*op->refusal), context_->callbacks);
   // It is declared out here, since dropping a Work takes the lock.
   Work<Message> work;
   transact(nullptr, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
-    RecvOp& posted = *op;
-    if (undisturbed() && current_->wait_at_once(posted)) {
-      router_.reach_current();
-      posted.session = current_;
-      posted.add_reference();
-      work = Work<Message>(op.release());
-    } else if (closing_) {
+    if (closing_) {
       work = failed_work<Message>(closing_error(), context_->callbacks);
-    } else {
-      posted.session = route(&posted);
-      work = Work<Message>(op.release());
-      posted.session->post(posted);
-      make_progress(posted.session.get(), lock);
+      return false;
     }
+    RecvOp& posted = *op;
+    posted.session = route(&posted);
+    work = Work<Message>(op.release());
+    posted.session->post(posted);
+    make_progress(posted.session.get(), lock);
     return false;
   });
   return work;
@@ -325,8 +338,8 @@ void Slot::on_dropped(SendOp& op) {
   op.dropped = true;
   if (std::exchange(op.reports_loss, false)) withdraw_report(*op.session);
   const Error* failure = op.failure();
-  if (failure == nullptr || failure->code == Errc::cancelled) return;
-  count_lost_send(*failure);
+  if (failure == nullptr) return;
+  count_unread_failure(*failure);
   op.session->core_.on_unread_send_failure(*failure);
 }
 
@@ -383,29 +396,9 @@ void Slot::release_withheld() {
   wake_at(withheld_.due());
 }
 
-void Slot::on_send_failed(const SendOp& op) {
-  const Error& error = *op.failure();
-  if (error.code == Errc::too_large) ++counters_.sends_refused;
-  if (error.code == Errc::cancelled) return;
-  if (!closing_) return op.dropped ? count_lost_send(error) : void();
-  counters_.sends_lost += op.dropped ? 1 : 0;
-  if (error.code == Errc::timeout && !op.dropped) return;
-  ++cut_off_.sends;
-  if (cut_off_.why.empty()) cut_off_.why = error.cause;
-}
-
-void Slot::count_lost_send(const Error& error) {
-  ++counters_.sends_lost;
-  // A world that is closing may have no control thread left for the timer.
-  if (closing_) return context_->unread_refusal_warning->write(error);
-  lost_sends_.add(error);
-  wake_at(lost_sends_.due());
-}
-
-void Slot::log_lost_sends() {
-  if (const std::optional<std::string> line = lost_sends_.take_line(rank_, Clock::now())) {
-    context_->write_log(LogLevel::warning, *line);
-  }
+void Slot::count_unread_failure(const Error& error) {
+  lost_sends_.on_unread(error);
+  wake_at(lost_sends_.log_due());
 }
 
 void Slot::wake_at(TimePoint due) {
@@ -416,8 +409,8 @@ void Slot::wake_at(TimePoint due) {
 
 void Slot::on_timer() {
   transact(nullptr, [&](BareLock& /*lock*/) MW_UNDER_SLOT_LOCK {
-    if (Clock::now() >= lost_sends_.due()) log_lost_sends();
-    wake_at(lost_sends_.due());
+    if (Clock::now() >= lost_sends_.log_due()) lost_sends_.write_log();
+    wake_at(lost_sends_.log_due());
   });
 }
 
@@ -485,8 +478,7 @@ std::shared_ptr<Session> Slot::attach(Connection connection) {
     identity_ = session->identity();
     ++counters_.sessions;
     found_spent_ = false;
-    log_lost_sends();
-    lost_sends_ = {};
+    lost_sends_.on_new_session();
     latencies_.record(&Latencies::recovery, std::exchange(lost_at_, never));
   });
   return session;
@@ -534,6 +526,7 @@ PeerStatus Slot::status() {
   if (current_) count(*current_);
 
   status.counters = counters_;
+  status.counters.sends_lost = lost_sends_.total();
   status.counters.messages_sent = traffic_.messages_sent;
   status.counters.messages_received = traffic_.messages_received;
   for (std::size_t route = 0; route < traffic_.bytes.size(); ++route) {
@@ -549,10 +542,9 @@ PeerStatus Slot::status() {
 void Slot::begin_leaving(const Error& error) {
   transact(nullptr, [&](BareLock& /*lock*/) MW_UNDER_SLOT_LOCK {
     // The Works that are left over have been overtaken by later sends, and can no longer go.
-    cut_off_.sends = unread_withheld_ - withheld_.release_all();
-    if (cut_off_.sends != 0) cut_off_.why = "the rank had been lost, and the error was never read";
+    const std::size_t unsent = unread_withheld_ - withheld_.release_all();
+    lost_sends_.begin_leaving(unsent);
     release_withheld();
-    log_lost_sends();
     timer_.reset();
     closing_ = error;
     router_.forget_all();
@@ -573,7 +565,7 @@ void Slot::abort(bool with_goodbye, const std::string& why) {
   transact(nullptr, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
     goodbye_due_ = true;
     if (!current_) return;
-    if (cut_off_.why.empty()) cut_off_.why = why;
+    lost_sends_.blame(why);
     if (with_goodbye) {
       current_->core_.say_goodbye(true);
       make_progress(nullptr, lock);
@@ -599,11 +591,7 @@ void Slot::close() {
 }
 
 std::string Slot::cut_off() {
-  const Transaction transaction(*this);
-  const auto& [sends, rest, why] = cut_off_;
-  if (sends == 0) return rest.empty() ? "" : cat(rest, ": ", why);
-  return cat(sends, sends == 1 ? " send" : " sends", " to rank ", rank_,
-             sends == 1 ? " was" : " were", " cut off: ", why);
+  return locked([&]() MW_UNDER_SLOT_LOCK { return lost_sends_.cut_off(); });
 }
 
 bool Slot::owes_first_session() {

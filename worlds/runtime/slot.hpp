@@ -135,7 +135,9 @@ class Slot : public std::enable_shared_from_this<Slot> {
     outbox_.add(op);
   }
 
-  Work<void> post(std::unique_ptr<SendOp> owned) MW_TAKES_SLOT_LOCK;
+  /// The long way of a send and of a receive.
+  Work<void> post(std::span<const Tensor> tensors, const SendOptions& options) MW_TAKES_SLOT_LOCK;
+  Work<Message> post(std::unique_ptr<RecvOp> op) MW_TAKES_SLOT_LOCK;
   /// The session for an operation by rank. `receive` is null for a send.
   std::shared_ptr<Session> route(const Receive* receive) MW_UNDER_SLOT_LOCK;
   [[nodiscard]] const std::shared_ptr<Session>& session_numbered(SessionNumber number) const
@@ -166,9 +168,7 @@ class Slot : public std::enable_shared_from_this<Slot> {
   void count_refusal(const SendOp& op) noexcept MW_UNDER_SLOT_LOCK {
     if (op.refusal && op.refusal->code == Errc::too_large) ++counters_.sends_refused;
   }
-  void on_send_failed(const SendOp& op) MW_UNDER_SLOT_LOCK;
-  void count_lost_send(const Error& error) MW_UNDER_SLOT_LOCK;
-  void log_lost_sends() MW_UNDER_SLOT_LOCK;
+  void count_unread_failure(const Error& error) MW_UNDER_SLOT_LOCK;
   void wake_at(TimePoint due) MW_UNDER_SLOT_LOCK;
   void on_timer() MW_TAKES_SLOT_LOCK;
 
@@ -203,18 +203,12 @@ class Slot : public std::enable_shared_from_this<Slot> {
   /// The Works of withheld sends that the program still holds unread, whether or not they can still
   /// go.
   std::size_t unread_withheld_ MW_SLOT_GUARDED = 0;
-  LostSendSummary lost_sends_ MW_SLOT_GUARDED;
+  LostSends lost_sends_ MW_SLOT_GUARDED{*context_, rank_};
   /// Made at first use.
   std::optional<Timer> timer_ MW_SLOT_GUARDED;
 
   std::optional<Error> closing_ MW_SLOT_GUARDED;
   bool goodbye_due_ MW_SLOT_GUARDED = false;
-  struct CutOff {
-    std::size_t sends = 0;
-    std::string rest;
-    std::string why;
-  };
-  CutOff cut_off_ MW_SLOT_GUARDED;
 
   // For the status.
   PeerIdentity identity_ MW_SLOT_GUARDED;
