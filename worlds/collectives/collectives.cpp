@@ -1,8 +1,6 @@
 // Collectives: a world's queue of collectives, which it takes through their stages one at a time.
 #include "worlds/collectives/collectives.hpp"
 
-#include <thread>
-
 namespace manyworld::detail {
 namespace {
 
@@ -275,29 +273,17 @@ void Collectives::step_in_epoch(Op& op) {
 // Nothing is offered, launched or timed while a kernel still writes the tensors.
 void Collectives::wait_for_stream(Op& op) {
   op.stage = Op::Stage::awaiting_stream;
-  const auto resume = [self = shared_from_this(),
-                       op = Ref(op)](const std::optional<Error>& failure) {
-    self->on_stream_ready(*op, failure);
-  };
-  const auto wait = [resume, op = Ref(op), written = std::move(op.written)] {
-    std::optional<Error> failure;
-    try {
-      for (const TimePoint start = Clock::now(); !op->ended() && !written->fired();) {
-        const Duration waited = Clock::now() - start;
-        if (waited > 50us) std::this_thread::sleep_for(std::min<Duration>(waited / 16, 500us));
-      }
-    } catch (const Exception& error) {
-      failure = error.error();
-    }
-    resume(failure);
-  };
-  run_on_worker_or(wait, [resume] { resume(no_thread_error()); });
+  if (!stream_waits_) stream_waits_ = std::make_shared<GpuJobQueue>();
+  stream_waits_->post({std::move(op.written), Ref<Operation>(op),
+                       [self = shared_from_this(), &op](const Error* failure) {
+                         self->on_stream_ready(op, failure);
+                       }});
 }
 
-void Collectives::on_stream_ready(Op& op, const std::optional<Error>& failure) {
+void Collectives::on_stream_ready(Op& op, const Error* failure) {
   const Lock lock(mutex_);
   op.stage = Op::Stage::queued;
-  if (failure && !op.ended()) give_up_for(op, *failure);
+  if (failure != nullptr && !op.ended()) give_up_for(op, *failure);
   advance();
 }
 

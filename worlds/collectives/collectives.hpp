@@ -7,6 +7,7 @@
 #include <deque>
 
 #include "core/operation.hpp"
+#include "gpu/job_queue.hpp"
 #include "worlds/collectives/gate_driver.hpp"
 
 namespace manyworld::detail {
@@ -42,7 +43,7 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
   void abandon(Op& op) MW_EXCLUDES(mutex_);
   void on_notes() MW_EXCLUDES(mutex_);
   void on_timer() MW_EXCLUDES(mutex_);
-  void on_stream_ready(Op& op, const std::optional<Error>& failure) MW_EXCLUDES(mutex_);
+  void on_stream_ready(Op& op, const Error* failure) MW_EXCLUDES(mutex_);
   void on_ran(Op& op, const std::optional<Error>& failure) MW_EXCLUDES(mutex_);
 
   GroupSetup::Sender make_group_sender(std::uint64_t epoch, Route route);
@@ -79,6 +80,8 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
   std::size_t sleeping_ops_ MW_GUARDED_BY(mutex_) = 0;
   std::optional<Error> closed_ MW_GUARDED_BY(mutex_);
   std::optional<Timer> timer_ MW_GUARDED_BY(mutex_);
+  /// Made at first use.
+  std::shared_ptr<GpuJobQueue> stream_waits_ MW_GUARDED_BY(mutex_);
   TimePoint next_deadline_ MW_GUARDED_BY(mutex_) = never;
 };
 
