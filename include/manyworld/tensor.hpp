@@ -83,7 +83,8 @@ class MANYWORLD_API Tensor {
   }
 
   /// Memory that `owner` keeps alive. The library never releases `owner` on its control thread or
-  /// under a lock, so the deleter may block.
+  /// under a lock, so the deleter may block. That delays only the deleters of the first world that
+  /// was given the tensor.
   static Tensor adopt(void* data, std::shared_ptr<void> owner, const Shape& shape, DType dtype,
                       const Strides& strides = {}, Device device = {});
 

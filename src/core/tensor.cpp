@@ -7,6 +7,7 @@
 #include "core/access.hpp"
 #include "core/buffer_pool.hpp"
 #include "core/layout.hpp"
+#include "core/tensor_body.hpp"
 #include "core/text.hpp"
 #include "core/user_code.hpp"
 
@@ -15,11 +16,6 @@ namespace detail {
 namespace {
 
 constexpr std::size_t data_alignment = 64;
-
-/// One allocation holds this, the shape, the strides and, for a small tensor, the elements.
-struct TensorBody : TensorHeader {
-  std::shared_ptr<void> owner;
-};
 
 Extent checked_extent(Dims shape, DType dtype) {
   if (shape.size() > max_dimensions) {
@@ -81,14 +77,18 @@ constinit const TensorHeader undefined_tensor{};
 
 void destroy(const TensorHeader* header) noexcept {
   auto* body = static_cast<TensorBody*>(const_cast<TensorHeader*>(header));
-  if (body->owner) dispose(std::move(body->owner));
+  if (body->deleter_queue) {
+    body->deleter_queue->dispose(std::move(body->owner), body->nbytes);
+  } else if (body->owner) {
+    dispose(std::move(body->owner));
+  }
   body->~TensorBody();
   ::operator delete(body);
 }
 
-// For manyworld/torch.hpp, which declares it. A defined tensor's shape lies right after its body.
+// For manyworld/torch.hpp, which declares it.
 MANYWORLD_API const std::shared_ptr<void>& owner_of(const Tensor& tensor) noexcept {
-  return (reinterpret_cast<const TensorBody*>(tensor.shape().data()) - 1)->owner;
+  return body_of(tensor).owner;
 }
 
 Tensor allocate_tensor(Dims shape, DType dtype, BufferPool* pool) {
@@ -140,6 +140,7 @@ Tensor Tensor::adopt(void* data, std::shared_ptr<void> owner, const Shape& shape
   detail::TensorBody* body = detail::make_body(shape, strides, dtype, extent, 0);
   body->data = data;
   body->device = device;
+  body->needs_deleter_queue.store(owner != nullptr, std::memory_order_relaxed);
   body->owner = std::move(owner);
   Tensor tensor = detail::wrap(body);
   if (!tensor.is_contiguous() && detail::element_bytes(dtype) == 0) {

@@ -1,22 +1,61 @@
 // Keeps the program's destructors off the control thread and out of the library's locks.
 #include "core/user_code.hpp"
 
-#include "core/process.hpp"
-#include "core/workers.hpp"
+#include "core/text.hpp"
 
 namespace manyworld::detail {
 namespace {
 
-/// One queue for the process, so that a stuck deleter holds one thread however many wait for it.
-struct Disposer {
-  std::shared_ptr<SerialQueue> queue = std::make_shared<SerialQueue>();
+struct LibraryDeleters {
+  std::shared_ptr<SerialQueue> jobs = std::make_shared<SerialQueue>();
 };
 
 }  // namespace
 
+void DeleterQueue::claim(TensorBody& body) {
+  require_room();
+  if (body.needs_deleter_queue.exchange(false, std::memory_order_relaxed)) {
+    body.deleter_queue = shared_from_this();
+  }
+}
+
+void DeleterQueue::require_room() {
+  if (waiting_.load(std::memory_order_relaxed) == 0) return;
+  const std::lock_guard lock(mutex_);
+  const std::size_t waiting = waiting_;
+  if (waiting < max_deleters_if_blocked && waiting_bytes_ < max_bytes_if_blocked) return;
+  const Duration running = Clock::now() - progressed_at_;
+  if (running < blocked_after && waiting < max_deleters) return;
+  throw_error(Errc::resource_exhausted, waiting, " tensors of this world, with ", waiting_bytes_,
+              " bytes, wait for their deleters, and the first has been running for ", running,
+              "; let it return");
+}
+
+void DeleterQueue::dispose(std::shared_ptr<const void> owner, std::size_t bytes) noexcept {
+  if (!owner || !NoUserCode::active()) return;
+  // A forked child can use a tensor of its parent's, but not the parent's locks.
+  if (birth_.inherited()) return detail::dispose(std::move(owner));
+  {
+    const std::lock_guard lock(mutex_);
+    if (waiting_++ == 0) progressed_at_ = Clock::now();
+    waiting_bytes_ += bytes;
+  }
+  jobs_->post([self = shared_from_this(), owner = std::move(owner), bytes]() mutable {
+    owner.reset();
+    self->count_finished(bytes);
+  });
+}
+
+void DeleterQueue::count_finished(std::size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  --waiting_;
+  waiting_bytes_ -= bytes;
+  progressed_at_ = Clock::now();
+}
+
 void dispose(std::shared_ptr<const void> owner) noexcept {
   if (owner && NoUserCode::active()) {
-    per_process<Disposer>().queue->post([owner = std::move(owner)] {});
+    per_process<LibraryDeleters>().jobs->post([owner = std::move(owner)] {});
   }
 }
 

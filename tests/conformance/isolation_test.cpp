@@ -95,22 +95,82 @@ TEST_P(Conformance, ABlockedAllocatorHoldsUpNoOtherWorld) {
   EXPECT_EQ(number_in(leader.manager().recv_any()), 1);
 }
 
-TEST_P(Conformance, ABlockedDeleterHoldsUpNoWorld) {
+/// A tensor over `memory` that calls `deleter` when it goes.
+Tensor with_deleter(const Tensor& memory, const std::function<void()>& deleter) {
+  std::shared_ptr<void> owner(memory.data(), [memory, deleter](void*) { deleter(); });
+  return Tensor::adopt(memory.data(), std::move(owner), {memory.numel()}, uint8, {},
+                       memory.device());
+}
+
+/// Sends it so that the library, and not the caller, drops the last reference.
+void send_and_let_go(const World& from, const World& to, Tensor tensor) {
+  from.send(tensor, to.rank(), {.borrow = true}).detach();
+  tensor = {};
+  finish(to.recv(from.rank()));
+}
+
+TEST_P(Conformance, ABlockedDeleterHoldsUpOnlyItsWorldsLaterDeleters) {
   TestManager& leader = start();
   const auto [host, member] = form_pair(leader, options(2, "slow"));
+  const auto [other_host, other_member] = form_pair(leader, options(2, "healthy"));
   const Latch latch;
+  const auto later_ran = std::make_shared<std::atomic<bool>>();
+  const auto other_ran = std::make_shared<std::atomic<bool>>();
   const Tensor memory = numbered(1, large);
-  std::shared_ptr<void> slow_owner(memory.data(), [memory, latch](void*) { latch.pass(); });
-  host.send(Tensor::adopt(memory.data(), std::move(slow_owner), {memory.numel()}, uint8, {},
-                          memory.device()),
-            1)
-      .detach();
-  EXPECT_EQ(number_in(member.recv(0)), 1);
+  send_and_let_go(host, member, with_deleter(memory, [latch] { latch.pass(); }));
   latch.await_arrival();
+  send_and_let_go(host, member, with_deleter(memory, [later_ran] { *later_ran = true; }));
 
+  send_and_let_go(other_host, other_member,
+                  with_deleter(memory, [other_ran] { *other_ran = true; }));
+  until([&] { return other_ran->load(); });
   talk(host, member);
   live_a_full_life(leader, start(), options());
+  EXPECT_FALSE(*later_ran);
   latch.open();
+  until([&] { return later_ran->load(); });
+}
+
+using Deleters = WorldTest;
+
+TEST_F(Deleters, AWorldTakesNoMoreOfThemWhileTooManyWaitBehindABlockedOne) {
+  TestManager& leader = start();
+  WorldOptions offering = options(2, "slow");
+  offering.inline_limit = 0;
+  const auto [host, member] = form_pair(leader, offering);
+  offering = options(2, "healthy");
+  offering.inline_limit = 0;
+  const auto [other_host, other_member] = form_pair(leader, offering);
+  const Latch latch;
+  const auto deleted = std::make_shared<std::atomic<int>>();
+  const Tensor memory = Tensor::zeros({64}, uint8);
+  const auto counted = [&] { return with_deleter(memory, [deleted] { ++*deleted; }); };
+  send_and_let_go(host, member, with_deleter(memory, [latch] { latch.pass(); }));
+  latch.await_arrival();
+  constexpr int backlog = 1023;
+  for (int i = 0; i < backlog; ++i) send_and_let_go(host, member, counted());
+
+  // The test keeps these tensors, so a receive that is accepted adds nothing to the backlog.
+  std::vector<Tensor> kept;
+  const auto code_of_receive = [&, &world = host] {
+    kept.push_back(counted());
+    return world.recv_into(kept.back(), 1, {.timeout = 10ms}).wait().error().code;
+  };
+  until([&] { return code_of_receive() == Errc::resource_exhausted; });
+  kept.push_back(counted());
+  EXPECT_EQ(host.send(kept.back(), 1).wait().error().code, Errc::resource_exhausted);
+  Work<void> other_rank = member.broadcast(Tensor::zeros({64}, uint8), 0);
+  EXPECT_EQ(host.broadcast(kept.back(), 0).wait().error().code, Errc::resource_exhausted);
+  until([&] { return other_rank.done(); });
+  EXPECT_FALSE(other_rank.wait());
+  EXPECT_EQ(*deleted, 0);
+
+  talk(host, member);
+  send_and_let_go(other_host, other_member, counted());
+  until([&] { return *deleted == 1; });
+  latch.open();
+  until([&] { return *deleted == backlog + 1; });
+  EXPECT_EQ(code_of_receive(), Errc::timeout);
 }
 
 TEST_P(Conformance, ACallbackMayCallTheApiAndWait) {

@@ -49,6 +49,14 @@ Work<void> Collectives::start(const CollectiveRequest& request, const Collective
     return refused_work(*context_, context_->error(error.code(), -1, "cannot ",
                                                    name_of(request.kind), ": ", error.what()));
   }
+  try {
+    context_->deleters->claim(op->call->inputs);
+    context_->deleters->claim(op->call->outputs);
+  } catch (const Exception& error) {
+    // The other ranks have made this call, so it must break the epoch and not just be skipped.
+    op->call.emplace().signature.kind = request.kind;
+    return post(std::move(op), &error.error());
+  }
   return post(std::move(op));
 }
 
@@ -56,7 +64,7 @@ Work<void> Collectives::regroup(const WaitOptions& options) {
   return post(std::make_unique<Op>(shared_from_this(), options.timeout));
 }
 
-Work<void> Collectives::post(std::unique_ptr<Op> owned) {
+Work<void> Collectives::post(std::unique_ptr<Op> owned, const Error* refusal) {
   Op& op = *owned;
   Work<void> work(owned.release());
   const Lock lock(mutex_);
@@ -74,6 +82,7 @@ Work<void> Collectives::post(std::unique_ptr<Op> owned) {
                         " collectives are unfinished; wait for some, or raise max_pending_sends"),
         Errc::cancelled, "had too many unfinished collectives");
   }
+  if (refusal != nullptr) give_up_for(op, *refusal);
   advance();
   return work;
 }

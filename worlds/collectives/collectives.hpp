@@ -36,7 +36,8 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
 
   // The inputs. Each takes the lock, and those that change something end with `advance`.
 
-  Work<void> post(std::unique_ptr<Op> owned) MW_EXCLUDES(mutex_);
+  /// With a `refusal`, the op fails with that and ends the epoch.
+  Work<void> post(std::unique_ptr<Op> owned, const Error* refusal = nullptr) MW_EXCLUDES(mutex_);
   Poll poll(Op& op) MW_EXCLUDES(mutex_);
   void mark_sleeping(Op& op) MW_EXCLUDES(mutex_);
   void cancel(Op& op) MW_EXCLUDES(mutex_);

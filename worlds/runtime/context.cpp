@@ -6,7 +6,6 @@
 #include "core/access.hpp"
 #include "core/environment.hpp"
 #include "core/layout.hpp"
-#include "core/user_code.hpp"
 #include "link/description.hpp"
 #include "link/frame.hpp"
 #include "link/interfaces.hpp"

@@ -10,6 +10,7 @@
 #include "core/control_loop.hpp"
 #include "core/log.hpp"
 #include "core/process.hpp"
+#include "core/user_code.hpp"
 #include "gpu/memory.hpp"
 #include "link/lookup.hpp"
 #include "manyworld/options.hpp"
@@ -90,6 +91,7 @@ struct Context {
   const std::shared_ptr<ControlLoop> loop;
   const std::shared_ptr<Log> log;
   const std::shared_ptr<SerialQueue> callbacks;
+  const std::shared_ptr<DeleterQueue> deleters = std::make_shared<DeleterQueue>();
   const std::shared_ptr<UnreadRefusalWarning> unread_refusal_warning =
       std::make_shared<UnreadRefusalWarning>(log);
   const Memory memory;

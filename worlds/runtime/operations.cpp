@@ -114,6 +114,7 @@ SendOp::SendOp(const Context& context, int rank, std::span<const Tensor> given,
       written = gpu->mark(options.stream);
       held = true;
     }
+    context.deleters->claim(given);
     // What is left of the reserve is for ending the operations that exist.
     if (!refill_memory_reserve()) throw std::bad_alloc();
     if (!options.metadata.empty()) metadata = options.metadata;
@@ -201,22 +202,28 @@ RecvOp::RecvOp(const Context& context, int rank, std::optional<std::span<const T
   into = buffers.has_value();
   tag = options.tag;
   deadline = deadline_after(options.timeout);
-  if (!into) {
-    allocator =
-        options.allocator ? share_user_value(options.allocator) : context.settings.allocator;
-    return;
-  }
-  if (is_one_plain_buffer(*buffers, context)) {
-    value.tensors = std::vector<Tensor>(1, buffers->front());
+  if (!into && !options.allocator) {
+    allocator = context.settings.allocator;
     return;
   }
   try {
+    if (!into) {
+      context.deleters->require_room();
+      allocator = share_user_value(options.allocator, context.deleters);
+      return;
+    }
+    if (is_one_plain_buffer(*buffers, context)) {
+      context.deleters->claim(buffers->first(1));
+      value.tensors = std::vector<Tensor>(1, buffers->front());
+      return;
+    }
     check_size(size_of({}, *buffers), context);
     if (const Gpu* gpu = check_tensors(*buffers)) buffers_free = gpu->mark(options.stream);
     buffers_busy = buffers_free != nullptr;
     if (overlaps(*buffers)) {
       throw_error(Errc::invalid_argument, "some elements of the buffers overlap in memory");
     }
+    context.deleters->claim(*buffers);
     value.tensors.assign(buffers->begin(), buffers->end());
   } catch (const Exception& thrown) {
     refusal = refusal_of(context, "receive from", rank, thrown.error());

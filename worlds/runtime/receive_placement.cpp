@@ -8,7 +8,8 @@
 namespace manyworld::detail {
 namespace {
 
-Tensor ask(const Allocator& allocator, const TensorSpec& spec) {
+Tensor ask(const Allocator& allocator, const TensorSpec& spec, DeleterQueue& deleters) {
+  deleters.require_room();
   Tensor made;
   try {
     made = allocator(spec);
@@ -24,6 +25,7 @@ Tensor ask(const Allocator& allocator, const TensorSpec& spec) {
                                : "an undefined tensor");
   }
   if (!on_cpu(made) && made.nbytes() != 0) open_gpu(made.device()).check_pointer(made.data());
+  deleters.claim({&made, 1});
   return made;
 }
 
@@ -32,14 +34,15 @@ Tensor from_pool(const Memory& memory, const TensorSpec& spec, Device device) {
                                         : memory.on_gpu(spec.shape, spec.dtype);
 }
 
-std::vector<Tensor> allocate_for(const PlacementJob& job, const Memory& memory) {
+std::vector<Tensor> allocate_for(const PlacementJob& job, const Context& context) {
+  const Memory& memory = context.memory;
   std::vector<Tensor> tensors;
   tensors.reserve(job.specs.size());
   for (std::size_t i = 0; i < job.specs.size(); ++i) {
     const TensorSpec& spec = job.specs[i];
     const Device goal = job.buffers ? (*job.buffers)[i].device() : spec.device;
     if (job.allocator) {
-      tensors.push_back(ask(*job.allocator, spec));
+      tensors.push_back(ask(*job.allocator, spec, *context.deleters));
     } else if (job.may_block && job.side.type == DeviceType::cpu && goal.type != DeviceType::cpu) {
       tensors.push_back(memory.pinned(spec.shape, spec.dtype, open_gpu(goal)));
     } else {
@@ -49,12 +52,13 @@ std::vector<Tensor> allocate_for(const PlacementJob& job, const Memory& memory) 
   return tensors;
 }
 
-std::vector<Tensor> copy_for(const PlacementJob& job, const Memory& memory) {
+std::vector<Tensor> copy_for(const PlacementJob& job, const Context& context) {
+  const Memory& memory = context.memory;
   std::vector<Tensor> tensors = job.buffers.value_or(job.landed);
   for (std::size_t i = 0; i < job.specs.size(); ++i) {
     const TensorSpec& spec = job.specs[i];
     if (job.allocator) {
-      tensors[i] = ask(*job.allocator, spec);
+      tensors[i] = ask(*job.allocator, spec, *context.deleters);
     } else if (!job.buffers) {
       if (job.landed[i].device() == spec.device) continue;
       tensors[i] = from_pool(memory, spec, spec.device);
@@ -66,10 +70,10 @@ std::vector<Tensor> copy_for(const PlacementJob& job, const Memory& memory) {
 
 }  // namespace
 
-Result<std::vector<Tensor>> place(const PlacementJob& job, const Memory& memory) {
+Result<std::vector<Tensor>> place(const PlacementJob& job, const Context& context) {
   try {
-    if (job.task == PlacementJob::Task::allocate) return allocate_for(job, memory);
-    if (job.task == PlacementJob::Task::copy) return copy_for(job, memory);
+    if (job.task == PlacementJob::Task::allocate) return allocate_for(job, context);
+    if (job.task == PlacementJob::Task::copy) return copy_for(job, context);
     return std::vector<Tensor>();
   } catch (const Exception& failure) {
     return failure.error();
@@ -86,8 +90,7 @@ GpuJobQueue::GpuJob placement_job(std::shared_ptr<Session> session, PlacementJob
   }
   queued.run = [session = std::move(session), job = std::move(job)](const Error* failure) {
     if (!session->begin_placement(job)) return;
-    session->finish_placement(
-        job, failure != nullptr ? *failure : place(job, session->context().memory));
+    session->finish_placement(job, failure != nullptr ? *failure : place(job, session->context()));
   };
   return queued;
 }

@@ -709,7 +709,7 @@ void Session::carry_out_effects() {
 void Session::start_placements() {
   for (PlacementJob& job : std::exchange(effects_.placements, {})) {
     if (!job.may_block) {
-      core_.on_placed(job, place(job, context_->memory));
+      core_.on_placed(job, place(job, *context_));
       continue;
     }
     if (!placements_) placements_ = std::make_shared<GpuJobQueue>();
