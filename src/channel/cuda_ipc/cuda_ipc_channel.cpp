@@ -85,7 +85,10 @@ class CudaIpcChannel final : public ThreadedChannel {
   }
   CudaIpcChannel(const CudaIpcChannel&) = delete;
   CudaIpcChannel& operator=(const CudaIpcChannel&) = delete;
-  ~CudaIpcChannel() override { join_workers(); }
+  ~CudaIpcChannel() override {
+    abort();
+    join_workers();
+  }
 
   void start(Direction direction, Transfer transfer) override {
     const std::lock_guard lock(mutex);
@@ -120,11 +123,10 @@ class CudaIpcChannel final : public ThreadedChannel {
   using Step = bool (CudaIpcChannel::*)(UniqueLock&);
 
   void ensure_worker(IpcQueue& queue, Step step) {
-    if (aborted || std::exchange(queue.has_worker, true)) return;
-    spawn([this, &queue, step] {
-      UniqueLock lock(mutex);
+    if (failed() || std::exchange(queue.has_worker, true)) return;
+    spawn([this, &queue, step](UniqueLock& lock) {
       if (!queue.stream) unlocked(lock, [&] { queue.stream.emplace(gpu_); });
-      while (!aborted && (this->*step)(lock)) {
+      while (!failed() && (this->*step)(lock)) {
       }
       queue.has_worker = false;
     });
@@ -160,13 +162,11 @@ class CudaIpcChannel final : public ThreadedChannel {
     const std::size_t left = out_.transfers.empty() ? 0 : out_.transfers.front().bytes();
     const std::size_t wanted = std::bit_ceil(std::clamp(left, min_slot_bytes, max_slot_bytes));
     if (out_.slot_bytes() < wanted) {
-      changed.wait(lock, [&] { return aborted || full_slots_ == 0; });
-      if (!aborted) grow(lock, wanted);
+      if (await(lock, [&] { return full_slots_ == 0; })) grow(lock, wanted);
       return true;
     }
     if (left == 0) return false;
-    changed.wait(lock, [&] { return aborted || full_slots_ < slots; });
-    if (aborted) return false;
+    if (!await(lock, [&] { return full_slots_ < slots; })) return false;
     ++full_slots_;
     move(lock, Direction::outgoing, std::min(left, out_.slot_bytes()));
     return true;
@@ -180,8 +180,7 @@ class CudaIpcChannel final : public ThreadedChannel {
       out_.staging = Staging::create(gpu_, slots * slot_bytes);
       out_.slots_used = 0;
     });
-    changed.wait(lock, [&] { return aborted || ticket_; });
-    if (aborted) return;
+    if (!await(lock, [&] { return ticket_.has_value(); })) return;
     const Ticket ticket = *std::exchange(ticket_, {});
     unlocked(lock, [&] {
       Rendezvous::deliver(Rendezvous::visit(ticket, setup.socket_directory), ticket,

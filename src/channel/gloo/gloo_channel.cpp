@@ -31,12 +31,15 @@ class GlooChannel final : public ThreadedChannel {
   GlooChannel(ChannelSetup channel_setup, std::shared_ptr<GlooDevices> devices)
       : ThreadedChannel(std::move(channel_setup)), devices_(std::move(devices)) {
     const std::lock_guard lock(mutex);
-    spawn([this] { connect(); });
+    spawn([this](UniqueLock& worker_lock) { connect(worker_lock); });
   }
   GlooChannel(const GlooChannel&) = delete;
   GlooChannel& operator=(const GlooChannel&) = delete;
 
-  ~GlooChannel() override { join_workers(); }
+  ~GlooChannel() override {
+    abort();
+    join_workers();
+  }
 
   void start(Direction direction, Transfer transfer) override {
     const std::lock_guard lock(mutex);
@@ -72,16 +75,14 @@ class GlooChannel final : public ThreadedChannel {
     if (Buffer* buffer = queue(Direction::incoming).awaited) buffer->abortWaitRecv();
   }
 
-  void connect() {
-    UniqueLock lock(mutex);
+  void connect(UniqueLock& lock) {
     unlocked(lock, [&] {
       context_ = devices_->at(setup.local_host)->createContext(1 - peer(), 2);
       context_->setTimeout(gloo_timeout(setup.timeout));
       const std::vector<char> address = context_->createPair(peer())->address().bytes();
       send_control(std::string_view(address.data(), address.size()));
     });
-    changed.wait(lock, [&] { return aborted || peer_address_; });
-    if (aborted) return;
+    if (!await(lock, [&] { return peer_address_.has_value(); })) return;
     connected_ = unlocked(lock, [&] {
       connect_or_leave_behind(
           setup.run_on_worker,
@@ -90,7 +91,7 @@ class GlooChannel final : public ThreadedChannel {
           },
           [this] {
             const std::lock_guard check_lock(mutex);
-            return aborted;
+            return failed();
           });
       setup.host->connected();
     });
@@ -100,16 +101,15 @@ class GlooChannel final : public ThreadedChannel {
 
   void ensure_worker(Direction direction) {
     GlooQueue& own = queue(direction);
-    if (own.has_worker || own.transfers.empty() || !connected_ || aborted) return;
+    if (own.has_worker || own.transfers.empty() || !connected_ || failed()) return;
     own.has_worker = true;
     start_using_memory();
-    spawn([this, direction] { serve(direction); });
+    spawn([this, direction](UniqueLock& lock) { serve(lock, direction); });
   }
 
-  void serve(Direction direction) {
+  void serve(UniqueLock& lock, Direction direction) {
     GlooQueue& own = queue(direction);
-    UniqueLock lock(mutex);
-    while (!aborted && !own.transfers.empty()) {
+    while (!failed() && !own.transfers.empty()) {
       const Transfer transfer = std::move(own.transfers.front());
       own.transfers.pop_front();
       unlocked(lock, [&] {
@@ -124,7 +124,7 @@ class GlooChannel final : public ThreadedChannel {
   bool move(Direction direction, const Transfer& transfer) {
     std::deque<std::unique_ptr<Buffer>> posted;
     const auto finish_oldest = [&] {
-      if (!await(direction, *posted.front())) return false;
+      if (!wait_for_chunk(direction, *posted.front())) return false;
       posted.pop_front();
       if (!posted.empty()) setup.host->progressed(direction);
       return true;
@@ -148,11 +148,11 @@ class GlooChannel final : public ThreadedChannel {
     return true;
   }
 
-  bool await(Direction direction, Buffer& buffer) {
+  bool wait_for_chunk(Direction direction, Buffer& buffer) {
     const auto show = [&](Buffer* awaited) {
       const std::lock_guard lock(mutex);
-      queue(direction).awaited = aborted ? nullptr : awaited;
-      return !aborted;
+      queue(direction).awaited = failed() ? nullptr : awaited;
+      return !failed();
     };
     if (!show(&buffer)) return false;
     try {

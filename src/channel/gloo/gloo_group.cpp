@@ -6,18 +6,28 @@
 
 #include "channel/gloo/gloo_calls.hpp"
 #include "channel/gloo/gloo_channel.hpp"
-#include "channel/threaded_group.hpp"
+#include "channel/threaded.hpp"
 
 namespace manyworld::detail {
 namespace {
 
-class GlooGroup final : public ThreadedGroup {
+class GlooGroup final : public Group, private Threaded {
  public:
   GlooGroup(GroupSetup group_setup, std::shared_ptr<GlooDevices> devices)
-      : ThreadedGroup(std::move(group_setup)), devices_(std::move(devices)) {}
+      : Threaded(group_setup.run_on_worker),
+        setup_(std::move(group_setup)),
+        devices_(std::move(devices)) {}
   GlooGroup(const GlooGroup&) = delete;
   GlooGroup& operator=(const GlooGroup&) = delete;
-  ~GlooGroup() override { join_worker(); }
+  ~GlooGroup() override {
+    abort();
+    join_workers();
+  }
+
+  void abort() override {
+    const std::lock_guard lock(mutex);
+    fail();
+  }
 
   void run(const GroupCall& call) override {
     UniqueLock lock(mutex);
@@ -31,7 +41,7 @@ class GlooGroup final : public ThreadedGroup {
     const std::lock_guard lock(mutex);
     const std::string_view address = control.text();
     changed.notify_all();
-    return is_peer(rank) && control.ok() && addresses_.emplace(rank, address).second;
+    return setup_.is_peer(rank) && control.ok() && addresses_.emplace(rank, address).second;
   }
 
  private:
@@ -42,21 +52,22 @@ class GlooGroup final : public ThreadedGroup {
   void connect(UniqueLock& lock) {
     std::shared_ptr<Mesh> mesh;
     unlocked(lock, [&] {
-      mesh = std::make_shared<Mesh>(*devices_->at(setup.local_host), setup.rank, setup.size,
-                                    gloo_timeout(setup.timeout));
-      for (int rank = 0; rank < setup.size; ++rank) {
-        if (is_peer(rank)) send_control(rank, mesh->address_for(rank));
+      mesh = std::make_shared<Mesh>(*devices_->at(setup_.local_host), setup_.rank, setup_.size,
+                                    gloo_timeout(setup_.timeout));
+      for (int rank = 0; rank < setup_.size; ++rank) {
+        if (setup_.is_peer(rank))
+          setup_.send_control(rank, control_message(mesh->address_for(rank)).bytes());
       }
     });
     mesh_ = std::move(mesh);
-    await(lock, [&] { return std::ssize(addresses_) == setup.size - 1; });
+    if (!await(lock, [&] { return std::ssize(addresses_) == setup_.size - 1; })) check();
     spawn([this](UniqueLock& worker_lock) {
       // Every rank goes in the order of ranks, so the waits form no cycle.
       for (const auto& entry : addresses_) {
         if (failed()) break;
         unlocked(worker_lock, [&] {
           connect_or_leave_behind(
-              setup.run_on_worker,
+              setup_.run_on_worker,
               [shared = mesh_, entry] { shared->connect(entry.first, entry.second); },
               [this] {
                 const std::lock_guard check_lock(mutex);
@@ -66,9 +77,10 @@ class GlooGroup final : public ThreadedGroup {
       }
       connected_ = true;
     });
-    await(lock, [&] { return connected_; });
+    if (!await(lock, [&] { return connected_; })) check();
   }
 
+  const GroupSetup setup_;
   const std::shared_ptr<GlooDevices> devices_;
   std::map<int, std::string> addresses_;
   std::shared_ptr<Mesh> mesh_;

@@ -75,11 +75,12 @@ class NcclChannel final : public ThreadedChannel {
   NcclChannel(ChannelSetup channel_setup, const Gpu& gpu)
       : ThreadedChannel(std::move(channel_setup)), gpu_(gpu), turn_(gpu) {
     const std::lock_guard lock(mutex);
-    spawn([this] { run_owner(); });
+    spawn([this](UniqueLock& owner_lock) { run_owner(owner_lock); });
   }
   NcclChannel(const NcclChannel&) = delete;
   NcclChannel& operator=(const NcclChannel&) = delete;
   ~NcclChannel() override {
+    abort();
     join_workers();
     scratch_.reset();
     gpu_.finish_freeing();
@@ -123,8 +124,7 @@ class NcclChannel final : public ThreadedChannel {
 
   // The owner thread.
 
-  void run_owner() {
-    UniqueLock lock(mutex);
+  void run_owner(UniqueLock& lock) {
     std::optional<CurrentGpu> current;
     const bool prepared = unlocked(lock, [&] {
       scratch_ = gpu_.allocate(2 * scratch_bytes);
@@ -134,7 +134,7 @@ class NcclChannel final : public ThreadedChannel {
       send_control(ChannelControl::ready);
     });
     if (prepared && connect(lock)) {
-      while (!aborted) {
+      while (!failed()) {
         if (!finish_round(lock) && !start_round(lock)) idle(lock);
       }
     }
@@ -150,9 +150,8 @@ class NcclChannel final : public ThreadedChannel {
   }
 
   bool connect(UniqueLock& lock) {
-    changed.wait(lock,
-                 [&] { return aborted || (setup.lower_rank ? peer_ready_ : id_.has_value()); });
-    if (aborted) return false;
+    if (!await(lock, [&] { return setup.lower_rank ? peer_ready_ : id_.has_value(); }))
+      return false;
     ncclUniqueId id = id_.value_or(ncclUniqueId{});
     const bool started = unlocked(lock, [&] {
       if (setup.lower_rank) {
@@ -168,28 +167,14 @@ class NcclChannel final : public ThreadedChannel {
     return true;
   }
 
-  /// Polls until the last call has finished. After an abort it goes on for `grace` at most.
   bool wait_for_call(UniqueLock& lock, Duration grace) {
-    const TimePoint start = Clock::now();
-    TimePoint give_up = never;
-    for (bool finished = false; unlocked(lock, [&] { finished = comm_->call_finished(); });) {
-      if (finished) return true;
-      const TimePoint now = Clock::now();
-      if (aborted) give_up = std::min(give_up, now + grace);
-      if (now >= give_up) break;
-      if (now - start < 500us) {
-        unlocked(lock, std::this_thread::yield);
-      } else {
-        changed.wait_for(lock, 200us);
-      }
-    }
-    return false;
+    return poll_until(lock, grace, [&] { return comm_->call_finished(); });
   }
 
   void idle(UniqueLock& lock) {
     const bool held_by_cap = plan_ || (setup.lower_rank && (!sends_.empty() || !receives_.empty()));
     if (rounds_.empty() && !held_by_cap) return changed.wait(lock);
-    if (changed.wait_for(lock, 1ms) == std::cv_status::timeout && !rounds_.empty() && !aborted) {
+    if (changed.wait_for(lock, 1ms) == std::cv_status::timeout && !rounds_.empty() && !failed()) {
       unlocked(lock, [&] { comm_->call_finished(); });
     }
   }
@@ -219,7 +204,7 @@ class NcclChannel final : public ThreadedChannel {
   }
 
   void launch(UniqueLock& lock, Plan plan) {
-    if (aborted) return;
+    if (failed()) return;
     const auto take = [](std::deque<Segment>& queue, std::size_t count) {
       const auto end = queue.begin() + static_cast<std::ptrdiff_t>(count);
       std::vector<Segment> taken(queue.begin(), end);
@@ -238,7 +223,7 @@ class NcclChannel final : public ThreadedChannel {
     // and its memory released long before NCCL's abort returns.
     if (!called || !wait_for_call(lock, round.opening ? 0ms : 5ms)) return;
     start_monitoring(round);
-    changed.wait(lock, [&] { return aborted || round.stage >= Stage::recorded; });
+    await(lock, [&] { return round.stage >= Stage::recorded; });
   }
 
   bool finish_round(UniqueLock& lock) {
@@ -281,13 +266,12 @@ class NcclChannel final : public ThreadedChannel {
     round.stage = Stage::launched;
     launched_.push_back({&round, nullptr});
     changed.notify_all();
-    if (!std::exchange(monitoring_, true)) spawn([this] { monitor(); });
+    if (!std::exchange(monitoring_, true)) spawn([this](UniqueLock& lock) { monitor(lock); });
   }
 
   // The monitor thread.
 
-  void monitor() {
-    UniqueLock lock(mutex);
+  void monitor(UniqueLock& lock) {
     TimePoint busy_at = Clock::now();
     while (!launched_.empty()) {
       if (record_launch(lock) || retire_oldest(lock)) {

@@ -9,7 +9,7 @@
 #include "channel/gpu_channels.hpp"
 #include "channel/nccl/gpu_turn.hpp"
 #include "channel/nccl/nccl_calls.hpp"
-#include "channel/threaded_group.hpp"
+#include "channel/threaded.hpp"
 
 namespace manyworld::detail {
 namespace {
@@ -21,18 +21,27 @@ constexpr Duration least_connect_limit = 30s;
 /// How long a launch gets to finish after an abort. If it does, `run` can wait for its kernel and
 /// release the memory long before NCCL's abort returns.
 constexpr Duration launch_grace = 5ms;
-/// For this long a thread yields rather than sleeps, which would add a wake-up to each hand-off.
-constexpr Duration spin_time = 500us;
 
 enum class GroupControl : std::uint8_t { ready, id };
 
-class NcclGroup final : public ThreadedGroup {
+class NcclGroup final : public Group, private Threaded {
  public:
   NcclGroup(GroupSetup group_setup, const Gpu& gpu)
-      : ThreadedGroup(std::move(group_setup)), gpu_(gpu), turn_(gpu) {}
+      : Threaded(group_setup.run_on_worker),
+        setup_(std::move(group_setup)),
+        gpu_(gpu),
+        turn_(gpu) {}
   NcclGroup(const NcclGroup&) = delete;
   NcclGroup& operator=(const NcclGroup&) = delete;
-  ~NcclGroup() override { join_worker(); }
+  ~NcclGroup() override {
+    abort();
+    join_workers();
+  }
+
+  void abort() override {
+    const std::lock_guard lock(mutex);
+    fail();
+  }
 
   void run(const GroupCall& call) override {
     UniqueLock lock(mutex);
@@ -58,9 +67,10 @@ class NcclGroup final : public ThreadedGroup {
     changed.notify_all();
     switch (control.get<GroupControl>()) {
       case GroupControl::ready:
-        return control.ok() && setup.rank == 0 && is_peer(rank) && ready_.insert(rank).second;
+        return control.ok() && setup_.rank == 0 && setup_.is_peer(rank) &&
+               ready_.insert(rank).second;
       case GroupControl::id:
-        return rank == 0 && is_peer(rank) && read_nccl_id(control.text(), id_);
+        return rank == 0 && setup_.is_peer(rank) && read_nccl_id(control.text(), id_);
     }
     return false;
   }
@@ -74,15 +84,6 @@ class NcclGroup final : public ThreadedGroup {
     changed.notify_all();
   }
 
-  /// One step of a wait that began at `start`, which also ends with any change.
-  void pause(UniqueLock& lock, TimePoint start, Duration nap) {
-    if (Clock::now() - start < spin_time) {
-      unlocked(lock, std::this_thread::yield);
-    } else {
-      changed.wait_for(lock, nap);
-    }
-  }
-
   // The thread in `run`.
 
   template <class Condition>
@@ -92,22 +93,24 @@ class NcclGroup final : public ThreadedGroup {
 
   void connect(UniqueLock& lock) {
     spawn([this](UniqueLock& owner_lock) { run_owner(owner_lock); });
-    await(lock, [&] { return stream_ready_; });
-    if (setup.rank != 0) {
-      unlocked(lock, [&] { send_control(0, GroupControl::ready); });
+    if (!await(lock, [&] { return stream_ready_; })) check();
+    if (setup_.rank != 0) {
+      unlocked(lock, [&] { setup_.send_control(0, control_message(GroupControl::ready).bytes()); });
     } else {
-      await(lock, [&] { return std::ssize(ready_) == setup.size - 1; });
+      if (!await(lock, [&] { return std::ssize(ready_) == setup_.size - 1; })) check();
       share_id(lock);
     }
-    await(lock, [&] { return stage_ == Stage::idle; });
+    if (!await(lock, [&] { return stage_ == Stage::idle; })) check();
   }
 
   void share_id(UniqueLock& lock) {
     ncclUniqueId id{};
     unlocked(lock, [&] {
       id = NcclComm::make_id();
-      for (int rank = 1; rank < setup.size; ++rank) {
-        send_control(rank, GroupControl::id, std::string_view(id.internal, sizeof id.internal));
+      for (int rank = 1; rank < setup_.size; ++rank) {
+        setup_.send_control(rank, control_message(GroupControl::id,
+                                                  std::string_view(id.internal, sizeof id.internal))
+                                      .bytes());
       }
     });
     id_ = id;
@@ -156,18 +159,17 @@ class NcclGroup final : public ThreadedGroup {
   }
 
   bool init(UniqueLock& lock) {
-    changed.wait(lock, [&] { return failed() || id_; });
-    if (failed() || !id_) return false;
+    if (!await(lock, [&] { return id_.has_value(); })) return false;
     const ncclUniqueId id = *id_;
-    const Duration limit = std::max(setup.timeout, least_connect_limit);
-    return unlocked(lock, [&] { comm_->start(id, setup.rank, setup.size, false); }) &&
+    const Duration limit = std::max(setup_.timeout, least_connect_limit);
+    return unlocked(lock, [&] { comm_->start(id, setup_.rank, setup_.size, false); }) &&
            wait_for_call(lock, 0ms, later(Clock::now(), limit));
   }
 
   void serve(UniqueLock& lock) {
     stage_ = Stage::launching;
     turn_.kernel_entered();
-    if (!unlocked(lock, [&] { launch_on_nccl(*comm_, *call_, setup.rank, stream_->get()); }) ||
+    if (!unlocked(lock, [&] { launch_on_nccl(*comm_, *call_, setup_.rank, stream_->get()); }) ||
         !wait_for_call(lock, launch_grace, never)) {
       return;
     }
@@ -181,24 +183,16 @@ class NcclGroup final : public ThreadedGroup {
     }
   }
 
-  /// Polls until the last call has finished. After a failure it goes on for `grace` at most.
+  /// Waits for the last NCCL call. After a failure it goes on for `grace` at most.
   bool wait_for_call(UniqueLock& lock, Duration grace, TimePoint deadline) {
-    const TimePoint start = Clock::now();
-    TimePoint give_up = never;
-    bool finished = false;
-    const auto ask = [&] {
-      finished = comm_->call_finished();
-      if (finished || Clock::now() < deadline) return;
+    return poll_until(lock, grace, [&] {
+      const bool finished = comm_->call_finished();
+      if (finished || Clock::now() < deadline) return finished;
       throw_error(Errc::timeout, "NCCL did not connect the ranks; NCCL_DEBUG=WARN shows why");
-    };
-    while (unlocked(lock, ask) && !finished) {
-      if (failed()) give_up = std::min(give_up, Clock::now() + grace);
-      if (Clock::now() >= give_up) break;
-      pause(lock, start, 200us);
-    }
-    return finished;
+    });
   }
 
+  const GroupSetup setup_;
   const Gpu& gpu_;
   std::optional<OwnStream> stream_;
   std::optional<NcclComm> comm_;
