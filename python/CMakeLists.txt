@@ -10,6 +10,8 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(manyworld_extension NB_DOMAIN manyworld NB_SUPPRESS_WARNINGS ${sources})
 target_compile_options(nanobind-static PRIVATE -w)
+manyworld_expose_headers(manyworld_extension PRIVATE core src/core)
+manyworld_expose_headers(manyworld_extension PRIVATE link src/link)
 target_compile_definitions(manyworld_extension PRIVATE MANYWORLD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(manyworld_extension PRIVATE
                       manyworld::manyworld $<TARGET_NAME_IF_EXISTS:manyworld::serving>)

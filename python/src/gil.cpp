@@ -75,9 +75,9 @@ bool with_gil(const std::function<void()>& function) {
   return true;
 }
 
-nb::object call_program(nb::handle callable, const nb::tuple& arguments) {
+nb::object call_program(nb::handle callable, const nb::tuple& arguments, nb::handle keywords) {
   PyObject* result =
-      or_stop_here([&] { return PyObject_CallObject(callable.ptr(), arguments.ptr()); });
+      or_stop_here([&] { return PyObject_Call(callable.ptr(), arguments.ptr(), keywords.ptr()); });
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
 }

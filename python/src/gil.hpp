@@ -35,7 +35,7 @@ bool with_gil(const std::function<void()>& function);
 
 /// Calls the program's own code, with the GIL held. Use it for whatever could still be running when
 /// the interpreter exits, which then stops this thread here and does not abort the process.
-nb::object call_program(nb::handle callable, const nb::tuple& arguments);
+nb::object call_program(nb::handle callable, const nb::tuple& arguments, nb::handle keywords = {});
 
 template <class... Arguments>
 nb::object call(nb::handle callable, Arguments&&... arguments) {

@@ -1,7 +1,8 @@
 // Turns snapshots into the dataclasses of status.py, and fetches another manager's.
-#include <functional>
+#include <type_traits>
 
 #include "convert.hpp"
+#include "core/status_fields.hpp"
 #include "manyworld/manager.hpp"
 #include "manyworld/metrics.hpp"
 #include "module.hpp"
@@ -11,48 +12,70 @@ namespace {
 
 using nb::handle;
 
-/// The values are in the order of the dataclass's fields.
-template <class... Values>
-nb::object record(const char* type, Values&&... values) {
-  return call(from_package("status", type), std::forward<Values>(values)...);
-}
-
-template <class Range, class Convert>
-nb::list list_of(const Range& range, Convert convert) {
-  nb::list list;
-  for (const auto& each : range) list.append(convert(each));
-  return list;
-}
-
-nb::object name_of(Route route) { return to_python(to_string(route)); }
-
-nb::object from_histogram(const Histogram& histogram) {
-  return record("Histogram", list_of(Histogram::bounds_us, [](double us) { return us / 1e6; }),
-                list_of(histogram.buckets, std::identity()), to_python(histogram.sum));
-}
-
-nb::object from_counters(const Counters& counters) {
-  nb::dict bytes;
-  for (const auto& [route, count] : counters.bytes) {
-    bytes[name_of(route)] = record("RouteBytes", count.sent, count.received);
+/// A class, so that its overloads can call each other in any order.
+struct ToObject {
+  template <class T>
+  static nb::object of(const T& value) {
+    if constexpr (std::is_enum_v<T>) {
+      return to_python(to_string(value));
+    } else if constexpr (std::is_arithmetic_v<T>) {
+      return nb::cast(value);
+    } else {
+      return to_python(value);
+    }
   }
-  return record("Counters", counters.messages_sent, counters.messages_received, counters.sessions,
-                counters.losses, bytes, counters.sends_refused, counters.sends_lost);
-}
 
-nb::object from_peer(const PeerStatus& peer) {
-  const Latencies& times = peer.latencies;
-  return record(
-      "PeerStatus", peer.rank, peer.connected, to_python(peer.reason), peer.incarnation, peer.pid,
-      to_python(peer.address), name_of(peer.link), name_of(peer.route),
-      to_python(peer.route_reason), peer.pending_sends, peer.pending_receives, peer.queued_messages,
-      peer.queued_bytes, from_counters(peer.counters),
-      peer.gpu_route ? name_of(*peer.gpu_route) : nb::none(), to_python(peer.gpu_route_reason),
-      peer.channels_connected,
-      record("Latencies", from_histogram(times.small_send), from_histogram(times.large_send),
-             from_histogram(times.delivery), from_histogram(times.recovery)),
-      peer.death_watched);
-}
+  template <class T>
+  static nb::object of(const std::optional<T>& value) {
+    return value ? of(*value) : nb::none();
+  }
+
+  template <class T>
+  static nb::object of(const std::vector<T>& values) {
+    return list_of(values);
+  }
+
+  template <class T, std::size_t Size>
+  static nb::object of(const std::array<T, Size>& values) {
+    return list_of(values);
+  }
+
+  static nb::object of(const std::map<Route, RouteBytes>& routes) {
+    nb::dict dict;
+    for (const auto& [route, bytes] : routes) dict[of(route)] = of(bytes);
+    return nb::borrow(dict);
+  }
+
+  static nb::object of(const Epoch& epoch) { return nb::make_tuple(epoch.host, epoch.counter); }
+  static nb::object of(const RouteBytes& bytes) { return record("RouteBytes", bytes); }
+  static nb::object of(const Counters& counters) { return record("Counters", counters); }
+  static nb::object of(const Latencies& latencies) { return record("Latencies", latencies); }
+  static nb::object of(const PeerStatus& peer) { return record("PeerStatus", peer); }
+
+  static nb::object of(const Histogram& histogram) {
+    nb::list bounds;
+    for (const std::uint32_t micros : Histogram::bounds_us) bounds.append(micros / 1e6);
+    nb::dict fields;
+    fields["bounds"] = bounds;
+    return record("Histogram", histogram, fields);
+  }
+
+  template <class Range>
+  static nb::object list_of(const Range& values) {
+    nb::list list;
+    for (const auto& value : values) list.append(of(value));
+    return nb::borrow(list);
+  }
+
+  /// The fields go by name, so a dataclass that differs from its struct raises TypeError.
+  template <class T>
+  static nb::object record(const char* type, const T& status, const nb::dict& fields = {}) {
+    detail::for_each_field(status, [&](const char* name, const auto& value, detail::FieldKind) {
+      fields[name] = of(value);
+    });
+    return call_program(from_package("status", type), nb::make_tuple(), fields);
+  }
+};
 
 ManagerStatus fetch(handle address, handle token, handle token_file, handle timeout) {
   const std::string where = string_from(address, "address");
@@ -64,20 +87,10 @@ ManagerStatus fetch(handle address, handle token, handle token_file, handle time
 
 }  // namespace
 
-nb::object to_python(const WorldStatus& status) {
-  nb::object epoch = nb::none();
-  if (status.epoch) epoch = nb::make_tuple(status.epoch->host, status.epoch->counter);
-  return record("WorldStatus", to_python(status.name), status.rank, status.size,
-                to_python(status.address), to_python(to_string(status.backend)),
-                to_python(status.timeout), status.ready, to_python(status.reason),
-                status.closed ? to_python(*status.closed) : nb::none(), epoch,
-                list_of(status.peers, from_peer), to_python(status.collectives_reason));
-}
+nb::object to_python(const WorldStatus& status) { return ToObject::record("WorldStatus", status); }
 
 nb::object to_python(const ManagerStatus& status) {
-  const auto convert = [](const auto& each) { return to_python(each); };
-  return record("ManagerStatus", list_of(status.worlds, convert),
-                list_of(status.listeners, convert));
+  return ToObject::record("ManagerStatus", status);
 }
 
 void bind_status(nb::module_& module) {

@@ -1,9 +1,9 @@
 // A ManagerStatus as bytes, for the status query.
 //
-// Each struct lists its fields once, for both directions. Most numbers are zero, so all take seven
-// bits to the byte.
+// One class serves both directions. Most numbers are zero, so all take seven bits to the byte.
 #include "link/status_codec.hpp"
 
+#include "core/status_fields.hpp"
 #include "core/text.hpp"
 #include "link/wire.hpp"
 
@@ -91,13 +91,11 @@ class Codec {
     routes.insert(list.begin(), list.end());
   }
 
-  void field(std::pair<Route, RouteBytes>& entry) {
-    (*this)(entry.first, entry.second.sent, entry.second.received);
-  }
+  void field(std::pair<Route, RouteBytes>& entry) { (*this)(entry.first, entry.second); }
 
-  void field(Histogram& histogram) {
-    for (std::uint64_t& bucket : histogram.buckets) field(bucket);
-    field(histogram.sum);
+  template <class T, std::size_t Size>
+  void field(std::array<T, Size>& values) {
+    for (T& value : values) field(value);
   }
 
   void field(Error& error) {
@@ -105,42 +103,14 @@ class Codec {
     (*this)(error.code, error.rank, error.cause);
   }
 
-  // These bindings stop compiling when a struct gains a field, so that none can be forgotten.
-  void field(Epoch& epoch) {
-    auto& [host, counter] = epoch;
-    (*this)(host, counter);
-  }
-
-  void field(Counters& counters) {
-    auto& [sent, received, sessions, losses, bytes, refused, lost] = counters;
-    (*this)(sent, received, sessions, losses, bytes, refused, lost);
-  }
-
-  void field(Latencies& latencies) {
-    auto& [small_send, large_send, delivery, recovery] = latencies;
-    (*this)(small_send, large_send, delivery, recovery);
-  }
-
-  void field(PeerStatus& peer) {
-    auto& [rank, connected, reason, incarnation, pid, address, link, route, route_reason, sends,
-           receives, queued_messages, queued_bytes, counters, gpu_route, gpu_route_reason, channels,
-           latencies, death_watched] = peer;
-    (*this)(rank, connected, reason, incarnation, pid, address, link, route, route_reason, sends,
-            receives, queued_messages, queued_bytes, counters, gpu_route, gpu_route_reason,
-            channels, latencies, death_watched);
-  }
-
-  void field(WorldStatus& world) {
-    auto& [world_name, rank, size, address, backend, timeout, ready, reason, closed, epoch, peers,
-           collectives_reason] = world;
-    name(world_name);
-    (*this)(rank, size, address, backend, timeout, ready, reason, closed, epoch, peers,
-            collectives_reason);
-  }
-
-  void field(ManagerStatus& status) {
-    auto& [worlds, listeners] = status;
-    (*this)(worlds, listeners);
+  template <StatusStruct T>
+  void field(T& status) {
+    for_each_field(status, [this]<class Value>(const char* /*name*/, Value& value, FieldKind kind) {
+      if constexpr (std::is_same_v<Value, std::string>) {
+        if (kind == FieldKind::world_name) return name(value);
+      }
+      this->field(value);
+    });
   }
 
   bool reading_ = false;

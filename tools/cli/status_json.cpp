@@ -2,91 +2,69 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/status.hpp"
+#include "core/status_fields.hpp"
 
 namespace manyworld::cli {
 namespace {
 
 using Json = nlohmann::ordered_json;
 
-double seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
-
-/// A string, since many readers of JSON round numbers above 2^53.
-Json random_id(std::uint64_t id) { return std::to_string(id); }
-
-Json json_of(const Histogram& histogram) {
-  return {{"buckets", histogram.buckets}, {"sum_seconds", seconds(histogram.sum)}};
-}
-
-Json json_of(const Counters& counters) {
-  Json bytes = Json::object();
-  for (const auto& [route, some] : counters.bytes) {
-    bytes[std::string(to_string(route))] = {{"sent", some.sent}, {"received", some.received}};
+/// A class, so that its overloads can call each other in any order.
+struct ToJson {
+  template <class T>
+  static Json of(const T& value) {
+    if constexpr (detail::StatusStruct<T>) {
+      return object_of(value);
+    } else if constexpr (std::is_enum_v<T>) {
+      return to_string(value);
+    } else {
+      return value;
+    }
   }
-  return {{"messages_sent", counters.messages_sent},
-          {"messages_received", counters.messages_received},
-          {"sessions", counters.sessions},
-          {"losses", counters.losses},
-          {"sends_refused", counters.sends_refused},
-          {"sends_lost", counters.sends_lost},
-          {"bytes", bytes}};
-}
 
-Json json_of(const PeerStatus& peer) {
-  return {{"rank", peer.rank},
-          {"connected", peer.connected},
-          {"reason", peer.reason},
-          {"incarnation", random_id(peer.incarnation)},
-          {"pid", peer.pid},
-          {"address", peer.address},
-          {"link", to_string(peer.link)},
-          {"route", to_string(peer.route)},
-          {"route_reason", peer.route_reason},
-          {"gpu_route", peer.gpu_route ? Json(to_string(*peer.gpu_route)) : Json()},
-          {"gpu_route_reason", peer.gpu_route_reason},
-          {"channels_connected", peer.channels_connected},
-          {"death_watched", peer.death_watched},
-          {"pending_sends", peer.pending_sends},
-          {"pending_receives", peer.pending_receives},
-          {"queued_messages", peer.queued_messages},
-          {"queued_bytes", peer.queued_bytes},
-          {"counters", json_of(peer.counters)},
-          {"latencies",
-           {{"small_send", json_of(peer.latencies.small_send)},
-            {"large_send", json_of(peer.latencies.large_send)},
-            {"delivery", json_of(peer.latencies.delivery)},
-            {"recovery", json_of(peer.latencies.recovery)}}}};
-}
+  template <class T>
+  static Json of(const std::optional<T>& value) {
+    return value ? of(*value) : Json();
+  }
 
-Json json_of(const WorldStatus& world) {
-  Json json{{"name", world.name},
-            {"rank", world.rank},
-            {"size", world.size},
-            {"address", world.address},
-            {"backend", to_string(world.backend)},
-            {"timeout_seconds", seconds(world.timeout)},
-            {"ready", world.ready},
-            {"reason", world.reason},
-            {"collectives_reason", world.collectives_reason},
-            {"closed", nullptr},
-            {"epoch", nullptr},
-            {"peers", Json::array()}};
-  if (world.closed) {
-    json["closed"] = {{"code", to_string(world.closed->code)}, {"cause", world.closed->cause}};
+  template <class T>
+  static Json of(const std::vector<T>& values) {
+    Json json = Json::array();
+    for (const T& value : values) json.push_back(of(value));
+    return json;
   }
-  if (world.epoch) {
-    json["epoch"] = {{"host", random_id(world.epoch->host)}, {"counter", world.epoch->counter}};
+
+  static Json of(const std::map<Route, RouteBytes>& routes) {
+    Json json = Json::object();
+    for (const auto& [route, bytes] : routes) json[std::string(to_string(route))] = of(bytes);
+    return json;
   }
-  for (const PeerStatus& peer : world.peers) json["peers"].push_back(json_of(peer));
-  return json;
-}
+
+  static Json of(const Error& error) { return {{"code", of(error.code)}, {"cause", error.cause}}; }
+
+  template <class T>
+  static Json object_of(const T& status) {
+    Json json = Json::object();
+    const auto add = [&]<class Value>(const std::string& name, const Value& value,
+                                      detail::FieldKind kind) {
+      if constexpr (std::is_same_v<Value, Duration>) {
+        json[name + "_seconds"] = std::chrono::duration<double>(value).count();
+      } else {
+        json[name] = of(value);
+      }
+      // A string, since many readers of JSON round numbers above 2^53.
+      if (kind == detail::FieldKind::random_id) json[name] = json[name].dump();
+    };
+    detail::for_each_field(status, add);
+    return json;
+  }
+};
 
 }  // namespace
 
 std::string status_json(const ManagerStatus& status) {
-  Json json{{"listeners", status.listeners},
-            {"latency_bounds_us", Histogram::bounds_us},
-            {"worlds", Json::array()}};
-  for (const WorldStatus& world : status.worlds) json["worlds"].push_back(json_of(world));
+  Json json = ToJson::of(status);
+  json["latency_bounds_us"] = Histogram::bounds_us;
   return json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
 }
 
