@@ -32,6 +32,7 @@ void bind(nb::module_& module) {
   bind_manager(module);
   bind_status(module);
   bind_serving(module);
+  bind_torch_store(module);
 
   module.def("gpu_count", [] { return without_gil([] { return gpu_count().value(); }); });
   module.def(

@@ -13,6 +13,7 @@ void bind_collectives(nb::class_<World>& world);
 void bind_manager(nb::module_& module);
 void bind_status(nb::module_& module);
 void bind_serving(nb::module_& module);
+void bind_torch_store(nb::module_& module);
 
 nb::object to_python(const WorldStatus& status);
 nb::object to_python(const ManagerStatus& status);

@@ -6,6 +6,8 @@
 #include <netinet/tcp.h>
 #include <poll.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 
 #include "core/text.hpp"
@@ -16,7 +18,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-enum class Query : std::uint8_t { validate = 0, set = 1, get = 3, check = 5, wait = 6 };
+enum class Query : std::uint8_t { validate = 0, set = 1, get = 3, add = 4, check = 5, wait = 6 };
 
 constexpr std::uint32_t validation_number = 0x3C85F7CE;
 constexpr std::uint8_t key_is_ready = 0;
@@ -38,9 +40,19 @@ ByteWriter request_about(Query query, std::string_view key) {
   return out;
 }
 
+/// When nobody listens on a local port, the kernel can give a dial that very port as its own. Such
+/// a socket is made to close at once, so that it does not keep the port from the next store.
+bool reset_if_connected_to_itself(const Fd& socket) {
+  if (Endpoint::local_of(socket.get()) != Endpoint::remote_of(socket.get())) return false;
+  const linger none{.l_onoff = 1, .l_linger = 0};
+  setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &none, sizeof none);
+  return true;
+}
+
 }  // namespace
 
-TorchStore::TorchStore(const Address& address) : name_(address.text()) {
+TorchStore::TorchStore(const Address& address, const Fd* stop)
+    : name_(address.text()), stop_(stop) {
   const Resolution resolution = resolve(address.host);
   std::string failure = resolution.failure;
   for (const Endpoint& record : resolution.endpoints) {
@@ -48,19 +60,43 @@ TorchStore::TorchStore(const Address& address) : name_(address.text()) {
     int error = errno;
     if (socket_)
       error = ready(POLLOUT, deadline_after(store_patience)) ? connect_error(socket_) : ETIMEDOUT;
+    if (error == 0 && reset_if_connected_to_itself(socket_)) error = ECONNREFUSED;
     if (error == 0) {
-      const int on = 1;
-      setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-      // In one write: the server drops a client whose greeting comes in two.
-      ByteWriter greeting;
-      greeting.put(Query::validate, validation_number);
-      send(greeting);
+      greet();
       return;
     }
     if (failure.empty()) failure = errno_text(error);
   }
   fail(failure);
 }
+
+void TorchStore::greet() {
+  const auto set_option = [&](int level, int option, int value) {
+    setsockopt(socket_.get(), level, option, &value, sizeof value);
+  };
+  set_option(IPPROTO_TCP, TCP_NODELAY, 1);
+  // A machine that loses its power closes no connection. This notices within 12 s.
+  set_option(SOL_SOCKET, SO_KEEPALIVE, 1);
+  for (const int option : {TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_KEEPCNT}) {
+    set_option(IPPROTO_TCP, option, 3);
+  }
+  // In one write: the server drops a client whose greeting comes in two.
+  ByteWriter greeting;
+  greeting.put(Query::validate, validation_number);
+  send(greeting);
+}
+
+std::int64_t TorchStore::increment(std::string_view full_key) {
+  ByteWriter request;
+  request.put(Query::add);
+  put_text(request, full_key);
+  request.put(std::int64_t{1});
+  send(request);
+  return receive<std::int64_t>();
+}
+
+// The store sends nothing unasked, so the socket becomes readable only when it is closed.
+void TorchStore::wait_until_closed() const { ready(POLLIN, never); }
 
 void TorchStore::set(std::string_view key, std::string_view value) {
   ByteWriter request = request_about(Query::set, key);
@@ -93,9 +129,13 @@ bool TorchStore::has(std::string_view key) {
 }
 
 bool TorchStore::ready(short events, TimePoint deadline) const {
-  pollfd wanted{socket_.get(), events, 0};
+  std::array wanted{pollfd{socket_.get(), events, 0},
+                    pollfd{stop_ != nullptr ? stop_->get() : -1, POLLIN, 0}};
   for (TimePoint now = Clock::now(); now < deadline; now = Clock::now()) {
-    if (poll(&wanted, 1, static_cast<int>((deadline - now) / 1ms) + 1) == 1) return true;
+    const Duration wait = std::min<Duration>(deadline - now, 1h);
+    if (poll(wanted.data(), wanted.size(), static_cast<int>(wait / 1ms) + 1) <= 0) continue;
+    if (wanted[1].revents != 0) fail("the wait was stopped");
+    return true;
   }
   return false;
 }
@@ -111,7 +151,7 @@ void TorchStore::send(const ByteWriter& request) {
 }
 
 void TorchStore::receive(void* data, std::size_t size) {
-  const TimePoint deadline = deadline_after(store_patience);
+  const TimePoint deadline = stop_ != nullptr ? never : deadline_after(store_patience);
   for (Bytes rest(static_cast<std::byte*>(data), size); !rest.empty();) {
     if (!ready(POLLIN, deadline)) fail(cat("no answer after ", store_patience));
     const ssize_t got = recv(socket_.get(), rest.data(), rest.size(), 0);
