@@ -291,6 +291,10 @@ ReceiveRecord& receive_any_tag(Participant& member, int from_rank, SessionRecord
   return receive(member, from_rank, session, any_tag, std::nullopt);
 }
 
+void receive_into(Participant& member, int from_rank, const Layout& layout) {
+  receive(member, from_rank, nullptr, any_tag, layout).polled = true;
+}
+
 ReceiveRecord& receive_from_inbox(Process& process) {
   ReceiveRecord& record = new_record(simulation().receives, process);
   const WaitOptions options{random_timeout(record)};

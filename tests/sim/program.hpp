@@ -15,6 +15,8 @@ void act_as_receiver(Participant& member, int from_rank);
 /// These go by Peer if `session` is set, and otherwise by rank. The program keeps the Work.
 SendRecord& send(Participant& member, int to_rank, SessionRecord* session, const Layout& layout);
 ReceiveRecord& receive_any_tag(Participant& member, int from_rank, SessionRecord* session);
+/// By rank and for any tag. The program polls it.
+void receive_into(Participant& member, int from_rank, const Layout& layout);
 ReceiveRecord& receive_from_inbox(Process& process);
 
 /// Reads the results of all the operations that have ended.

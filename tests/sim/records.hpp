@@ -120,7 +120,6 @@ struct SendRecord : OperationRecord<void> {
   Layout layout;
   std::size_t metadata_bytes = 0;
   bool borrowed = false;
-  bool on_gpu = false;
   bool made_while_leaving = false;
   /// It failed with the loss of an earlier session, and so goes only if its Work is dropped unread.
   bool withheld = false;

@@ -82,6 +82,7 @@ class Schedule {
 
   void run_programs() {
     if (rng().one_in(20)) choose_pair();
+    if (plan().polls && plan().short_cuts && rng().one_in(6)) return send_to_waiting_receives();
     const bool on_stream = plan().streams && rng().one_in(3);
     const bool sends = rng().below(8) < (on_stream ? 4 : plan().sending_steps);
     Participant* member = Faults::running_in(world_, sends ? sender_ : receiver_);
@@ -97,6 +98,17 @@ class Schedule {
         act_as_receiver(*member, other);
       }
     });
+  }
+
+  /// The receiver's short cut is for this case, which random steps would seldom make.
+  void send_to_waiting_receives() {
+    Participant* sender = Faults::running_in(world_, sender_);
+    Participant* receiver = Faults::running_in(world_, receiver_);
+    if (sender == nullptr || receiver == nullptr) return;
+    for (int left = rng().between(1, 3); left != 0; --left) {
+      as(*receiver, [&] { receive_into(*receiver, sender_, small_layout); });
+      as(*sender, [&] { send(*sender, receiver_, nullptr, small_layout); });
+    }
   }
 
   void run_collectives() {
