@@ -204,6 +204,7 @@ void check_order(const ReceiveRecord& receive) {
     violate(Promise::never_wrong_data, {"m", send.overtaken_by->id, " was delivered ahead of m",
                                         send.id, ", which has the same tag"});
   }
+  if (send.kept_by_inbox && receive.owner == nullptr) return;
   for (SendRecord* earlier : send.owner->with(send.rank).sends) {
     if (earlier == &send) break;
     if (!must_precede(*earlier, send) || earlier->first_in_line_from > receive.step) continue;
@@ -324,9 +325,10 @@ void before_drop(ReceiveRecord& receive) {
     send->receive = nullptr;
     send->ever_put_back = true;
     send->first_in_line_from = step;
-    // If the inbox can no longer reach the session, it keeps the message for the next recv_any.
-    if (receive.owner == nullptr && !receive.session->live()) send->may_be_missing = true;
-    if (send->may_be_missing) send->first_in_line_from = INT_MAX;
+    if (receive.owner == nullptr && !receive.session->live()) {
+      send->kept_by_inbox = send->may_be_missing = true;
+      send->first_in_line_from = INT_MAX;
+    }
   }
   if (receive.ended) return;
   count(Counter::dropped_receive);

@@ -133,6 +133,9 @@ struct SendRecord : OperationRecord<void> {
   /// The receive that has it. Null before that, and after it was put back.
   ReceiveRecord* receive = nullptr;
   bool ever_put_back = false;
+  /// A dropped `recv_any` had it after its session had ended. The inbox may then keep it for the
+  /// next one, apart from the session's other messages, which can belong to the old Peer by now.
+  bool kept_by_inbox = false;
   /// The receives from this step on must get it before any later message of its tag.
   int first_in_line_from = 0;
   const SendRecord* overtaken_by = nullptr;
