@@ -107,6 +107,28 @@ TEST_P(Conformance, AnInboxAlwaysAdmitsOneMessage) {
   for (int i = 0; i < 3; ++i) EXPECT_EQ(number_in(owner(host).manager().recv_any()), i);
 }
 
+TEST_P(Conformance, ALaterMessageWhoseReceiveWasDroppedDoesNotBlockTheInbox) {
+  WorldOptions capped = options();
+  capped.prefetch_limit = 1;
+  const auto [host, member] = form_pair(capped);
+  member.send(numbered(0, large), 0, {.tag = 0}).detach();
+  member.send(numbered(1, large), 0, {.tag = 1}).detach();
+  await_queued(host, 1, 2);
+
+  // The allocator keeps the receive matched and unfinished until it has been dropped.
+  std::promise<void> dropped;
+  const auto allocator = [go = dropped.get_future().share()](const TensorSpec& spec) {
+    go.wait();
+    return Tensor::empty(spec.shape, spec.dtype);
+  };
+  (void)host.recv(1, {.tag = 1, .allocator = allocator});
+  dropped.set_value();
+
+  WorldManager& manager = owner(host).manager();
+  EXPECT_EQ(number_in(manager.recv_any()), 0);
+  EXPECT_EQ(number_in(manager.recv_any()), 1);
+}
+
 TEST_P(Matching, ARecvAnyThatIsGivenUpSwallowsNothing) {
   const auto [host, member] = form_pair(options());
   WorldManager& manager = owner(host).manager();

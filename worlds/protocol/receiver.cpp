@@ -542,7 +542,10 @@ void Receiver::update_flow(const Backlog& leftovers, bool fetch_ahead) {
     IncomingMessage& message = *unanswered_.front();
     const std::size_t held = prefetched_ + leftovers.prefetched;
     const std::size_t bytes = message.description.payload_bytes;
-    if (held != 0 && held + bytes > state_.options.prefetch_limit) break;
+    // The inbox takes the oldest message first. So that one must not wait for later ones, which
+    // count against the limit if their receives were dropped.
+    const bool next_for_inbox = leftovers.prefetched == 0 && &message == matcher_.queued().first();
+    if (held != 0 && !next_for_inbox && held + bytes > state_.options.prefetch_limit) break;
     unanswered_.pop_front();
     message.prefetched = true;
     prefetched_ += bytes;
