@@ -119,7 +119,7 @@ TEST_P(Conformance, ALaterMessageWhoseReceiveWasDroppedDoesNotBlockTheInbox) {
   std::promise<void> dropped;
   const auto allocator = [go = dropped.get_future().share()](const TensorSpec& spec) {
     go.wait();
-    return Tensor::empty(spec.shape, spec.dtype);
+    return Tensor::empty(spec.shape, spec.dtype, spec.device);
   };
   (void)host.recv(1, {.tag = 1, .allocator = allocator});
   dropped.set_value();
