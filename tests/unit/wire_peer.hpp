@@ -9,6 +9,7 @@
 #include <variant>
 
 #include "core/process.hpp"
+#include "core/time.hpp"
 #include "link/frame.hpp"
 #include "link/handshake.hpp"
 #include "manyworld/manyworld.hpp"
