@@ -133,7 +133,7 @@ class OperationOf : public Operation, public Source<T> {
   /// Null unless the operation has failed.
   [[nodiscard]] const Error* failure() const noexcept { return error_.get(); }
 
-  bool wait_for(Duration timeout) noexcept final { return ended() || await(timeout); }
+  bool wait_for(Duration timeout) noexcept override { return ended() || await(timeout); }
   void cancel() noexcept override {
     if (!ended() && !inherited()) request_cancel();
   }
@@ -148,7 +148,9 @@ class OperationOf : public Operation, public Source<T> {
       return std::move(value);
     }
   }
-  void on_done(std::unique_ptr<Callback> callback) final { call_when_ended(std::move(callback)); }
+  void on_done(std::unique_ptr<Callback> callback) override {
+    call_when_ended(std::move(callback));
+  }
   void release(bool detached) noexcept final {
     if (inherited()) return;
     if (!claimed_.load(std::memory_order_relaxed)) abandon(detached);

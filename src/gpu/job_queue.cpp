@@ -26,7 +26,10 @@ bool run_if_fired(const GpuJobQueue::GpuJob& job) {
 void GpuJobQueue::post(GpuJob job) {
   const Lock lock(mutex_);
   posted_.push_back(std::move(job));
-  if (std::exchange(has_worker_, true)) return;
+  if (!std::exchange(has_worker_, true)) ask_for_worker();
+}
+
+void GpuJobQueue::ask_for_worker() {
   run_on_worker_or([self = shared_from_this()] { self->work(); },
                    [self = shared_from_this()] { self->fail_all(); });
 }
@@ -83,11 +86,15 @@ void GpuJobQueue::fail_all() {
   {
     const Lock lock(mutex_);
     failed.swap(posted_);
-    has_worker_ = false;
   }
   // Newest first, since a receive can fail alone only if no later one of its tag is matched.
   const Error failure = no_thread_error();
   for (auto job = failed.rbegin(); job != failed.rend(); ++job) job->run(&failure);
+
+  // Only now, since two jobs must never run at once.
+  const Lock lock(mutex_);
+  has_worker_ = !posted_.empty();
+  if (has_worker_) ask_for_worker();
 }
 
 }  // namespace manyworld::detail

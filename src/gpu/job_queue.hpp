@@ -31,6 +31,7 @@ class GpuJobQueue : public std::enable_shared_from_this<GpuJobQueue> {
  private:
   using Jobs = std::list<GpuJob>;
 
+  void ask_for_worker();
   void work() MW_EXCLUDES(mutex_);
   /// Runs those of `waiting` that it finds ready, and removes them. False if there was none.
   static bool run_ready(Jobs& waiting, Jobs::iterator& resume_at);

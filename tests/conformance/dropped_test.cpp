@@ -172,6 +172,7 @@ TEST_P(UnreportedLoss, LeavingDeliversTheSendsThatAreStillUnread) {
   Work<void> first = member.send(numbered(1), 0);
   const Work<void> never_read = member.send(numbered(2, large), 0);
   Work<void> leave = member.leave();
+  EXPECT_FALSE(never_read.done());
   for (const int number : {1, 2}) EXPECT_EQ(number_in(host.recv(1)), number);
   finish(leave);
   finish(first);

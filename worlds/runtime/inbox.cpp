@@ -201,8 +201,12 @@ void InboxOp::mark_sleeping() {
 }
 
 void InboxOp::request_cancel() {
-  const Lock lock(inbox_->mutex_);
-  if (pending) inbox_->fail(*this, Errc::cancelled, "recv_any was cancelled");
+  {
+    const Lock lock(inbox_->mutex_);
+    if (pending) return inbox_->fail(*this, Errc::cancelled, "recv_any was cancelled");
+  }
+  // A slot has given it a result. The next transaction there ends only once that is published.
+  if (!ended()) session->unpark();
 }
 
 void InboxOp::abandon(bool detached) {

@@ -52,10 +52,7 @@ template <class F>
 void Session::transact(F&& input) {
   slot_->transact(this, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
     // Nothing that the program does after a send may overtake it.
-    if (burst_.gathered() != 0) {
-      write(lock);
-      slot_->absorb(*this);
-    }
+    if (burst_.gathered() != 0) slot_->catch_up(*this, lock);
     if constexpr (std::is_invocable_v<F, BareLock&>) {
       input(lock);
     } else {

@@ -38,17 +38,24 @@ class Slot::WithheldOp final : public PlainOperation<void> {
     return true;
   }
 
-  Result<void> take() override {
-    if (!sent_) return PlainOperation::take();
-    send_->wait_for(Duration::max());
-    return send_->take();
-  }
-
   void cancel() noexcept override {
     decide([&]() MW_UNDER_SLOT_LOCK {
       cancelled_ = true;
       slot_->withheld_.forget(id_);
     });
+    if (was_sent()) send_->cancel();
+  }
+
+  bool wait_for(Duration timeout) noexcept override {
+    return !was_sent() || send_->wait_for(timeout);
+  }
+
+  Result<void> take() override { return was_sent() ? send_->take() : PlainOperation::take(); }
+
+  void on_done(std::unique_ptr<Callback> callback) override {
+    if (!was_sent()) return PlainOperation::on_done(std::move(callback));
+    auto run = [keeps_alive = Ref(*this), own = std::move(callback)] { own->run(); };
+    send_->on_done(std::make_unique<CallbackOf<decltype(run)>>(std::move(run)));
   }
 
  private:
@@ -59,16 +66,18 @@ class Slot::WithheldOp final : public PlainOperation<void> {
     });
   }
 
+  /// It can become true only while the program has neither read, cancelled nor dropped the Work.
+  bool was_sent() {
+    return !inherited() &&
+           slot_->locked([&]() MW_UNDER_SLOT_LOCK { return send_->session != nullptr; });
+  }
+
   template <class F>
   void decide(F&& outcome) {
     if (inherited()) return;
     slot_->transact(nullptr, [&](BareLock& /*lock*/) MW_UNDER_SLOT_LOCK {
       if (!std::exchange(decided_, true)) --slot_->unread_withheld_;
-      if (send_->session) {
-        sent_ = true;
-      } else {
-        outcome();
-      }
+      if (!send_->session) outcome();
     });
   }
 
@@ -76,7 +85,6 @@ class Slot::WithheldOp final : public PlainOperation<void> {
   const SessionNumber lost_;
   const Ref<SendOp> send_;
   const WithheldSends::Id id_;
-  std::atomic<bool> sent_{false};
   bool decided_ MW_SLOT_GUARDED = false;
   bool cancelled_ MW_SLOT_GUARDED = false;
 };
@@ -115,6 +123,15 @@ void Slot::make_session() {
   if (!has_effects(*flushed)) return;
   absorb(*flushed);
   if (flushed->ended()) make_progress(nullptr, lock);
+}
+
+[[gnu::noinline]] void Slot::catch_up(Session& session, BareLock& lock) {
+  try {
+    if (session.burst_.gathered() != 0) session.write(lock);
+    absorb(session);
+  } catch (const std::exception& failure) {
+    end_after_exception(&session, failure, lock);
+  }
 }
 
 [[gnu::noinline]] void Slot::end_after_exception(Session* session, const std::exception& failure,

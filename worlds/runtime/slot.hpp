@@ -93,9 +93,9 @@ class Slot : public std::enable_shared_from_this<Slot> {
   template <class F>
   [[gnu::always_inline]] void transact(Session* session, F&& input) MW_TAKES_SLOT_LOCK {
     Transaction transaction(*this);
+    // Another thread may have unlocked for a large copy, and left effects behind.
+    if (session != nullptr && has_effects(*session)) catch_up(*session, transaction.lock());
     try {
-      // Another thread may have unlocked for a large copy, and left effects behind.
-      if (session != nullptr && has_effects(*session)) absorb(*session);
       if constexpr (std::is_void_v<decltype(input(transaction.lock()))>) {
         input(transaction.lock());
       } else if (!input(transaction.lock())) {
@@ -114,6 +114,9 @@ class Slot : public std::enable_shared_from_this<Slot> {
   }
 
   void make_progress(Session* session, BareLock& lock) MW_UNDER_SLOT_LOCK;
+  /// Writes the session's gathered sends, and absorbs its effects. It does not throw, so that the
+  /// input after it is sure to run.
+  void catch_up(Session& session, BareLock& lock) MW_UNDER_SLOT_LOCK;
   void end_after_exception(Session* session, const std::exception& failure,
                            BareLock& lock) MW_UNDER_SLOT_LOCK;
   static bool has_effects(const Session& session) noexcept MW_UNDER_SLOT_LOCK {
