@@ -54,10 +54,10 @@ MANYWORLD_API Error result_taken_error();
 /// An operation ends exactly once, whether or not anybody waits for it, and after that the library
 /// does not touch its buffers. Its result can be taken once, by `wait` or by `on_done`.
 ///
-/// Dropping a Work cancels a receive that has not ended. Its message, and that of an untaken `recv`
-/// or `recv_any`, goes back to the head of its queue. Dropping a send detaches it. Either way the
-/// buffers are free when the drop returns, which can take a copy, or wait for a transfer that Gloo
-/// or a GPU has begun.
+/// Dropping a Work withdraws a receive that has not ended, even after its match. Its message, and
+/// that of an untaken `recv` or `recv_any`, goes back to its place in the queue. Dropping a send
+/// detaches it. Either way the buffers are free when the drop returns, which can take a copy, or
+/// wait for a transfer that Gloo or a GPU has begun.
 template <class T>
 class [[nodiscard]] Work {
  public:

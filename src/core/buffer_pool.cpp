@@ -60,7 +60,7 @@ std::shared_ptr<void> BufferPool::take(std::size_t bytes, const Source& source) 
 }
 
 void BufferPool::give_back(std::shared_ptr<void> memory, std::size_t bytes) {
-  if (birth_.inherited()) return;
+  if (origin_.inherited()) return;
   std::vector<Spare> surplus;  // Unmapped after the lock is released.
   const std::lock_guard lock(mutex_);
   if (bytes > limit_bytes_) return;

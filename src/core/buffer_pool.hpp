@@ -50,7 +50,7 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
   std::vector<Spare> take_spares();
 
   const Job fence_;
-  Birth birth_;
+  OriginProcess origin_;
   std::mutex mutex_;
   std::size_t limit_bytes_;
   std::size_t held_bytes_ = 0;

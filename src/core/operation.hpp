@@ -67,7 +67,7 @@ class Operation {
   void publish_unshared() noexcept { state_.store(ended_bit, std::memory_order_relaxed); }
   bool await(Duration timeout);
   void call_when_ended(std::unique_ptr<Callback> callback);
-  [[nodiscard]] bool inherited() const noexcept { return birth_.inherited(); }
+  [[nodiscard]] bool inherited() const noexcept { return origin_.inherited(); }
 
  private:
   static constexpr std::uint32_t ended_bit = 1;
@@ -88,7 +88,7 @@ class Operation {
 
   std::atomic<std::uint32_t> references_{1};
   std::atomic<std::uint32_t> state_{0};
-  Birth birth_;
+  OriginProcess origin_;
   std::unique_ptr<Callback> callback_;
   Operation* next_in_outbox_ = nullptr;
 };

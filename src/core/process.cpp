@@ -65,7 +65,7 @@ Fd Fd::open(const std::function<int()>& open) {
 }
 
 Fd::~Fd() {
-  if (fd_ < 0 || birth_.inherited()) return;
+  if (fd_ < 0 || origin_.inherited()) return;
   const int saved = errno;
   Descriptors& all = descriptors();
   const std::lock_guard lock(all.mutex);

@@ -19,7 +19,7 @@ void watch_for_forks();
 
 /// Remembers the process that made its owner. An inherited object must be left alone: its locks may
 /// be held by threads that the child does not have.
-class Birth {
+class OriginProcess {
  public:
   [[nodiscard]] bool inherited() const noexcept {
     return forks_ != fork_count.load(std::memory_order_relaxed);
@@ -36,13 +36,13 @@ Error forked_error(std::string world = {});
 template <class T>
 T& per_process() {
   struct Holder {
-    Birth birth;
+    OriginProcess origin;
     Holder* parents = nullptr;
     T value;
   };
   static std::atomic<Holder*> current{nullptr};
   Holder* holder = current.load(std::memory_order_acquire);
-  if (holder == nullptr || holder->birth.inherited()) {
+  if (holder == nullptr || holder->origin.inherited()) {
     watch_for_forks();
     auto fresh = std::make_unique<Holder>();
     fresh->parents = holder;
@@ -59,10 +59,10 @@ class Fd {
   /// block. `errno` is kept.
   static Fd open(const std::function<int()>& open);
 
-  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)), birth_(other.birth_) {}
+  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)), origin_(other.origin_) {}
   Fd& operator=(Fd other) noexcept {
     std::swap(fd_, other.fd_);
-    std::swap(birth_, other.birth_);
+    std::swap(origin_, other.origin_);
     return *this;
   }
   ~Fd();
@@ -72,7 +72,7 @@ class Fd {
 
  private:
   int fd_ = -1;
-  Birth birth_;
+  OriginProcess origin_;
 };
 
 /// Never zero, and not repeated by a forked child.

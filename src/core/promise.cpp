@@ -8,7 +8,7 @@ namespace detail {
 struct CallbackQueueImpl {
   std::shared_ptr<Activity> activity = std::make_shared<Activity>();
   std::shared_ptr<SerialQueue> jobs = std::make_shared<SerialQueue>(activity, nullptr);
-  Birth birth;
+  OriginProcess origin;
 };
 
 template <class T>
@@ -120,12 +120,12 @@ CallbackQueue::CallbackQueue() : impl_(std::make_shared<detail::CallbackQueueImp
 }
 
 void CallbackQueue::post(std::function<void()> job) const {
-  if (impl_->birth.inherited()) throw Exception(detail::forked_error());
+  if (impl_->origin.inherited()) throw Exception(detail::forked_error());
   impl_->jobs->post(std::move(job));
 }
 
 void CallbackQueue::flush(Duration timeout) const {
-  if (!impl_->birth.inherited()) impl_->activity->wait_idle(detail::deadline_after(timeout));
+  if (!impl_->origin.inherited()) impl_->activity->wait_idle(detail::deadline_after(timeout));
 }
 
 template <class T>

@@ -34,7 +34,7 @@ void DeleterQueue::require_room() {
 void DeleterQueue::dispose(std::shared_ptr<const void> owner, std::size_t bytes) noexcept {
   if (!owner || !NoUserCode::active()) return;
   // A forked child can use a tensor of its parent's, but not the parent's locks.
-  if (birth_.inherited()) return detail::dispose(std::move(owner));
+  if (origin_.inherited()) return detail::dispose(std::move(owner));
   {
     const std::lock_guard lock(mutex_);
     if (waiting_++ == 0) progressed_at_ = Clock::now();

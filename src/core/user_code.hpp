@@ -48,7 +48,7 @@ class DeleterQueue : public std::enable_shared_from_this<DeleterQueue> {
   void count_finished(std::size_t bytes);
 
   const std::shared_ptr<SerialQueue> jobs_ = std::make_shared<SerialQueue>();
-  Birth birth_;
+  OriginProcess origin_;
   /// The deleters that have not finished. It changes only under the mutex.
   std::atomic<std::size_t> waiting_{0};
 

@@ -17,7 +17,7 @@ class TensorCopierImpl {
       : limit_bytes_(limit_bytes), host_pool_(std::make_shared<BufferPool>(limit_bytes)) {}
 
   Tensor copy(const Tensor& source, Stream stream) {
-    if (birth_.inherited()) throw Exception(forked_error());
+    if (origin_.inherited()) throw Exception(forked_error());
     if (!source.defined()) throw_error(Errc::invalid_argument, "the tensor is undefined");
     if (on_cpu(source)) {
       Tensor target = allocate_tensor(source.shape(), source.dtype(), host_pool_.get());
@@ -34,7 +34,7 @@ class TensorCopierImpl {
   }
 
   void trim() {
-    if (birth_.inherited()) return;
+    if (origin_.inherited()) return;
     const TimePoint now = Clock::now();
     host_pool_->age(now);
     const std::lock_guard lock(mutex_);
@@ -50,7 +50,7 @@ class TensorCopierImpl {
     return *gpu_pools_.at(&gpu);
   }
 
-  Birth birth_;
+  OriginProcess origin_;
   std::size_t limit_bytes_;
   std::shared_ptr<BufferPool> host_pool_;
   std::mutex mutex_;

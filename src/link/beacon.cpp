@@ -30,7 +30,7 @@ struct Shared {
 }  // namespace
 
 void UnmapBeacon::operator()(const BeaconPage* page) const noexcept {
-  if (!birth.inherited()) munmap(const_cast<BeaconPage*>(page), BeaconPage::bytes);
+  if (!origin.inherited()) munmap(const_cast<BeaconPage*>(page), BeaconPage::bytes);
 }
 
 std::unique_ptr<const BeaconPage, UnmapBeacon> map_beacon(const Fd& memory) {

@@ -35,7 +35,7 @@ struct BeaconPage {
 };
 
 struct UnmapBeacon {
-  Birth birth;
+  OriginProcess origin;
   void operator()(const BeaconPage* page) const noexcept;
 };
 

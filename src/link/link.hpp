@@ -58,7 +58,7 @@ class Link : public ByteStream {
   virtual void shut_down_writing() = 0;
   /// The peer's process has died, though its sockets may stay open for long. The link ends once
   /// what the peer wrote has been read.
-  virtual void note_death() = 0;
+  virtual void on_peer_died() = 0;
 };
 
 }  // namespace manyworld::detail

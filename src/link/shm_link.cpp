@@ -125,7 +125,7 @@ class ShmLink final : public Link {
   }
 
   void shut_down_writing() override { shutdown(socket_.get(), SHUT_WR); }
-  void note_death() override { hung_up_ = died_ = true; }
+  void on_peer_died() override { hung_up_ = died_ = true; }
 
  private:
   void tell_of_room() {

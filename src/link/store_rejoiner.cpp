@@ -45,7 +45,7 @@ struct StoreRejoiner::State {
 
   Address address;
   std::string arrival_key;
-  Birth birth;
+  OriginProcess origin;
   Fd stop = Fd::open([] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
   std::mutex mutex;
   std::vector<std::string> flags;
@@ -63,13 +63,13 @@ StoreRejoiner::StoreRejoiner(std::string host, std::uint16_t port, std::string a
 }
 
 void StoreRejoiner::add_flag(std::string key) {
-  if (state_->birth.inherited()) return;
+  if (state_->origin.inherited()) return;
   const std::lock_guard lock(state_->mutex);
   state_->flags.push_back(std::move(key));
 }
 
 void StoreRejoiner::stop() noexcept {
-  if (!state_->birth.inherited()) eventfd_write(state_->stop.get(), 1);
+  if (!state_->origin.inherited()) eventfd_write(state_->stop.get(), 1);
 }
 
 }  // namespace manyworld::detail

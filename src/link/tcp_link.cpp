@@ -93,7 +93,7 @@ class TcpLink final : public Link {
   void acknowledge() override { posted_ = false; }
   void shut_down_writing() override { shutdown(socket_.get(), SHUT_WR); }
 
-  void note_death() override {
+  void on_peer_died() override {
     quiet_timer_.emplace(*loop_, on_ready_);
     quiet_at_ = Clock::now() + quiet_period;
   }

@@ -250,5 +250,25 @@ TEST_P(Matching, ThreadsShareAnInboxAndEachMessageIsSeenOnce) {
   EXPECT_EQ(std::ssize(seen), total);
 }
 
+TEST_P(Conformance, ASessionThatAMessageCameFromHasALossOfItsOwn) {
+  const WorldOptions shared = options();
+  const auto [host, first] = form_pair(shared);
+  WorldManager& leader = owner(host).manager();
+  first.send(numbered(1), 0).detach();
+  Peer last = finish(leader.recv_any()).from;
+  const Peer known = last;
+  finish(first.leave());
+  for (int silent_sessions = 0; silent_sessions < 3; ++silent_sessions) {
+    const World member = join(shared, 1);
+    last = await_peer(host, 1, last);
+    finish(member.leave());
+  }
+  await_end(last);
+
+  EXPECT_EQ(failure(leader.recv_any()).peer, known);
+  EXPECT_EQ(failure(leader.recv_any()).peer, last);
+  EXPECT_FALSE(leader.recv_any().done());
+}
+
 }  // namespace
 }  // namespace manyworld::test

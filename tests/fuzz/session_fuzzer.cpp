@@ -179,10 +179,10 @@ class Player {
   void drop(OwnReceive* request) {
     if (request == nullptr || request->dropped) return;
     const bool uses_buffers = request->into && request->matched;
-    if (uses_buffers && core_.buffer_use(*request) == BufferUse::pinned) return;
+    if (uses_buffers && core_.buffer_use(*request) == BufferUse::busy) return;
     request->dropped = true;
-    if (!uses_buffers) return core_.drop(*request);
-    core_.drop_into(*request, {bytes_tensor(request->result.tensors[0].nbytes())});
+    if (!uses_buffers) return core_.withdraw(*request);
+    core_.withdraw_into(*request, {bytes_tensor(request->result.tensors[0].nbytes())});
   }
 
   void write(std::size_t limit) {

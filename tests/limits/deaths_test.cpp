@@ -131,7 +131,7 @@ TEST_P(Deaths, EndALinkOnlyOnceItHasBeenReadDry) {
   std::size_t unread = 0;
   while (const std::size_t count = dead->write(std::array{ConstBytes(buffer)})) unread += count;
 
-  link->note_death();
+  link->on_peer_died();
   std::this_thread::sleep_for(20ms);  // A slow reader loses nothing.
   while (unread != 0) {
     ASSERT_EQ(link->end_reason(), std::nullopt);

@@ -146,7 +146,7 @@ TEST_F(Matching, CreditComesBackInBatchesAsMessagesAreTaken) {
   EXPECT_EQ(plan(), Plan{});
   match(first);
   EXPECT_EQ(plan(), Plan{});
-  matcher.drop(second);
+  matcher.remove_queued(second);
   EXPECT_EQ(plan(), (Plan{{Flow::credit, 1200}}));
 }
 

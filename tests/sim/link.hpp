@@ -34,7 +34,7 @@ class SimulatedLink final : public Link {
   void park() override { wants_read_ = wants_write_ = false; }
   void acknowledge() override {}
   void shut_down_writing() override;
-  void note_death() override { socket_.at_eof = true; }
+  void on_peer_died() override { socket_.at_eof = true; }
 
  private:
   /// Takes the packets that have arrived, and returns the bytes that can be read.

@@ -23,7 +23,7 @@ const std::string& no_text() {
 }
 
 bool usable(const std::shared_ptr<Session>& session) noexcept {
-  return session && !session->context().birth.inherited();
+  return session && !session->context().origin.inherited();
 }
 bool usable(const std::shared_ptr<WorldImpl>& world) noexcept {
   return world && !world->inherited();

@@ -31,7 +31,7 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>,
  public:
   static std::shared_ptr<ManagerImpl> start(ManagerOptions options);
 
-  [[nodiscard]] bool inherited() const noexcept { return birth_.inherited(); }
+  [[nodiscard]] bool inherited() const noexcept { return origin_.inherited(); }
 
   std::shared_ptr<WorldImpl> join(const WorldOptions& options) MW_EXCLUDES(mutex_);
   std::shared_ptr<AcceptorImpl> accept(const AcceptOptions& options) MW_EXCLUDES(mutex_);
@@ -83,7 +83,7 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>,
                                const std::function<bool()>& interrupted) MW_EXCLUDES(mutex_);
   void stop(std::optional<TimePoint> deadline) MW_EXCLUDES(mutex_);
 
-  Birth birth_;
+  OriginProcess origin_;
   Services services_;
   std::shared_ptr<InboxImpl> inbox_;
 

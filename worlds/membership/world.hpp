@@ -33,7 +33,7 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
   void start() MW_EXCLUDES(mutex_);
 
   /// True in a forked child, which may make no call but this and the next four.
-  [[nodiscard]] bool inherited() const noexcept { return context_->birth.inherited(); }
+  [[nodiscard]] bool inherited() const noexcept { return context_->origin.inherited(); }
   [[nodiscard]] const std::string& name() const noexcept { return context_->name(); }
   [[nodiscard]] int rank() const noexcept { return context_->settings.options.rank; }
   [[nodiscard]] int size() const noexcept { return context_->settings.options.size; }

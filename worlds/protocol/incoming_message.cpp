@@ -63,7 +63,7 @@ void IncomingMessage::move_to(Message& message, Provenance& provenance) {
   if (!in_place) message.tensors = std::move(tensors);
   if (!description.metadata.empty()) message.metadata = std::move(description.metadata);
   message.tag = tag;
-  provenance = {sequence, cost, made_by, arrived};
+  provenance = {sequence, cost, made_by, timed_from};
 }
 
 void IncomingMessage::restore(Message&& message, const Provenance& provenance) {
@@ -91,7 +91,7 @@ void IncomingMessage::reset() noexcept {
   made_by = nullptr;
   in_place = prefetched = discarded = withdraw_asked = false;
   cursor = {};
-  arrived = never;
+  timed_from = never;
 }
 
 }  // namespace manyworld::detail

@@ -61,14 +61,15 @@ struct IncomingMessage : Arrival {
   std::vector<Tensor> tensors;
   /// As in Provenance.
   const Allocator* made_by = nullptr;
-  TimePoint arrived = never;
+  TimePoint timed_from = never;
   /// The payload is, or will be, in the buffers of its `recv_into`.
   bool in_place = false;
   /// It counts against the limit on fetching ahead.
   bool prefetched = false;
   /// Nobody wants it, but its payload is still on the way.
   bool discarded = false;
-  /// The sender asked to withdraw it after it was matched. That counts if the match is undone.
+  /// The sender asked to withdraw it after it was matched. That counts if there is no memory for
+  /// it.
   bool withdraw_asked = false;
   PayloadCursor cursor;
 };

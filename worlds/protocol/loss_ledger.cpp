@@ -22,8 +22,11 @@ void LossLedger::record(SessionNumber session, bool tell_inbox, TimePoint now) {
   entry.owed_to_inbox = tell_inbox;
 }
 
-void LossLedger::merge_into_next(SessionNumber session) {
-  if (Entry* entry = find(session)) entry->merged = true;
+void LossLedger::merge_into_next(SessionNumber session, bool keep_for_inbox) {
+  Entry* entry = find(session);
+  if (entry == nullptr) return;
+  entry->merged = true;
+  entry->owed_to_inbox = entry->owed_to_inbox && keep_for_inbox;
 }
 
 void LossLedger::add_report(SessionNumber session) {
@@ -60,7 +63,7 @@ bool LossLedger::reported(SessionNumber session) const {
 
 bool LossLedger::owed_to_inbox(SessionNumber session) const {
   const Entry* entry = find(session);
-  return entry != nullptr && !entry->merged && entry->owed_to_inbox;
+  return entry != nullptr && entry->owed_to_inbox;
 }
 
 bool LossLedger::stands_alone(SessionNumber session) const {

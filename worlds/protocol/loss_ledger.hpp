@@ -23,8 +23,9 @@ class LossLedger {
 
   /// The session has ended. `tell_inbox` is false if the inbox hears of it in another way.
   void record(SessionNumber session, bool tell_inbox, TimePoint now);
-  /// The rank was lost again before anything else happened, so one error covers both losses.
-  void merge_into_next(SessionNumber session);
+  /// The rank was lost again before anything else happened, so one error covers both losses. With
+  /// `keep_for_inbox`, the inbox still hears of each.
+  void merge_into_next(SessionNumber session, bool keep_for_inbox);
   /// From now on it counts as reported.
   void forget(SessionNumber session) { entries_.erase(session); }
 

@@ -30,7 +30,7 @@ void Matcher::put_back(Arrival& arrival) {
   queued_cost_ += arrival.cost;
 }
 
-void Matcher::drop(Arrival& arrival) noexcept {
+void Matcher::remove_queued(Arrival& arrival) noexcept {
   queued_.remove(arrival);
   queued_cost_ -= arrival.cost;
 }
@@ -58,7 +58,7 @@ Arrival* Matcher::first_queued_for(const std::optional<Tag>& filter) const {
 }
 
 void Matcher::match(Arrival& arrival, Receive& receive) noexcept {
-  drop(arrival);
+  remove_queued(arrival);
   arrival.receive = &receive;
   receive.matched = true;
   // In header order, which a message that was put back has to find.
@@ -100,7 +100,7 @@ void Matcher::cut(List<Arrival>& lost) {
     if (arrival.receive != nullptr) {
       finish(arrival);
     } else {
-      drop(arrival);
+      remove_queued(arrival);
     }
     lost.push_back(arrival);
   };

@@ -50,7 +50,7 @@ class Matcher {
   bool arrive(Arrival& arrival, std::uint64_t want);
   /// Returns a message that was matched or delivered to its place in the queue.
   void put_back(Arrival& arrival);
-  void drop(Arrival& arrival) noexcept;
+  void remove_queued(Arrival& arrival) noexcept;
 
   void wait(Receive& receive) noexcept;
   void stop_waiting(Receive& receive);

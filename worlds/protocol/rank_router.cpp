@@ -11,7 +11,9 @@ void RankRouter::on_session_ended(const Leftovers& leftovers) {
   // Two losses with no message between them are one to the program.
   for (auto before = ended_.begin(), next = std::next(before); next != ended_.end();
        before = next++) {
-    if (!has_messages(*next)) ledger_.merge_into_next(before->first);
+    // A program that has had a Peer from the inbox may be waiting for that very session's end.
+    const bool known_to_inbox = before->first == last_inbox_source_ || has_messages(*before);
+    if (!has_messages(*next)) ledger_.merge_into_next(before->first, known_to_inbox);
   }
 }
 

@@ -51,6 +51,7 @@ class RankRouter {
     bool loss = false;
   };
   [[nodiscard]] InboxSource next_for_inbox() const;
+  void on_message_for_inbox(SessionNumber session) noexcept { last_inbox_source_ = session; }
 
   /// The oldest session whose loss an operation by rank must still fail with, or 0.
   [[nodiscard]] SessionNumber unreported_loss() const;
@@ -77,6 +78,7 @@ class RankRouter {
   SessionNumber current_ = 0;
   /// The newest session that an operation by rank has reached.
   SessionNumber reached_ = 0;
+  SessionNumber last_inbox_source_ = 0;
 };
 
 }  // namespace manyworld::detail

@@ -30,7 +30,7 @@ IncomingMessage* successor_of(const IncomingMessage& message) noexcept {
 
 Receiver::~Receiver() {
   while (Arrival* arrival = matcher_.queued().first()) {
-    matcher_.drop(*arrival);
+    matcher_.remove_queued(*arrival);
     spares_.push_back(*arrival);
   }
   while (Arrival* arrival = spares_.pop_front()) delete &message_of(*arrival);
@@ -102,7 +102,7 @@ TimePoint Receiver::expire(TimePoint now) {
   return next;
 }
 
-void Receiver::drop(ReceiveRequest& request) {
+void Receiver::withdraw(ReceiveRequest& request) {
   if (!request.matched) return cancel(request, Errc::cancelled);
   request.returns_message = true;
   IncomingMessage* own = matched_with(request);
@@ -129,13 +129,13 @@ void Receiver::drop(ReceiveRequest& request) {
 BufferUse Receiver::buffer_use(const ReceiveRequest& request) const {
   const IncomingMessage* message = matched_with(request);
   // With no message, the session has ended and a thread or a channel has yet to let go.
-  if (message == nullptr || message->stage == Stage::copying) return BufferUse::pinned;
+  if (message == nullptr || message->stage == Stage::copying) return BufferUse::busy;
   if (!message->in_place) return BufferUse::none;
   const bool on_link = message->stage == Stage::moving && message->route == state_.routes.link;
-  return message->whole || on_link ? BufferUse::movable : BufferUse::pinned;
+  return message->whole || on_link ? BufferUse::movable : BufferUse::busy;
 }
 
-void Receiver::drop_into(ReceiveRequest& request, std::vector<Tensor> copies) {
+void Receiver::withdraw_into(ReceiveRequest& request, std::vector<Tensor> copies) {
   IncomingMessage* message = matched_with(request);
   if (message == nullptr) return;  // The session has ended meanwhile.
   if (std::exchange(message->in_place, false)) {
@@ -144,7 +144,7 @@ void Receiver::drop_into(ReceiveRequest& request, std::vector<Tensor> copies) {
   }
   request.into = false;
   request.message.tensors.clear();
-  drop(request);
+  withdraw(request);
 }
 
 void Receiver::put_back(Message&& message, const Provenance& provenance) {
@@ -180,22 +180,22 @@ std::size_t Receiver::discard(Tag tag) {
 bool Receiver::prepare_message_for_inbox() {
   auto* oldest = static_cast<IncomingMessage*>(matcher_.queued().first());
   return oldest != nullptr && oldest->stage == Stage::landed && matcher_.in_turn(*oldest) &&
-         !needs_copy(*oldest, state_.options.allocator);
+         !start_copy_if_needed(*oldest, state_.options.allocator);
 }
 
 void Receiver::take_for_inbox(Message& message, Provenance& provenance) {
   IncomingMessage& oldest = message_of(*matcher_.queued().first());
   unqueue(oldest);
-  matcher_.drop(oldest);
+  matcher_.remove_queued(oldest);
   oldest.move_to(message, provenance);
   recycle(oldest);
 }
 
 // ---- The peer's frames
 
-bool Receiver::on_frame(const FrameHeader& header, ByteReader& body, TimePoint arrived) {
+bool Receiver::on_frame(const FrameHeader& header, ByteReader& body, TimePoint timed_from) {
   if (header.type == FrameType::message || header.type == FrameType::offer) {
-    return on_header(header, body, arrived);
+    return on_header(header, body, timed_from);
   }
   const auto id = body.get<std::uint64_t>();
   if (header.type == FrameType::wanted) {
@@ -212,7 +212,7 @@ bool Receiver::on_frame(const FrameHeader& header, ByteReader& body, TimePoint a
   return true;
 }
 
-bool Receiver::on_header(const FrameHeader& header, ByteReader& body, TimePoint arrived) {
+bool Receiver::on_header(const FrameHeader& header, ByteReader& body, TimePoint timed_from) {
   IncomingMessage& message = new_message();
   bool valid = false;
   try {
@@ -225,7 +225,7 @@ bool Receiver::on_header(const FrameHeader& header, ByteReader& body, TimePoint 
     recycle(message);
     return false;
   }
-  message.arrived = arrived;
+  message.timed_from = timed_from;
   if (header.type == FrameType::offer) {
     on_offer(message);
   } else {
@@ -369,7 +369,7 @@ void Receiver::unqueue(IncomingMessage& message) {
 
 void Receiver::throw_away(IncomingMessage& message, FrameType answer) {
   unqueue(message);
-  matcher_.drop(message);
+  matcher_.remove_queued(message);
   if (message.stage == Stage::moving) {
     message.discarded = true;
     undeliverable_.push_back(message);
@@ -409,7 +409,7 @@ void Receiver::advance(IncomingMessage& message) {
   if (request == nullptr) return;
   if (message.stage == Stage::offered) {
     fetch(message);
-  } else if (message.stage == Stage::landed && !needs_copy(message, request->allocator)) {
+  } else if (message.stage == Stage::landed && !start_copy_if_needed(message, request->allocator)) {
     message.stage = Stage::ready;
     deliver(message);
   }
@@ -441,8 +441,8 @@ void Receiver::accept(IncomingMessage& message) {
   state_.effects.raise(Effects::Signal::channel_transfers);
 }
 
-bool Receiver::needs_copy(IncomingMessage& message,
-                          const std::shared_ptr<const Allocator>& allocator) {
+bool Receiver::start_copy_if_needed(IncomingMessage& message,
+                                    const std::shared_ptr<const Allocator>& allocator) {
   if (const ReceiveRequest* into = message.into_request()) {
     if (message.in_place) return false;
     if (message.description.payload_bytes <= max_small_payload && message.wanted_on({}) &&

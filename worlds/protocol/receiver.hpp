@@ -29,7 +29,7 @@ struct Backlog {
 enum class BufferUse {
   none,     ///< Its message is not in the buffers.
   movable,  ///< Its message is in the buffers, but a copy of them can stand in.
-  pinned,   ///< A worker or a channel is writing them, so the caller must wait.
+  busy,     ///< A worker or a channel is writing them, so the caller must wait.
 };
 
 class Receiver {
@@ -47,8 +47,8 @@ class Receiver {
     return true;
   }
 
-  /// False if the frame breaks the protocol. `arrived` is `never` unless it is to be timed.
-  bool on_frame(const FrameHeader& header, ByteReader& body, TimePoint arrived);
+  /// False if the frame breaks the protocol. `timed_from` is `never` unless it is to be timed.
+  bool on_frame(const FrameHeader& header, ByteReader& body, TimePoint timed_from);
   /// Where the link's next bytes go; empty if a frame comes next.
   Bytes payload_space() noexcept {
     return payload_left_ == 0 ? Bytes()
@@ -84,11 +84,11 @@ class Receiver {
   /// Cancels what is overdue, and returns the next deadline.
   TimePoint expire(TimePoint now);
   /// The Work of an unfinished receive is gone. Unlike `cancel`, this also undoes a match, and the
-  /// message goes to the next receive. A matched `recv_into` needs `drop_into` instead.
-  void drop(ReceiveRequest& request);
+  /// message goes to the next receive. A matched `recv_into` needs `withdraw_into` instead.
+  void withdraw(ReceiveRequest& request);
   [[nodiscard]] BufferUse buffer_use(const ReceiveRequest& request) const;
   /// `copies` stand in for the buffers if those were `movable`.
-  void drop_into(ReceiveRequest& request, std::vector<Tensor> copies);
+  void withdraw_into(ReceiveRequest& request, std::vector<Tensor> copies);
   /// Returns a message that was delivered but never taken to its place in the queue.
   void put_back(Message&& message, const Provenance& provenance);
   /// What the message of a matched receive consists of. Empty if it has been lost.
@@ -140,7 +140,7 @@ class Receiver {
     state_.counters.on(route).received += bytes;
   }
 
-  bool on_header(const FrameHeader& header, ByteReader& body, TimePoint arrived);
+  bool on_header(const FrameHeader& header, ByteReader& body, TimePoint timed_from);
   /// False if the header is malformed.
   bool decode_header(IncomingMessage& message, const FrameHeader& header, ByteReader& body);
   void on_offer(IncomingMessage& message);
@@ -163,7 +163,8 @@ class Receiver {
   void fetch(IncomingMessage& message);
   void accept(IncomingMessage& message);
   /// False if the payload is where it is wanted by the time that this returns.
-  bool needs_copy(IncomingMessage& message, const std::shared_ptr<const Allocator>& allocator);
+  bool start_copy_if_needed(IncomingMessage& message,
+                            const std::shared_ptr<const Allocator>& allocator);
   PlacementJob& ask_for_placement(IncomingMessage& message, PlacementJob::Task task);
   /// There is no memory or no thread for the message.
   void on_shortage(IncomingMessage& message, const Error& cause);

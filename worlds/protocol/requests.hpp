@@ -107,7 +107,7 @@ struct Provenance {
   /// Which of the program's allocators made its tensors, if one did. It is only compared.
   const Allocator* made_by = nullptr;
   /// When its header came, if its delivery is being timed.
-  TimePoint arrived = never;
+  TimePoint timed_from = never;
 };
 
 struct ReceiveRequest : Request, Receive {

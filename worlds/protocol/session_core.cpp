@@ -180,9 +180,9 @@ void SessionCore::end_reading() {
   if (ended()) release_if_unused();
 }
 
-void SessionCore::on_frame(const FrameHeader& header, ConstBytes body, TimePoint arrived) {
+void SessionCore::on_frame(const FrameHeader& header, ConstBytes body, TimePoint timed_from) {
   ByteReader fields(body);
-  const bool valid = dispatch(header, fields, arrived);
+  const bool valid = dispatch(header, fields, timed_from);
   end_if_requested();
   if (!valid || !fields.ok()) on_malformed_frame(header.type);
 }
@@ -191,7 +191,7 @@ void SessionCore::on_malformed_frame(FrameType type) {
   lose(cat("it broke the protocol in a frame of type ", static_cast<std::uint32_t>(type)));
 }
 
-bool SessionCore::dispatch(const FrameHeader& header, ByteReader& body, TimePoint arrived) {
+bool SessionCore::dispatch(const FrameHeader& header, ByteReader& body, TimePoint timed_from) {
   const bool carries_payload = header.type == FrameType::message ||
                                header.type == FrameType::data || header.type == FrameType::stream;
   if (header.payload_bytes != 0 && !carries_payload) return false;
@@ -201,7 +201,7 @@ bool SessionCore::dispatch(const FrameHeader& header, ByteReader& body, TimePoin
     case FrameType::data:
     case FrameType::withdraw:
     case FrameType::wanted:
-      return receiver_.on_frame(header, body, arrived);
+      return receiver_.on_frame(header, body, timed_from);
     case FrameType::accept:
     case FrameType::done:
     case FrameType::withdrawn:

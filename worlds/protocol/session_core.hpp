@@ -66,12 +66,12 @@ class SessionCore {
   void finish_staging(SendRequest& send, bool on_gpu, const Error* failure);
 
   /// As in Receiver.
-  void drop(ReceiveRequest& request) { receiver_.drop(request); }
+  void withdraw(ReceiveRequest& request) { receiver_.withdraw(request); }
   [[nodiscard]] BufferUse buffer_use(const ReceiveRequest& request) const {
-    return reading_ ? BufferUse::pinned : receiver_.buffer_use(request);
+    return reading_ ? BufferUse::busy : receiver_.buffer_use(request);
   }
-  void drop_into(ReceiveRequest& request, std::vector<Tensor> copies) {
-    receiver_.drop_into(request, std::move(copies));
+  void withdraw_into(ReceiveRequest& request, std::vector<Tensor> copies) {
+    receiver_.withdraw_into(request, std::move(copies));
   }
   void put_back(Message&& message, const Provenance& provenance) {
     receiver_.put_back(std::move(message), provenance);
@@ -152,8 +152,8 @@ class SessionCore {
   void on_payload(std::size_t bytes) {
     return stream_.in_payload() ? stream_.on_payload(bytes) : receiver_.on_payload(bytes);
   }
-  /// `arrived` is the time if a delivery is to be timed, and otherwise `never`.
-  void on_frame(const FrameHeader& header, ConstBytes body, TimePoint arrived);
+  /// `timed_from` is the time if a delivery is to be timed, and otherwise `never`.
+  void on_frame(const FrameHeader& header, ConstBytes body, TimePoint timed_from);
   void on_malformed_frame(FrameType type);
 
   // ---- Writing. One thread at a time may write, and may read `batch` without the lock.
@@ -222,7 +222,7 @@ class SessionCore {
   };
 
   /// False if the frame breaks the protocol.
-  bool dispatch(const FrameHeader& header, ByteReader& body, TimePoint arrived);
+  bool dispatch(const FrameHeader& header, ByteReader& body, TimePoint timed_from);
   void on_peer_leaving();
   /// A part never ends the session in the middle of its work. It asks, and the input calls this.
   void end_if_requested() {

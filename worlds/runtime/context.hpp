@@ -95,7 +95,7 @@ struct Context {
   const std::shared_ptr<UnreadRefusalWarning> unread_refusal_warning =
       std::make_shared<UnreadRefusalWarning>(log);
   const Memory memory;
-  const Birth birth;
+  const OriginProcess origin;
   /// These two are set before any session exists.
   std::weak_ptr<SessionOwner> owner;
   bool accepted = false;

@@ -15,7 +15,7 @@ void let_others_run() { std::this_thread::sleep_for(std::chrono::microseconds(20
 
 void abandon_send(SendOp& op) {
   Session& session = *op.session;
-  session.mark_dropped(op);
+  session.on_work_dropped(op);
   if (!op.copies_if_dropped || op.ended()) return;
   Result<std::vector<Tensor>> copies = op.copy_tensors(session.context().memory);
   while (!session.switch_to_copies(op, copies)) let_others_run();
@@ -24,8 +24,8 @@ void abandon_send(SendOp& op) {
 void abandon_receive(RecvOp& op, bool detached) {
   Session& session = *op.session;
   std::vector<TensorSpec> specs;
-  BufferUse use = session.drop(op, detached, specs);
-  for (; use == BufferUse::pinned; use = session.free_buffers(op)) let_others_run();
+  BufferUse use = session.on_work_dropped(op, detached, specs);
+  for (; use == BufferUse::busy; use = session.free_buffers(op)) let_others_run();
   if (use == BufferUse::none) return;
   session.replace_buffers(op, copies_of(op.value.tensors, session.context().memory),
                           std::move(specs));

@@ -1,8 +1,8 @@
 // What happens when the Work of a send or a receive is dropped with its result untaken.
 //
 // The program can no longer learn when the operation ends. So by the time that these return, it has
-// stopped using the program's memory, and no message is lost unseen. They can block for a copy, or
-// for a transfer that a channel has begun.
+// stopped using the program's memory, and the message of an unfinished receive has gone back. They
+// can block for a copy, or for a transfer that a channel has begun.
 #pragma once
 
 #include "worlds/runtime/operations.hpp"

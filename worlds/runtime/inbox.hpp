@@ -58,7 +58,7 @@ class InboxImpl : public std::enable_shared_from_this<InboxImpl> {
 
   /// It has had a `recv_any`, and is not closed.
   [[nodiscard]] bool active() const noexcept { return active_.load(std::memory_order_acquire); }
-  [[nodiscard]] bool inherited() const noexcept { return birth_.inherited(); }
+  [[nodiscard]] bool inherited() const noexcept { return origin_.inherited(); }
 
   // For slots, with their lock held.
 
@@ -107,7 +107,7 @@ class InboxImpl : public std::enable_shared_from_this<InboxImpl> {
   void serve_pending(Lock& lock) MW_REQUIRES(mutex_);
   void on_timer() MW_EXCLUDES(mutex_);
 
-  Birth birth_;
+  OriginProcess origin_;
   std::shared_ptr<SerialQueue> callbacks_;
   Mutex mutex_;
   std::atomic<bool> active_{false};

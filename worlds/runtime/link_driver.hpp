@@ -40,7 +40,7 @@ class LinkDriver {
   /// Until the next `arm`, the link wakes nobody.
   void disarm() { link_->park(); }
   void acknowledge() { link_->acknowledge(); }
-  void on_peer_died() { link_->note_death(); }
+  void on_peer_died() { link_->on_peer_died(); }
   void shut_down_writing() { link_->shut_down_writing(); }
 
   /// The short cut for a small send: encodes it straight into the link. False if it must be posted.
@@ -70,10 +70,10 @@ class LinkDriver {
     if (stream.empty()) return ShortCut::link_empty;
     int count = 0;
     for (std::size_t bytes = 0; ReceiveRequest* request = core_.receive_at_once(stream, bytes);) {
-      const TimePoint arrived = latencies_.start_delivery();
+      const TimePoint timed_from = latencies_.start_delivery();
       link_->skip(bytes);
       on_received(*request);
-      latencies_.record(&Latencies::delivery, arrived);
+      latencies_.record(&Latencies::delivery, timed_from);
       // A look at an empty link costs a cache miss or a system call, so it needs a receive to be
       // for.
       if (++count == max_messages || !core_.expects_more()) break;

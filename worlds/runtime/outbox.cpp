@@ -1,4 +1,4 @@
-// Outbox: the operations that have ended under a slot's lock, until they are published.
+// Outbox: the operations whose requests have finished, until they are published.
 #include "worlds/runtime/outbox.hpp"
 
 #include <thread>

@@ -1,4 +1,4 @@
-// Outbox: the operations that have ended under a slot's lock, until they are published.
+// Outbox: the operations whose requests have finished, until they are published.
 //
 // Publishing wakes a thread or queues a callback, and dropping an operation can free tensors.
 // Neither is done under the lock. Each transaction takes a batch before it unlocks, and publishes

@@ -199,7 +199,7 @@ void Session::cancel(RecvOp& op) {
 
 // ---- Dropped Works
 
-void Session::mark_dropped(SendOp& op) {
+void Session::on_work_dropped(SendOp& op) {
   transact([&]() MW_UNDER_SLOT_LOCK { slot_->on_dropped(op); });
 }
 
@@ -214,7 +214,7 @@ bool Session::switch_to_copies(SendOp& op, Result<std::vector<Tensor>>& copies) 
   return switched;
 }
 
-BufferUse Session::drop(RecvOp& op, bool detached, std::vector<TensorSpec>& specs) {
+BufferUse Session::on_work_dropped(RecvOp& op, bool detached, std::vector<TensorSpec>& specs) {
   BufferUse use = BufferUse::none;
   transact([&]() MW_UNDER_SLOT_LOCK {
     slot_->on_dropped(op);
@@ -223,7 +223,7 @@ BufferUse Session::drop(RecvOp& op, bool detached, std::vector<TensorSpec>& spec
       specs = core_.specs_of(op);
       use = try_to_free_buffers(op);
     } else if (!op.finished) {
-      core_.drop(op);
+      core_.withdraw(op);
     } else if (op.failure() == nullptr && !op.into) {
       core_.put_back(std::move(op.value), op.provenance);
       slot_->warn_if_out_of_reach();
@@ -242,9 +242,9 @@ BufferUse Session::try_to_free_buffers(RecvOp& op) {
   if (op.finished && op.failure() != nullptr) return BufferUse::none;
   // If it has succeeded since it was dropped, the program has not seen its message.
   const BufferUse use = op.finished && !core_.reading() ? BufferUse::movable : core_.buffer_use(op);
-  if (use == BufferUse::none) core_.drop_into(op, {});
+  if (use == BufferUse::none) core_.withdraw_into(op, {});
   if (use == BufferUse::movable) core_.pause_reading();
-  if (use == BufferUse::pinned) parking_.unpark();
+  if (use == BufferUse::busy) parking_.unpark();
   return use;
 }
 
@@ -255,7 +255,7 @@ void Session::replace_buffers(RecvOp& op, Result<std::vector<Tensor>> copies,
       core_.lose(cat("there was no memory to keep the message of a dropped recv_into: ",
                      copies.error().cause));
     } else if (!op.finished) {
-      core_.drop_into(op, std::move(*copies));
+      core_.withdraw_into(op, std::move(*copies));
     } else if (op.failure() == nullptr) {
       op.value.tensors = std::move(*copies);
       core_.put_back_copies(std::move(op.value), op.provenance, std::move(specs));
@@ -592,8 +592,9 @@ void Session::on_runtime_frame(BareLock& lock) {
     valid = channels_.deliver(route, body);
   } else if (type == FrameType::death_watch) {
     valid = on_death_watch_frame(lock, body);
-  } else if (std::optional<Roster> roster = decode_roster(body, context_->settings.options.size)) {
-    valid = rank_ == 0;
+  } else if (type == FrameType::roster) {
+    std::optional<Roster> roster = decode_roster(body, context_->settings.options.size);
+    valid = roster && rank_ == 0;
     if (valid) {
       context_->tell_owner(
           [news = std::move(*roster)](SessionOwner& owner) { owner.on_roster(news); });

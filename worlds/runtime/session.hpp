@@ -93,12 +93,13 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
 
   // ---- The steps of dropped_work.cpp.
 
-  void mark_dropped(SendOp& op) MW_TAKES_SLOT_LOCK;
+  void on_work_dropped(SendOp& op) MW_TAKES_SLOT_LOCK;
   /// False if it must be tried again. With no `copies`, the session ends.
   bool switch_to_copies(SendOp& op, Result<std::vector<Tensor>>& copies) MW_TAKES_SLOT_LOCK;
-  /// After `pinned`, call `free_buffers`. After `movable` from either, call `replace_buffers`; the
+  /// After `busy`, call `free_buffers`. After `movable` from either, call `replace_buffers`; the
   /// link is not read until then. `specs` are those of its message, for `replace_buffers`.
-  BufferUse drop(RecvOp& op, bool detached, std::vector<TensorSpec>& specs) MW_TAKES_SLOT_LOCK;
+  BufferUse on_work_dropped(RecvOp& op, bool detached,
+                            std::vector<TensorSpec>& specs) MW_TAKES_SLOT_LOCK;
   BufferUse free_buffers(RecvOp& op) MW_TAKES_SLOT_LOCK;
   void replace_buffers(RecvOp& op, Result<std::vector<Tensor>> copies,
                        std::vector<TensorSpec> specs) MW_TAKES_SLOT_LOCK;

@@ -114,7 +114,7 @@ void Slot::make_session() {
   if (undisturbed() && current_->idle() && !has_effects(*current_)) return;
 
   if (current_) absorb(*current_);
-  if (!ended_.empty()) review_ended_sessions();
+  if (!ended_sessions_.empty()) review_ended_sessions();
   if (!current_) return;
   if (closing_ && !current_->live()) review_closing_later(*context_);
   // A copy, since it may end, and another thread may replace it while this one copies unlocked.
@@ -167,7 +167,7 @@ void Slot::make_session() {
   const SessionCore& core = session.core_;
   router_.update(session.ordinal(),
                  {core.queued_messages(), core.pending_receives(), core.backlog()});
-  ended_.try_emplace(session.ordinal(), session.shared_from_this());
+  ended_sessions_.try_emplace(session.ordinal(), session.shared_from_this());
 }
 
 void Slot::on_session_ended(Session& session) {
@@ -214,7 +214,7 @@ void Slot::complete(SendOp& op) {
 
 void Slot::complete(RecvOp& op) {
   if (!op.error && !op.returns_message) {
-    latencies_.record(&Latencies::delivery, op.provenance.arrived);
+    latencies_.record(&Latencies::delivery, op.provenance.timed_from);
     return complete_at_once(op);
   }
   op.session->parking_.remove_sleeper(op);
@@ -225,9 +225,10 @@ void Slot::complete(RecvOp& op) {
 void Slot::review_ended_sessions() {
   release_withheld();
   router_.forget_finished(inbox_.active());
-  std::erase_if(ended_, [&](const auto& entry) MW_THREAD_SAFETY(no_thread_safety_analysis) {
-    return !router_.remembers(entry.first);
-  });
+  std::erase_if(ended_sessions_,
+                [&](const auto& entry) MW_THREAD_SAFETY(no_thread_safety_analysis) {
+                  return !router_.remembers(entry.first);
+                });
   if (context_->accepted && !current_ && !router_.has_news(inbox_.active())) {
     review_closing_later(*context_);
   }
@@ -318,7 +319,7 @@ std::size_t Slot::discard(Tag tag) {
   std::size_t count = 0;
   transact(nullptr, [&](BareLock& /*lock*/) MW_UNDER_SLOT_LOCK {
     if (current_) count += current_->core_.discard(tag);
-    for (const auto& [number, session] : ended_) {
+    for (const auto& [number, session] : ended_sessions_) {
       if (!router_.reachable(number)) continue;
       count += session->core_.discard(tag);
       absorb(*session);
@@ -329,7 +330,7 @@ std::size_t Slot::discard(Tag tag) {
 
 std::shared_ptr<Session> Slot::route(const Receive* receive) {
   SessionNumber oldest_with_message = 0;
-  for (const auto& [number, session] : ended_) {
+  for (const auto& [number, session] : ended_sessions_) {
     if (receive == nullptr || oldest_with_message != 0) break;
     if (router_.reachable(number) && session->core_.has_queued(receive->tag)) {
       oldest_with_message = number;
@@ -340,7 +341,7 @@ std::shared_ptr<Session> Slot::route(const Receive* receive) {
 
 const std::shared_ptr<Session>& Slot::session_numbered(SessionNumber number) const {
   if (current_ && current_->ordinal() == number) return current_;
-  return last_->ordinal() == number ? last_ : ended_.at(number);
+  return last_->ordinal() == number ? last_ : ended_sessions_.at(number);
 }
 
 Error Slot::closing_error() const {
@@ -471,9 +472,10 @@ void Slot::hand_over(InboxOp& op, const std::shared_ptr<Session>& source, bool l
     ledger_.add_inbox_report(source->ordinal());
     return op.store_error(std::make_unique<Error>(source->loss()));
   }
+  router_.on_message_for_inbox(source->ordinal());
   source->core_.take_for_inbox(op.value, op.provenance);
   op.value.from = Access::handle<Peer>(source);
-  latencies_.record(&Latencies::delivery, op.provenance.arrived);
+  latencies_.record(&Latencies::delivery, op.provenance.timed_from);
 }
 
 // ---- Sessions come and go
@@ -539,7 +541,7 @@ PeerStatus Slot::status() {
     status.queued_messages += core.queued_messages();
     status.queued_bytes += core.backlog().cost + core.backlog().prefetched;
   };
-  for (const auto& [number, session] : ended_) count(*session);
+  for (const auto& [number, session] : ended_sessions_) count(*session);
   if (current_) count(*current_);
 
   status.counters = counters_;
@@ -565,7 +567,7 @@ void Slot::begin_leaving(const Error& error) {
     timer_.reset();
     closing_ = error;
     router_.forget_all();
-    ended_.clear();
+    ended_sessions_.clear();
     inbox_.delist(*this);
     if (current_) current_->core_.begin_leaving(error);
   });

@@ -67,11 +67,11 @@ class Slot : public std::enable_shared_from_this<Slot> {
    public:
     [[gnu::always_inline]] explicit Transaction(Slot& slot)
         MW_THREAD_SAFETY(acquire_capability(slot_lock))
-        : ended_(slot.outbox_), lock_(slot.mutex_, section_) {}
+        : to_publish_(slot.outbox_), lock_(slot.mutex_, section_) {}
     Transaction(const Transaction&) = delete;
     Transaction& operator=(const Transaction&) = delete;
     [[gnu::always_inline]] ~Transaction() MW_THREAD_SAFETY(release_capability()) {
-      ended_.take_all();
+      to_publish_.take_all();
     }
 
     BareLock& lock() noexcept { return lock_; }
@@ -79,7 +79,7 @@ class Slot : public std::enable_shared_from_this<Slot> {
    private:
     // These end in the opposite order: unlock, publish, start the workers that were asked for.
     CriticalSection section_;
-    Outbox::Batch ended_;
+    Outbox::Batch to_publish_;
     BareLock lock_;
   };
 
@@ -106,7 +106,7 @@ class Slot : public std::enable_shared_from_this<Slot> {
       end_after_exception(session, failure, transaction.lock());
     }
   }
-  /// For a query or a short cut, which has no effects and does not throw.
+  /// For a query or a short cut, which raises no Effects and does not throw.
   template <class F>
   [[gnu::always_inline]] auto locked(F&& function) MW_TAKES_SLOT_LOCK {
     const Transaction transaction(*this);
@@ -194,7 +194,7 @@ class Slot : public std::enable_shared_from_this<Slot> {
   std::shared_ptr<Session> current_ MW_SLOT_GUARDED;
   /// The session that ended last, and all that the router remembers.
   std::shared_ptr<Session> last_ MW_SLOT_GUARDED;
-  std::map<SessionNumber, std::shared_ptr<Session>> ended_ MW_SLOT_GUARDED;
+  std::map<SessionNumber, std::shared_ptr<Session>> ended_sessions_ MW_SLOT_GUARDED;
   /// It is on the inbox's ready list.
   bool enlisted_ MW_SLOT_GUARDED = false;
   /// What `spent` last returned.

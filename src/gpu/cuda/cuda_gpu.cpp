@@ -186,7 +186,7 @@ class CudaGpu final : public Gpu {
   template <class Free>
   std::shared_ptr<void> owning(void* start, Free free) const {
     return {start, [this, free](void* memory) {
-              if (birth_.inherited()) return;
+              if (origin_.inherited()) return;
               frees_->post([this, free, memory] {
                 const CurrentGpu current(*this, std::nothrow);
                 if (current.active()) free(memory);
@@ -227,7 +227,7 @@ class CudaGpu final : public Gpu {
   static constexpr std::size_t max_idle_streams = 4;
 
   const Driver& driver_ = Driver::get();
-  Birth birth_;
+  OriginProcess origin_;
   int index_;
   CUdevice handle_;
   CUcontext context_ = nullptr;

@@ -68,7 +68,7 @@ CudaEvent::CudaEvent(const Gpu& gpu, CUstream stream) : gpu_(gpu) {
 }
 
 CudaEvent::~CudaEvent() {
-  if (birth_.inherited()) return;
+  if (origin_.inherited()) return;
   const CurrentGpu current(gpu_, std::nothrow);
   if (current.active()) Driver::get().event_destroy(event_);
 }

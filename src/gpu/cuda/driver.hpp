@@ -129,7 +129,7 @@ class CudaEvent final : public GpuEvent {
  private:
   const Gpu& gpu_;
   CUevent event_ = nullptr;
-  Birth birth_;
+  OriginProcess origin_;
 };
 
 }  // namespace manyworld::detail
