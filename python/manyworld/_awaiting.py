@@ -65,8 +65,8 @@ def _give_up(work: Work[_T], cancelled: asyncio.CancelledError) -> Generator[Any
 
 
 # A Work is also a coroutine, so that a task runs it without a wrapper. Otherwise a task that is
-# cancelled before its first step, as by `wait_for(work, 0)`, would never tell the Work. Several tasks
-# may run one Work, so each has its own steps.
+# cancelled before its first step, as by `wait_for(work, 0)`, would never tell the Work. Several
+# tasks may run one Work, so each has its own steps.
 _steps: WeakKeyDictionary[asyncio.Task[Any], Generator[Any, None, Any]] = WeakKeyDictionary()
 
 

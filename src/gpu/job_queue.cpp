@@ -89,7 +89,7 @@ void GpuJobQueue::fail_all() {
   }
   // Newest first, since a receive can fail alone only if no later one of its tag is matched.
   const Error failure = no_thread_error();
-  for (auto job = failed.rbegin(); job != failed.rend(); ++job) job->run(&failure);
+  for (; !failed.empty(); failed.pop_back()) failed.back().run(&failure);
 
   // Only now, since two jobs must never run at once.
   const Lock lock(mutex_);

@@ -248,6 +248,11 @@ TEST_F(Matching, ALossCutsEachTagToAPrefix) {
   EXPECT_EQ(sequences(matcher.queued()), (Sequences{4, 7}));
   EXPECT_EQ(sequences(lost), (Sequences{2, 3, 5, 6, 8}));
   EXPECT_EQ(matcher.queued_cost(), 2U);
+
+  // The same holds for a message that the program had at the time, and puts back later.
+  EXPECT_FALSE(matcher.is_cut_off(1, 1));
+  EXPECT_TRUE(matcher.is_cut_off(1, 9));
+  EXPECT_FALSE(matcher.is_cut_off(3, 9));
 }
 
 /// A SendQueue and a Matcher with a delay line in each direction, under a seeded schedule.

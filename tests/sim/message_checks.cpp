@@ -417,12 +417,6 @@ void check_all_operations() {
   for (const SendRecord& send : simulation().sends) {
     check(send, "m");
     if (send.overtaken_by == nullptr || !is_owed(send)) continue;
-    // A shortage can lose a message that was put back, while the program still holds a later one.
-    const SendRecord& later = *send.overtaken_by;
-    if (send.ever_put_back && later.ever_put_back &&
-        send.session->peer().process().failure_ever_injected) {
-      continue;
-    }
     violate(Promise::never_wrong_data,
             {"there is a gap: m", send.overtaken_by->id, " was delivered, but the earlier m",
              send.id, " of its tag was not, and its sender was not told so"});

@@ -60,8 +60,9 @@ else()
     "heard(std::min(now, later(heard_, pause)));"
     "if (!PLANTED) heard(std::min(now, later(heard_, pause)));")
   manyworld_plant(delivery_past_a_gap "breaks \"never wrong data\"" worlds/protocol/matcher.cpp
-    "arrival.sequence < gap->second"
-    "arrival.sequence < gap->second || (PLANTED && arrival.whole && arrival.receive == nullptr)")
+    "if (!is_cut_off(arrival.tag, arrival.sequence)) return;"
+    "if (!is_cut_off(arrival.tag, arrival.sequence)) return;
+     if (PLANTED && arrival.whole && arrival.receive == nullptr) return;")
   manyworld_plant(leftovers_outside_the_window "breaks \"bounded memory\"" worlds/protocol/matcher.cpp
     "owed(leftovers)" "owed(PLANTED ? 0 : leftovers)")
   manyworld_plant(want_is_never_reconsidered "breaks \"every operation ends\""

@@ -2,7 +2,6 @@
 #include "protocol/matcher.hpp"
 
 #include <algorithm>
-#include <unordered_map>
 
 namespace manyworld::detail {
 
@@ -85,18 +84,16 @@ Arrival* Matcher::successor(const Arrival& matched) noexcept {
 }
 
 void Matcher::cut(List<Arrival>& lost) {
-  std::unordered_map<Tag, std::uint64_t> first_gap;
   const auto note_gap = [&](const Arrival& arrival) {
     if (arrival.whole) return;
-    std::uint64_t& gap = first_gap.try_emplace(arrival.tag, arrival.sequence).first->second;
+    std::uint64_t& gap = first_gap_.try_emplace(arrival.tag, arrival.sequence).first->second;
     gap = std::min(gap, arrival.sequence);
   };
   matched_.for_each(note_gap);
   queued_.for_each(note_gap);
 
   const auto take_if_lost = [&](Arrival& arrival) {
-    const auto gap = first_gap.find(arrival.tag);
-    if (gap == first_gap.end() || arrival.sequence < gap->second) return;
+    if (!is_cut_off(arrival.tag, arrival.sequence)) return;
     if (arrival.receive != nullptr) {
       finish(arrival);
     } else {
@@ -106,6 +103,11 @@ void Matcher::cut(List<Arrival>& lost) {
   };
   matched_.for_each(take_if_lost);
   queued_.for_each(take_if_lost);
+}
+
+bool Matcher::is_cut_off(Tag tag, std::uint64_t sequence) const {
+  const auto gap = first_gap_.find(tag);
+  return gap != first_gap_.end() && sequence >= gap->second;
 }
 
 void Matcher::plan(std::size_t leftovers, std::vector<FlowAction>& actions) {

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <unordered_map>
 #include <vector>
 
 #include "core/list.hpp"
@@ -82,6 +83,8 @@ class Matcher {
   /// The session has ended. Takes out what is not whole, and whatever follows it in its tag, so
   /// that what is left is a prefix.
   void cut(List<Arrival>& lost);
+  /// Whether `cut` left a gap ahead of this message, so that it must not be put back.
+  [[nodiscard]] bool is_cut_off(Tag tag, std::uint64_t sequence) const;
 
   /// Appends what the sender should now be told. `leftovers` is the part of the window that earlier
   /// sessions with this rank still hold.
@@ -110,6 +113,7 @@ class Matcher {
   List<Arrival> matched_;
   std::size_t queued_cost_ = 0;
   std::uint64_t sequence_ = 0;
+  std::unordered_map<Tag, std::uint64_t> first_gap_;
 
   /// What the sender has left, once it has heard all that we have said.
   std::int64_t credit_ = 0;

@@ -380,7 +380,7 @@ void Receiver::throw_away(IncomingMessage& message, FrameType answer) {
 }
 
 void Receiver::requeue(Message&& message, const Provenance& provenance) {
-  if (refusing_) return;
+  if (refusing_ || matcher_.is_cut_off(message.tag, provenance.sequence)) return;
   IncomingMessage& restored = new_message();
   restored.restore(std::move(message), provenance);
   matcher_.put_back(restored);
