@@ -200,8 +200,10 @@ TEST(UserCode, ADeleterNeverRunsUnderALock) {
   std::shared_ptr<void> owner(&value, [=](void*) { deleted_on.set(std::this_thread::get_id()); });
   Tensor tensor = Tensor::adopt(&value, std::move(owner), {}, float32);
   Mutex mutex;
-  const Lock lock(mutex);
-  tensor = {};
+  {
+    const Lock lock(mutex);
+    tensor = {};
+  }
   EXPECT_NE(deleted_on.get(), std::this_thread::get_id());
 }
 
