@@ -142,10 +142,12 @@ void bind_work(nb::module_& module) {
             return call(from_package("_awaiting", "step_task"), self, nb::none());
           },
           nb::arg("value").none())
-      .def("throw",
-           [](nb::handle_t<PythonWork> self, nb::handle error) {
-             return call(from_package("_awaiting", "step_task"), self, error);
-           })
+      .def(
+          "throw",
+          [](nb::handle_t<PythonWork> self, nb::handle error) {
+            return call(from_package("_awaiting", "step_task"), self, error);
+          },
+          nb::arg("error"))
       .def("close", &PythonWork::cancel)
       .def("__await__", [](nb::handle_t<PythonWork> self) {
         return call(from_package("_awaiting", "await_work"), self);

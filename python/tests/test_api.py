@@ -290,7 +290,8 @@ def test_the_stubs_declare_what_the_extension_has():
                 compare(declared(node.body), value)
             elif name[0] != "_" and not node.decorator_list:
                 parameters = re.findall(r"(\w+): ", value.__nb_signature__[0][0])
-                names = [each.arg for each in node.args.args + node.args.kwonlyargs]
+                given = node.args
+                names = [each.arg for each in given.posonlyargs + given.args + given.kwonlyargs]
                 assert parameters == [each for each in names if each != "self"], name
 
     stub = ast.parse((ROOT / "python/manyworld/_core.pyi").read_text())
