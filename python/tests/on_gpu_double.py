@@ -74,11 +74,12 @@ with mw.WorldManager() as first, mw.WorldManager() as second:
     slow_kernel = c.CFUNCTYPE(None, c.c_void_p)(lambda _: release.wait() and None)
     assert driver.cuLaunchHostFunc(stream, slow_kernel, None) == 0
     assert driver.cuMemcpyAsync(memory, pinned, size, stream) == 0
-    a.send(GpuTensor(), 1)
+    sent = a.send(GpuTensor(), 1)  # Dropping it would wait for the stream.
     work = b.recv(0)
     early = work.wait_for(0.1)
     release.set()
     assert not early
+    sent.wait()
 
     received, values = work.wait().tensor, np.zeros(2)
     b.send(received, 0)

@@ -101,11 +101,11 @@ def test_conversions_share_the_memory_and_keep_it(worlds):
     assert (array == 7).all() and not copy.any()
 
 
-def test_a_dropped_array_lives_exactly_until_it_is_sent(worlds):
+def test_a_borrowed_array_lives_exactly_until_it_is_sent(worlds):
     a, b = worlds
     array = np.full(1_000_000, 3)
     alive = weakref.ref(array)
-    a.send(array, 1)
+    a.send(array, 1, borrow=True)
     del array
     assert alive() is not None
     assert (b.recv(0).wait().tensor.numpy() == 3).all()
