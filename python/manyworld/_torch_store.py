@@ -70,4 +70,5 @@ class JobFlags:
     def close(self) -> None:
         if self._rejoiner is not None:
             self._rejoiner.stop()
+            self._rejoiner = None  # It holds a descriptor.
         self.root = None  # On rank 0 it holds the port.
