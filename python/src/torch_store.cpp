@@ -18,8 +18,10 @@ void bind_torch_store(nb::module_& module) {
              new (self) StoreRejoiner(string_from(host, "host"), port,
                                       string_from(arrival_key, "arrival_key"), std::move(keys));
            })
-      .def("add_flag",
-           [](StoreRejoiner& self, nb::handle key) { self.add_flag(string_from(key, "key")); })
+      .def(
+          "add_flag",
+          [](StoreRejoiner& self, nb::handle key) { self.add_flag(string_from(key, "key")); },
+          nb::arg("key"))
       .def("stop", &StoreRejoiner::stop);
 }
 
