@@ -32,6 +32,7 @@ enum class Errc {
   too_large,           ///< Beyond a limit in the options, which the cause names. Nothing was done.
   handler_failed,      ///< Serving: a replica's handler threw.
   too_many_attempts,   ///< Serving: a request lost too many replicas, and is not tried again.
+  conversation_lost,   ///< Serving: a conversation's state is gone, and cannot be replayed.
 };
 
 /// The enumerator's name, such as "peer_lost".

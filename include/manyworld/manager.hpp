@@ -103,6 +103,8 @@ class MANYWORLD_API WorldManager {
   [[nodiscard]] Inbox make_inbox();
 
   [[nodiscard]] ManagerStatus status() const;
+  /// Sets ManagerStatus::not_ready, for layers that are built on this manager.
+  void set_not_ready(std::string reason);
   /// Writes a line to this manager's log, for layers that are built on it. It never blocks.
   void log(LogLevel level, std::string_view line) const;
 

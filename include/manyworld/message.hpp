@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "manyworld/peer.hpp"
@@ -18,6 +19,11 @@ struct MANYWORLD_API Message {
   std::string metadata{};
   /// The sender. A reply through it cannot reach the sender's replacement.
   Peer from{};
+  /// In serving, a name for each tensor, or none. A world's own messages have no names.
+  std::vector<std::string> names{};
+
+  /// The tensor of that name. Throws Exception if there is none.
+  const Tensor& operator[](std::string_view name) const;
 };
 
 struct SendOptions {

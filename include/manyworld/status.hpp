@@ -129,6 +129,8 @@ struct ManagerStatus {
   std::vector<WorldStatus> worlds{};
   /// The addresses listened on.
   std::vector<std::string> listeners{};
+  /// Why the process cannot do its work, such as a pool's empty stage; empty if nothing says so.
+  std::string not_ready{};
 };
 
 }  // namespace manyworld

@@ -175,6 +175,12 @@ class TooManyAttemptsError(Error):
     code = "too_many_attempts"
 
 
+class ConversationLostError(Error):
+    """A conversation's state is gone, and cannot be replayed."""
+
+    code = "conversation_lost"
+
+
 def _make(
     code: str, message: str, world: str, rank: int | None, cause: str, peer: Peer | None
 ) -> Error:

@@ -99,3 +99,5 @@ class ManagerStatus:
 
     worlds: list[WorldStatus]
     listeners: list[str]
+    #: Why the process cannot do its work, such as a pool's empty stage; empty if nothing says so.
+    not_ready: str = ""

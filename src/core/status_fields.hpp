@@ -120,6 +120,7 @@ constexpr auto fields_of(const ManagerStatus* /*type*/) {
   return std::tuple{
       status_field("worlds", &ManagerStatus::worlds),
       status_field("listeners", &ManagerStatus::listeners),
+      status_field("not_ready", &ManagerStatus::not_ready),
   };
 }
 // clang-format on

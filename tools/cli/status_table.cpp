@@ -75,6 +75,7 @@ std::vector<std::string> status_table(const ManagerStatus& status) {
   std::string heading = tools::count_of(status.worlds.size(), "world") + "; listening on";
   for (const std::string& listener : status.listeners) heading += " " + printable(listener);
   std::vector<std::string> lines{heading};
+  if (!status.not_ready.empty()) lines.push_back("not ready: " + printable(status.not_ready));
   for (const WorldStatus& world : status.worlds) {
     lines.emplace_back();
     describe(world, lines);

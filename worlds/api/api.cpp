@@ -262,6 +262,7 @@ Work<Message> WorldManager::recv_any(const WaitOptions& options) {
 Inbox WorldManager::inbox() const { return impl_->default_inbox(); }
 Inbox WorldManager::make_inbox() { return Access::handle<Inbox>(impl_->make_inbox()); }
 ManagerStatus WorldManager::status() const { return impl_->status(); }
+void WorldManager::set_not_ready(std::string reason) { impl_->set_not_ready(std::move(reason)); }
 
 Result<void> WorldManager::close(std::optional<Duration> timeout,
                                  const std::function<bool()>& interrupted) noexcept {

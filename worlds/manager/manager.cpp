@@ -290,7 +290,15 @@ ManagerStatus ManagerImpl::status() {
   if (inherited()) return {};
   ManagerStatus status{{}, services_.listener_pool->addresses()};
   for (const auto& world : worlds()) status.worlds.push_back(world->status());
+  const Lock lock(mutex_);
+  status.not_ready = not_ready_;
   return status;
+}
+
+void ManagerImpl::set_not_ready(std::string reason) {
+  if (inherited()) return;
+  const Lock lock(mutex_);
+  not_ready_ = std::move(reason);
 }
 
 Result<void> ManagerImpl::close(std::optional<Duration> timeout,

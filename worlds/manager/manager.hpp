@@ -41,6 +41,7 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>,
   Work<Message> recv_any(const WaitOptions& options) const;
   std::shared_ptr<InboxImpl> make_inbox() MW_EXCLUDES(mutex_);
   ManagerStatus status() override MW_EXCLUDES(mutex_);
+  void set_not_ready(std::string reason) MW_EXCLUDES(mutex_);
   void write_log(LogLevel level, std::string_view line) const { services_.log->write(level, line); }
   Result<void> close(std::optional<Duration> timeout, const std::function<bool()>& interrupted);
   /// Closes, and logs any error. For the destructor, which cannot return one.
@@ -95,6 +96,7 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>,
   std::vector<std::unique_ptr<AcceptRule>> accept_rules_ MW_GUARDED_BY(mutex_);
   std::map<const AcceptorImpl*, std::size_t> accepted_counts_ MW_GUARDED_BY(mutex_);
   std::vector<std::weak_ptr<InboxImpl>> inboxes_ MW_GUARDED_BY(mutex_);
+  std::string not_ready_ MW_GUARDED_BY(mutex_);
 };
 
 }  // namespace manyworld::detail
