@@ -56,6 +56,9 @@ endfunction()
 manyworld_add_layer(link src/link USES core)
 target_link_libraries(manyworld_link PRIVATE OpenSSL::Crypto)
 
+manyworld_add_layer(http src/http USES core link)
+target_include_directories(manyworld_http SYSTEM PRIVATE ${MANYWORLD_BOOST_INCLUDE_DIR})
+
 if(MANYWORLD_HAS_CUDA)
   set(gpu_sources cuda/cuda_gpu.cpp cuda/driver.cpp)
   file(GLOB gpu_channels CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src/channel
@@ -86,7 +89,7 @@ list(FILTER worlds_sources EXCLUDE REGEX "^protocol/")
 manyworld_add_layer(worlds worlds USES core link gpu channel collective watchdog protocol
                     SOURCES ${worlds_sources})
 
-set(MANYWORLD_LAYERS manyworld_core manyworld_link manyworld_gpu manyworld_channel
+set(MANYWORLD_LAYERS manyworld_core manyworld_link manyworld_http manyworld_gpu manyworld_channel
                      manyworld_collective manyworld_watchdog manyworld_protocol manyworld_worlds)
 
 add_library(manyworld SHARED)

@@ -6,7 +6,7 @@ root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 # A requirement is a Debian package, or PACKAGE:PROGRAM if that program will do from any source.
 # shellcheck disable=SC2034  # The scripts that source this file use it.
 build_requirements=("g++:${CXX:-c++}" cmake:cmake ninja-build:ninja libasio-dev libgloo-dev
-  libspdlog-dev libssl-dev libcli11-dev nlohmann-json3-dev libgtest-dev)
+  libboost-dev libspdlog-dev libssl-dev libcli11-dev nlohmann-json3-dev libgtest-dev)
 
 say() { printf '==> %s\n' "$*" >&2; }
 

@@ -1,54 +1,21 @@
 // Renders a manager's status in Prometheus's text format.
 #include "manyworld/metrics.hpp"
 
+#include <algorithm>
+
 #include "core/text.hpp"
+#include "manyworld/detail/metrics_text.hpp"
 
 namespace manyworld {
 namespace {
 
 using detail::cat;
 
-std::string with_backslash_before(std::string_view text, std::string_view specials) {
-  std::string out;
-  for (const char c : text) {
-    if (specials.find(c) != std::string_view::npos) out += '\\';
-    out += c;
-  }
-  return out;
-}
-
-/// A label must be UTF-8, so other bytes are spelt `\xNN`. Backslashes are doubled first, lest two
-/// names become one series. The format's own escapes come on top of that.
-std::string label(std::string_view name, std::string_view value) {
-  const std::string text = detail::printable(with_backslash_before(value, "\\"));
-  return cat(name, "=\"", with_backslash_before(text, "\\\""), "\"");
-}
-
-/// Exact, and free of the locale.
-std::string seconds(std::uint64_t nanoseconds) {
-  constexpr std::uint64_t giga = 1'000'000'000;
-  std::string fraction = cat(giga + nanoseconds % giga).substr(1);
-  fraction.erase(fraction.find_last_not_of('0') + 1);
-  return cat(nanoseconds / giga, fraction.empty() ? "" : ".", fraction);
-}
-
 /// A family's samples must stand together, so each family walks through all the worlds.
-class Page {
+class Page : public detail::MetricsText {
  public:
   explicit Page(const ManagerStatus& status) : worlds_(status.worlds) {
     for (const WorldStatus& world : worlds_) labels_.push_back(label("world", world.name));
-  }
-
-  /// By Prometheus's convention, what ends in `_total` is a counter.
-  void family(std::string_view name, std::string_view help, std::string_view type = "gauge") {
-    name_ = cat("manyworld_", name);
-    text_ += cat("# HELP ", name_, " ", help, "\n# TYPE ", name_, " ",
-                 name.ends_with("_total") ? "counter" : type, "\n");
-  }
-
-  template <class Value>
-  void sample(std::string_view labels, const Value& value, std::string_view suffix = {}) {
-    text_ += cat(name_, suffix, labels.empty() ? "" : cat("{", labels, "}"), " ", value, "\n");
   }
 
   template <class F>
@@ -106,20 +73,17 @@ class Page {
     });
   }
 
-  std::string take() { return std::move(text_); }
-
  private:
   const std::vector<WorldStatus>& worlds_;
   std::vector<std::string> labels_;
-  std::string name_;
-  std::string text_;
 };
 
 void write_worlds(Page& page) {
   page.family("world_info", "Always 1. The labels describe this member.");
   page.for_worlds([&](const WorldStatus& world, const std::string& at) {
-    page.sample(cat(at, ",rank=\"", world.rank, "\",", label("backend", to_string(world.backend))),
-                1);
+    page.sample(
+        cat(at, ",rank=\"", world.rank, "\",", Page::label("backend", to_string(world.backend))),
+        1);
   });
   page.family("world_ranks", "The size of the world.");
   page.for_worlds(
@@ -166,6 +130,9 @@ void write_latencies(Page& page) {
 
 std::string to_prometheus(const ManagerStatus& status) {
   Page page(status);
+  page.family("ready", "0 while a pool or a replica here cannot serve, or a world is not ready.");
+  page.sample("",
+              status.not_ready.empty() && std::ranges::all_of(status.worlds, &WorldStatus::ready));
   page.family("worlds", "Open worlds.");
   page.sample("", status.worlds.size());
   write_worlds(page);
