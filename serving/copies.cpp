@@ -15,6 +15,13 @@ std::size_t total_bytes(std::span<const Tensor> tensors) noexcept {
   return total;
 }
 
+std::size_t kept_bytes(const Message& message) noexcept {
+  constexpr std::size_t overhead = 256;
+  std::size_t bytes = total_bytes(message.tensors) + message.metadata.size();
+  for (const std::string& name : message.names) bytes += name.size();
+  return bytes + overhead * (1 + message.tensors.size());
+}
+
 Result<void> replace_by_copies(std::span<Tensor> tensors, Stream stream, const TensorCopier& copier,
                                std::size_t max_message_bytes) noexcept {
   try {

@@ -6,6 +6,7 @@
 
 #include "common.hpp"
 #include "manyworld/copier.hpp"
+#include "manyworld/message.hpp"
 #include "manyworld/options.hpp"
 
 namespace manyworld::serving {
@@ -18,6 +19,10 @@ inline constexpr Duration trim_interval = std::chrono::seconds(1);
 
 /// It stops growing at the largest number.
 std::size_t total_bytes(std::span<const Tensor> tensors) noexcept;
+
+/// What a message counts for while the leader keeps it: its data, and 256 bytes for itself and for
+/// each tensor.
+std::size_t kept_bytes(const Message& message) noexcept;
 
 /// Replaces each tensor by a copy. It fails for tensors that a world with `max_message_bytes` would
 /// refuse, and if memory is short.

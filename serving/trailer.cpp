@@ -1,58 +1,74 @@
-// A trailer's bytes: its route, and then a part of fixed size.
+// A trailer's bytes: its fields, their size, and a magic number.
 #include "trailer.hpp"
 
-#include <cstring>
-
+#include "fields.hpp"
 #include "manyworld/error.hpp"
 
 namespace manyworld::serving {
 namespace {
 
-/// "mwserve2". The digit is the version.
-constexpr std::uint64_t magic = 0x326576726573776d;
+/// "mwserve3". The digit is the version.
+constexpr std::uint64_t magic = 0x336576726573776d;
 
-struct FixedPart {
-  Trailer::Kind kind;
-  Id id;
-  std::uint64_t number;
-  std::uint64_t stages;
-  std::uint64_t magic;
-};
+/// `Codec` is a FieldWriter with const arguments, or a FieldReader.
+template <class Codec, class AnyTrailer, class AnyMessage>
+void code_trailer(Codec& codec, AnyTrailer& trailer, AnyMessage& message) {
+  using Kind = Trailer::Kind;
+  codec(trailer.kind, trailer.id, trailer.number, trailer.ids, trailer.timing.handler_time,
+        trailer.timing.batch_size, message.tag, message.names);
+  if (trailer.kind == Kind::run || trailer.kind == Kind::recalled) {
+    auto& run = trailer.run;
+    codec(run.request, run.attempt, run.state, run.step, run.replaying, run.unbatched, run.allowed,
+          run.time_left, run.params, run.delivered);
+  } else if (trailer.kind == Kind::ready) {
+    auto& traits = trailer.traits;
+    codec(traits.stage, traits.model, traits.version, traits.parallel, traits.concurrent,
+          traits.resumable, traits.max_conversations);
+  } else if (trailer.kind == Kind::welcome) {
+    codec(trailer.handler_timeout);
+  }
+}
 
 }  // namespace
 
-Work<void> send(const Peer& to, const Trailer& trailer, std::string text, const TensorList& tensors,
-                Stream stream) {
-  const FixedPart fixed{trailer.kind, trailer.id, trailer.number, trailer.route.size(), magic};
-  text.reserve(text.size() + trailer.route.size() * sizeof(Id) + sizeof fixed);
-  for (const Id& replica : trailer.route) {
-    text.append(reinterpret_cast<const char*>(&replica), sizeof replica);
-  }
-  text.append(reinterpret_cast<const char*>(&fixed), sizeof fixed);
-  return to.send(tensors, {.metadata = std::move(text), .stream = stream});
+Work<void> send(const Peer& to, const Trailer& trailer, const Message& message, Stream stream) {
+  FieldWriter writer;
+  writer.bytes.reserve(message.metadata.size() + trailer.run.params.size() + 192);
+  writer.bytes = message.metadata;
+  code_trailer(writer, trailer, message);
+  writer(message.metadata.size(), magic);
+  const SendOptions options{.metadata = std::move(writer.bytes), .stream = stream};
+  if (writer.tensors.empty()) return to.send(message.tensors, options);
+  writer.tensors.insert(writer.tensors.end(), message.tensors.begin(), message.tensors.end());
+  return to.send(writer.tensors, options);
+}
+
+void tell(const Peer& to, const Trailer& trailer, std::string text) {
+  if (to) send(to, trailer, {.metadata = std::move(text)}).detach();
 }
 
 std::optional<Trailer> take_trailer(Message& message) {
-  std::string& bytes = message.metadata;
-  const auto take = [&](auto& value) {
-    std::memcpy(&value, bytes.data() + bytes.size() - sizeof value, sizeof value);
-    bytes.resize(bytes.size() - sizeof value);
-  };
-  FixedPart fixed{};
-  if (bytes.size() < sizeof fixed) return {};
-  take(fixed);
-  if (fixed.magic != magic || fixed.kind > Trailer::Kind::dropped ||
-      fixed.stages > bytes.size() / sizeof(Id)) {
-    return {};
-  }
-  Trailer trailer{fixed.kind, fixed.id, fixed.number, std::vector<Id>(fixed.stages)};
-  for (std::size_t stage = trailer.route.size(); stage-- > 0;) take(trailer.route[stage]);
+  const std::string_view bytes = message.metadata;
+  constexpr std::size_t end_size = 2 * sizeof(std::uint64_t);
+  if (bytes.size() < end_size) return {};
+  const std::size_t fields_end = bytes.size() - end_size;
+  std::size_t text_size = 0;
+  std::uint64_t mark = 0;
+  FieldReader(bytes.substr(fields_end), {})(text_size, mark);
+  if (mark != magic || text_size > fields_end) return {};
+
+  std::optional<Trailer> trailer(std::in_place);
+  FieldReader reader(bytes.substr(text_size, fields_end - text_size), message.tensors);
+  code_trailer(reader, *trailer, message);
+  if (!reader.read_all() || trailer->kind > Trailer::Kind::dropped) return {};
+  message.tensors.erase(message.tensors.begin(),
+                        message.tensors.begin() + std::ssize(reader.taken_tensors()));
+  message.metadata.resize(text_size);
   return trailer;
 }
 
 std::string world_name_for(const std::string& replica_name, Id random) {
-  return std::string(replica_prefix) + replica_name + (replica_name.empty() ? "" : "/") +
-         std::to_string(random);
+  return std::string(replica_prefix) + replica_name + "/" + std::to_string(random);
 }
 
 std::string replica_name_in(const std::string& world_name) {

@@ -1,5 +1,5 @@
 // The dispatcher alone: scripts of one interleaving, and seeded fleets with slow news.
-#include "dispatcher.hpp"
+#include "dispatch/dispatcher.hpp"
 
 #include <deque>
 #include <functional>
@@ -12,8 +12,7 @@ namespace {
 
 using serving::Dispatcher;
 using serving::Id;
-using serving::never;
-using Kind = Dispatcher::Action::Kind;
+using Kind = serving::Action::Kind;
 using Outcome = Dispatcher::Outcome;
 
 Error lost() { return {.code = Errc::peer_lost, .cause = "lost"}; }
@@ -21,8 +20,9 @@ Error lost() { return {.code = Errc::peer_lost, .cause = "lost"}; }
 /// Replica 21 is the first of stage 1. Attempts are numbered from 1.
 class Script : public Dispatcher {
  public:
-  Script(const Settings& settings, const std::vector<Id>& fleet) : Dispatcher(settings) {
-    for (const Id id : fleet) on_ready(id, id / 10 - 1);
+  Script(const serving::DispatchSettings& settings, const std::vector<Id>& fleet)
+      : Dispatcher(settings) {
+    for (const Id id : fleet) on_ready(id, {id / 10 - 1});
     for (const Id from : fleet) {
       for (const Id to : fleet) on_linked(from, to);
     }
@@ -30,7 +30,7 @@ class Script : public Dispatcher {
   }
 
   void submit_all(Id first, Id last) {
-    for (Id request = first; request <= last; ++request) submit(request, never, true);
+    for (Id request = first; request <= last; ++request) submit(request, {});
   }
 
   /// The actions that decide something, of a leader that has been running until `time`.
@@ -46,10 +46,10 @@ class Script : public Dispatcher {
   /// The same for one that has not run since the last call.
   std::string after_pause(Duration time) {
     now_ = time;
-    std::vector<Action> actions;
+    std::vector<serving::Action> actions;
     take_actions(serving::TimePoint(time), actions);
     std::string text;
-    for (const Action& action : actions) {
+    for (const serving::Action& action : actions) {
       if (action.kind == Kind::drop) drops_[action.replica].push_back(action.id);
       if (action.kind == Kind::run) text += " run " + std::to_string(action.request);
       for (const Id id : action.route) text += ">" + std::to_string(id);
@@ -84,12 +84,12 @@ TEST(Dispatcher, RetriesSuspectsAloneAndFailsOnlyTheOneThatKeepsKilling) {
   script.submit_all(1, 3);
   EXPECT_EQ(script.at(0s), "run 1>11 run 2>11");
   script.on_lost(11, lost());
-  script.on_ready(12, 0);
+  script.on_ready(12, {});
   EXPECT_EQ(script.at(0s), "run 1>12");
   EXPECT_EQ(script.on_report(12, 3, Outcome::answered), 1);
   EXPECT_EQ(script.at(0s), "run 2>12");
   script.on_lost(12, lost());
-  script.on_ready(13, 0);
+  script.on_ready(13, {});
   EXPECT_EQ(script.at(0s), "too_many_attempts 2 run 3>13");
 }
 
@@ -99,7 +99,7 @@ TEST(Dispatcher, DoesNotFailRequestsThatWereLostTogether) {
   script.at(0s);
   script.on_lost(11, lost());
   EXPECT_EQ(script.at(0s), "");
-  EXPECT_EQ(script.queued(), 2);
+  EXPECT_EQ(script.requests().counts().at("").waiting, 2);
 }
 
 TEST(Dispatcher, SpendsNoLastAttemptOnAReplicaThatDiedWithTheOthers) {
@@ -166,7 +166,7 @@ TEST(Dispatcher, FailsARequestThatOverrunsAndSuspectsNoneBehindIt) {
   Script script({.max_in_flight = 3, .max_queued = 3, .handler_timeout = 10s}, {11});
   script.submit_all(1, 3);
   script.at(0s);
-  script.on_ready(12, 0);
+  script.on_ready(12, {});
   EXPECT_EQ(script.at(11s), "timeout 1 evict 11 run 2>12 run 3>12");
 }
 
@@ -179,14 +179,14 @@ TEST(Dispatcher, BlamesTheRequestThatALaterStageBeganWhateverTheOrderOfTheirIds)
   script.on_report(12, 2, Outcome::passed);
   script.on_started(21, 2);
   EXPECT_EQ(script.at(11s), "timeout 2 evict 21");
-  EXPECT_EQ(script.queued(), 1);
+  EXPECT_EQ(script.requests().counts().at("").waiting, 1);
 }
 
 TEST(Dispatcher, ExtendsTheHandlersTimeoutOnlyWhileTheLongRequestRuns) {
   Script script({.max_in_flight = 3, .max_queued = 3, .handler_timeout = 10s}, {11});
-  script.submit(1, never, true, 100s);
-  script.submit(2, never, true, 1s);
-  script.submit(3, never, true, 100s);
+  script.submit(1, {.timeout = 100s});
+  script.submit(2, {.timeout = 1s});
+  script.submit(3, {.timeout = 100s});
   script.at(0s);
   EXPECT_EQ(script.at(99s), "");
   script.on_report(11, 1, Outcome::answered);
@@ -197,8 +197,8 @@ TEST(Dispatcher, ExtendsTheHandlersTimeoutOnlyWhileTheLongRequestRuns) {
 TEST(Dispatcher, KeepsASenderThatALongRequestHoldsUp) {
   Script script({.stages = 2, .max_in_flight = 2, .max_queued = 2, .handler_timeout = 10s},
                 {11, 21});
-  script.submit(1, never, true, 100s);
-  script.submit(2, never, true);
+  script.submit(1, {.timeout = 100s});
+  script.submit(2, {});
   script.at(0s);
   script.on_report(11, 1, Outcome::passed);
   script.on_started(21, 1);
@@ -222,7 +222,7 @@ class Fleet {
   }
 
   void run() {
-    for (Id request = 1; request <= requests; ++request) leader_.submit(request, never, true);
+    for (Id request = 1; request <= requests; ++request) leader_.submit(request, {});
     for (int step = 0; advance(); ++step) {
       ASSERT_LT(step, 100'000);
       if (step < 600 && random_() % 25 == 0) disturb();
@@ -230,7 +230,7 @@ class Fleet {
     for (Id request = 1; request <= requests; ++request) {
       ASSERT_EQ(endings_[request], 1) << "request " << request;
     }
-    for (const auto& [id, replica] : leader_.replicas()) {
+    for (const auto& [id, replica] : leader_.fleet().replicas()) {
       ASSERT_TRUE(replica.load == 0 && replica.holding == 0 && !replica.draining);
     }
     if (!faulty_) {
@@ -253,7 +253,7 @@ class Fleet {
   void add(std::size_t stage) {
     const Id id = ++last_replica_;
     alive_[id] = stage;
-    post(id, leader, [=, this] { leader_.on_ready(id, stage); });
+    post(id, leader, [=, this] { leader_.on_ready(id, {stage}); });
   }
 
   void kill(Id id) {
@@ -296,7 +296,7 @@ class Fleet {
     });
   }
 
-  void handle(const Dispatcher::Action& run, std::size_t stage) {
+  void handle(const serving::Action& run, std::size_t stage) {
     const Id id = run.route[stage];
     if (dropped_.contains({id, run.id})) return;
     const bool last = stage + 1 == stages_;
@@ -311,7 +311,7 @@ class Fleet {
     report(id, run.id, last ? Outcome::answered : Outcome::passed);
   }
 
-  void perform(const Dispatcher::Action& action) {
+  void perform(const serving::Action& action) {
     const Id to = action.replica;
     if (action.kind == Kind::run) {
       last_attempt_ = action.id;
@@ -334,9 +334,9 @@ class Fleet {
 
   /// Delivers the next message of one wire.
   bool advance() {
-    std::vector<Dispatcher::Action> actions;
+    std::vector<serving::Action> actions;
     leader_.take_actions({}, actions);
-    for (const Dispatcher::Action& action : actions) perform(action);
+    for (const serving::Action& action : actions) perform(action);
     if (wires_.empty()) return false;
     const auto wire = std::next(wires_.begin(), static_cast<int>(random_() % wires_.size()));
     const std::function<void()> arrival = std::move(wire->second.front());

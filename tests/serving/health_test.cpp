@@ -2,7 +2,7 @@
 #include <deque>
 #include <random>
 
-#include "dispatcher.hpp"
+#include "dispatch/dispatcher.hpp"
 #include "support/fixture.hpp"
 
 namespace manyworld::test {
@@ -14,7 +14,7 @@ class Traffic {
   using Id = serving::Id;
 
   Traffic() {
-    for (Id id = 1; id <= 4; ++id) leader_.on_ready(id, 0);
+    for (Id id = 1; id <= 4; ++id) leader_.on_ready(id, {});
   }
 
   /// Returns how many of the good ones failed.
@@ -23,7 +23,7 @@ class Traffic {
     for (int submitted = 0, ended = 0; ended < requests;) {
       for (; submitted < requests && submitted - ended < 16; ++submitted) {
         if (std::bernoulli_distribution(share_of_bad)(random_)) bad_.insert(last_request_ + 1);
-        leader_.submit(++last_request_, serving::never, retry);
+        leader_.submit(++last_request_, {.retry = retry});
       }
       start_work();
       if (running_.empty() || leader_.alarm() < running_.begin()->first) {
@@ -42,10 +42,10 @@ class Traffic {
     return good_failed;
   }
 
-  [[nodiscard]] const serving::Dispatcher::Replica& replica(Id id) const {
-    return leader_.replicas().at(id);
+  [[nodiscard]] const serving::KnownReplica& replica(Id id) const {
+    return leader_.fleet().replicas().at(id);
   }
-  [[nodiscard]] bool is_out(Id id) const { return leader_.is_out(replica(id)); }
+  [[nodiscard]] bool is_out(Id id) const { return leader_.fleet().is_out(replica(id)); }
   [[nodiscard]] Duration elapsed() const { return now_.time_since_epoch(); }
 
   std::set<Id> broken;
@@ -54,7 +54,7 @@ class Traffic {
 
  private:
   using Outcome = serving::Dispatcher::Outcome;
-  using Action = serving::Dispatcher::Action;
+  using Action = serving::Action;
 
   struct Run {
     Id replica;

@@ -98,8 +98,8 @@ TEST_F(Serving, ALossMovesRequestsToAnotherReplicaUnlessTheyOptOut) {
   Work<Message> retried = pool->submit({{numbered(1)}});
   Work<Message> once = pool->submit({}, {.retry = false});
   latch.await_arrival();
-  add(echo);
   doomed.replica.close();
+  add(echo);
   EXPECT_EQ(number_in(retried), 1);
   EXPECT_TRUE(is(failure(once), Errc::peer_lost));
 }

@@ -70,7 +70,7 @@ struct RequestOptions {
 };
 
 struct GenerationLimits {
-  /// The unread outputs at which the generator is held back. At least 1.
+  /// The unread outputs at which the generator is held back: 1 to 4,096.
   std::size_t max_unread = 16;
   /// The size of the outputs that are kept for Request::delivered. Beyond it a loss is `peer_lost`.
   /// Each output and each tensor counts 256 bytes more than its data.

@@ -1,7 +1,7 @@
 // How a pool closes: it finishes the requests that nobody waits for, and says what it cut off.
 #include <algorithm>
 
-#include "leader.hpp"
+#include "leader/leader.hpp"
 #include "trailer.hpp"
 
 namespace manyworld::serving {
@@ -22,12 +22,13 @@ Work<void> Leader::begin_close(std::optional<Duration> timeout) {
     const TimePoint now = Clock::now();
     Lock lock(mutex_);
     if (!closing_) closing_.emplace(Closing{.clock = AwakeClock(transfer_timeout_)});
+    readiness_as_of_.reset();
     std::optional<TimePoint>& deadline = closing_->deadline;
     if (timeout) deadline = std::min(deadline.value_or(never), after(now, timeout));
     transact(lock, [&] {
       for (auto next = requests_.begin(); next != requests_.end();) {
         const auto& [id, request] = *next++;
-        if (!request.awaited || request.answer->promise.dropped()) continue;
+        if (!request.awaited || request.dropped()) continue;
         dispatcher_.cancel(id);
         end(id, closed_error());
       }
@@ -48,17 +49,22 @@ void Leader::review_closing(TimePoint now) {
 
 std::string Leader::reason_to_give_up(Closing& closing, TimePoint now) const {
   closing.clock.advance(now);
-  const std::uint64_t hops = dispatcher_.hops_finished();
+  const std::uint64_t hops = dispatcher_.totals().hops_finished();
   if (std::exchange(closing.hops_finished, hops) != hops) {
     closing.progressed_at = closing.clock.elapsed();
   }
-  std::string obstacle = dispatcher_.in_flight() == 0 ? dispatcher_.obstacle() : "";
+  // What keeps every request that is left from being served, if something does.
+  std::string obstacle;
+  for (const auto& [model, counts] : dispatcher_.requests().counts()) {
+    obstacle = counts.in_flight == 0 ? dispatcher_.fleet().obstacle(model) : "";
+    if (obstacle.empty()) break;
+  }
   const std::string detail = obstacle.empty() ? "" : ": " + obstacle;
   if (closing.deadline) return now < *closing.deadline ? "" : "its timeout passed" + detail;
 
   // With no replica to serve them, go on waiting only if a request was dropped, whose failure
   // nobody would see, and only if the last replica was lost and so may come back.
-  const auto is_dropped = [](const auto& each) { return each.second.answer->promise.dropped(); };
+  const auto is_dropped = [](const auto& each) { return each.second.dropped(); };
   if (!obstacle.empty() && (last_replica_left_ || std::ranges::none_of(requests_, is_dropped))) {
     return obstacle;
   }
@@ -68,8 +74,8 @@ std::string Leader::reason_to_give_up(Closing& closing, TimePoint now) const {
 }
 
 void Leader::cut_off(const std::string& reason) {
-  const auto dropped = static_cast<std::size_t>(std::ranges::count_if(
-      requests_, [](const auto& each) { return each.second.answer->promise.dropped(); }));
+  const auto dropped = static_cast<std::size_t>(
+      std::ranges::count_if(requests_, [](const auto& each) { return each.second.dropped(); }));
   if (const std::size_t held = requests_.size() - dropped; held != 0) {
     manager_.log(LogLevel::warning, "closing the pool failed " + std::to_string(held) +
                                         " request(s) that nobody had waited for yet: " + reason);
@@ -105,6 +111,11 @@ Result<void> Leader::close(std::optional<Duration> timeout, bool log_error) noex
     transact(lock, [&] { end_all(); });
   }
   inbox_.close();
+  {
+    std::map<Id, History> histories;
+    const Lock lock(mutex_);
+    histories.swap(histories_);
+  }
   pump_thread_.flush(brief_leave);
   unread_errors_.close();
   Result<void> result = [&] {

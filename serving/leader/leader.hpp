@@ -6,26 +6,44 @@
 #include <map>
 #include <mutex>
 
-#include "awake_clock.hpp"
-#include "dispatcher.hpp"
+#include "dispatch/awake_clock.hpp"
+#include "dispatch/dispatcher.hpp"
+#include "fork_check.hpp"
+#include "leader/history.hpp"
+#include "leader/output_queue.hpp"
+#include "leader/unread_errors.hpp"
 #include "manyworld/copier.hpp"
 #include "manyworld/promise.hpp"
 #include "manyworld/serving.hpp"
-#include "unread_errors.hpp"
+#include "trailer.hpp"
 
 namespace manyworld::serving {
 
 class Leader : public std::enable_shared_from_this<Leader> {
  public:
   /// What a call other than `submit` waits for.
-  enum class Goal { ready, room, closed };
+  enum class Goal { ready, room, drained, closed };
 
   /// The options must have been checked.
   explicit Leader(PoolOptions options);
   void start();
 
-  Work<Message> submit(Message message, const RequestOptions& options);
-  Work<void> wait_for_goal(Goal goal, const WaitOptions& options);
+  /// With a `conversation`, it is a step of that one.
+  Work<Message> submit(Message message, const RequestOptions& options, Id conversation = 0);
+  /// Only `ready` takes a `model`.
+  Work<void> wait_for_goal(Goal goal, const WaitOptions& options,
+                           std::optional<std::string> model = {});
+
+  std::shared_ptr<OutputQueue> generate(Message message, const RequestOptions& options,
+                                        const GenerationLimits& limits);
+  std::optional<Result<std::optional<Message>>> take_output(OutputQueue& outputs);
+  Work<void> wait_for_output(const std::shared_ptr<OutputQueue>& outputs);
+  void cancel_generation(OutputQueue& outputs) noexcept;
+
+  Id open_conversation(ConversationOptions options);
+  void close_conversation(Id id) noexcept;
+
+  std::string not_ready();
   PoolStatus status();
   Work<void> begin_close(std::optional<Duration> timeout);
   /// With `log_error`, it logs what it cut off, for a caller that cannot pass an error on.
@@ -35,7 +53,6 @@ class Leader : public std::enable_shared_from_this<Leader> {
 
  private:
   using Lock = std::unique_lock<std::mutex>;
-  using Action = Dispatcher::Action;
 
   /// A request's result, which its Work gets when the last holder lets go. Unfinished sends of
   /// borrowed tensors are holders, so nothing reads those once the request has ended.
@@ -55,17 +72,29 @@ class Leader : public std::enable_shared_from_this<Leader> {
     bool has_callback = false;
   };
 
-  struct Request {
+  /// A request that has not ended.
+  struct Pending {
+    /// A generation has `outputs`, and any other has an `answer`.
     std::shared_ptr<PendingResult> answer;
     /// After `answer`, so that it is released first.
     Message message;
     RequestOptions options;
-    TimePoint deadline = never;
+    TimePoint submitted_at = Clock::now();
+    TimePoint deadline = after(submitted_at, options.timeout);
+    Id conversation = 0;
+    std::shared_ptr<OutputQueue> outputs{};
+    GenerationLimits limits{};
+    /// Copies of its outputs, while it could resume.
+    std::vector<Message> delivered{};
+    bool has_left = false;
+    bool has_output = false;
     std::vector<Send> sends{};
     /// A thread has waited for it, or it has a callback.
     bool awaited = false;
     /// Somebody sleeps on it or has a callback.
     bool sleeping = false;
+
+    [[nodiscard]] bool dropped() const noexcept { return answer && answer->promise.dropped(); }
   };
 
   struct ReplicaSession {
@@ -78,6 +107,7 @@ class Leader : public std::enable_shared_from_this<Leader> {
     Goal goal;
     TimePoint deadline;
     Promise<void> promise;
+    std::optional<std::string> model;
   };
 
   /// A `close` that waits for requests.
@@ -102,9 +132,7 @@ class Leader : public std::enable_shared_from_this<Leader> {
     return {weak_from_this(), std::move(function)};
   }
 
-  /// True in a forked child, where the mutex may be held for ever. It relies on a pending Work
-  /// counting as done there.
-  [[nodiscard]] bool inherited() const noexcept { return unforked_work_.done(); }
+  [[nodiscard]] bool inherited() const noexcept { return fork_check_.inherited(); }
 
   static Error closed_error() noexcept { return make_error(Errc::closed, "the pool is closed"); }
   static Error out_of_memory_error() noexcept {
@@ -123,14 +151,24 @@ class Leader : public std::enable_shared_from_this<Leader> {
     release_ended(lock);
   }
 
-  // In pool.cpp: what the program's threads and the pump do.
+  // In calls.cpp: what the program's calls do.
+  /// Checks a request and copies its tensors.
+  Result<void> prepare(Pending& request) const;
+  /// Queues it and unlocks, unless it is refused.
+  Result<void> admit(Lock& lock, Id id, Pending& request);
+  [[nodiscard]] Error missing_conversation_error(Id id) const;
   void cancel(Id id);
+  void end_goal_waits(TimePoint now);
+  /// Empty once it has been reached.
+  [[nodiscard]] std::string obstacle_to(const GoalWait& wait, TimePoint now) const;
+  [[nodiscard]] std::string reason_not_ready() const;
+
+  // In reading.cpp: which thread reads the inbox.
   void mark_sleeping(Id id);
   void read_for(Id id, Duration timeout);
   void pump();
   /// Handles one message, or whatever is due first.
   void read(Lock& lock, TimePoint until);
-  void end_goal_waits(TimePoint now);
   [[nodiscard]] TimePoint alarm() const;
   void wake_reader_of(Id id) const noexcept;
 
@@ -144,25 +182,35 @@ class Leader : public std::enable_shared_from_this<Leader> {
   // In leader.cpp: trailers into the dispatcher and actions out of it, under the lock.
   void receive(const Error& error);
   void receive(Message& message);
-  void dispatch(Id id, const Request& request);
+  void receive_report(Id replica, Trailer& trailer, Message& message);
+  void receive_output(Id replica, const Trailer& trailer, Message& message);
+  void receive_answer(Id replica, const Trailer& trailer, Message& message);
+  void forward_recalled(Id replica, Trailer& trailer, const Message& message);
+  void note_first_output(Pending& request);
+  void dispatch(Id id, const Pending& request);
   void act();
   /// These three return false if a message was refused, which is a further input.
   bool perform(const Action& action);
   bool run(const Action& action);
   bool on_sent(Id replica, Id attempt, const Result<void>& result);
+  void send_forgets();
+  void start_compaction(Id conversation);
+  /// Call it in a `catch` block.
+  void log_failed_compaction() noexcept;
   /// Gives each of its sends a callback, which reports a failure and holds a borrower's
   /// PendingResult.
-  void follow_sends(Request& request);
+  void follow_sends(Pending& request);
   /// After an exception, which may have left the dispatcher half changed. It forgets the replicas,
-  /// which then join again, and queues the requests anew.
+  /// which then join again, and queues the requests anew. Conversations and generations end.
   void start_over() noexcept;
   void end(Id id, Result<Message> result) noexcept;
+  void count_ending(const Pending& request, const Result<Message>& result) noexcept;
   void end_all() noexcept;
   void release_ended(Lock& lock) noexcept;
   void forget(Id replica) { ids_.erase(sessions_.extract(replica).mapped().peer); }
 
-  Dispatcher dispatcher_;
   const Duration transfer_timeout_;
+  Dispatcher dispatcher_;
   const std::size_t max_message_bytes_;
   TensorCopier copier_;
   WorldManager manager_;
@@ -171,13 +219,14 @@ class Leader : public std::enable_shared_from_this<Leader> {
   Acceptor acceptor_;
   CallbackQueue callbacks_;
   CallbackQueue pump_thread_;
-  Promise<void> unforked_;
-  Work<void> unforked_work_ = unforked_.work();
-  std::atomic<Id> last_id_{0};
+  ForkCheck fork_check_;
+  /// From a random start, so that a replica of several leaders sees no id twice.
+  std::atomic<Id> last_id_{random_id() >> 2U};
   /// `close` has finished.
   std::atomic<bool> stopped_{false};
 
   std::mutex mutex_;
+  bool draining_ = false;
   std::optional<Closing> closing_;
   /// No request is left, and none is taken.
   bool closed_ = false;
@@ -186,14 +235,22 @@ class Leader : public std::enable_shared_from_this<Leader> {
   /// The last replica that went away said goodbye, and none has joined since.
   bool last_replica_left_ = false;
   // These are std::map so that an entry moves between two of them without an allocation.
-  std::map<Id, Request> requests_;
-  std::map<Id, Request> ended_;
+  std::map<Id, Pending> requests_;
+  std::map<Id, Pending> ended_;
+  std::map<Id, History> histories_;
+  std::map<Id, History> discarded_;
+  /// Conversations up to this id were lost in `start_over`.
+  Id lost_through_ = 0;
   std::map<Id, ReplicaSession> sessions_;
   /// Those that `start_over` forgot, until their sessions have been ended.
   std::map<Id, ReplicaSession> stale_sessions_;
   std::map<Id, GoalWait> goal_waits_;
   std::unordered_map<Peer, Id> ids_;
   std::vector<Action> actions_;
+  /// By replica: the states that it is about to be told to forget.
+  std::map<Id, std::vector<Id>> forgets_;
+  /// Dispatcher::fleet_changes, when the manager was last told whether the pool is ready.
+  std::optional<std::uint64_t> readiness_as_of_;
   TimePoint next_trim_{};
   /// The requests with a send that has no callback yet, and when they get one.
   std::vector<Id> unfollowed_;

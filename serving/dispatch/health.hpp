@@ -31,7 +31,17 @@ class Health {
     return !was_failing && failures_in_a_row_ > 1;
   }
 
-  void excuse() noexcept { doublings_ = std::max(doublings_ - 1, 0); }
+  /// The replica has said itself that it is at fault. Each time, the pause doubles.
+  void step_out() noexcept {
+    doublings_ = std::clamp(doublings_ + 1, doublings_to_be_broken, max_doublings);
+    failures_in_a_row_ = failures_to_doubt;
+    stepped_out_ = true;
+    paused_at_.reset();
+  }
+
+  void excuse() noexcept {
+    if (!stepped_out_) doublings_ = std::max(doublings_ - 1, 0);
+  }
 
   /// Starts the pause that follows a failure, unless it has begun.
   void start_pause(TimePoint now) noexcept { paused_at_ = paused_at_.value_or(now); }
@@ -39,6 +49,8 @@ class Health {
   [[nodiscard]] bool failing() const noexcept { return failures_in_a_row_ == failures_to_doubt; }
   /// It went on failing while others succeeded, so its failures say nothing about the requests.
   [[nodiscard]] bool broken() const noexcept { return doublings_ >= doublings_to_be_broken; }
+  /// It gets only probes, even if its stage has no other replica.
+  [[nodiscard]] bool stepped_out() const noexcept { return stepped_out_; }
   [[nodiscard]] TimePoint next_probe() const noexcept {
     return paused_at_ ? *paused_at_ + shortest_pause * (1 << doublings_) : never;
   }
@@ -51,6 +63,7 @@ class Health {
 
   int failures_in_a_row_ = 0;
   int doublings_ = 0;
+  bool stepped_out_ = false;
   std::uint64_t stage_successes_ = 0;
   std::optional<TimePoint> paused_at_;
 };

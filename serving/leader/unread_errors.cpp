@@ -1,5 +1,5 @@
 // The log lines about dropped requests that failed.
-#include "unread_errors.hpp"
+#include "leader/unread_errors.hpp"
 
 #include <new>
 
