@@ -13,6 +13,7 @@ from ._types import (
     Event,
     JoinOptions,
     Metadata,
+    NamedTensors,
     ReduceOp,
     Seconds,
     StreamLike,
@@ -20,6 +21,7 @@ from ._types import (
     Tensors,
 )
 from .errors import Error
+from .serving import BatchHandler, Handler, Output, PoolStatus, ReplicaActivity
 from .status import ManagerStatus, WorldStatus
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -55,7 +57,6 @@ class Tensor:
     ) -> Any: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
-@final
 class Message:
     """Zero or more tensors, a tag and metadata."""
 
@@ -66,12 +67,47 @@ class Message:
     def tensor(self) -> Tensor:
         """The only tensor. ValueError if there are none or several."""
     @property
+    def names(self) -> list[str]:
+        """In serving, a name for each tensor, or none. A world's own messages have no names."""
+    def __getitem__(self, name: str) -> Tensor:
+        """The tensor of that name. KeyError says which names there are."""
+    def __contains__(self, name: object) -> bool: ...
+    @property
     def tag(self) -> int: ...
     @property
     def metadata(self) -> bytes: ...
     @property
     def sender(self) -> Peer:
         """A reply through it cannot reach the sender's replacement."""
+
+@final
+class Request(Message):
+    """What a handler is given: the caller's message, or the previous stage's output."""
+
+    @property
+    def params(self) -> Any:
+        """The caller's JSON values, the same at every stage. An empty dict if it gave none."""
+    @property
+    def id(self) -> int:
+        """The same at every stage and in every attempt."""
+    @property
+    def attempt(self) -> int:
+        """1, and one more each time that it is sent again."""
+    @property
+    def deadline(self) -> float | None:
+        """The `time.monotonic()` at which the caller's `timeout` passes."""
+    @property
+    def cancelled(self) -> bool:
+        """Whether the answer is no longer wanted. It can turn true while the handler runs."""
+    @property
+    def state(self) -> dict[Any, Any]:
+        """What this replica keeps for the conversation. Outside one, it is this request's alone."""
+    @property
+    def replaying(self) -> bool:
+        """It repeats a step that has succeeded, to rebuild `state`. The caller gets no output."""
+    @property
+    def delivered(self) -> list[Message]:
+        """The outputs that the caller already has, when a generation resumes after a loss."""
 
 @final
 class Work(Generic[_T_co]):
@@ -303,6 +339,30 @@ class World:
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
 
+# The classes of manyworld.serving wrap the next five.
+
+@final
+class Generation:
+    def next(self) -> Message | None: ...
+    def try_next(self) -> Message | None: ...
+    def wait_next(self) -> Work[None]: ...
+    def ended(self) -> bool: ...
+    def cancel(self) -> None: ...
+
+@final
+class Conversation:
+    def submit(
+        self,
+        tensors: NamedTensors,
+        params: object,
+        tag: int,
+        metadata: Metadata,
+        timeout: Seconds | None,
+        retry: bool,
+        stream: StreamLike | None,
+    ) -> Work[Message]: ...
+    def close(self) -> None: ...
+
 @final
 class Pool:
     def __init__(
@@ -315,39 +375,83 @@ class Pool:
     ) -> None: ...
     def submit(
         self,
-        tensors: Tensors,
+        tensors: NamedTensors,
+        params: object,
         tag: int,
         metadata: Metadata,
         timeout: Seconds | None,
         retry: bool,
         stream: StreamLike | None,
+        model: str,
         borrow: bool,
     ) -> Work[Message]: ...
-    def wait(self, for_room: bool, timeout: Seconds | None) -> Work[None]: ...
-    def status(self) -> tuple[list[tuple[Any, ...]], int, int, int, int, int, int]: ...
+    def generate(
+        self,
+        tensors: NamedTensors,
+        params: object,
+        tag: int,
+        metadata: Metadata,
+        timeout: Seconds | None,
+        retry: bool,
+        stream: StreamLike | None,
+        model: str,
+        max_unread: int,
+        max_delivered_bytes: int,
+    ) -> Generation: ...
+    def conversation(
+        self,
+        model: str,
+        replay: bool,
+        max_replay_bytes: int,
+        compact: Callable[[list[Request]], Output] | None,
+    ) -> Conversation: ...
+    def wait_ready(self, model: str | None, timeout: Seconds | None) -> Work[None]: ...
+    def wait_for_room(self, timeout: Seconds | None) -> Work[None]: ...
+    def drain(self, timeout: Seconds | None) -> Work[None]: ...
+    def status(self) -> PoolStatus: ...
     def metrics(self) -> str: ...
     def address(self) -> str: ...
+    def http_address(self) -> str: ...
     def begin_close(self, timeout: Seconds | None) -> Work[None]: ...
     def close(self, timeout: Seconds | None) -> None: ...
+
+@final
+class Call:
+    def reply(self, output: Output) -> None: ...
+    def yield_(self, output: Output) -> None: ...
+    def finish(self) -> None: ...
+    def fail(self, exception: BaseException) -> None: ...
+    def wait_for_reader(self) -> Work[None]: ...
+    def on_cancelled(self, callback: Callable[[], object]) -> None: ...
 
 @final
 class Replica:
     def __init__(
         self,
-        address: str,
-        stage: int,
-        name: str | None,
-        on_evicted: Callable[[Any], object] | None,
+        own: dict[str, Any],
         world: dict[str, Any],
         log: Callable[[int, str], object],
         manager: dict[str, Any],
+        /,
     ) -> None: ...
     def run(
-        self, handler: Callable[[Message], tuple[Tensors, int, Metadata, int | None]], borrow: bool
+        self, handler: Handler, report: Callable[[BaseException], object], borrow: bool
     ) -> None: ...
-    def capture(
-        self, tensors: Tensors, tag: int, metadata: Metadata, borrow: bool
-    ) -> tuple[Message, int]: ...
+    def run_batches(
+        self,
+        handler: BatchHandler,
+        report: Callable[[BaseException], object],
+        max_batch: int,
+        max_wait: Seconds,
+        borrow: bool,
+    ) -> None: ...
+    def run_async(
+        self, start: Callable[[Request, Call], object], concurrency: int, borrow: bool
+    ) -> None: ...
+    def capture(self, output: Output) -> Message: ...
+    def status(self) -> ReplicaActivity: ...
+    def metrics(self) -> str: ...
+    def http_address(self) -> str: ...
     def drain(self) -> None: ...
     def close(self) -> None: ...
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, Protocol, TypeAlias, TypedDict
@@ -38,6 +38,8 @@ class TensorSpec:
 
 
 Tensors: TypeAlias = TensorLike | Sequence[TensorLike]
+#: In serving, tensors may have names.
+NamedTensors: TypeAlias = Tensors | Mapping[str, TensorLike]
 Seconds: TypeAlias = float | timedelta
 #: A str is sent as UTF-8.
 Metadata: TypeAlias = bytes | bytearray | memoryview | str

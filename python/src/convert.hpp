@@ -33,6 +33,10 @@ Duration duration_from(nb::handle value, const char* name);
 /// The same, or None.
 std::optional<Duration> timeout_from(nb::handle value, const char* name = "timeout");
 std::string string_from(nb::handle value, const char* name);
+/// The same, or None.
+inline std::string string_or_empty(nb::handle value, const char* name) {
+  return value.is_none() ? std::string() : string_from(value, name);
+}
 /// A str or a path.
 std::string path_from(nb::handle value, const char* name);
 /// A str as UTF-8, or anything with a buffer.

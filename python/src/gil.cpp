@@ -28,18 +28,6 @@ auto or_stop_here(F&& function) {
   }
 }
 
-std::string describe(const nb::python_error& error) {
-  std::string type = Py_TYPE(error.value().ptr())->tp_name;
-  // Its `__str__` may raise, and its text may hold surrogates, as a file's name can.
-  const nb::object text = nb::steal(PyObject_Str(error.value().ptr()));
-  const nb::object bytes =
-      nb::steal(text.is_valid() ? PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace")
-                                : nullptr);
-  if (bytes.is_valid()) return type + ": " + PyBytes_AS_STRING(bytes.ptr());
-  PyErr_Clear();
-  return type;
-}
-
 class HeldGil {
  public:
   HeldGil() : state_(PyGILState_Ensure()) {}
@@ -59,6 +47,18 @@ WithoutGil::~WithoutGil() {
   if (state_ != nullptr) or_stop_here([&] { PyEval_RestoreThread(state_); });
 }
 
+std::string describe(nb::handle exception) {
+  std::string type = Py_TYPE(exception.ptr())->tp_name;
+  // Its `__str__` may raise, and its text may hold surrogates, as a file's name can.
+  const nb::object text = nb::steal(PyObject_Str(exception.ptr()));
+  const nb::object bytes =
+      nb::steal(text.is_valid() ? PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace")
+                                : nullptr);
+  if (bytes.is_valid()) return type + ": " + PyBytes_AS_STRING(bytes.ptr());
+  PyErr_Clear();
+  return type;
+}
+
 bool with_gil(const std::function<void()>& function) {
   ++entering;
   if (shut_out) {
@@ -70,7 +70,7 @@ bool with_gil(const std::function<void()>& function) {
   try {
     or_stop_here(function);
   } catch (const nb::python_error& error) {
-    throw std::runtime_error(describe(error));
+    throw std::runtime_error(describe(error.value()));
   }
   return true;
 }

@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <memory>
+#include <string>
 #include <utility>
 
 namespace manyworld::python {
@@ -28,6 +29,9 @@ auto without_gil(F&& function, bool release = true) {
   const WithoutGil released(release);
   return std::forward<F>(function)();
 }
+
+/// An exception's type and text, as in "ValueError: too long".
+std::string describe(nb::handle exception);
 
 /// Runs `function` with the GIL, on any thread. Once the interpreter is exiting it returns false
 /// and runs nothing. A Python exception leaves it as a std::runtime_error with its type and text.

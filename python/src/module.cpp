@@ -28,10 +28,13 @@ void bind(nb::module_& module) {
 
   bind_tensor(module);
   bind_work(module);
+  bind_message(module);
   bind_world(module);
   bind_manager(module);
   bind_status(module);
-  bind_serving(module);
+  bind_request(module);
+  bind_pool(module);
+  bind_replica(module);
   bind_torch_store(module);
 
   module.def("gpu_count", [] { return without_gil([] { return gpu_count().value(); }); });

@@ -87,4 +87,12 @@ ManagerOptions manager_options_from(const nb::dict& keywords) {
   return options;
 }
 
+ManagerOptions manager_options_from(const nb::dict& keywords, nb::handle log) {
+  ManagerOptions options = manager_options_from(keywords);
+  options.log = [sink = share(log)](LogLevel level, std::string_view line) {
+    with_gil([&] { call(sink.get(), static_cast<int>(level), to_python(line)); });
+  };
+  return options;
+}
+
 }  // namespace manyworld::python

@@ -42,6 +42,11 @@ Tensor import_quickly(nb::handle object) {
   return plain ? std::move(tensor) : Tensor();
 }
 
+bool is_mapping(nb::handle object) {
+  // The flag that `match` looks at, which every collections.abc.Mapping has.
+  return PyType_HasFeature(Py_TYPE(object.ptr()), Py_TPFLAGS_MAPPING) != 0;
+}
+
 Stream stream_from(nb::handle value) {
   const std::uint64_t handle = unsigned_from(nb::getattr(value, "cuda_stream", value), "stream");
   return {reinterpret_cast<void*>(handle)};  // NOLINT(performance-no-int-to-ptr)
@@ -128,6 +133,28 @@ std::vector<Tensor> Importer::many(nb::handle objects, const char* name, Use use
   return tensors;
 }
 
+Message Importer::named(nb::handle objects, const char* name) {
+  if (!is_mapping(objects)) return {.tensors = many(objects, name, Use::read)};
+  Message message;
+  const nb::object items = nb::steal(PyMapping_Items(objects.ptr()));
+  if (!items.is_valid()) throw nb::python_error();
+  for (const nb::handle item : items) {
+    const nb::object key = item[0];
+    if (!PyUnicode_Check(key.ptr())) wrong_type(std::string("a name in ") + name, "a str", key);
+    message.names.push_back(string_from(key, name));
+    const std::string label = name + ("['" + message.names.back() + "']");
+    message.tensors.push_back(one(item[1], label.c_str(), Use::read));
+  }
+  return message;
+}
+
+void Importer::note(const Tensor& tensor) {
+  if (tensor.device().type == DeviceType::cuda && !stream_) {
+    stream_ = stream_from(call(from_package("_tensors", "current_stream"), tensor.device().index));
+  }
+  heavy_ = heavy_ || tensor.nbytes() > heavy_bytes || tensor.device().type != DeviceType::cpu;
+}
+
 Tensor Importer::import(nb::handle object, const char* name, int index, Use use) {
   const auto label = [&] {
     return index < 0 ? std::string(name) : name + ('[' + std::to_string(index) + ']');
@@ -137,10 +164,6 @@ Tensor Importer::import(nb::handle object, const char* name, int index, Use use)
     tensor = import_quickly(object);
     if (!tensor.defined() && nb::isinstance<Tensor>(object)) {
       tensor = nb::cast<const Tensor&>(object);
-      if (tensor.device().type == DeviceType::cuda && !stream_) {
-        stream_ =
-            stream_from(call(from_package("_tensors", "current_stream"), tensor.device().index));
-      }
     } else if (!tensor.defined()) {
       const nb::object given =
           stream_ ? nb::cast(reinterpret_cast<std::uintptr_t>(stream_->handle)) : nb::none();
@@ -156,7 +179,7 @@ Tensor Importer::import(nb::handle object, const char* name, int index, Use use)
   } catch (const Exception& refusal) {
     raise(PyExc_ValueError, label() + " cannot be used: " + refusal.error().cause);
   }
-  heavy_ = heavy_ || tensor.nbytes() > heavy_bytes || tensor.device().type != DeviceType::cpu;
+  note(tensor);
   return tensor;
 }
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "gil.hpp"
-#include "manyworld/tensor.hpp"
+#include "manyworld/message.hpp"
 
 namespace manyworld::python {
 
@@ -21,6 +21,10 @@ class Importer {
   Tensor one(nb::handle object, const char* name, Use use);
   /// One tensor, or a sequence of them.
   std::vector<Tensor> many(nb::handle objects, const char* name, Use use);
+  /// As `many`, or a mapping from names to tensors. The message has no tag or metadata yet.
+  Message named(nb::handle objects, const char* name);
+  /// Takes note of a tensor that needs no import.
+  void note(const Tensor& tensor);
 
   /// Call it after the imports.
   [[nodiscard]] Stream stream() const noexcept { return stream_.value_or(Stream{}); }

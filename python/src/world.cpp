@@ -1,4 +1,4 @@
-// Binds World, Peer, Inbox and Message: the messages of a world.
+// Binds World, Peer and Inbox: the messages of a world.
 #include "manyworld/world.hpp"
 
 #include "convert.hpp"
@@ -63,35 +63,6 @@ void bind_identity(nb::class_<T>& bound, Hash hash) {
   bound.def(
       "__eq__", [](const T& self, const T& other) { return self == other; }, nb::is_operator());
   bound.def("__hash__", hash);
-}
-
-void bind_message(nb::module_& module) {
-  nb::class_<Message>(module, "Message")
-      .def_prop_ro("tensors",
-                   [](const Message& self) {
-                     nb::list tensors;
-                     for (const Tensor& each : self.tensors) tensors.append(Tensor(each));
-                     return tensors;
-                   })
-      .def_prop_ro("tensor",
-                   [](const Message& self) {
-                     if (self.tensors.size() == 1) return self.tensors.front();
-                     raise(PyExc_ValueError, "the message has " +
-                                                 std::to_string(self.tensors.size()) +
-                                                 " tensors; use .tensors");
-                   })
-      .def_ro("tag", &Message::tag)
-      .def_prop_ro(
-          "metadata",
-          [](const Message& self) { return nb::bytes(self.metadata.data(), self.metadata.size()); })
-      .def_prop_ro("sender", [](const Message& self) { return handle_or_none(self.from); })
-      .def("__repr__", [](const Message& self) {
-        std::string text = "<manyworld.Message from rank " + std::to_string(self.from.rank()) +
-                           " of " + quoted(self.from.world_name()) + ", tag " +
-                           std::to_string(self.tag);
-        for (const Tensor& each : self.tensors) text += ", " + to_string(each.spec());
-        return to_python(text + ">");
-      });
 }
 
 void bind_peer(nb::module_& module) {
@@ -230,7 +201,6 @@ void bind_membership(nb::class_<World>& world) {
 }  // namespace
 
 void bind_world(nb::module_& module) {
-  bind_message(module);
   bind_peer(module);
   bind_inbox(module);
   nb::class_<World> world(module, "World");
