@@ -22,9 +22,10 @@ ReduceOp op_from(handle value) {
 }
 
 /// The arguments of one collective.
-class Call : public Importer {
+class CollectiveCall : public Importer {
  public:
-  Call(handle timeout, handle stream) : Importer(stream), timeout_(timeout_from(timeout)) {}
+  CollectiveCall(handle timeout, handle stream)
+      : Importer(stream), timeout_(timeout_from(timeout)) {}
 
   /// A list that only the root needs.
   std::vector<Tensor> at_root(bool root, handle list, const char* name, Use use) {
@@ -45,7 +46,7 @@ class Call : public Importer {
 
 nb::object broadcast(const World& world, handle tensor, handle root, handle timeout,
                      handle stream) {
-  Call call(timeout, stream);
+  CollectiveCall call(timeout, stream);
   const int source = int_from(root, "root");
   const Use use = source == world.rank() ? Use::read : Use::write;
   return call.post(world, &World::broadcast, call.one(tensor, "tensor", use), source);
@@ -53,20 +54,20 @@ nb::object broadcast(const World& world, handle tensor, handle root, handle time
 
 nb::object reduce(const World& world, handle tensor, handle root, handle op, handle timeout,
                   handle stream) {
-  Call call(timeout, stream);
+  CollectiveCall call(timeout, stream);
   const int target = int_from(root, "root");
   const Use use = target == world.rank() ? Use::write : Use::read;
   return call.post(world, &World::reduce, call.one(tensor, "tensor", use), target, op_from(op));
 }
 
 nb::object all_reduce(const World& world, handle tensor, handle op, handle timeout, handle stream) {
-  Call call(timeout, stream);
+  CollectiveCall call(timeout, stream);
   return call.post(world, &World::all_reduce, call.one(tensor, "tensor", Use::write), op_from(op));
 }
 
 nb::object gather(const World& world, handle input, handle outputs, handle root, handle timeout,
                   handle stream) {
-  Call call(timeout, stream);
+  CollectiveCall call(timeout, stream);
   const int target = int_from(root, "root");
   return call.post(world, &World::gather, call.one(input, "input", Use::read),
                    call.at_root(target == world.rank(), outputs, "outputs", Use::write), target);
@@ -74,14 +75,14 @@ nb::object gather(const World& world, handle input, handle outputs, handle root,
 
 nb::object all_gather(const World& world, handle input, handle outputs, handle timeout,
                       handle stream) {
-  Call call(timeout, stream);
+  CollectiveCall call(timeout, stream);
   return call.post(world, &World::all_gather, call.one(input, "input", Use::read),
                    call.many(outputs, "outputs", Use::write));
 }
 
 nb::object scatter(const World& world, handle inputs, handle output, handle root, handle timeout,
                    handle stream) {
-  Call call(timeout, stream);
+  CollectiveCall call(timeout, stream);
   const int source = int_from(root, "root");
   return call.post(world, &World::scatter,
                    call.at_root(source == world.rank(), inputs, "inputs", Use::read),
@@ -90,14 +91,14 @@ nb::object scatter(const World& world, handle inputs, handle output, handle root
 
 nb::object reduce_scatter(const World& world, handle inputs, handle output, handle op,
                           handle timeout, handle stream) {
-  Call call(timeout, stream);
+  CollectiveCall call(timeout, stream);
   return call.post(world, &World::reduce_scatter, call.many(inputs, "inputs", Use::read),
                    call.one(output, "output", Use::write), op_from(op));
 }
 
 nb::object all_to_all(const World& world, handle inputs, handle outputs, handle timeout,
                       handle stream) {
-  Call call(timeout, stream);
+  CollectiveCall call(timeout, stream);
   return call.post(world, &World::all_to_all, call.many(inputs, "inputs", Use::read),
                    call.many(outputs, "outputs", Use::write));
 }

@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 
 import manyworld as mw
@@ -14,6 +16,12 @@ def manager():
 def pair():
     with formed(2) as worlds:
         yield worlds
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as entered:
+        yield entered
 
 
 # For the tests of the torch backend.

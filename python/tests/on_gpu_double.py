@@ -5,6 +5,7 @@ import ctypes as c
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -48,9 +49,13 @@ def to_dlpack(_):
     return capsule
 
 
+slow_stream = threading.local()
+slow_stream.is_current = True
+
+
 def current_stream():
     """As in torch, each thread has its own."""
-    return stream.value if threading.current_thread() is threading.main_thread() else 0
+    return stream.value if getattr(slow_stream, "is_current", False) else 0
 
 
 torch = sys.modules["torch"] = ModuleType("torch")
@@ -112,3 +117,79 @@ async def serve_from_one_buffer():
 
 brief_kernel = c.CFUNCTYPE(None, c.c_void_p)(lambda _: time.sleep(0.005))
 asyncio.run(serve_from_one_buffer())
+
+
+def number_in(message):
+    return int(message["x"].numpy()[1])
+
+
+def on_this_thread(pool, run, caller):
+    """Runs a replica where the slow stream is current, while `caller` runs on another thread."""
+    with Replica(pool.address, timeout=30) as replica, ThreadPoolExecutor(1) as thread:
+        called = thread.submit(caller)
+        called.add_done_callback(lambda _: replica.close())
+        run(replica)
+        return called.result()
+
+
+def converse(pool):
+    """Every step is a GPU tensor, as is every output, and the replay's one merged input."""
+    seen = []
+
+    def add_up(request):
+        seen.append(number_in(request))
+        request.state["sum"] = request.state.get("sum", 0) + seen[-1] % 100
+        return {"x": fill_slowly(request.state["sum"])}
+
+    def compact(inputs):
+        assert driver.cuCtxPushCurrent_v2(context) == 0  # It runs on a thread of the library's.
+        slow_stream.is_current = True
+        assert [each["x"].device for each in inputs] == ["cuda:0"] * 3
+        return {"x": fill_slowly(100 + 1 + 2 + 3)}
+
+    def outputs_of(steps):
+        return on_this_thread(
+            pool, lambda replica: replica.run(add_up), lambda: [number_in(s.wait()) for s in steps]
+        )
+
+    with pool.conversation(compact=compact) as chat:
+        before = outputs_of([chat.submit({"x": fill_slowly(number)}) for number in (1, 2, 3)])
+        seen.clear()
+        (after,) = outputs_of([chat.submit({"x": fill_slowly(4)})])
+    print("steps", before, "then", after, "after", seen)
+
+
+def count(request):
+    for step in range(3):
+        yield {"x": fill_slowly(number_in(request) + step)}
+
+
+async def count_async(request):
+    for output in count(request):
+        yield output
+
+
+def generate(pool, name, run):
+    outputs = pool.generate({"x": fill_slowly(5)})
+    print(name, on_this_thread(pool, run, lambda: [number_in(each) for each in outputs]))
+
+
+def batch(pool):
+    def add_up_all(requests):
+        """All outputs are the one GPU buffer."""
+        return [{"x": fill_slowly(sum(map(number_in, requests)) + 10)}] * len(requests)
+
+    works = [pool.submit({"x": fill_slowly(number)}) for number in range(3)]
+    replies = on_this_thread(
+        pool,
+        lambda replica: replica.run_batches(add_up_all, max_batch=3, max_wait=30),
+        lambda: [work.wait() for work in works],
+    )
+    print("batches", [number_in(reply) for reply in replies])
+
+
+with Pool("127.0.0.1:0", timeout=30) as pool:
+    converse(pool)
+    generate(pool, "generator", lambda replica: replica.run(count))
+    generate(pool, "async generator", lambda replica: asyncio.run(replica.run_async(count_async)))
+    batch(pool)

@@ -50,7 +50,7 @@ def script(code, *arguments, **options):
 def finish(process):
     """Its output, once it has ended with status 0 and nothing on standard error."""
     output, errors = process.communicate(timeout=PATIENCE)
-    assert (process.returncode, errors) == (0, "")
+    assert (process.returncode, errors) == (0, ""), errors
     return output
 
 

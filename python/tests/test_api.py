@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import gc
+import inspect
 import json
 import logging
 import pickle
@@ -19,9 +20,11 @@ import numpy as np
 import pytest
 
 import manyworld as mw
+from manyworld import serving
 from support import CALM, PATIENCE, eventually, formed
 
 ROOT = Path(__file__).parents[2]
+HEADERS = ROOT / "include/manyworld"
 ONE = np.ones(1)
 
 
@@ -263,7 +266,7 @@ def test_a_bad_argument_is_named(pair):
 
 def test_python_keeps_up_with_the_headers(manager):
     def members(header, opening, pattern):
-        text = (ROOT / "include/manyworld" / header).read_text()
+        text = (HEADERS / header).read_text()
         return re.findall(pattern, text.split(opening + " {")[1].split("\n};")[0], re.M)
 
     field = r"^  [^/ ].* (\w+)(?:\{\}| = .*);$"
@@ -274,6 +277,22 @@ def test_python_keeps_up_with_the_headers(manager):
     for status in (mw.status.Counters, mw.PeerStatus, mw.WorldStatus, mw.ManagerStatus):
         expected = members("status.hpp", f"struct {status.__name__}", field)
         assert [each.name for each in dataclasses.fields(status)] == expected
+    for name in re.findall(r"^struct (\w+)", (HEADERS / "serving/status.hpp").read_text(), re.M):
+        expected = members("serving/status.hpp", f"struct {name}", field)
+        assert [each.name for each in dataclasses.fields(getattr(serving, name))] == expected
+    for header, struct, function in [
+        ("pool", "PoolOptions", serving.Pool),
+        ("pool", "RequestOptions", serving.Pool.submit),
+        ("pool", "GenerationLimits", serving.Pool.generate),
+        ("pool", "ConversationOptions", serving.Pool.conversation),
+        ("replica", "ReplicaOptions", serving.Replica),
+        ("replica", "ReplicaOptions", serving.serve),
+        ("replica", "BatchOptions", serving.Replica.run_batches),
+        ("replica", "AsyncOptions", serving.Replica.run_async),
+    ]:
+        options = set(members(f"serving/{header}.hpp", f"struct {struct}", field))
+        missing = options - inspect.signature(function).parameters.keys()
+        assert missing <= {"world", "manager", "more_addresses"}
 
 
 def test_the_stubs_declare_what_the_extension_has():

@@ -59,6 +59,8 @@ def test_the_wheel_works_on_its_own(repository, tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     names = zipfile.ZipFile(wheel).namelist()
     assert {"manyworld/py.typed", "manyworld/_core.pyi"} <= set(names)
+    sources = (ROOT / "python").glob("manyworld/**/*.py")
+    assert {str(each.relative_to(ROOT / "python")) for each in sources} <= set(names)
     assert sum("libmanyworld.so" in name for name in names) == 1
 
     venv = tmp_path / "venv"

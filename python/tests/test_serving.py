@@ -6,8 +6,6 @@ import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +13,7 @@ import pytest
 
 import manyworld as mw
 from manyworld.serving import HandlerFailedError, Pool, Replica, Reply, TooManyAttemptsError
+from serving_support import lead, on_thread
 from support import PATIENCE, eventually, finish, script
 
 REPLICA = """
@@ -36,22 +35,6 @@ replica = Replica(sys.argv[1], timeout=60)
 signal.signal(signal.SIGTERM, lambda *_: replica.drain())
 replica.run(handle)
 """
-
-
-@pytest.fixture
-def stack():
-    with ExitStack() as entered:
-        yield entered
-
-
-def lead(stack, **options):
-    return stack.enter_context(Pool("127.0.0.1:0", timeout=PATIENCE, **options))
-
-
-def on_thread(stack, pool, handler, **options):
-    thread = stack.enter_context(ThreadPoolExecutor(1))
-    replica = stack.enter_context(Replica(pool.address, timeout=PATIENCE, **options))
-    return thread.submit(replica.run, handler)
 
 
 def as_process(stack, pool):

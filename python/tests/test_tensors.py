@@ -180,7 +180,14 @@ def test_a_source_that_cannot_be_a_destination(worlds, buffer, text):
 def test_cuda_tensors_wait_for_torchs_current_stream_on_the_double():
     code = Path(__file__).with_name("on_gpu_double.py").read_text()
     with script(code, env=os.environ | {"LD_LIBRARY_PATH": str(DOUBLE)}) as process:
-        assert finish(process) == "cuda:0 [1.0, 2.0]\n[10, 11, 12, 13, 14, 15]\n"
+        assert finish(process).splitlines() == [
+            "cuda:0 [1.0, 2.0]",
+            "[10, 11, 12, 13, 14, 15]",
+            "steps [1, 3, 6] then 10 after [106, 4]",
+            "generator [5, 6, 7]",
+            "async generator [5, 6, 7]",
+            "batches [13, 13, 13]",
+        ]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
