@@ -106,6 +106,9 @@ def test_ctrl_c_interrupts_it(manager, ending):
     host = manager.join("w", 0, 2, "127.0.0.1:0", **CALM)
     code = f"""
         async def end(owner):
+            # This makes any signal wake the loop. Without it, asyncio itself misses one that comes
+            # just before it sleeps.
+            asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, print)
             async with owner:
                 pass
 
