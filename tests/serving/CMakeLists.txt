@@ -1,7 +1,8 @@
 # Pools and pipelines: the dispatcher alone, replicas on threads, and replicas as processes.
 
 manyworld_add_test(NAME manyworld_serving_test
-  SOURCES buffers_test.cpp closing_test.cpp dispatcher_test.cpp health_test.cpp pool_test.cpp
+  SOURCES batch_test.cpp conversation_test.cpp generation_test.cpp routing_test.cpp
+          buffers_test.cpp closing_test.cpp dispatcher_test.cpp health_test.cpp pool_test.cpp
   LIBRARIES manyworld_test_support manyworld::serving)
 target_include_directories(manyworld_serving_test PRIVATE ${PROJECT_SOURCE_DIR}/serving)
 

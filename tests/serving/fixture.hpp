@@ -1,6 +1,7 @@
 // A pool and its replicas in one process, with each replica on a thread.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <future>
 #include <mutex>
@@ -15,13 +16,15 @@ inline Message text(std::string metadata) { return {.metadata = std::move(metada
 
 class Serving : public ::testing::Test {
  protected:
-  using OwnHandler = std::function<Message(Replica&, Message)>;
+  using OwnHandler = std::function<Message(Replica&, Request)>;
+
+  /// Calls one of the replica's `run` functions.
+  using Run = std::function<Result<void>(Replica&)>;
 
   struct Runner {
-    Runner(ReplicaOptions options, const OwnHandler& handler, const HandlerOptions& how)
-        : replica(std::move(options)), ending(std::async(std::launch::async, [this, handler, how] {
-            return replica.run([&](Message in) { return handler(replica, std::move(in)); }, how);
-          })) {}
+    Runner(ReplicaOptions options, const Run& run)
+        : replica(std::move(options)),
+          ending(std::async(std::launch::async, [this, run] { return run(replica); })) {}
     ~Runner() { replica.close(); }
 
     Result<void> result() {
@@ -46,16 +49,24 @@ class Serving : public ::testing::Test {
     return pool.emplace(std::move(options));
   }
 
-  Runner& add_with(const OwnHandler& handler, ReplicaOptions options = {},
-                   const HandlerOptions& how = {}) {
+  Runner& start(const Run& run, ReplicaOptions options = {}) {
     options.address = port.address();
     options.world.timeout = long_timeout;
     options.manager.log_level = LogLevel::off;
-    return runners.emplace_back(std::move(options), handler, how);
+    return runners.emplace_back(std::move(options), run);
+  }
+
+  Runner& add_with(const OwnHandler& handler, ReplicaOptions options = {},
+                   const HandlerOptions& how = {}) {
+    return start(
+        [handler, how](Replica& self) {
+          return self.run([&](Request in) { return handler(self, std::move(in)); }, how);
+        },
+        std::move(options));
   }
 
   Runner& add(const Handler& handler, ReplicaOptions options = {}, const HandlerOptions& how = {}) {
-    return add_with([handler](Replica&, Message input) { return handler(std::move(input)); },
+    return add_with([handler](Replica&, Request input) { return handler(std::move(input)); },
                     std::move(options), how);
   }
 
@@ -70,6 +81,16 @@ class Serving : public ::testing::Test {
 
   void await_replicas(std::size_t count) {
     until([&] { return pool->status().replicas.size() == count; });
+  }
+
+  /// Waits until each replica of stage 0 is linked to this many.
+  void await_links(std::size_t replicas, std::size_t links) {
+    await_replicas(replicas);
+    until([&] {
+      return std::ranges::all_of(pool->status().replicas, [&](const ReplicaStatus& each) {
+        return each.stage != 0 || each.links == links;
+      });
+    });
   }
 
   void await_log(std::string_view part) {
