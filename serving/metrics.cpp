@@ -6,6 +6,7 @@
 #include <iterator>
 
 #include "manyworld/detail/metrics_text.hpp"
+#include "manyworld/detail/serving_worlds.hpp"
 #include "manyworld/metrics.hpp"
 
 namespace manyworld::serving {
@@ -163,7 +164,7 @@ void write_stages(MetricsText& text, const PoolStatus& pool) {
 }
 
 bool is_serving_world(const WorldStatus& world) {
-  return world.name.starts_with("replica/") || world.name.starts_with("link/");
+  return world.name.starts_with(detail::replica_world_prefix) || detail::is_link_world(world.name);
 }
 
 /// Gauges only: a sum of counters would fall whenever a replica goes.

@@ -96,7 +96,7 @@ class HttpLoop {
       try {
         serve_clients();
         if (polled_[1].revents != 0) accept_clients();
-      } catch (const std::bad_alloc&) {
+      } catch (const std::exception&) {  // A lack of memory, which must not end the program.
         clients_.clear();
         std::this_thread::sleep_for(shortage_pause);
       }

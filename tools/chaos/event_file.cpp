@@ -22,7 +22,8 @@ std::optional<EventRecord> parse_event(const std::string& line) {
   const auto nanoseconds = to_number<std::int64_t>(fields[time]);
   const auto own = to_number<std::uint64_t>(fields[incarnation]);
   const auto other = to_number<std::uint64_t>(fields[peer_incarnation]);
-  if (!nanoseconds || nanoseconds < 0 || !own || !other) return std::nullopt;
+  const auto own_rank = to_number<int>(fields[rank]);
+  if (!nanoseconds || nanoseconds < 0 || !own_rank || !own || !other) return std::nullopt;
   for (const EventKind known : {EventKind::formed, EventKind::peer_joined, EventKind::peer_lost,
                                 EventKind::peer_left, EventKind::closed}) {
     if (fields[kind] != to_string(known)) continue;
@@ -31,7 +32,8 @@ std::optional<EventRecord> parse_event(const std::string& line) {
                        .world = detail::printable(fields[world]),
                        .incarnation = *own,
                        .peer_incarnation = *other,
-                       .cause = detail::printable(fields[cause])};
+                       .cause = detail::printable(fields[cause]),
+                       .rank = *own_rank};
   }
   return std::nullopt;
 }

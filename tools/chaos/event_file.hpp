@@ -21,6 +21,8 @@ struct EventRecord {
   std::uint64_t incarnation = 0;
   std::uint64_t peer_incarnation = 0;
   std::string cause{};
+  /// The writer's rank in that world.
+  int rank = 0;
 };
 
 /// Nothing for a line that is damaged, or of a kind that this version does not know.

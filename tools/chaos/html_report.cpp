@@ -38,6 +38,8 @@ pre { background: var(--panel); padding: .6rem .8rem; border-radius: 4px; font-s
 .scroll { overflow-x: auto; }
 .row { display: flex; align-items: center; padding-right: 1.5rem; }
 .name { flex: 0 0 5rem; position: sticky; left: 0; z-index: 1; background: var(--page); }
+.scroll:has(.name .note) .name { flex-basis: 10rem; min-width: 0; }
+.name .note { overflow: hidden; text-overflow: ellipsis; white-space: nowrap; }
 .lane { flex: 1; position: relative; height: 56px; border-bottom: 1px solid var(--line); }
 .lane > * { position: absolute; }
 .axis .lane { height: 24px; border: 0; } .axis span { translate: -50% 3px; white-space: nowrap; }
@@ -86,6 +88,12 @@ std::string escaped(std::string_view text) {
 /// neighbours.
 std::string isolated(std::string_view text) { return cat("<bdi>", escaped(text), "</bdi>"); }
 
+/// A line to put under a rank's number.
+std::string replica_note(const std::string& replica) {
+  if (replica.empty()) return {};
+  return cat("<div class=\"note\" title=\"", escaped(replica), "\">", isolated(replica), "</div>");
+}
+
 std::string table_row(std::string_view tag, const Row& cells, const std::string& id = {}) {
   std::string html = id.empty() ? "<tr>" : cat("<tr id=\"", id, "\">");
   for (const std::string& cell : cells) html += cat("<", tag, ">", cell, "</", tag, ">");
@@ -109,8 +117,9 @@ class Chart {
   [[nodiscard]] std::string html() const {
     std::string text = cat("<div class=\"scroll\"><div style=\"min-width:", width_px_, "px\">\n");
     for (int rank = timeline_.first_rank(); rank <= timeline_.last_rank(); ++rank) {
-      text += cat("<div class=\"row\"><div class=\"name\">rank ", rank,
-                  "</div><div class=\"lane\">\n", row_of(rank), "</div></div>\n");
+      text +=
+          cat("<div class=\"row\"><div class=\"name\">rank ", rank, replica_note(replica_of(rank)),
+              "</div><div class=\"lane\">\n", row_of(rank), "</div></div>\n");
     }
     text += R"(<div class="row axis"><div class="name"></div><div class="lane">)";
     for (Duration time{}; time <= length_; time += step_) {
@@ -120,6 +129,15 @@ class Chart {
   }
 
  private:
+  /// The latest name that any of the rank's processes has had.
+  [[nodiscard]] std::string replica_of(int rank) const {
+    std::string name;
+    for (const RankProcess& process : timeline_.processes(rank)) {
+      if (!process.replica.empty()) name = process.replica;
+    }
+    return name;
+  }
+
   [[nodiscard]] std::string percent(Duration time) const {
     const std::chrono::duration<double> within = std::clamp<Duration>(time, 0s, length_);
     return std::to_string(100 * (within / length_)) + "%";
@@ -189,7 +207,8 @@ std::string notices_of(const Incident& incident) {
   std::string html;
   for (std::size_t i = 0; i < std::min(incident.notices.size(), max_listed); ++i) {
     const Notice& notice = incident.notices[i];
-    html += cat("<div>rank ", notice.by, " in <b>", isolated(notice.world),
+    html += cat("<div>rank ", notice.by, " in <b>",
+                isolated(serving_world_in_words(notice.world).value_or(notice.world)),
                 "</b> <span class=\"note\">", isolated(notice.cause), "</span></div>");
   }
   if (incident.notices.size() <= max_listed) return html;
@@ -211,11 +230,11 @@ victim has one again.</p>
   std::size_t number = 0;
   for (const Incident& incident : timeline.incidents()) {
     ++number;
-    html += table_row(
-        "td",
-        {cat(number), format_duration(incident.at), cat(incident.rank), escaped(incident.what),
-         describe_notice(incident), describe_healing(incident), notices_of(incident)},
-        cat("fault", number));
+    html += table_row("td",
+                      {cat(number), format_duration(incident.at),
+                       cat(incident.rank, replica_note(incident.replica)), escaped(incident.what),
+                       describe_notice(incident), describe_healing(incident), notices_of(incident)},
+                      cat("fault", number));
   }
   return html + "</table></div>\n";
 }

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "core/text.hpp"
+#include "manyworld/detail/serving_worlds.hpp"
 
 namespace manyworld::tools {
 namespace {
@@ -56,6 +57,14 @@ std::string times_cell(const std::vector<Incident>& incidents,
 }
 
 }  // namespace
+
+std::optional<std::string> serving_world_in_words(std::string_view world) {
+  if (const auto name = detail::replica_named_by(world)) {
+    return cat("the world of replica ", detail::quoted(*name));
+  }
+  if (detail::is_link_world(world)) return "a world between two stages";
+  return {};
+}
 
 std::string describe_notice(const Incident& incident) {
   if (const auto time = incident.time_to_notice()) {

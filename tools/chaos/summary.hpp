@@ -11,6 +11,9 @@
 
 namespace manyworld::tools {
 
+/// What to call a pool's world, whose name is partly random. Nothing for any other world.
+std::optional<std::string> serving_world_in_words(std::string_view world);
+
 /// The time from the fault to its first notice, or why there is none.
 std::string describe_notice(const Incident& incident);
 /// The time from the restart or the thaw to the healing, or why there is none.

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "manyworld/detail/serving_worlds.hpp"
+
 namespace manyworld::tools {
 namespace {
 
@@ -59,6 +61,9 @@ void Timeline::thawed(int rank, Time now) {
 
 void Timeline::add_event(int rank, const EventRecord& event) {
   owners_[event.incarnation] = latest_process(rank);
+  if (const auto name = detail::replica_named_by(event.world); name && event.rank != 0) {
+    ranks_.at(rank).processes.back().replica = *name;
+  }
   std::vector<SessionRecord>& sessions = ranks_.at(rank).sessions;
   const auto of_this_world = [&](const SessionRecord& one) { return one.own == event.incarnation; };
   if (event.kind == EventKind::peer_joined) {
@@ -122,6 +127,7 @@ Incident& Timeline::open_incident(Incident incident) {
       incident.witnesses.insert(other);
     }
   }
+  incident.replica = processes(incident.rank).back().replica;
   latest_incident_[latest_process(incident.rank)] = incidents_.size();
   open_.insert(incidents_.size());
   return incidents_.emplace_back(std::move(incident));

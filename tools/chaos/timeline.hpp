@@ -29,6 +29,8 @@ struct RankProcess {
   Duration from{};
   std::optional<Duration> until{};
   ExitStatus status{};
+  /// Its name in a pool; empty unless it is a replica.
+  std::string replica{};
 };
 
 /// One injected fault, or one failure of a rank by itself.
@@ -60,6 +62,8 @@ struct Incident {
   /// When the last witness had a session with the rank again.
   std::optional<Duration> healed_at{};
   Outcome outcome = Outcome::open;
+  /// The victim's RankProcess::replica.
+  std::string replica{};
 
   /// From the fault to the first notice; nothing if nobody has noticed.
   [[nodiscard]] std::optional<Duration> time_to_notice() const;

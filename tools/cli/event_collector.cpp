@@ -82,8 +82,10 @@ void EventCollector::fault_injected(const tools::Fault& fault) {
   if (!timeline_) return;
   const int rank = options_.global_rank(fault.rank);
   const std::size_t index = timeline_->incidents().size();
-  print(cat("fault ", index + 1, ": ", to_string(fault.kind), " rank ", rank));
   read_events();
+  const std::string& replica = timeline_->processes(rank).back().replica;
+  print(cat("fault ", index + 1, ": ", to_string(fault.kind), " rank ", rank,
+            replica.empty() ? "" : ", replica " + detail::quoted(replica)));
   unreported_[index] = false;
   timeline_->fault_injected(rank, fault.kind, Clock::now());
 }
@@ -119,8 +121,9 @@ void EventCollector::update_outcomes() {
     const std::string name = cat("fault ", next->first + 1, ": ");
     if (!incident.notices.empty() && !std::exchange(next->second, true)) {
       const tools::Notice& first = incident.notices.front();
-      print(cat(name, "noticed after ", describe_notice(incident), " by rank ", first.by,
-                " in world ", detail::quoted(first.world)));
+      print(cat(name, "noticed after ", describe_notice(incident), " by rank ", first.by, " in ",
+                tools::serving_world_in_words(first.world)
+                    .value_or("world " + detail::quoted(first.world))));
     }
     if (incident.outcome == Outcome::open) {
       ++next;

@@ -6,7 +6,6 @@
 #include "cli/run.hpp"
 #include "cli/status.hpp"
 #include "core/text.hpp"
-#include "manyworld/metrics.hpp"
 #include "process/interrupts.hpp"
 #include "process/output.hpp"
 #include "text/arguments.hpp"
@@ -28,7 +27,7 @@ int show_status(const StatusOptions& options) {
   if (options.format == StatusOptions::Format::json) {
     std::cout << status_json(*status) << '\n';
   } else if (options.format == StatusOptions::Format::prometheus) {
-    std::cout << to_prometheus(*status);
+    std::cout << status_metrics(*status);
   } else {
     for (const std::string& line : status_table(*status)) std::cout << line << '\n';
   }

@@ -1,8 +1,10 @@
 // Writes a status as JSON, with the field names of manyworld/status.hpp.
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "cli/status.hpp"
 #include "core/status_fields.hpp"
+#include "manyworld/detail/serving_worlds.hpp"
 
 namespace manyworld::cli {
 namespace {
@@ -64,6 +66,12 @@ struct ToJson {
 
 std::string status_json(const ManagerStatus& status) {
   Json json = ToJson::of(status);
+  json["ready"] =
+      status.not_ready.empty() && std::ranges::all_of(status.worlds, &WorldStatus::ready);
+  for (std::size_t i = 0; i < status.worlds.size(); ++i) {
+    const auto replica = detail::replica_named_by(status.worlds[i].name);
+    json["worlds"][i]["replica"] = replica ? Json(*replica) : Json();
+  }
   json["latency_bounds_us"] = Histogram::bounds_us;
   return json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
 }

@@ -1,6 +1,7 @@
 // Lays a status out for people.
 #include "cli/status.hpp"
 #include "core/text.hpp"
+#include "manyworld/detail/serving_worlds.hpp"
 #include "text/format.hpp"
 
 namespace manyworld::cli {
@@ -17,15 +18,15 @@ std::string routes_of(const PeerStatus& peer) {
   return text;
 }
 
-tools::Row row_of(const PeerStatus& peer) {
+tools::Row row_of(std::string who, const PeerStatus& peer) {
   const Counters& counters = peer.counters;
-  if (counters.sessions == 0) return {cat(peer.rank), "missing"};
+  if (counters.sessions == 0) return {std::move(who), "missing"};
   RouteBytes bytes;
   for (const auto& [route, some] : counters.bytes) {
     bytes.sent += some.sent;
     bytes.received += some.received;
   }
-  return {cat(peer.rank),
+  return {std::move(who),
           peer.connected ? "connected" : "away",
           printable(peer.address),
           routes_of(peer),
@@ -35,6 +36,46 @@ tools::Row row_of(const PeerStatus& peer) {
           cat(peer.pending_sends, " / ", peer.pending_receives),
           cat(peer.queued_messages, " (", format_size(peer.queued_bytes), ")"),
           cat(counters.losses)};
+}
+
+void add_table(std::string who, std::vector<tools::Row> rows, std::vector<std::string>& lines) {
+  rows.insert(rows.begin(), {std::move(who), "state", "address", "route", "pid", "sent", "received",
+                             "pending send / recv", "unread", "losses"});
+  constexpr std::size_t first_number_column = 4;
+  for (const std::string& line : tools::align_columns(rows, first_number_column)) {
+    lines.push_back("  " + line);
+  }
+}
+
+void explain(const std::string& who, const PeerStatus& peer, std::vector<std::string>& lines) {
+  const auto add = [&](std::string_view what, const std::string& why) {
+    if (!why.empty()) lines.push_back(cat("  ", who, what, printable(why)));
+  };
+  if (!peer.connected) return add(": ", peer.reason);
+  if (peer.link != Route::shm) add(", route: ", peer.route_reason);
+  if (peer.gpu_route) add(", GPU route: ", peer.gpu_route_reason);
+}
+
+/// The replica's name, if `world` is a leader's end of its connection to one.
+std::optional<std::string> replica_in(const WorldStatus& world) {
+  const auto name = detail::replica_named_by(world.name);
+  if (!name || world.rank != 0 || world.peers.size() != 1) return {};
+  return printable(*name);
+}
+
+void describe_replicas(const ManagerStatus& status, std::vector<std::string>& lines) {
+  std::vector<tools::Row> rows;
+  std::vector<std::string> reasons;
+  for (const WorldStatus& world : status.worlds) {
+    if (const auto name = replica_in(world)) {
+      rows.push_back(row_of(*name, world.peers[0]));
+      explain(*name, world.peers[0], reasons);
+    }
+  }
+  if (rows.empty()) return;
+  lines.insert(lines.end(), {"", tools::count_of(rows.size(), "replica")});
+  add_table("name", std::move(rows), lines);
+  lines.insert(lines.end(), reasons.begin(), reasons.end());
 }
 
 void describe(const WorldStatus& world, std::vector<std::string>& lines) {
@@ -49,23 +90,14 @@ void describe(const WorldStatus& world, std::vector<std::string>& lines) {
   }
   if (world.peers.empty()) return;
 
-  std::vector<tools::Row> rows{{"rank", "state", "address", "route", "pid", "sent", "received",
-                                "pending send / recv", "unread", "losses"}};
-  for (const PeerStatus& peer : world.peers) rows.push_back(row_of(peer));
-  constexpr std::size_t first_number_column = 4;
-  for (const std::string& line : tools::align_columns(rows, first_number_column))
-    lines.push_back("  " + line);
+  std::vector<tools::Row> rows;
+  rows.reserve(world.peers.size());
+  for (const PeerStatus& peer : world.peers) rows.push_back(row_of(cat(peer.rank), peer));
+  add_table("rank", std::move(rows), lines);
 
   for (const PeerStatus& peer : world.peers) {
-    const auto explain = [&](std::string_view what, const std::string& why) {
-      if (!why.empty()) lines.push_back(cat("  rank ", peer.rank, what, printable(why)));
-    };
-    if (!peer.connected) {
-      if (world.reason.find(peer.reason) == std::string::npos) explain(": ", peer.reason);
-      continue;
-    }
-    if (peer.link != Route::shm) explain(", route: ", peer.route_reason);
-    if (peer.gpu_route) explain(", GPU route: ", peer.gpu_route_reason);
+    const bool said = !peer.connected && world.reason.find(peer.reason) != std::string::npos;
+    if (!said) explain(cat("rank ", peer.rank), peer, lines);
   }
 }
 
@@ -75,8 +107,10 @@ std::vector<std::string> status_table(const ManagerStatus& status) {
   std::string heading = tools::count_of(status.worlds.size(), "world") + "; listening on";
   for (const std::string& listener : status.listeners) heading += " " + printable(listener);
   std::vector<std::string> lines{heading};
-  if (!status.not_ready.empty()) lines.push_back("not ready: " + printable(status.not_ready));
+  if (!status.not_ready.empty()) lines.push_back("NOT READY: " + printable(status.not_ready));
+  describe_replicas(status, lines);
   for (const WorldStatus& world : status.worlds) {
+    if (replica_in(world)) continue;
     lines.emplace_back();
     describe(world, lines);
   }
