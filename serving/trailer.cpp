@@ -72,9 +72,7 @@ std::string world_name_for(const std::string& replica_name, Id random) {
 }
 
 std::string replica_name_in(const std::string& world_name) {
-  const std::size_t end = world_name.rfind('/');
-  if (end == std::string::npos || end <= replica_prefix.size()) return world_name;
-  return world_name.substr(replica_prefix.size(), end - replica_prefix.size());
+  return std::string(detail::replica_named_by(world_name).value_or(world_name));
 }
 
 bool is_loss(const Error& error) {

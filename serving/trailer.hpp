@@ -8,13 +8,14 @@
 #include <vector>
 
 #include "common.hpp"
+#include "manyworld/detail/serving_worlds.hpp"
 #include "manyworld/message.hpp"
 #include "manyworld/work.hpp"
 
 namespace manyworld::serving {
 
 /// The name of each world between the leader and a replica starts with this.
-inline constexpr std::string_view replica_prefix = "replica/";
+inline constexpr std::string_view replica_prefix = detail::replica_world_prefix;
 
 /// The name of such a world, from the replica's own name and a random number.
 std::string world_name_for(const std::string& replica_name, Id random);

@@ -7,7 +7,9 @@ namespace manyworld::serving {
 namespace {
 
 /// With the receiver's id in the name, a dial cannot reach another process that has its port now.
-std::string link_prefix(Id receiver) { return "link/" + std::to_string(receiver) + "/"; }
+std::string link_prefix(Id receiver) {
+  return std::string(detail::link_world_prefix) + std::to_string(receiver) + "/";
+}
 
 /// Where the previous stage dials, with port 0 for a free one.
 std::string address_for_previous_stage(const std::string& advertised, const std::string& seen_at) {

@@ -2,10 +2,13 @@
 #include <algorithm>
 #include <csignal>
 #include <fstream>
+#include <future>
 #include <nlohmann/json.hpp>
 #include <sstream>
 
 #include "demos/demo.hpp"
+#include "manyworld/serving.hpp"
+#include "support/prometheus.hpp"
 #include "support/usage.hpp"
 
 namespace manyworld::test {
@@ -208,6 +211,30 @@ TEST(Chaos, SeesAProgramNoticeAndHealAndKeepsItsNamesText) {
   }
 }
 
+TEST(Chaos, CallsAPoolsReplicasByTheirNames) {
+  const TemporaryDirectory directory;
+  const std::string report = directory.path() + "/report.html";
+  Demo demo(run({"-n", "3", "--chaos", "kill", "--victims", "2", "--interval", "0.2", "--down-for",
+                 "0", "--report", report, "--", MANYWORLD_POOL_MEMBER, "<i>/pod-"}));
+  demo.await_text("after the restart");
+  demo.process().signal(SIGTERM);
+  demo.await_exit();
+  EXPECT_GE(demo.count_text("kill rank 2, replica \"<i>/pod-2\""), 1U);
+
+  const std::string page = contents_of(report);
+  for (const std::string rank : {"1", "2"}) {
+    EXPECT_TRUE(has(page, "<bdi>&#60;i&#62;/pod-" + rank + "</bdi>")) << rank;
+  }
+  EXPECT_TRUE(has(page, "the world of replica &#34;&#60;i&#62;/pod-2&#34;"));
+  EXPECT_TRUE(has(page, "rank 0</div>"));
+  for (const char* never : {"<i>", "replica/", "link/"}) {
+    EXPECT_FALSE(has(page, never)) << never;
+    if (never[0] != '<') {
+      EXPECT_EQ(demo.count_text(std::string("in world \"") + never), 0U);
+    }
+  }
+}
+
 TEST(Chaos, FailsWhenASurvivorCrashesOrAWorldDoesNotHeal) {
   const Words kills = run({"-n", "2", "--chaos", "kill", "--victims", "1", "--interval", "0.2"});
   Demo crashes(kills + idler({"w", "crash"}));
@@ -258,8 +285,9 @@ class Status : public ::testing::Test {
   [[nodiscard]] std::string token_file() const { return directory_.path() + "/token"; }
   [[nodiscard]] Words command() const { return {MANYWORLD_COMMAND, "status", port_.address()}; }
 
-  std::string output_of(const Words& flags) const {
-    Demo demo(command() + Words{"--token-file", token_file()} + flags);
+  std::string output_of(const Words& flags) const { return output_of(port_.address(), flags); }
+  std::string output_of(const std::string& address, const Words& flags) const {
+    Demo demo(Words{MANYWORLD_COMMAND, "status", address, "--token-file", token_file()} + flags);
     EXPECT_EQ(demo.await_exit().code, 0);
     std::string text;
     for (const std::string& line : demo.lines()) text += line + "\n";
@@ -291,6 +319,56 @@ TEST_F(Status, ShowsWorldsPeersQueuesAndReasonsInEachFormat) {
   EXPECT_EQ(world.at("peers").at(1).at("connected"), false);
 
   EXPECT_TRUE(has(output_of({"--prometheus"}), "# TYPE manyworld_"));
+}
+
+class NamedReplica {
+ public:
+  NamedReplica(const Pool& pool, int stage, const std::string& name)
+      : replica_({.address = pool.address(),
+                  .stage = stage,
+                  .world = {.timeout = long_timeout},
+                  .manager = {.log_level = LogLevel::off, .token = "a secret"},
+                  .name = name}),
+        running_(std::async(std::launch::async, [this] {
+          return replica_.run(Handler([](Message message) { return message; }));
+        })) {}
+  ~NamedReplica() { replica_.close(); }
+
+ private:
+  Replica replica_;
+  std::future<Result<void>> running_;
+};
+
+TEST_F(Status, ShowsAPoolsReplicasByNameAndItsEmptyStage) {
+  Pool pool({.address = "127.0.0.1:0",
+             .stages = 2,
+             .world = {.timeout = long_timeout},
+             .manager = {.log_level = LogLevel::off, .token = "a secret"}});
+  const auto json = [&] { return nlohmann::json::parse(output_of(pool.address(), {"--json"})); };
+  const auto series = [&] { return series_in(output_of(pool.address(), {"--prometheus"})); };
+  const NamedReplica first(pool, 0, "rack/7\x1b");
+  until([&] { return pool.status().replicas.size() == 1; });
+
+  const std::string table = output_of(pool.address(), {});
+  EXPECT_TRUE(has(table, "\nNOT READY: ") && has(table, "stage 1")) << table;
+  EXPECT_TRUE(has(table, "\n  rack/7\\x1b  connected")) << table;
+  EXPECT_FALSE(has(table, "replica/") || has(table, ": ready")) << table;
+  EXPECT_EQ(json().at("ready"), false);
+  EXPECT_TRUE(has(json().at("not_ready"), "stage 1"));
+  EXPECT_EQ(json().at("worlds").at(0).at("replica"), "rack/7\x1b");
+  EXPECT_EQ(series().at("ready"), 0);
+  EXPECT_EQ(series().at(R"(world_ready{world="replica/rack/7\\x1b"})"), 1);
+
+  {
+    const NamedReplica twin(pool, 1, "twin");
+    const NamedReplica other_twin(pool, 1, "twin");
+    finish(pool.wait_ready());
+    until([&] { return pool.status().replicas.size() == 3 && json().at("ready") == true; });
+    EXPECT_FALSE(has(output_of(pool.address(), {}), "NOT READY"));
+    EXPECT_EQ(series().at("ready"), 1);
+    EXPECT_EQ(series().at("worlds"), 3);
+  }
+  until([&] { return has(json().at("not_ready"), "stage 1"); });
 }
 
 TEST_F(Status, SaysWhyThereIsNoAnswer) {

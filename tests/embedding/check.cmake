@@ -33,7 +33,7 @@ if(WAY STREQUAL find_package)
   run(${CMAKE_COMMAND} --install ${BINARY_DIR} --config ${CONFIG} --prefix ${WORK_DIR}/installed)
   file(RENAME ${WORK_DIR}/installed "${WORK_DIR}/moved prefix")
   set(options "-DCMAKE_PREFIX_PATH=${WORK_DIR}/moved prefix" -DCMAKE_DISABLE_FIND_PACKAGE_spdlog=ON
-              -DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON)
+              -DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON -DCMAKE_DISABLE_FIND_PACKAGE_nlohmann_json=ON)
 else()
   set(ENV{CMAKE_CXX_COMPILER_LAUNCHER}
       "sh;${CMAKE_CURRENT_LIST_DIR}/reuse_objects.sh;${BINARY_DIR};${build}/manyworld")
@@ -43,7 +43,8 @@ run(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR}/consumer -B ${build} -G ${GENE
     --no-warn-unused-cli -DWAY=${WAY} -DSAMPLE=${sample}
     -DCMAKE_CXX_COMPILER=${COMPILER} -DMANYWORLD_WITH_GLOO=${with_gloo}
     -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON -DCMAKE_DISABLE_FIND_PACKAGE_CLI11=ON ${options})
-run(${CMAKE_COMMAND} --build ${build} --target app --parallel 1)
+run(${CMAKE_COMMAND} --build ${build} --target app pool --parallel 1)
+run(${build}/pool)
 
 foreach(backend IN LISTS backends)
   execute_process(COMMAND ${build}/app ${backend} OUTPUT_VARIABLE output

@@ -1,55 +1,24 @@
 // The latencies that a manager records, and its metrics as Prometheus's own checker sees them.
 #include "manyworld/metrics.hpp"
 
-#include <cstdlib>
 #include <numeric>
-#include <system_error>
 
-#include "process/child.hpp"
 #include "support/fixture.hpp"
+#include "support/prometheus.hpp"
 
 namespace manyworld::test {
 namespace {
 
-using namespace std::string_literals;
 using Metrics = WorldTest;
 
 std::uint64_t count_of(const Histogram& histogram) {
   return std::reduce(histogram.buckets.begin(), histogram.buckets.end());
 }
 
-/// Every single byte, and names that try to end their label or to pass for another.
-std::vector<std::string> awkward_names() {
-  std::vector<std::string> names{"a\"} 1\nmanyworld_worlds 9\n#",
-                                 "\\xff",
-                                 "\\\\xff",
-                                 "\\n",
-                                 "a\0b"s,
-                                 "w\xc3\xb6rld",
-                                 "a\xc3",
-                                 "\xed\xa0\x80",
-                                 "\xc0\xaf",
-                                 "\x1b[2J"};
-  for (int byte = 0; byte < 256; ++byte) names.emplace_back(1, static_cast<char>(byte));
-  return names;
-}
-
 ManagerStatus status_with(const std::vector<std::string>& names) {
   ManagerStatus status;
   for (const std::string& name : names) status.worlds.push_back({.name = name, .size = 1});
   return status;
-}
-
-/// What `promtool check metrics` has against `page`; empty if nothing. Throws if it is missing.
-std::string complaints_about(const std::string& page) {
-  tools::Child promtool(
-      {.argv = {"promtool", "check", "metrics"}, .capture = tools::Capture::output_and_errors});
-  promtool.write(page);
-  promtool.close_input();
-  std::string said;
-  while (const auto line = promtool.read_line(patience)) said += *line + "\n";
-  const auto status = promtool.wait_for(patience);
-  return status && status->success() ? said : "it failed: " + said;
 }
 
 TEST_F(Metrics, GiveEachValueOfAStatus) {
@@ -95,6 +64,15 @@ TEST_F(Metrics, GiveEachValueOfAStatus) {
   }
 }
 
+TEST_F(Metrics, AreReadyOnlyIfEveryWorldIsAndNothingElseObjects) {
+  const auto ready = [](const ManagerStatus& status) {
+    return series_in(to_prometheus(status)).at("ready");
+  };
+  EXPECT_EQ(ready({.worlds = {{.name = "a", .ready = true}}}), 1);
+  EXPECT_EQ(ready({.worlds = {{.name = "a", .ready = true}, {.name = "b"}}}), 0);
+  EXPECT_EQ(ready({.worlds = {{.name = "a", .ready = true}}, .not_ready = "a stage is empty"}), 0);
+}
+
 TEST_F(Metrics, KeepNamesApartAndOnOneLine) {
   const auto lines_in = [](const std::string& page) { return std::ranges::count(page, '\n'); };
   const auto usual_lines = lines_in(to_prometheus(status_with({"plain"})));
@@ -110,12 +88,8 @@ TEST_F(Metrics, KeepNamesApartAndOnOneLine) {
 }
 
 TEST_F(Metrics, SatisfyPromtool) {
-  try {
-    EXPECT_NE(complaints_about("# HELP a b\n# TYPE a gauge\na{b=\"\xff\"} 1\n"), "");
-  } catch (const std::system_error& error) {
-    ASSERT_EQ(std::getenv("MANYWORLD_REQUIRE_PROMTOOL"), nullptr) << error.what();
-    GTEST_SKIP() << "promtool is not on PATH";
-  }
+  if (!has_promtool()) GTEST_SKIP() << "promtool is not on PATH";
+  EXPECT_NE(complaints_about("# HELP a b\n# TYPE a gauge\na{b=\"\xff\"} 1\n"), "");
   const auto [host, member] = form_pair(options(2, awkward_names().front()));
   talk(host, member);
   EXPECT_EQ(complaints_about(to_prometheus(owner(host).manager().status())), "");

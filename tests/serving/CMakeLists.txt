@@ -41,3 +41,10 @@ if(TARGET torch_pipeline)
   set_tests_properties(ServingExample.Libtorch PROPERTIES TIMEOUT 300
     PASS_REGULAR_EXPRESSION "\n0 requests ran twice.*all 700 results equal")
 endif()
+
+manyworld_add_test(NAME manyworld_serving_http_test
+  SOURCES http_endpoint_test.cpp http_test.cpp metrics_test.cpp
+  LIBRARIES manyworld_test_support manyworld::serving)
+target_include_directories(manyworld_serving_http_test PRIVATE ${PROJECT_SOURCE_DIR}/serving)
+target_compile_definitions(manyworld_serving_http_test PRIVATE
+  MANYWORLD_METRICS_MANUAL="${PROJECT_SOURCE_DIR}/docs/metrics.md")

@@ -1,7 +1,7 @@
 # What the suites share. It uses the public API alone.
 
 add_library(manyworld_test_support STATIC
-  fixture.cpp gpus.cpp payloads.cpp proxy.cpp routes.cpp sockets.cpp test_manager.cpp usage.cpp
+  fixture.cpp gpus.cpp payloads.cpp prometheus.cpp proxy.cpp routes.cpp sockets.cpp test_manager.cpp usage.cpp
   wait.cpp)
 target_include_directories(manyworld_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
 target_link_libraries(manyworld_test_support

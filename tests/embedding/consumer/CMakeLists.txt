@@ -18,6 +18,9 @@ elseif(WAY STREQUAL find_package)
   find_package(manyworld 0.1 REQUIRED)
 endif()
 
+add_executable(pool pool.cpp)
+target_link_libraries(pool PRIVATE manyworld::serving)
+
 # The rest checks that Manyworld was a good guest.
 foreach(target multi_world manyworld_bench manyworld_process)
   if(TARGET ${target})
