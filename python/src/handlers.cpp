@@ -17,7 +17,7 @@ bool is_interruption(const nb::python_error& error) {
 /// One run of a replica. Only the thread that runs it uses this.
 class HandlerRun {
  public:
-  HandlerRun(Replica& replica, nb::handle report) : replica_(replica), report_(report) {}
+  HandlerRun(Replica& replica, nb::handle report) : replica_(replica), report_(share(report)) {}
 
   /// Calls `run_for(slice)` until it returns false.
   void to_the_end(const std::function<Result<bool>(Duration)>& run_for) {
@@ -59,7 +59,7 @@ class HandlerRun {
       return std::nullopt;
     } catch (const nb::python_error& error) {
       if (is_interruption(error)) throw;
-      call(report_, error.value());
+      call(report_.get(), error.value());
       return failure_from(error.value());
     }
   }
@@ -77,7 +77,7 @@ class HandlerRun {
 
  private:
   Replica& replica_;
-  nb::handle report_;
+  SharedObject report_;
   std::exception_ptr interruption_;
 };
 

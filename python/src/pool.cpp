@@ -59,11 +59,7 @@ class PythonGeneration {
 
   nb::object wait_next() { return to_python(generation_.wait_next()); }
   [[nodiscard]] bool ended() const { return ended_; }
-
-  /// Every loop ends in this, which must not hide how a finished generation has ended.
-  void cancel() {
-    if (!ended_) without_gil([&] { generation_.cancel(); });
-  }
+  void cancel() { generation_.cancel(); }
 
  private:
   Generation generation_;
@@ -126,8 +122,10 @@ Message compact_with(handle function, std::vector<Request> inputs) {
     stream = importer.stream();
   });
   if (!ran) throw std::runtime_error("Python is exiting");
-  // The pool keeps the result for later replays, and does not know its stream.
-  for (Tensor& each : merged.tensors) each = each.to(each.device(), stream);
+  // The pool copies the result too, but does not know which stream to wait for.
+  for (Tensor& each : merged.tensors) {
+    if (each.device().type != DeviceType::cpu) each = each.to(each.device(), stream);
+  }
   return merged;
 }
 
@@ -166,7 +164,7 @@ void bind_pool(nb::module_& module) {
       .def("try_next", &PythonGeneration::try_next)
       .def("wait_next", &PythonGeneration::wait_next)
       .def("ended", &PythonGeneration::ended)
-      .def("cancel", &PythonGeneration::cancel);
+      .def("cancel", &PythonGeneration::cancel, nb::call_guard<WithoutGil>());
 
   nb::class_<Conversation> conversation(module, "Conversation");
   def_submitting(conversation, "submit", &submit_step);

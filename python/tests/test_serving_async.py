@@ -172,7 +172,7 @@ async def test_the_end_of_a_run_closes_its_generators_and_hands_their_streams_on
             yield Reply(tag=0)
             await asyncio.Event().wait()
         finally:
-            await asyncio.sleep(0)
+            await asyncio.sleep(0.05)
             closed.append(request.id)
 
     pool = lead(stack)

@@ -22,6 +22,8 @@ class _OpenCall:
     call: Call
     #: Whether its task is cancelled when its request is, or when the replica ends.
     interruptible: bool = False
+    #: It is cleaning up, which a cancel would cut short.
+    ending: bool = False
 
 
 class AsyncRun:
@@ -55,7 +57,7 @@ class AsyncRun:
         except asyncio.CancelledError:
             await asyncio.to_thread(self._replica.close)
             for task in self._open:
-                task.cancel()
+                self._cancel(task)
             await self._tasks()
             raise
 
@@ -63,8 +65,9 @@ class AsyncRun:
         ended = asyncio.wrap_future(self._ended)
         try:
             await asyncio.wait([ended])
-            for task in self._open:
-                self._interrupt(task)
+            for task, opened in self._open.items():
+                if opened.interruptible:
+                    self._cancel(task)
             await self._tasks()
             ended.result()
         finally:
@@ -106,11 +109,11 @@ class AsyncRun:
     def _allow_interrupt(self, opened: _OpenCall) -> None:
         if not opened.interruptible:
             opened.interruptible = True
-            opened.call.on_cancelled(partial(self._post, self._interrupt, asyncio.current_task()))
+            opened.call.on_cancelled(partial(self._post, self._cancel, asyncio.current_task()))
 
-    def _interrupt(self, task: asyncio.Task[None]) -> None:
-        if (opened := self._open.get(task)) and opened.interruptible:
-            opened.interruptible = False  # A second cancel would cut its `finally` short.
+    def _cancel(self, task: asyncio.Task[None]) -> None:
+        if (opened := self._open.get(task)) and not opened.ending:
+            opened.ending = True
             task.cancel()
 
     async def _answer(self, opened: _OpenCall) -> None:
@@ -145,7 +148,7 @@ class AsyncRun:
                 if refusal := await _wait_for_reader(opened.call):
                     break
         finally:
-            opened.interruptible = False
+            opened.ending = True
             if close := getattr(outputs, "aclose", None):
                 await close()
         if refusal:
