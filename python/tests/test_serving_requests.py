@@ -233,3 +233,12 @@ def test_a_handlers_exception_is_logged_with_its_traceback(stack, caplog):
     with pytest.raises(HandlerFailedError):
         pool.submit().wait()
     assert "in handle_badly" in caplog.text
+
+
+def test_what_is_too_large_fails_alone(stack):
+    pool = lead(stack, max_metadata_bytes=1 << 16)
+    on_thread(stack, pool, lambda request: Reply(tag=len(request.params["text"])))
+    with pytest.raises(mw.TooLargeError, match="max_metadata_bytes"):
+        pool.submit(params={"text": "x" * (1 << 17)}, timeout=PATIENCE).wait()
+    assert pool.submit(params={"text": "x" * 30_000}).wait().tag == 30_000
+    assert pool.status().replicas_lost == 0
