@@ -129,14 +129,15 @@ bool Server::step(Lock& lock, const Program& program, TimePoint until) {
   }
 
   if (is_async_ && schedule_.running() != 0) until = std::min(until, send_busy_notices());
-  until = std::min(until, schedule_.next_turn_at(program));
+  // Once it is closed no turn begins, though the news may have yet to be read.
+  if (!closed_) until = std::min(until, schedule_.next_turn_at(program));
   if (!reading_) {
     if (read(lock, until)) return true;
   } else if (until > Clock::now()) {
     changed_.wait_until(lock, until);
     return false;
   }
-  if (schedule_.next_turn_at(program) <= Clock::now()) run_turn(lock, program);
+  if (!closed_ && schedule_.next_turn_at(program) <= Clock::now()) run_turn(lock, program);
   return false;
 }
 
