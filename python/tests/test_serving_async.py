@@ -223,6 +223,8 @@ def test_the_end_of_the_program_hands_its_requests_on(stack, how):
         both = asyncio.Barrier(2)
 
         async def handle(request):
+            # Without a handler of its own, asyncio misses a signal that comes just as it sleeps.
+            asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, print)
             if await both.wait() == 0:
                 print("holding")
                 if sys.argv[2] == "exit":

@@ -302,6 +302,7 @@ def test_ctrl_c_closes_the_generators_and_their_streams_go_on_elsewhere(stack, w
     if where == "between outputs":
         eventually(lambda: pool.status().models[0].first_output_microseconds.sum)
     child.send_signal(signal.SIGINT)
+    child.stdin.close()  # A read that had yet to begin would not be interrupted.
     assert [child.stdout.readline() for _ in range(2)] == ["closed\n", "interrupted\n"]
     resume = lambda r: (Reply(tag=n) for n in range(len(r.delivered), 100))  # noqa: E731
     on_thread(stack, pool, resume, resumable=True)
