@@ -29,10 +29,16 @@ def replica_of(stack, pool, handler, **options):
     return start(stack, pool.address, lambda replica: replica.run(handler), **options)[0]
 
 
+def serving_script(code, *arguments):
+    """It logs errors alone, since closing a replica can cut off a send, which is a warning."""
+    head = "import logging\nfrom manyworld.serving import *\nlogging.disable(logging.WARNING)\n"
+    return script(head + textwrap.dedent(code), *arguments)
+
+
 def in_process(stack, pool, code, *arguments):
     """Runs `code`, which finds the pool's address in `address`."""
-    head = "from manyworld.serving import *\naddress = sys.argv[1]\n"
-    return stack.enter_context(script(head + textwrap.dedent(code), pool.address, *arguments))
+    code = "address = sys.argv[1]\n" + textwrap.dedent(code)
+    return stack.enter_context(serving_script(code, pool.address, *arguments))
 
 
 def with_loop(test):

@@ -8,8 +8,8 @@ import pytest
 
 import manyworld as mw
 from manyworld.serving import Pool, Replica
-from serving_support import in_process, lead, replica_of, start
-from support import PATIENCE, eventually, finish, script
+from serving_support import in_process, lead, replica_of, serving_script, start
+from support import PATIENCE, eventually, finish
 
 
 def host_and_port(address):
@@ -25,12 +25,6 @@ def get(address, path):
         return response.status, response.read().decode()
     finally:
         connection.close()
-
-
-def assert_clean_exit(process):
-    """It may log the sends that its end has cut off."""
-    errors = process.communicate(timeout=PATIENCE)[1]
-    assert process.returncode == 0 and "Traceback" not in errors, errors
 
 
 def test_probes_and_metrics_follow_the_pool_and_the_replica(stack):
@@ -81,8 +75,6 @@ def test_no_handler_begins_once_the_replica_is_closed(stack, how):
 
 def test_a_forked_child_cannot_use_or_spoil_what_it_inherits():
     code = """
-        from manyworld.serving import Pool, Replica, Reply
-
         def handle(request):
             if request.tag:
                 return (Reply(tag=number) for number in range(50))
@@ -103,7 +95,7 @@ def test_a_forked_child_cannot_use_or_spoil_what_it_inherits():
                 sys.exit()
             print(os.wait()[1], chat.submit().wait().tag, len(list(generation)))
     """
-    with script(code) as parent:
+    with serving_script(code) as parent:
         assert finish(parent) == "forked\n" * 3 + "0 2 49\n"
 
 
@@ -137,13 +129,12 @@ def test_a_replica_may_be_busy_on_a_daemon_thread_at_exit(stack, run):
     generations = [pool.generate(max_unread=4096) for _ in range(3)]
     chat.submit().wait_for(PATIENCE)
     assert all(next(each).tensors for each in generations)
-    assert_clean_exit(child)
+    assert finish(child) == ""
 
 
 def test_a_leader_may_exit_with_conversations_and_generations_open():
     code = """
         import itertools
-        from manyworld.serving import Pool, Replica
 
         def handle(request):
             return itertools.repeat(np.zeros(4)) if request.tag else None
@@ -165,5 +156,5 @@ def test_a_leader_may_exit_with_conversations_and_generations_open():
         next(unread)
         reading.wait()
     """
-    with script(code) as leader:
-        assert_clean_exit(leader)
+    with serving_script(code) as leader:
+        assert finish(leader) == ""
