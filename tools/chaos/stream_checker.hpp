@@ -8,6 +8,7 @@
 #include <string>
 
 #include "chaos/payload.hpp"
+#include "manyworld/error.hpp"
 
 namespace manyworld::tools {
 
