@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "dispatch/totals.hpp"
 #include "trailer.hpp"
 
 namespace manyworld::serving {
@@ -72,6 +73,8 @@ ReplicaOptions checked(ReplicaOptions options) {
     require(text->size() <= max_name_bytes, std::string("a replica's ") + what + " has at most " +
                                                 std::to_string(max_name_bytes) + " bytes");
   }
+  require(options.model != Totals::unknown_model,
+          "the metrics keep that model name for themselves");
   require(options.max_conversations >= 1, "max_conversations must be at least 1");
   std::set<std::string> addresses{options.address};
   for (const std::string& address : options.more_addresses) {

@@ -44,7 +44,14 @@ Work<void> send(const Peer& to, const Trailer& trailer, const Message& message, 
 }
 
 void tell(const Peer& to, const Trailer& trailer, std::string text) {
-  if (to) send(to, trailer, {.metadata = std::move(text)}).detach();
+  if (!to) return;
+  const Message message{.metadata = std::move(text)};
+  // Not detached, since one that is lost with its session is nothing to warn of.
+  Work<void> sent = send(to, trailer, message);
+  if (!sent.done()) return sent.on_done([](const Result<void>&) {});
+  // The other side must not miss one. If a detached send is refused too, it ends the session.
+  const Result<void> result = sent.wait();
+  if (!result && !is_loss(result.error())) send(to, trailer, message).detach();
 }
 
 std::optional<Trailer> take_trailer(Message& message) {

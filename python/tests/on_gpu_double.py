@@ -2,7 +2,6 @@
 
 import asyncio
 import ctypes as c
-import logging
 import sys
 import threading
 import time
@@ -189,8 +188,6 @@ def batch(pool):
     print("batches", [number_in(reply) for reply in replies])
 
 
-# Closing a replica can cut off a send to it, which is a warning.
-logging.disable(logging.WARNING)
 with Pool("127.0.0.1:0", timeout=30) as pool:
     converse(pool)
     generate(pool, "generator", lambda replica: replica.run(count))

@@ -30,8 +30,7 @@ def replica_of(stack, pool, handler, **options):
 
 
 def serving_script(code, *arguments):
-    """It logs errors alone, since closing a replica can cut off a send, which is a warning."""
-    head = "import logging\nfrom manyworld.serving import *\nlogging.disable(logging.WARNING)\n"
+    head = "from manyworld.serving import *\n"
     return script(head + textwrap.dedent(code), *arguments)
 
 
