@@ -151,7 +151,7 @@ class Pool(Member):
         return self._native.status()
 
     def metrics(self) -> str:
-        """The status, and that of the replicas' worlds, in Prometheus's text format."""
+        """The status in Prometheus's text format."""
         return self._native.metrics()
 
     def close(self, timeout: Seconds | None = None) -> None:
