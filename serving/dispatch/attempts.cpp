@@ -78,6 +78,7 @@ void Attempts::erase_closed() {
 void Attempts::clear() noexcept {
   attempts_.clear();
   progressed_.clear();
+  progressed_attempts_.clear();
 }
 
 void Attempts::restart_clocks(Duration now) noexcept {
@@ -88,6 +89,10 @@ void Attempts::restart_clocks(Duration now) noexcept {
     replica->busy_elsewhere = false;
   }
   progressed_.clear();
+  for (const Id id : progressed_attempts_) {
+    if (Entry* const entry = find(id)) entry->second.progressed_at = now;
+  }
+  progressed_attempts_.clear();
 }
 
 Attempts::Entry* Attempts::find(Id attempt) noexcept {

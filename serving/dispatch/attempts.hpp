@@ -76,6 +76,8 @@ class Attempts {
 
   /// Makes the replica's handler timeout start anew at the next `restart_clocks`.
   void note_progress(Id replica) { progressed_.push_back(replica); }
+  /// The same for an attempt's own. The time of an input is not known before then.
+  void note_progress(const Entry& entry) { progressed_attempts_.push_back(entry.first); }
   void restart_clocks(Duration now) noexcept;
 
   [[nodiscard]] Entry* find(Id attempt) noexcept;
@@ -93,6 +95,7 @@ class Attempts {
   Fleet& fleet_;
   std::map<Id, Attempt> attempts_;
   std::vector<Id> progressed_;
+  std::vector<Id> progressed_attempts_;
   Id last_attempt_ = 0;
 };
 

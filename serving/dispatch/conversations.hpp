@@ -83,6 +83,7 @@ class Conversations {
   TimePoint expire_idle(TimePoint now);
   /// Whether a conversation that is open has been opened, or has ended a step, after `time`.
   [[nodiscard]] bool any_used_after(TimePoint time) const noexcept;
+  [[nodiscard]] bool empty() const noexcept { return entries_.empty() && idle_.empty(); }
   [[nodiscard]] std::size_t size() const noexcept { return entries_.size(); }
 
  private:

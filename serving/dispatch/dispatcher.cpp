@@ -153,13 +153,19 @@ void Dispatcher::on_started(Id replica, Id attempt) {
   KnownReplica& known = fleet_.at(replica);
   reach(*entry, known.stage);
   entry->second.begun = true;
-  entry->second.progressed_at = clock_.elapsed();
+  attempts_.note_progress(*entry);
   if (known.parallel == 1) known.running.assign(1, attempt);
+  // Its previous call has ended, though one that has only made a generator is not reported.
+  if (!known.concurrent) attempts_.note_progress(replica);
 }
 
 void Dispatcher::on_busy(Id replica, std::vector<Id> attempts, bool excused) {
   KnownReplica* const known = fleet_.find(replica);
   if (known == nullptr) return;
+  // This is how a stage 0, which does not say what it starts, shows that a call has ended.
+  if (!attempts.empty() && !std::ranges::is_permutation(attempts, known->running)) {
+    attempts_.note_progress(replica);
+  }
   known->busy_elsewhere = attempts.empty();
   known->running = std::move(attempts);
   if (!known->busy_elsewhere || !excused) return;
@@ -196,7 +202,7 @@ Id Dispatcher::on_output(Id replica, Id attempt, std::uint64_t index, std::size_
   }
   reach(*entry, known.stage);
   entry->second.begun = true;
-  entry->second.progressed_at = clock_.elapsed();
+  attempts_.note_progress(*entry);
   attempts_.note_progress(replica);
   if (known.reserved_for == attempt) known.reserved_for = 0;
   if (known.health.failing()) ++fleet_changes_;
@@ -221,7 +227,7 @@ void Dispatcher::on_read(Id request) {
   if (entry == nullptr || !entry->second.begun || entry->second.reached + 1 != settings_.stages) {
     return;
   }
-  if (entry->second.held_back) entry->second.progressed_at = clock_.elapsed();
+  if (entry->second.held_back) attempts_.note_progress(*entry);
   allow_outputs(*entry, *open);
 }
 
@@ -498,8 +504,9 @@ void Dispatcher::expire_resumptions(TimePoint now) {
       return replica.version == request->version &&
              (replica.resumable || replica.stage + 1 != settings_.stages);
     };
+    // Those that have stepped out count too, since this request cannot probe them.
     if (due && now >= *due && !fleet_.has_route(request->model, can_resume) &&
-        fleet_.obstacle(request->model).empty()) {
+        fleet_.has_route(request->model, [](const KnownReplica&) { return true; })) {
       requests_.fail(id, {.code = Errc::peer_lost,
                           .cause = "the generation lost its replica, and no resumable one has "
                                    "its version, \"" +
@@ -577,6 +584,11 @@ void Dispatcher::dismiss_drained() {
     forget_replica(id);
     actions_.push_back({Action::Kind::dismiss, id});
   }
+}
+
+bool Dispatcher::is_empty() const noexcept {
+  return requests_.empty() && attempts_.empty() && conversations_.empty() && draining_.empty() &&
+         resuming_.empty();
 }
 
 bool Dispatcher::has_room() const {

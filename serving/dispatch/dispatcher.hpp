@@ -84,6 +84,8 @@ class Dispatcher {
 
   /// Whether a request could be queued for each model that has a replica, or for any if none has.
   [[nodiscard]] bool has_room() const;
+  /// Whether nothing is left of any request, conversation or drain.
+  [[nodiscard]] bool is_empty() const noexcept;
   /// Whether a generation's outputs could be needed to resume it.
   [[nodiscard]] bool keeps_outputs(Id request);
   /// Null once it is closed and has no step left.

@@ -120,6 +120,10 @@ class Requests {
   [[nodiscard]] std::pair<TimePoint, Id> next_deadline() const noexcept;
   /// For each model that has requests.
   [[nodiscard]] const std::map<std::string, Counts>& counts() const noexcept { return counts_; }
+  [[nodiscard]] bool empty() const noexcept {
+    return requests_.empty() && backlog_.empty() && deadlines_.empty() && counts_.empty() &&
+           generations_ == 0;
+  }
   [[nodiscard]] bool has_room(const std::string& model) const;
 
  private:

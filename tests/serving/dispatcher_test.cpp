@@ -1,9 +1,5 @@
-// The dispatcher alone: scripts of one interleaving, and seeded fleets with slow news.
+// The dispatcher alone: scripts of one interleaving each. simulation/ plays seeded ones.
 #include "dispatch/dispatcher.hpp"
-
-#include <deque>
-#include <functional>
-#include <random>
 
 #include "support/fixture.hpp"
 
@@ -206,167 +202,61 @@ TEST(Dispatcher, KeepsASenderThatALongRequestHoldsUp) {
   EXPECT_EQ(script.at(101s), "timeout 1 evict 21");
 }
 
-/// Replicas whose every message, and every death, takes its own time to arrive.
-class Fleet {
- public:
-  static constexpr Id requests = 60;
-  static constexpr Id poison = 7;
-  static constexpr int max_attempts = 3;
+TEST(Dispatcher, GivesAReaderAllOfTheIdleTimeoutFromItsLastRead) {
+  Script script({.idle_timeout = 10s}, {11});
+  script.submit(1, {.max_unread = 3});
+  script.at(0s);
+  for (std::uint64_t index = 0; index < 3; ++index) script.on_output(11, 1, index, 0);
+  script.at(1s);
+  script.on_read(1);
+  EXPECT_EQ(script.after_pause(1090ms), "");
+  EXPECT_EQ(script.at(11050ms), "");
+  EXPECT_EQ(script.at(11200ms), "timeout 1");
+}
 
-  explicit Fleet(unsigned seed)
-      : random_(seed),
-        stages_(1 + seed % 3),
-        faulty_(seed % 2 == 0),
-        leader_({stages_, 1 + seed % 4, requests, faulty_ ? 1000 : max_attempts}) {
-    for (std::size_t i = 0; i < 2 * stages_; ++i) add(i % stages_);
-  }
+TEST(Dispatcher, TimesEachCallThatMakesAGeneratorByItself) {
+  Script script({.stages = 2,
+                 .max_in_flight = 2,
+                 .max_queued = 2,
+                 .handler_timeout = 10s,
+                 .max_generations = 2},
+                {11, 21});
+  for (const Id request : {1, 2}) script.submit(request, {.max_unread = 1});
+  script.at(0s);
+  for (const Id attempt : {1, 2}) script.on_report(11, attempt, Outcome::passed);
+  script.on_started(21, 1);
+  script.at(9s);
+  script.on_started(21, 2);
+  EXPECT_EQ(script.at(18s), "");
+  EXPECT_EQ(script.at(20s), "timeout 2 evict 21");
+}
 
-  void run() {
-    for (Id request = 1; request <= requests; ++request) leader_.submit(request, {});
-    for (int step = 0; advance(); ++step) {
-      ASSERT_LT(step, 100'000);
-      if (step < 600 && random_() % 25 == 0) disturb();
-    }
-    for (Id request = 1; request <= requests; ++request) {
-      ASSERT_EQ(endings_[request], 1) << "request " << request;
-    }
-    for (const auto& [id, replica] : leader_.fleet().replicas()) {
-      ASSERT_TRUE(replica.load == 0 && replica.holding == 0 && !replica.draining);
-    }
-    if (!faulty_) {
-      ASSERT_EQ(failed_, std::set<Id>{poison});
-      ASSERT_LE(poisoned_, max_attempts);
-    } else {
-      ASSERT_EQ(failed_, std::set<Id>{});
-    }
-  }
+TEST(Dispatcher, TimesEachCallThatMakesAGeneratorByItselfAtTheFirstStage) {
+  Script script({.max_in_flight = 2, .max_queued = 2, .handler_timeout = 10s, .max_generations = 2},
+                {11});
+  for (const Id request : {1, 2}) script.submit(request, {.max_unread = 1});
+  script.at(0s);
+  script.on_busy(11, {1}, true);
+  script.at(9s);
+  script.on_busy(11, {2}, true);
+  EXPECT_EQ(script.at(18s), "");
+  script.on_busy(11, {2}, true);
+  EXPECT_EQ(script.at(20s), "timeout 2 evict 11");
+}
 
- private:
-  static constexpr Id leader = 0;
-
-  void post(Id from, Id to, std::function<void()> arrival) {
-    wires_[{from, to}].push_back([this, to, arrival = std::move(arrival)] {
-      if (to == leader || alive_.contains(to)) arrival();
-    });
-  }
-
-  void add(std::size_t stage) {
-    const Id id = ++last_replica_;
-    alive_[id] = stage;
-    post(id, leader, [=, this] { leader_.on_ready(id, {stage}); });
-  }
-
-  void kill(Id id) {
-    add(alive_.extract(id).mapped());
-    // What it has sent to the next stage may be lost with it.
-    std::erase_if(wires_, [&](auto& wire) { return wire.first.first == id && wire.first.second; });
-    post(id, leader, [=, this] { leader_.on_lost(id, lost()); });
-    for (const auto& [other, stage] : alive_) {
-      post(other, leader, [=, this, from = other] { leader_.on_unlinked(from, id, lost()); });
-    }
-  }
-
-  Id any_replica() {
-    return std::next(alive_.begin(), static_cast<int>(random_() % alive_.size()))->first;
-  }
-
-  void disturb() {
-    const Id id = any_replica();
-    const Id other = any_replica();
-    const auto choice = faulty_ ? random_() % 4 : 0;
-    if (choice == 0) {
-      add(alive_.at(id));
-      post(id, leader, [=, this] { leader_.on_draining(id); });
-    } else if (choice == 1) {
-      kill(id);
-    } else if (choice == 2) {
-      wires_.erase({id, other});
-      post(id, leader, [=, this] { leader_.on_unlinked(id, other, lost()); });
-      post(id, leader, [=, this] { leader_.on_linked(id, other); });
-      cut_at_[{id, other}] = last_attempt_;
-    } else if (const Id request = 1 + random_() % requests; endings_[request] == 0) {
-      leader_.cancel(request);
-      ++endings_[request];
-    }
-  }
-
-  void report(Id replica, Id attempt, Outcome outcome) {
-    post(replica, leader, [=, this] {
-      if (const Id request = leader_.on_report(replica, attempt, outcome)) ++endings_[request];
-    });
-  }
-
-  void handle(const serving::Action& run, std::size_t stage) {
-    const Id id = run.route[stage];
-    if (dropped_.contains({id, run.id})) return;
-    const bool last = stage + 1 == stages_;
-    if (!faulty_ && run.request == poison && last) {
-      ++poisoned_;
-      return kill(id);
-    }
-    // An attempt that began before its link was cut is as good as lost on it.
-    if (!last && run.id > cut_at_[{id, run.route[stage + 1]}]) {
-      post(id, run.route[stage + 1], [=, this] { handle(run, stage + 1); });
-    }
-    report(id, run.id, last ? Outcome::answered : Outcome::passed);
-  }
-
-  void perform(const serving::Action& action) {
-    const Id to = action.replica;
-    if (action.kind == Kind::run) {
-      last_attempt_ = action.id;
-      post(leader, to, [=, this] { handle(action, 0); });
-    } else if (action.kind == Kind::link) {
-      post(to, leader, [=, this] { leader_.on_linked(to, action.id); });
-    } else if (action.kind == Kind::drop) {
-      post(leader, to, [=, this] {
-        dropped_.emplace(to, action.id);
-        report(to, action.id, Outcome::dropped);
-      });
-    } else if (action.kind == Kind::dismiss) {
-      alive_.erase(to);
-      std::erase_if(wires_, [&](const auto& wire) { return wire.first.first == to; });
-    } else if (action.kind == Kind::fail) {
-      ++endings_[action.request];
-      failed_.insert(action.request);
-    }
-  }
-
-  /// Delivers the next message of one wire.
-  bool advance() {
-    std::vector<serving::Action> actions;
-    leader_.take_actions({}, actions);
-    for (const serving::Action& action : actions) perform(action);
-    if (wires_.empty()) return false;
-    const auto wire = std::next(wires_.begin(), static_cast<int>(random_() % wires_.size()));
-    const std::function<void()> arrival = std::move(wire->second.front());
-    wire->second.pop_front();
-    if (wire->second.empty()) wires_.erase(wire);
-    arrival();
-    return true;
-  }
-
-  std::mt19937 random_;
-  std::size_t stages_;
-  /// With kills, cuts and cancels. Otherwise only with drains and the poison.
-  bool faulty_;
-  Dispatcher leader_;
-  std::map<Id, std::size_t> alive_;
-  std::map<std::pair<Id, Id>, std::deque<std::function<void()>>> wires_;
-  std::map<std::pair<Id, Id>, Id> cut_at_;
-  std::set<std::pair<Id, Id>> dropped_;
-  std::map<Id, int> endings_;
-  std::set<Id> failed_;
-  int poisoned_ = 0;
-  Id last_replica_ = 0;
-  Id last_attempt_ = 0;
-};
-
-TEST(Dispatcher, EndsEveryRequestOnceWhateverTheOrderOfTheNews) {
-  for (unsigned seed = 0; seed < 120; ++seed) {
-    SCOPED_TRACE("seed " + std::to_string(seed));
-    ASSERT_NO_FATAL_FAILURE(Fleet(seed).run());
-  }
+TEST(Dispatcher, EndsAGenerationThatCannotResumeWhileTheOtherReplicasAreOut) {
+  Script script({.max_attempts = 3, .version_patience = 1s}, {});
+  script.on_ready(11, {.version = "old", .resumable = true});
+  script.submit(1, {.max_unread = 4, .max_delivered_bytes = 100});
+  script.at(0s);
+  script.on_output(11, 1, 0, 1);
+  script.on_ready(12, {.version = "new", .resumable = true});
+  script.submit(2, {.retry = false});
+  EXPECT_EQ(script.at(0s), "run 2>12");
+  script.on_unhealthy(12, 2, lost());
+  script.on_lost(11, lost());
+  EXPECT_EQ(script.at(0s), "peer_lost 2");
+  EXPECT_EQ(script.at(2s), "peer_lost 1");
 }
 
 }  // namespace
