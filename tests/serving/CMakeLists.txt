@@ -7,6 +7,20 @@ manyworld_add_test(NAME manyworld_serving_test
 target_include_directories(manyworld_serving_test PRIVATE ${PROJECT_SOURCE_DIR}/serving)
 
 find_package(CLI11 REQUIRED)
+
+# It has one thread.
+if(NOT MANYWORLD_SANITIZE MATCHES thread)
+  file(GLOB simulation_sources CONFIGURE_DEPENDS simulation/*.cpp)
+  add_executable(manyworld_serving_sim ${simulation_sources})
+  target_link_libraries(manyworld_serving_sim PRIVATE manyworld::serving CLI11::CLI11)
+  target_include_directories(manyworld_serving_sim PRIVATE
+    ${PROJECT_SOURCE_DIR}/serving ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
+  target_compile_options(manyworld_serving_sim PRIVATE -O1)
+  add_test(NAME ServingSimulation.KeepsEveryPromise
+           COMMAND manyworld_serving_sim --count $<IF:$<BOOL:${MANYWORLD_SANITIZE}>,500,5000>)
+  set_tests_properties(ServingSimulation.KeepsEveryPromise PROPERTIES TIMEOUT 300)
+endif()
+
 add_executable(manyworld_serving_chaos chaos_main.cpp)
 target_link_libraries(manyworld_serving_chaos PRIVATE
   manyworld::serving manyworld_gpu_tools manyworld_process CLI11::CLI11)
@@ -20,6 +34,24 @@ endfunction()
 add_serving_run(ServingChaos.KillsAndFreezes --requests 3000 --kills 10 --freezes 2)
 add_serving_run(ServingChaos.OverTcp --requests 1500 --kills 6 --freezes 0 --backend tcp)
 add_serving_run(ServingChaos.RollingReplacement --requests 3000 --roll)
+
+file(GLOB stateful_sources CONFIGURE_DEPENDS stateful/*.cpp)
+add_executable(manyworld_stateful_chaos ${stateful_sources})
+target_link_libraries(manyworld_stateful_chaos PRIVATE
+  manyworld::serving manyworld_process CLI11::CLI11)
+target_include_directories(manyworld_stateful_chaos PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_compile_definitions(manyworld_stateful_chaos PRIVATE
+  MANYWORLD_SANITIZED=$<BOOL:${MANYWORLD_SANITIZE}>)
+target_compile_options(manyworld_stateful_chaos PRIVATE -O0)
+
+function(add_stateful_run name)
+  add_test(NAME StatefulChaos.${name} COMMAND manyworld_stateful_chaos ${ARGN})
+  set_tests_properties(StatefulChaos.${name} PROPERTIES TIMEOUT 300)
+endfunction()
+
+add_stateful_run(KillsFreezesAndDrains --conversations 400 --streams 400 --faults 12)
+add_stateful_run(RollingUpgrade --scenario upgrade --conversations 300 --streams 300)
+add_stateful_run(RollingLeaders --scenario leaders --conversations 300 --streams 300)
 
 if(MANYWORLD_HAS_CUDA)
   target_sources(manyworld_serving_test PRIVATE gpu_test.cpp ../gpu/driver.cpp)
