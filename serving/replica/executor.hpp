@@ -73,6 +73,7 @@ class Executor {
   /// gives the items their states.
   void run(const Program& program, Turn& turn, std::vector<Progress>& results);
   void clear() noexcept;
+  [[nodiscard]] std::size_t states() const noexcept { return states_.size(); }
 
  private:
   void free(const Turn& turn);

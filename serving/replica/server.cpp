@@ -31,6 +31,11 @@ Server::Server(ReplicaOptions options)
              .max_conversations = std::max<std::size_t>(share, 1)};
 }
 
+Server::~Server() {
+  // A Replica whose constructor has thrown was never closed.
+  if (group_ && !fork_check_.inherited()) group_->close();
+}
+
 void Server::start() {
   ManagerOptions manager = options_.manager;
   manager.on_event = [weak = weak_from_this()](const Event& event) {
@@ -42,7 +47,7 @@ void Server::start() {
   for (const std::string& address : options_.more_addresses) {
     sessions_.emplace_back(*manager_, options_, address);
   }
-  join_pools();
+  options_.group&& options_.group.size() > 1 ? start_group() : join_pools();
 }
 
 void Server::join_pools() {
@@ -76,6 +81,11 @@ void Server::guarded(Lock& lock, const F& action) {
 
 Result<bool> Server::run_for(const Program& program, Duration timeout) {
   if (fork_check_.inherited()) return ForkCheck::error();
+  if (group_ && program.is_async()) {
+    return make_error(Errc::invalid_argument,
+                      "run_async does not work with a group, since the ranks would make their "
+                      "collectives in different orders; use run or run_batches");
+  }
   const TimePoint until = after(Clock::now(), timeout);
   Lock lock(mutex_);
   is_async_ = program.is_async();
@@ -109,11 +119,12 @@ Result<bool> Server::run_for(const Program& program, Duration timeout) {
 }
 
 bool Server::step(Lock& lock, const Program& program, TimePoint until) {
+  until = std::min(until, next_trim_);
+  if (group_ && !attend_group(lock, program, until)) return false;
   if (!has_stand_in_ && !is_async_) {
     CallbackQueue().post([self = shared_from_this()] { self->stand_in(); });
     has_stand_in_ = true;
   }
-  until = std::min(until, next_trim_);
   if (eviction_) {
     if (schedule_.next_turn_at(program) != never) run_turn(lock, program);
     rejoin_after_eviction(lock, until);
@@ -184,13 +195,19 @@ void Server::run_turn(Lock& lock, const Program& program) {
     ++turns_;
     in_turn_ = true;
     if (stand_in_asleep_) wake_stand_in_.notify_one();
+    bool lost_rank = false;
     unlocked(lock, [&] {
+      if (lockstep_) {
+        lost_rank = !lockstep_->lead(program, turn, results);
+        return;
+      }
       executor_.run(program, turn, results);
       if (!is_async_ || jobs.empty()) return;
       start_call(*std::get<const AsyncHandler*>(program.handler), std::move(turn.items[0].request),
                  jobs[0]);
     });
     if (is_async_) jobs.clear();
+    if (lost_rank) step_out();
 
     const Duration took = Clock::now() - start;
     std::vector<bool> timed(sessions_.size());
@@ -271,12 +288,14 @@ void Server::drain() {
   if (fork_check_.inherited()) return;
   const Lock lock(mutex_);
   draining_ = true;
+  if (group_ && !group_->leads()) group_->ask_to_drain();
   wake();
   for (const LeaderSession& session : sessions_) tell(session.leader(), {Trailer::Kind::draining});
 }
 
 void Server::close() noexcept {
   closed_ = true;
+  if (group_ && !fork_check_.inherited()) group_->close();
   // The leader runs again what this cuts off.
   static_cast<void>(manager_->close(brief_leave));
   if (fork_check_.inherited()) return;
@@ -304,7 +323,12 @@ ReplicaActivity Server::status() {
     activity.not_ready = "the replica is draining";
   } else if (eviction_) {
     activity.not_ready = "the replica has been evicted: " + eviction_->cause;
-  } else if (activity.leaders == 0) {
+  } else if (group_) {
+    activity.not_ready = group_->obstacle();
+  }
+  if (group_ && !group_->leads()) {
+    lockstep_->describe(activity);
+  } else if (activity.not_ready.empty() && activity.leaders == 0) {
     activity.not_ready = "the replica is not running, or has reached no pool";
   }
   schedule_.describe(activity);
@@ -323,8 +347,10 @@ void Server::on_event(const Event& event) {
   } catch (const std::bad_alloc&) {
     must_rejoin_ = true;
   }
-  const bool evicted = event.kind == EventKind::closed && event.error &&
-                       event.error->code == Errc::evicted && options_.on_evicted;
+  bool evicted =
+      event.kind == EventKind::closed && event.error && event.error->code == Errc::evicted;
+  if (evicted && group_) evict_group(event);
+  evicted = evicted && options_.on_evicted;
   try {
     if (options_.manager.on_event) options_.manager.on_event(event);
   } catch (...) {

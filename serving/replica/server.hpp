@@ -13,6 +13,7 @@
 #include "manyworld/copier.hpp"
 #include "replica/executor.hpp"
 #include "replica/leader_session.hpp"
+#include "replica/lockstep.hpp"
 #include "replica/schedule.hpp"
 
 namespace manyworld::serving {
@@ -21,6 +22,9 @@ class Server : public std::enable_shared_from_this<Server> {
  public:
   /// The options must have been checked.
   explicit Server(ReplicaOptions options);
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+  ~Server();
   void start();
 
   Result<bool> run_for(const Program& program, Duration timeout);
@@ -88,6 +92,15 @@ class Server : public std::enable_shared_from_this<Server> {
   void on_event(const Event& event);
   void on_evicted(const Error& error);
 
+  // In ranks.cpp: with a group.
+  void start_group();
+  void on_group_changed();
+  /// Leaves the pools until the group is whole.
+  void step_out();
+  /// Does what the group needs of the running thread. True if rank 0 may serve.
+  bool attend_group(Lock& lock, const Program& program, TimePoint until);
+  void evict_group(const Event& closed);
+
   // In orders.cpp: what the leaders and the previous stage send.
   void receive(const Error& error);
   void receive(Message& message);
@@ -115,6 +128,9 @@ class Server : public std::enable_shared_from_this<Server> {
   const TensorCopier copier_;
   ForkCheck fork_check_;
   std::optional<WorldManager> manager_;
+  /// Both are null unless the replica has several ranks.
+  std::shared_ptr<Group> group_;
+  std::unique_ptr<Lockstep> lockstep_;
   /// A leader may have missed a trailer for lack of memory here, so the sessions must be replaced.
   std::atomic<bool> must_rejoin_{false};
   std::atomic<bool> closed_{false};
@@ -134,6 +150,8 @@ class Server : public std::enable_shared_from_this<Server> {
   HandlerTotals totals_;
   Distribution queue_microseconds_;
   bool draining_ = false;
+  /// It joins its pools once its group is whole.
+  bool awaits_group_ = false;
   /// Set from an eviction until it has joined again.
   std::optional<Error> eviction_;
   /// It does not come back from an eviction before this.

@@ -17,6 +17,11 @@ struct Access {
   static const auto& impl(const Handle& handle) {
     return handle.impl_;
   }
+
+  template <class Handle>
+  static const auto& session(const Handle& peer) {
+    return peer.session_;
+  }
 };
 
 }  // namespace manyworld::detail

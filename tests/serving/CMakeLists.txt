@@ -6,6 +6,14 @@ manyworld_add_test(NAME manyworld_serving_test
   LIBRARIES manyworld_test_support manyworld::serving)
 target_include_directories(manyworld_serving_test PRIVATE ${PROJECT_SOURCE_DIR}/serving)
 
+add_executable(manyworld_group_rank group_rank_main.cpp)
+target_link_libraries(manyworld_group_rank PRIVATE manyworld::serving)
+manyworld_add_test(NAME manyworld_group_test
+  SOURCES group_test.cpp LIBRARIES manyworld_test_support manyworld_process manyworld::serving)
+add_dependencies(manyworld_group_test manyworld_group_rank)
+target_compile_definitions(manyworld_group_test PRIVATE
+  GROUP_RANK_PROGRAM="$<TARGET_FILE:manyworld_group_rank>")
+
 find_package(CLI11 REQUIRED)
 
 # It has one thread.

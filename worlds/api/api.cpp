@@ -2,6 +2,8 @@
 #include <new>
 
 #include "core/access.hpp"
+#include "core/text.hpp"
+#include "manyworld/disconnect.hpp"
 #include "manyworld/manyworld.hpp"
 #include "worlds/manager/manager.hpp"
 #include "worlds/runtime/inbox.hpp"
@@ -80,6 +82,10 @@ Result<void> Peer::evict(std::string_view reason) const {
   if (!usable(session_)) return unusable(session_);
   session_->evict(reason);
   return {};
+}
+
+void disconnect(const Peer& peer, std::string_view reason) {
+  if (usable(Access::session(peer))) Access::session(peer)->end_as_lost(detail::printable(reason));
 }
 
 int Peer::rank() const noexcept { return session_ ? session_->rank() : -1; }

@@ -143,7 +143,9 @@ struct ReplicaOptions {
   /// Where to serve /metrics, /readyz and /livez, as `host:port`. Empty means no port is opened.
   std::string http{};
   /// Makes one replica of all the ranks of this world, for tensor parallelism. Every rank runs the
-  /// same handler on the same requests, and rank 0 speaks to the pools.
+  /// same handler on the same requests, and rank 0 speaks to the pools. The handler may use the
+  /// world's collectives, and its messages by rank with any tag but the last 16. Request::deadline
+  /// is then unset, and Request::cancelled changes only between calls. `run_async` is refused.
   World group{};
 };
 
