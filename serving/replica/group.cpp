@@ -9,7 +9,7 @@
 namespace manyworld::serving {
 namespace {
 
-constexpr Duration tick = std::chrono::milliseconds(100);
+constexpr Duration tick_interval = std::chrono::milliseconds(100);
 
 void tell_rank(const Peer& to, GroupTag tag, const std::string& note = {}) {
   if (to.connected()) to.send({}, {.tag = tag_of(tag), .metadata = note}).detach();
@@ -90,7 +90,7 @@ void Group::work() {
     }
     const bool is_due = seen == Phase::forming || seen == Phase::mending;
     if (outcome_ || !is_due || (meets && unchanged && result == Meeting::refused)) {
-      changed_.wait_for(lock, tick, [&] { return closed_ || phase_ != seen; });
+      changed_.wait_for(lock, tick_interval, [&] { return closed_ || phase_ != seen; });
     }
   }
 }

@@ -11,8 +11,6 @@
 namespace manyworld::serving {
 namespace {
 
-using Kind = Progress::Kind;
-
 constexpr Tag turn_tag = tag_of(GroupTag::turn);
 constexpr std::size_t comparison_words = 7;
 /// A rank's causes for all requests of a batch together.
@@ -76,7 +74,7 @@ bool Lockstep::lead(const Program& program, Turn& turn, std::vector<Progress>& r
     throw;
   }
   group_.rest();
-  if (!stands) results.assign(count, Progress{Kind::failed});
+  if (!stands) results.assign(count, Progress{Progress::Kind::failed});
   return stands;
 }
 
@@ -143,7 +141,9 @@ bool Lockstep::fail_unsent(const Roster& roster, const Program& program, Turn& t
   } else {
     group_.lose(cause, true);
   }
-  results.assign(count, Progress::failure(count > 1 ? Kind::batch_failed : Kind::failed, cause));
+  results.assign(
+      count,
+      Progress::failure(count > 1 ? Progress::Kind::batch_failed : Progress::Kind::failed, cause));
   return true;
 }
 
@@ -227,8 +227,9 @@ Lockstep::Run Lockstep::execute(const Roster& roster, const Program& program, Tu
   RankReport& report = run.report;
   std::string kinds;
   for (std::size_t i = 0; i < results.size(); ++i) {
-    const Kind kind = results[i].kind;
-    if (kind != Kind::generator && kind != Kind::output) cancel_flags_.erase(run.jobs[i]);
+    const Progress::Kind kind = results[i].kind;
+    if (kind != Progress::Kind::generator && kind != Progress::Kind::output)
+      cancel_flags_.erase(run.jobs[i]);
     kinds += static_cast<char>(kind);
     report.kinds.push_back(kind);
     report.causes.push_back(results[i].message.metadata.substr(

@@ -10,7 +10,13 @@ namespace {
 constexpr Duration look_interval = std::chrono::milliseconds(50);
 
 /// The words of the ranks' Union, after the identity and its complement.
-enum Word : std::uint8_t { number = 2, with_states, without_states, met_before, word_count = 9 };
+enum Word : std::uint8_t {
+  meeting_number = 2,
+  with_states,
+  without_states,
+  met_before,
+  word_count = 9
+};
 
 constexpr std::uint64_t word_of(bool flag) noexcept { return flag ? 1 : 0; }
 
@@ -60,7 +66,8 @@ Group::Meeting Group::meet(Roster roster, bool has_states, std::uint64_t identit
   }
 
   // Before the first meeting, unread messages are the program's own.
-  if (!reach_replacements(roster) || !clear_messages(roster, all[number], all[met_before] != 0) ||
+  if (!reach_replacements(roster) ||
+      !clear_messages(roster, all[meeting_number], all[met_before] != 0) ||
       (!has_states && !adopt(roster))) {
     interrupt();
     return Meeting::failed;

@@ -6,17 +6,15 @@
 namespace manyworld::serving {
 namespace {
 
-using Kind = Progress::Kind;
-
 std::string rank_name(std::size_t rank) { return "rank " + std::to_string(rank); }
 
-std::string what_it_did(Kind kind) {
+std::string what_it_did(Progress::Kind kind) {
   switch (kind) {
-    case Kind::answer:
+    case Progress::Kind::answer:
       return " returned an answer";
-    case Kind::generator:
+    case Progress::Kind::generator:
       return " returned a generator";
-    case Kind::output:
+    case Progress::Kind::output:
       return " yielded an output";
     default:
       return " ended its generator";
@@ -35,8 +33,9 @@ std::optional<std::size_t> first_rank(std::span<const RankReport> reports, std::
 }
 
 std::optional<Progress> own_failure(std::span<const RankReport> reports, std::size_t item) {
-  for (const Kind wanted : {Kind::unhealthy, Kind::failed, Kind::batch_failed}) {
-    const auto rank = first_rank(reports, item, [&](const RankReport& report, Kind kind) {
+  for (const Progress::Kind wanted :
+       {Progress::Kind::unhealthy, Progress::Kind::failed, Progress::Kind::batch_failed}) {
+    const auto rank = first_rank(reports, item, [&](const RankReport& report, Progress::Kind kind) {
       return kind == wanted && (report.failed_first || report.out_of_step.empty());
     });
     if (rank)
@@ -47,19 +46,20 @@ std::optional<Progress> own_failure(std::span<const RankReport> reports, std::si
 
 /// Empty if all ranks have made the same collectives, and have the same kind of result.
 std::string disagreement(std::span<const RankReport> reports, std::size_t item) {
-  const auto done =
-      first_rank(reports, item, [](const RankReport&, Kind kind) { return !is_failure(kind); });
-  const auto failed =
-      first_rank(reports, item, [](const RankReport&, Kind kind) { return is_failure(kind); });
+  const auto done = first_rank(
+      reports, item, [](const RankReport&, Progress::Kind kind) { return !is_failure(kind); });
+  const auto failed = first_rank(
+      reports, item, [](const RankReport&, Progress::Kind kind) { return is_failure(kind); });
   const std::string failure =
       failed ? rank_name(*failed) + ": " + reports[*failed].causes[item] : "";
   if (!done) return failed ? failure : "the ranks wait for each other's messages";
 
-  const Kind its_kind = reports[*done].kinds[item];
+  const Progress::Kind its_kind = reports[*done].kinds[item];
   const std::string begin = "the ranks disagree: " + rank_name(*done) + what_it_did(its_kind);
   if (failed) return begin + ", but not " + failure;
-  if (const auto other = first_rank(
-          reports, item, [&](const RankReport&, Kind kind) { return kind != its_kind; })) {
+  if (const auto other = first_rank(reports, item, [&](const RankReport&, Progress::Kind kind) {
+        return kind != its_kind;
+      })) {
     return begin + ", but " + rank_name(*other) + what_it_did(reports[*other].kinds[item]);
   }
   for (std::size_t rank = 0; rank < reports.size(); ++rank) {
@@ -75,7 +75,8 @@ std::string disagreement(std::span<const RankReport> reports, std::size_t item) 
 
 void apply_verdict(std::span<const RankReport> reports, std::vector<Progress>& results) {
   // Which request of a batch put the ranks out of step shows when each runs alone.
-  const Kind shared = results.size() > 1 ? Kind::batch_failed : Kind::failed;
+  const Progress::Kind shared =
+      results.size() > 1 ? Progress::Kind::batch_failed : Progress::Kind::failed;
   for (std::size_t item = 0; item < results.size(); ++item) {
     if (std::optional<Progress> failure = own_failure(reports, item)) {
       results[item] = std::move(*failure);

@@ -44,6 +44,31 @@ class GpuServing : public Serving {
   static WorldOptions on_gpu() { return {.device = gpu}; }
 };
 
+TEST_F(GpuServing, EachRankOfAGroupGetsTheRequestOnItsOwnDevice) {
+  lead({.world = on_gpu()});
+  const Port group_port;
+  const std::array devices{gpu, cuda(load_gpus() - 1), Device()};
+  std::array<WorldManager, devices.size()> managers;
+  for (int rank = 0; rank < std::ssize(devices); ++rank) {
+    const Device device = devices.at(rank);
+    const World world = managers.at(rank).join({.name = "shards",
+                                                .rank = rank,
+                                                .size = devices.size(),
+                                                .address = group_port.address(),
+                                                .timeout = long_timeout,
+                                                .device = device});
+    add(
+        [&, device](Message request) {
+          runs += request.tensors.at(0).device() == device && number_in(request) == 7 ? 1 : 0;
+          return request;
+        },
+        {.world = on_gpu(), .group = world});
+  }
+  EXPECT_EQ(number_in(finish(pool->submit({{numbered(7, 100 * kib).to(gpu)}}))), 7);
+  EXPECT_EQ(runs, 3);
+  runners.clear();
+}
+
 TEST_F(GpuServing, CallerAndHandlerMayBothReuseTheirBuffers) {
   lead({.world = on_gpu()});
   const Tensor output = blank(100 * kib).to(gpu);

@@ -6,15 +6,19 @@ import contextlib
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from .. import _core, _exit
 from .._core import World
 from .._types import Seconds
 from ..errors import Error
+from ._group import world_of
 from ._handlers import AsyncHandler, BatchHandler, Handler
 from ._member import Member, Options
 from ._status import ReplicaActivity
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class Replica(Member):
@@ -23,8 +27,11 @@ class Replica(Member):
     It may start before a leader, and outlives it. `name` is what the pool's status and logs call
     it. A request passes only through replicas that agree on `model` and `version`.
 
-    `resumable` promises that its generators continue after `request.delivered`. With `group`, all
-    ranks of that world run the same handler on the same requests, as one replica.
+    `resumable` promises that its generators continue after `request.delivered`.
+
+    With `group`, a World or a torch group of the backend manyworld, all its ranks run the same
+    handler on the same requests, as one replica. `request.deadline` is then None, and
+    `request.cancelled` changes only between calls. `run_async` is refused.
 
     `on_evicted` runs on a thread of the library's. The handler may never return after an eviction,
     so that is the place for `os._exit`. Once both have returned, the replica joins again, unless
@@ -44,7 +51,7 @@ class Replica(Member):
         resumable: bool = False,
         max_conversations: int = 16384,
         http: str | None = None,
-        group: World | None = None,
+        group: World | ProcessGroup | None = None,
         on_evicted: Callable[[Error], object] | None = None,
         **options: Unpack[Options],
     ) -> None:
@@ -59,7 +66,7 @@ class Replica(Member):
             "resumable": resumable,
             "max_conversations": max_conversations,
             "http": http,
-            "group": group,
+            "group": world_of(group),
             "on_evicted": on_evicted,
         }
         self._running = threading.Lock()
@@ -171,7 +178,7 @@ def serve(
     resumable: bool = False,
     max_conversations: int = 16384,
     http: str | None = None,
-    group: World | None = None,
+    group: World | ProcessGroup | None = None,
     on_evicted: Callable[[Error], object] | None = None,
     borrow: bool = False,
     **options: Unpack[Options],
