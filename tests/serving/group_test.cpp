@@ -467,7 +467,8 @@ TEST_F(Group, NoRequestFailsWhicheverRankIsKilledOrFrozen) {
     process = spawn(victim);
     take_steps("", [] {});
   }
-  EXPECT_GE(pool->status().replicas_lost, 3U * size);
+  // One for each fault, or requests would use up their attempts sooner.
+  EXPECT_EQ(pool->status().replicas_lost, 3U * size);
   EXPECT_EQ(pool->status().handler_failures, 0U);
 
   processes[0].kill();
