@@ -33,6 +33,7 @@ void Server::on_group_changed() {
 
 void Server::step_out() {
   awaits_group_ = true;
+  welcomes_.clear();
   try {
     leave_pools();
   } catch (const std::bad_alloc&) {
@@ -60,11 +61,32 @@ bool Server::attend_group(Lock& lock, const Program& program, TimePoint until) {
     changed_.wait_until(lock, until);
   } else if (!group_->leads()) {
     unlocked(lock, [&] { lockstep_->follow(program, until); });
+  } else if (!welcomes_.empty()) {
+    answer_welcomes(lock, program);
   } else {
     if (std::exchange(awaits_group_, false) && !eviction_ && !draining_) join_pools();
     return true;
   }
   return false;
+}
+
+void Server::answer_welcomes(Lock& lock, const Program& program) {
+  const auto welcomes = std::exchange(welcomes_, {});
+  // After a freeze, rank 0 can reach a leader before it learns that the other ranks gave it up. The
+  // leader would count that as a second loss, so an empty turn goes first.
+  bool is_whole = false;
+  unlocked(lock, [&] {
+    Turn empty;
+    std::vector<Progress> none;
+    is_whole = lockstep_->lead(program, empty, none);
+  });
+  if (!is_whole) return step_out();
+  for (const auto& [trailer, welcome] : welcomes) {
+    const std::optional<std::size_t> session = session_in(welcome.from.world_name());
+    if (session && welcome.from.connected() && !draining_) {
+      sessions_[*session].on_welcome(welcome, trailer, traits_);
+    }
+  }
 }
 
 void Server::evict_group(const Event& closed) {

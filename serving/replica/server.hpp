@@ -99,6 +99,7 @@ class Server : public std::enable_shared_from_this<Server> {
   void step_out();
   /// Does what the group needs of the running thread. True if rank 0 may serve.
   bool attend_group(Lock& lock, const Program& program, TimePoint until);
+  void answer_welcomes(Lock& lock, const Program& program);
   void evict_group(const Event& closed);
 
   // In orders.cpp: what the leaders and the previous stage send.
@@ -152,6 +153,8 @@ class Server : public std::enable_shared_from_this<Server> {
   bool draining_ = false;
   /// It joins its pools once its group is whole.
   bool awaits_group_ = false;
+  /// With a group, those that are not answered yet.
+  std::vector<std::pair<Trailer, Message>> welcomes_;
   /// Set from an eviction until it has joined again.
   std::optional<Error> eviction_;
   /// It does not come back from an eviction before this.
