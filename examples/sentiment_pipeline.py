@@ -7,23 +7,20 @@ It needs torch, transformers 5 and tqdm. See docs/serving.md.
 from __future__ import annotations
 
 import argparse
-import ctypes
 import logging
-import multiprocessing
 import os
-import random
 import re
 import signal
 import sys
-import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
-from multiprocessing.process import BaseProcess
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import manyworld as mw
+from local_replicas import EVICTED, LocalReplicas, ProblemError, print_status
 from manyworld.serving import Pool, Replica
 
 if TYPE_CHECKING:
@@ -35,16 +32,6 @@ STAGES = 2
 MAX_CHARACTERS = 50_000
 #: How far the logits may be from the unsplit model's, in float32.
 TOLERANCE = 1e-3
-#: The exit status of a replica that was stuck, and is to be started again.
-EVICTED = 75
-
-
-class ProblemError(Exception):
-    """Something that the user can put right."""
-
-
-def print_status(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 def read_lines(path: str) -> list[str]:
@@ -87,7 +74,9 @@ def load(name: str, threads: int) -> tuple[Any, Any]:
     return model.eval().requires_grad_(False), tokenizer
 
 
-def serve_stage(model: Any, stage: int, address: str, options: argparse.Namespace) -> None:
+def serve_stage(
+    model: Any, address: str, options: argparse.Namespace, stage: int, name: str | None = None
+) -> None:
     """Stage 0 has the embeddings and half of the layers, and stage 1 the rest and the head."""
     import torch
 
@@ -115,6 +104,7 @@ def serve_stage(model: Any, stage: int, address: str, options: argparse.Namespac
     replica = Replica(
         address,
         stage=stage,
+        name=name,
         on_evicted=lambda _: os._exit(EVICTED),
         device=device if on_gpu else None,
     )
@@ -122,77 +112,16 @@ def serve_stage(model: Any, stage: int, address: str, options: argparse.Namespac
     replica.run(handle)
 
 
-class LocalReplicas:
-    """The replicas on this machine. Being forked, they share the weights and start at once."""
-
-    def __init__(self, model: Any, pool: Pool, options: argparse.Namespace) -> None:
-        self.model, self.pool, self.options = model, pool, options
-        self.stages: dict[BaseProcess, int] = {}
-        self.thaw_at: dict[int, float] = {}
-        self.faults: Counter[str] = Counter()
-        self.random = random.Random(options.seed)
-
-    def start(self, stage: int) -> None:
-        address = self.pool.address
-
-        def run() -> None:
-            ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: it goes with the leader.
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            try:
-                serve_stage(self.model, stage, address, self.options)
-            except mw.Error as error:
-                sys.exit(f"stage {stage}: {error}")
-
-        process = multiprocessing.get_context("fork").Process(target=run)
-        process.start()
-        self.stages[process] = stage
-
-    def replace_and_thaw(self) -> None:
-        """Replaces the dead, and wakes the frozen once the pool has given them up."""
-        for process in [p for p in self.stages if p.exitcode is not None]:
-            stage = self.stages.pop(process)
-            if process.exitcode == 1:
-                raise ProblemError(f"a replica of stage {stage} has failed")
-        for stage in range(STAGES):
-            while list(self.stages.values()).count(stage) < self.options.replicas:
-                self.start(stage)
-        for pid in [pid for pid, due in self.thaw_at.items() if due < time.monotonic()]:
-            del self.thaw_at[pid]
-            if any(process.pid == pid for process in self.stages):
-                os.kill(pid, signal.SIGCONT)
-
-    def inject_fault(self) -> None:
-        fault = ("killed", "frozen", "added")[self.faults.total() % 3]
-        ours = {process.pid for process in self.stages} - self.thaw_at.keys()
-        busy = [r.pid for r in self.pool.status().replicas if r.load and r.pid in ours]
-        if fault == "added":
-            self.start(self.random.randrange(STAGES))
-        elif not busy:
-            return
-        elif fault == "killed":
-            os.kill(self.random.choice(busy), signal.SIGKILL)
-        else:
-            victim = self.random.choice(busy)
-            os.kill(victim, signal.SIGSTOP)
-            self.thaw_at[victim] = time.monotonic() + 3
-        self.faults[fault] += 1
-
-    def close(self) -> None:
-        for process in self.stages:
-            process.kill()
-            process.join()
-
-
 def classify(
     texts: list[str],
     tokenizer: Any,
+    limit: int,
     replicas: LocalReplicas,
     pending: deque[mw.Work[mw.Message]],
     options: argparse.Namespace,
 ) -> Iterator[torch.Tensor]:
     """The logits of each text, in order. It keeps its unfinished requests in `pending`."""
-    pool, limit = replicas.pool, replicas.model.config.max_position_embeddings
+    pool = replicas.pool
     starts = range(0, len(texts), options.batch)
     unsent = deque(starts)
     for done in range(len(starts)):
@@ -255,14 +184,14 @@ def lead(options: argparse.Namespace) -> None:
         # Under chaos, a request can meet many deaths without being their cause.
         attempts = 30 if options.chaos else 3
         pool = stack.enter_context(Pool(options.listen, stages=STAGES, max_attempts=attempts))
-        replicas = LocalReplicas(model, pool, options)
-        stack.callback(replicas.close)
-        stack.callback(pool.close)  # First, so that it does not report their end as losses.
+        serve = partial(serve_stage, model, pool.address, options)
+        replicas = LocalReplicas(pool, serve, STAGES, options.replicas, options.seed)
+        stack.enter_context(replicas)
         pending: deque[mw.Work[mw.Message]] = deque()
         stack.callback(cancel_all, pending)  # After an error, closing would finish them first.
         if options.replicas == 0:
             print_status(f"waiting for replicas: --join {pool.address} --stage 0, and --stage 1")
-        logits = classify(texts, tokenizer, replicas, pending, options)
+        logits = classify(texts, tokenizer, limit, replicas, pending, options)
         for line in stack.enter_context(tqdm(lines, unit="line", disable=None, leave=False)):
             label = "EMPTY"
             if line.strip():
@@ -275,12 +204,9 @@ def lead(options: argparse.Namespace) -> None:
             else:
                 sys.stdout.buffer.write(f"{label}\t{line}\n".encode())
                 sys.stdout.flush()
-        status = pool.status()
+        report = replicas.report()
     if options.chaos:
-        faults = ", ".join(
-            f"{replicas.faults[kind]} {kind}" for kind in ("killed", "frozen", "added")
-        )
-        print_status(f"replicas: {faults}; {status.retries} retries")
+        print_status(report)
     if options.verify:
         verify(model, tokenizer, texts, results)
 
@@ -323,7 +249,7 @@ def main() -> None:
             lead(options)
         else:
             serve_stage(
-                load(options.model, options.threads)[0], options.stage, options.join, options
+                load(options.model, options.threads)[0], options.join, options, options.stage
             )
     except (ProblemError, mw.Error) as error:
         sys.exit(f"{Path(sys.argv[0]).name}: {error}")

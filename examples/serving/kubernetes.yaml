@@ -1,7 +1,7 @@
 # sentiment_pipeline.py on Kubernetes. This manifest has not been run on a cluster.
 #
-# Build an image "sentiment" with the manyworld package, torch, transformers, tqdm and the script as
-# /app/sentiment_pipeline.py. Then:
+# Build an image "sentiment" with the manyworld package, torch, transformers, tqdm, and in /app/
+# sentiment_pipeline.py and local_replicas.py. Then:
 #   kubectl create secret generic sentiment --from-literal=MANYWORLD_TOKEN="$(openssl rand -hex 32)"
 #   kubectl create configmap sentiment --from-file=reviews.txt
 #   kubectl apply -f kubernetes.yaml

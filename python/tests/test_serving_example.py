@@ -42,6 +42,7 @@ def test_chaos_changes_no_label_and_no_logit(tmp_path):
     assert "0 of 21 labels differ" in errors
     counts = re.search(r"(\d+) killed, (\d+) frozen, (\d+) added; (\d+) retries", errors)
     assert all(int(count) > 0 for count in counts.groups()), errors
+    assert re.search(r"^  killed: stage[01]-replica\d+", errors, re.MULTILINE), errors
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
