@@ -1,4 +1,7 @@
-# The serving example, where there is a libtorch.
+# The serving examples. The pipeline needs a libtorch.
+
+add_executable(conversation conversation.cpp)
+target_link_libraries(conversation PRIVATE manyworld::serving)
 
 include(${PROJECT_SOURCE_DIR}/cmake/Torch.cmake)
 if(NOT TARGET manyworld_libtorch)

@@ -1,4 +1,4 @@
-// The programs of examples/basics/, with their output checked.
+// The short programs of examples/, with their output checked.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -206,6 +206,15 @@ TEST(CollectivesMultiWorld, LeftGoesOnWhileRightFailsAndRegroups) {
                            "4, left: tensor([44])", "4, right: lost",          //
                            "5, left: tensor([55])", "5, right: tensor([55])",  //
                            "6, left: tensor([66])", "6, right: tensor([66])"}));
+}
+
+TEST(ConversationExample, KeepsItsTotalThroughALossByOneReplay) {
+  const Lines lines = finish(start({example("conversation")}));
+  EXPECT_EQ(starting_with("the first replica adds ", lines),
+            (Lines{"1, which makes 1", "2, which makes 3", "3, which makes 6"}));
+  EXPECT_EQ(starting_with("replayed ", lines), Lines{"3 numbers in one step"});
+  EXPECT_EQ(starting_with("the second replica adds ", lines),
+            (Lines{"4, which makes 10", "5, which makes 15", "6, which makes 21"}));
 }
 
 TEST(Examples, NameWhatIsWrongWithTheirInput) {
