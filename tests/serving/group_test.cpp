@@ -428,6 +428,7 @@ TEST_F(Group, NoRequestFailsWhicheverRankIsKilledOrFrozen) {
          .capture = tools::Capture::nothing});
   };
   std::vector<tools::Child> processes;
+  processes.reserve(size);
   for (int rank = 0; rank < size; ++rank) processes.push_back(spawn(rank));
 
   Conversation struck = pool->conversation();
