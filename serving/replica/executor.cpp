@@ -39,8 +39,8 @@ void Executor::run(const Program& program, Turn& turn, std::vector<Progress>& re
 void Executor::free(const Turn& turn) {
   for (const Id job : turn.closed_generators) generators_.erase(job);
   for (const Id id : turn.freed_states) {
-    // Emptied first, since it may hold a Request that holds it.
-    if (const auto state = states_.extract(id)) state.mapped()->reset();
+    // Emptied first, since it may hold a Request that holds it. It is null if memory ran out.
+    if (const auto state = states_.extract(id); state && state.mapped()) state.mapped()->reset();
   }
 }
 
