@@ -239,35 +239,60 @@ class Sums final : public InAPair {
 };
 
 /// A pool has a manager of its own. The scenario's second world is in that one.
-class Requests final : public Scenario {
+class InAPool : public Scenario {
  public:
-  explicit Requests(const Stage& stage)
-      : pool_({.address = stage.options.address,
-               .world = for_replicas(stage),
-               .manager = {.log_level = LogLevel::off}}),
-        replica_({.address = pool_.address(),
-                  .world = for_replicas(stage),
-                  .manager = {.log_level = LogLevel::off}}),
-        runner_([this] { (void)replica_.run([](Message request) { return request; }); }) {
-    finish(pool_.wait_ready());
-    WorldOptions side = stage.options;
-    side.name = "side";
-    side_host_ = pool_.manager().join(side);
-    side.rank = 1;
-    side_member_ = stage.member.join(side);
-    finish(side_host_.wait_ready());
-  }
-  Requests(const Requests&) = delete;
-  Requests& operator=(const Requests&) = delete;
-  ~Requests() override {
+  InAPool(const InAPool&) = delete;
+  InAPool& operator=(const InAPool&) = delete;
+  ~InAPool() override {
     EXPECT_TRUE(side_member_.leave().wait_for(patience));
     replica_.close();
   }
 
+ protected:
+  InAPool(const Stage& stage, GeneratorHandler handler)
+      : pool({.address = stage.options.address,
+              .world = for_replicas(stage),
+              .manager = {.log_level = LogLevel::off}}),
+        replica_({.address = pool.address(),
+                  .world = for_replicas(stage),
+                  .manager = {.log_level = LogLevel::off},
+                  .resumable = true}),
+        runner_([this, handler = std::move(handler)] { (void)replica_.run(handler); }) {
+    finish(pool.wait_ready());
+    WorldOptions side = stage.options;
+    side.name = "side";
+    side_host_ = pool.manager().join(side);
+    side.rank = 1;
+    side_member_ = stage.member.join(side);
+    finish(side_host_.wait_ready());
+  }
+
+  void expect_side_world_undisturbed() {
+    talk(side_host_, side_member_);
+    EXPECT_EQ(status_of(side_host_, 1).counters.sessions, 1U);
+  }
+
+  Pool pool;
+
+ private:
+  static WorldOptions for_replicas(const Stage& stage) {
+    return {.backend = stage.options.backend, .timeout = stage.options.timeout};
+  }
+
+  Replica replica_;
+  std::jthread runner_;
+  World side_host_;
+  World side_member_;
+};
+
+class Requests final : public InAPool {
+ public:
+  explicit Requests(const Stage& stage) : InAPool(stage, Generator::single) {}
+
   void start(Operations& operations) override {
     for (Message& request : requests_) {
       try {
-        operations.add(pool_.submit(std::move(request)));
+        operations.add(pool.submit(std::move(request)));
       } catch (const std::bad_alloc&) {
         return;  // The request was never made.
       }
@@ -276,22 +301,113 @@ class Requests final : public Scenario {
 
   void check(const Operations& operations) override {
     expect_whole_and_in_order(operations.messages());
-    EXPECT_EQ(number_in(pool_.submit({{numbered(9)}})), 9);
-    talk(side_host_, side_member_);
-    EXPECT_EQ(status_of(side_host_, 1).counters.sessions, 1U);
+    EXPECT_EQ(number_in(pool.submit({{numbered(9)}})), 9);
+    expect_side_world_undisturbed();
   }
 
  private:
-  static WorldOptions for_replicas(const Stage& stage) {
-    return {.backend = stage.options.backend, .timeout = stage.options.timeout};
+  std::array<Message, 2> requests_{Message{{numbered(0)}}, Message{{numbered(1, offered)}}};
+};
+
+/// Two steps that follow a compaction and a replay. Each answers with the sum of the tags so far.
+class Steps final : public InAPool {
+ public:
+  explicit Steps(const Stage& stage)
+      : InAPool(stage, add_tag), chat_(pool.conversation({.compact = merge})) {
+    for (const Tag tag : {1, 2}) finish(chat_.submit({.tag = tag}));
+    EXPECT_TRUE(is(failure(chat_.submit({.tag = 0})), Errc::handler_failed));
   }
 
-  Pool pool_;
-  Replica replica_;
-  std::jthread runner_;
-  World side_host_;
-  World side_member_;
-  std::array<Message, 2> requests_{Message{{numbered(0)}}, Message{{numbered(1, offered)}}};
+  void start(Operations& operations) override {
+    for (const Tag tag : {4, 8}) {
+      try {
+        operations.add(chat_.submit({.tag = tag}));
+      } catch (const std::bad_alloc&) {
+        return;  // The step was never made.
+      }
+    }
+  }
+
+  void check(const Operations& operations) override {
+    Tag sum = 3;
+    for (const Message& reply : operations.messages()) {
+      EXPECT_TRUE(reply.tag == sum + 4 || reply.tag == sum + 8) << reply.tag << " after " << sum;
+      sum = reply.tag;
+    }
+    // A leader that has run out of memory loses its conversations, and says so.
+    Work<Message> next = chat_.submit({.tag = 16});
+    if (!next.wait_for(patience)) give_up("a step never ended");
+    const Result<Message> reply = next.wait();
+    EXPECT_TRUE(reply ? reply->tag == sum + 16 : reply.error().code == Errc::conversation_lost);
+    EXPECT_EQ(finish(pool.conversation().submit({.tag = 5})).tag, 5U);
+    expect_side_world_undisturbed();
+  }
+
+ private:
+  static Generator add_tag(const Request& step) {
+    if (step.tag == 0) throw std::runtime_error("it was meant to fail");
+    if (!step.state->has_value()) *step.state = Tag{0};
+    return Generator::single({.tag = std::any_cast<Tag&>(*step.state) += step.tag});
+  }
+
+  static Message merge(const std::vector<Request>& steps) {
+    Message merged;
+    for (const Request& step : steps) merged.tag += step.tag;
+    return merged;
+  }
+
+  Conversation chat_;
+};
+
+/// A generation whose reader holds it back after each output.
+class Outputs final : public InAPool {
+ public:
+  explicit Outputs(const Stage& stage) : InAPool(stage, count_up) {}
+
+  void start(Operations& /*operations*/) override {
+    try {
+      generation_ = pool.generate({}, {}, {.max_unread = 1});
+      while (read_ < length - 1 && read_one()) continue;
+    } catch (const std::bad_alloc&) {
+      return;  // The call had no effect, and `check` reads the rest.
+    }
+  }
+
+  void check(const Operations& /*operations*/) override {
+    if (generation_) {
+      while (read_one()) continue;
+      const Result<std::optional<Message>> end = generation_->next();
+      EXPECT_TRUE(end ? read_ == length : Injection::struck());
+      EXPECT_TRUE(end || end.error().code != Errc::internal);
+      EXPECT_TRUE(in_order_);
+    }
+    EXPECT_EQ(pool.generate({}).next().value().value().tag, 0U);
+    expect_side_world_undisturbed();
+  }
+
+ private:
+  static constexpr Tag length = 3;
+
+  static Generator count_up(const Request& request) {
+    return Generator([next = Tag{request.delivered.size()}]() mutable {
+      return next < length ? std::optional(Message{.tag = next++}) : std::nullopt;
+    });
+  }
+
+  bool read_one() {
+    if (!generation_->wait_next().wait_for(patience)) {
+      const Exempt exempt;
+      give_up("an output never came");
+    }
+    const Result<std::optional<Message>> output = generation_->next();
+    if (!output || !*output) return false;
+    in_order_ &= (*output)->tag == read_++;
+    return true;
+  }
+
+  std::optional<Generation> generation_;
+  Tag read_ = 0;
+  bool in_order_ = true;
 };
 
 template <class T>
@@ -302,9 +418,10 @@ ScenarioCase scenario(std::string name) {
 }  // namespace
 
 std::vector<ScenarioCase> every_scenario() {
-  return {scenario<Messages>("messages"), scenario<LongMetadata>("metadata"),
-          scenario<InboxAndDrops>("inbox"), scenario<Sums>("collectives"),
-          scenario<Requests>("pool")};
+  return {scenario<Messages>("messages"),      scenario<LongMetadata>("metadata"),
+          scenario<InboxAndDrops>("inbox"),    scenario<Sums>("collectives"),
+          scenario<Requests>("pool"),          scenario<Steps>("pool_conversation"),
+          scenario<Outputs>("pool_generation")};
 }
 
 }  // namespace manyworld::test

@@ -120,7 +120,11 @@ TEST_P(Shortage, OfFortyAllocationsInARow) { EXPECT_GT(sweep(Resource::memory, 4
 
 TEST_P(Shortage, OfOneThread) { EXPECT_EQ(sweep(Resource::threads, 1).runs_with_errors, 0); }
 
-TEST_P(Shortage, OfAllThreads) { sweep(Resource::threads, INT64_MAX); }
+TEST_P(Shortage, OfAllThreads) {
+  // `compact` runs on a worker, so its step waits until one can start.
+  const bool needs_worker = std::get<0>(GetParam()).name == "pool_conversation";
+  sweep(Resource::threads, needs_worker ? 3 : INT64_MAX);
+}
 
 INSTANTIATE_TEST_SUITE_P(, Shortage,
                          ::testing::Combine(::testing::ValuesIn(every_scenario()),
