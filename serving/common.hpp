@@ -50,6 +50,9 @@ inline std::string in_milliseconds(Duration duration) {
   return std::to_string(std::chrono::round<std::chrono::milliseconds>(duration).count()) + " ms";
 }
 
+/// What the cause of a step's failure starts with, if the step itself never ran.
+inline constexpr std::string_view in_a_replay = "while replaying the conversation: ";
+
 /// Such as `the model "smol"`, for an error's text.
 inline std::string describe_model(const std::string& model) {
   return model.empty() ? "the unnamed model" : "the model \"" + model + '"';

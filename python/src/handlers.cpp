@@ -125,6 +125,20 @@ class OpenIterator {
   SharedObject iterator_;
 };
 
+/// Requests that have been replaced, as by their outputs, or taken out, do not count.
+bool is_reordered(const nb::tuple& before, nb::handle list) {
+  const nb::tuple after(list);
+  if (after.size() != before.size()) return false;
+  for (std::size_t i = 0; i < after.size(); ++i) {
+    const nb::handle item = after[i];
+    if (item.is(before[i])) continue;
+    for (const nb::handle request : before) {
+      if (request.is(item)) return true;
+    }
+  }
+  return false;
+}
+
 std::vector<Result<Message>> results_from(HandlerRun& run, nb::handle outputs) {
   if (!PyList_Check(outputs.ptr()) && !PyTuple_Check(outputs.ptr())) {
     wrong_type("a batch handler's result", "a list with an output for each request", outputs);
@@ -169,16 +183,27 @@ void run_batch_handler(Replica& replica, nb::handle handler, nb::handle report,
   HandlerRun run(replica, report);
   const BatchHandler answer = [&](std::vector<Request> requests) {
     std::vector<Result<Message>> results;
-    run.enter([&] { results = results_from(run, call(handler, to_python(std::move(requests)))); });
+    run.enter([&] {
+      const nb::object batch = to_python(std::move(requests));
+      const nb::tuple as_given(batch);
+      const nb::object outputs = call(handler, batch);
+      // Nobody can tell whether its outputs follow the old order or the new.
+      if (is_reordered(as_given, batch)) {
+        raise(PyExc_ValueError,
+              "the batch handler has reordered its list of requests; sort a copy, and return the "
+              "outputs in the order that it was given");
+      }
+      results = results_from(run, outputs);
+    });
     return results;
   };
   run.to_the_end([&](Duration slice) { return replica.run_batches_for(answer, slice, options); });
 }
 
 Error failure_from(nb::handle exception) {
-  const bool unhealthy = nb::isinstance(exception, from_package("serving._handlers", "Unhealthy"));
-  return {.code = unhealthy ? Errc::unavailable : Errc::handler_failed,
-          .cause = describe(exception)};
+  const nb::object cause = call(from_package("serving._handlers", "telling_part"), exception);
+  const bool unhealthy = nb::isinstance(cause, from_package("serving._handlers", "Unhealthy"));
+  return {.code = unhealthy ? Errc::unavailable : Errc::handler_failed, .cause = describe(cause)};
 }
 
 }  // namespace manyworld::python

@@ -118,7 +118,9 @@ Message compact_with(handle function, std::vector<Request> inputs) {
   Stream stream;
   const bool ran = with_gil([&] {
     Importer importer;
-    merged = output_from(importer, call(function, to_python(std::move(inputs))));
+    const nb::object returned = call(function, to_python(std::move(inputs)));
+    if (returned.is_none()) wrong_type("compact's result", "the merged input", returned);
+    merged = output_from(importer, returned);
     stream = importer.stream();
   });
   if (!ran) throw std::runtime_error("Python is exiting");

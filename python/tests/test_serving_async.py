@@ -245,3 +245,25 @@ def test_the_end_of_the_program_hands_its_requests_on(stack, how):
     finish(child)
     on_thread(stack, pool, lambda request: request)
     assert [work.wait().tag for work in works] == [1, 2]
+
+
+@with_loop
+async def test_unhealthy_in_a_task_group_counts_and_closing_ends_a_stuck_coroutine(stack):
+    stuck = asyncio.Event()
+
+    async def check():
+        raise Unhealthy("ECC error")
+
+    async def handle(request):
+        if request.attempt == 1:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(check())
+        stuck.set()
+        await asyncio.Event().wait()
+
+    pool = lead(stack)
+    async with in_task(pool, handle) as replica:
+        work = pool.submit()
+        await stuck.wait()
+        assert "ECC error" in replica.status().not_ready
+    work.cancel()

@@ -143,3 +143,15 @@ def test_an_exit_hands_the_whole_batch_on(stack):
     assert running.exception(PATIENCE).code == 3
     on_thread(stack, pool, lambda request: request)
     assert (list(outcomes(works)), calls) == ([1, 2], [2])
+
+
+def test_a_handler_that_sorts_its_list_gives_nobody_anothers_answer(stack, caplog):
+    def sort_and_echo(requests):
+        requests.sort(key=lambda request: -request.tag)
+        return requests
+
+    pool = lead(stack)
+    in_batches(stack, pool, sort_and_echo, max_batch=3, max_wait=PATIENCE)
+    works = [pool.submit(tag=tag) for tag in range(3)]
+    assert list(outcomes(works)) == [0, 1, 2]
+    assert "reordered its list" in caplog.text

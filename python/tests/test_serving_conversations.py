@@ -114,7 +114,7 @@ def test_a_conversation_outlives_a_kill_and_a_freeze(stack):
     assert pool.status().replays >= 2
 
 
-@pytest.mark.parametrize("how", ["merges", "raises", "returns text"])
+@pytest.mark.parametrize("how", ["merges", "forgets to return", "raises", "returns text"])
 def test_compact_merges_the_replay_or_else_is_passed_over(stack, caplog, how):
     replayed = []
 
@@ -122,6 +122,8 @@ def test_compact_merges_the_replay_or_else_is_passed_over(stack, caplog, how):
         if how == "raises":
             raise ValueError("cannot merge")
         merged = np.concatenate([each["ids"].numpy() for each in inputs])
+        if how == "forgets to return":
+            return None
         return {"ids": merged} if how == "merges" else "text"
 
     def handle(request):
@@ -141,7 +143,8 @@ def test_compact_merges_the_replay_or_else_is_passed_over(stack, caplog, how):
         assert replayed == [([1, 2, 3], 3)]
     else:
         assert replayed == [([1], 1), ([2], 2), ([3], 3)]
-        eventually(lambda: ("cannot merge" if how == "raises" else "not str") in caplog.text)
+        cause = {"raises": "cannot merge", "forgets to return": "not NoneType"}.get(how, "not str")
+        eventually(lambda: cause in caplog.text)
 
 
 @pytest.mark.parametrize("options", [{"replay": False}, {"max_replay_bytes": 100}], ids=str)

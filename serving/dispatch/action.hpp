@@ -21,6 +21,7 @@ struct Action {
     evict,    ///< Throw `replica` out, because of `error`. It is forgotten.
     fail,     ///< End `request` with `error`.
     compact,  ///< Merge the kept inputs of conversation `id`, and then call `on_compacted`.
+    restore,  ///< Undo that merge.
     discard,  ///< The kept inputs of conversation `id` will never be needed.
   };
 

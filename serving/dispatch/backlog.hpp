@@ -62,6 +62,7 @@ class Backlog {
     for (const auto& [needs, queue] : found->second) heads.push_back(*queue.begin());
   }
 
+  [[nodiscard]] bool has(std::string_view model) const { return models_.contains(model); }
   [[nodiscard]] bool empty() const noexcept { return models_.empty(); }
   void clear() noexcept { models_.clear(); }
 

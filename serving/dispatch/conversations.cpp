@@ -52,6 +52,8 @@ void Conversations::pin(Entry& entry, const RouteIds& route) {
 void Conversations::record(Entry& entry, std::size_t bytes) {
   entry.seen = ++entry.inputs;
   entry.compacted = false;
+  entry.unmerged.reset();
+  entry.costly_replays = 0;
   if (!entry.replayable) return;
   entry.input_bytes += bytes;
   if (entry.settings.replay && entry.input_bytes <= entry.settings.max_replay_bytes) return;
@@ -72,6 +74,17 @@ void Conversations::unpin(Entry& entry, std::string_view reason) {
                (entry.settings.replay ? "its inputs have passed max_replay_bytes (" +
                                             std::to_string(entry.settings.max_replay_bytes) + ")"
                                       : "its replay is off");
+}
+
+void Conversations::on_replay_failed(Entry& entry, bool costly) {
+  if (entry.unmerged) {
+    std::tie(entry.inputs, entry.input_bytes) = *std::exchange(entry.unmerged, {});
+    actions_.push_back({.kind = Action::Kind::restore, .id = entry.id});
+  } else if (costly && ++entry.costly_replays == 2) {
+    entry.lost =
+        "the conversation cannot be rebuilt: twice a replica has hung or died in its replay";
+    actions_.push_back({.kind = Action::Kind::discard, .id = entry.id});
+  }
 }
 
 void Conversations::check_route(Entry& entry) {

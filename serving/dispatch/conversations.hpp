@@ -49,6 +49,10 @@ class Conversations {
     /// They have been merged since the last one was added, or are being merged.
     bool compacted = false;
     bool compacting = false;
+    /// `inputs` and `input_bytes` before the merge. The leader keeps those until the next step.
+    std::optional<std::pair<std::uint64_t, std::size_t>> unmerged{};
+    /// Since its last step.
+    int costly_replays = 0;
     /// A step has been refused, so those that follow it are too, until no earlier one is left.
     bool has_gap = false;
     bool closed = false;
@@ -73,6 +77,9 @@ class Conversations {
   void record(Entry& entry, std::size_t bytes);
   /// Forgets its state. It is lost, because of `reason`, unless it can be replayed.
   void unpin(Entry& entry, std::string_view reason);
+  /// A handler has failed on a kept input, or has hung or died on it, which is `costly`. It goes
+  /// back to its unmerged inputs. If it has none, the second costly failure ends it.
+  void on_replay_failed(Entry& entry, bool costly);
   /// Unpins it if a replica of its route is gone, or if it can move and had better. No step may be
   /// in flight.
   void check_route(Entry& entry);

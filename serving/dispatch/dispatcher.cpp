@@ -12,6 +12,10 @@ namespace {
 /// A roll call is a `drop` of an attempt that does not exist: its number with this bit.
 constexpr Id roll_call_mark = Id{1} << 63U;
 
+/// A reader that has taken nothing for this long no longer keeps its generation on a draining
+/// replica.
+constexpr Duration stalled_reader = std::chrono::seconds(1);
+
 Error reworded(Error error, Errc code, const std::string& prefix) {
   error.code = code;
   error.cause = prefix + error.cause;
@@ -40,6 +44,7 @@ void Dispatcher::on_compacted(Id conversation, std::size_t inputs, std::size_t b
   Conversations::Entry* const entry = conversations_.find(conversation);
   if (entry == nullptr) return;
   entry->compacting = false;
+  if (inputs != entry->inputs) entry->unmerged.emplace(entry->inputs, entry->input_bytes);
   entry->inputs = inputs;
   entry->input_bytes = bytes;
   requests_.review(conversation);
@@ -279,8 +284,10 @@ Id Dispatcher::on_report(Id replica, Id attempt, Outcome outcome, std::uint64_t 
     // The request was used to probe a replica that is known to be broken, so its caller sees no
     // error.
     retry(std::exchange(id, 0), {.code = Errc::handler_failed, .cause = "its replica is broken"});
+  } else if (requests_.retry_unmerged(id)) {
+    id = 0;
   } else {
-    requests_.cancel(id);
+    requests_.cancel(request->withdrawn ? std::exchange(id, 0) : id);
   }
   if (outcome == Outcome::failed) count_failure(*reporter);
   attempts_.erase_if_closed(*entry);
@@ -466,7 +473,16 @@ void Dispatcher::expire_requests(TimePoint now) {
         request.attempt != 0 ? "a replica still had it" : fleet_.obstacle(request.model);
     if (state.empty() && !request.place) state = "it waited for an earlier step, or for compact";
     if (state.empty()) state = "it was queued, with all replicas busy";
-    requests_.fail(due.second, {.code = Errc::timeout, .cause = "the request timed out: " + state});
+    const Conversations::Entry* const conversation = conversations_.find(request.conversation);
+    if (conversation != nullptr && !conversation->route.empty() &&
+        conversation->seen < conversation->inputs) {
+      state = "its conversation was being replayed; the next step goes on from there";
+    }
+    actions_.push_back(
+        {.kind = Action::Kind::fail,
+         .request = due.second,
+         .error = {.code = Errc::timeout, .cause = "the request timed out: " + state}});
+    requests_.withdraw(due.second);
   }
 }
 
@@ -492,6 +508,10 @@ void Dispatcher::expire_attempts() {
   }
 }
 
+bool Dispatcher::resumes(const KnownReplica& replica, const std::string& version) const noexcept {
+  return replica.version == version && (replica.resumable || replica.stage + 1 != settings_.stages);
+}
+
 void Dispatcher::expire_resumptions(TimePoint now) {
   for (auto next = resuming_.begin(); next != resuming_.end();) {
     auto& [id, due] = *next;
@@ -501,8 +521,7 @@ void Dispatcher::expire_resumptions(TimePoint now) {
       continue;
     }
     const auto can_resume = [&](const KnownReplica& replica) {
-      return replica.version == request->version &&
-             (replica.resumable || replica.stage + 1 != settings_.stages);
+      return resumes(replica, request->version);
     };
     // Those that have stepped out count too, since this request cannot probe them.
     if (due && now >= *due && !fleet_.has_route(request->model, can_resume) &&
@@ -571,8 +590,28 @@ void Dispatcher::evict_if_overdue(Id id) {
   actions_.push_back({.kind = Action::Kind::evict, .replica = id, .error = cause});
 }
 
+void Dispatcher::move_held_back(Id replica) {
+  const KnownReplica& leaving = fleet_.at(replica);
+  // One at a time, and only if it can start at once. While it waited, its version might go.
+  const auto is_free = [&](const KnownReplica& other) {
+    return resumes(other, leaving.version) && !other.health.failing() && other.reserved_for == 0 &&
+           other.holding < settings_.max_in_flight;
+  };
+  if (leaving.held_back == 0 || requests_.backlog().has(leaving.model) ||
+      !fleet_.has_route(leaving.model, is_free)) {
+    return;
+  }
+  for (const auto& [id, attempt] : attempts_) {
+    if (attempt.held_back && attempt.route.back() == replica && keeps_outputs(attempt.request) &&
+        clock_.elapsed() - attempt.progressed_at >= stalled_reader) {
+      return retry(attempt.request, {.code = Errc::peer_lost, .cause = "its replica drains"});
+    }
+  }
+}
+
 void Dispatcher::dismiss_drained() {
   for (const Id id : std::set(draining_)) {
+    move_held_back(id);
     const KnownReplica& replica = fleet_.at(id);
     const auto needs_it = [&](const Entry& each) {
       return each.second.depends_on(id, replica.stage);

@@ -41,7 +41,7 @@ class Dispatcher {
   /// Requests go in the order of their ids. A step's conversation must be open.
   void submit(Id request, Submission submission);
   /// Forgets the request, without a `fail`.
-  void cancel(Id request) { requests_.cancel(request); }
+  void cancel(Id request) { requests_.withdraw(request); }
   /// The caller has read one more output.
   void on_read(Id request);
   void open(Id conversation, ConversationSettings settings);
@@ -120,9 +120,14 @@ class Dispatcher {
 
   void expire_requests(TimePoint now);
   void expire_attempts();
+  /// Whether it can be on the route of a generation that resumes.
+  [[nodiscard]] bool resumes(const KnownReplica& replica,
+                             const std::string& version) const noexcept;
   void expire_resumptions(TimePoint now);
   [[nodiscard]] std::optional<std::vector<Id>> running_on(Id id);
   void evict_if_overdue(Id id);
+  /// Moves the generations that only their readers keep on a draining replica.
+  void move_held_back(Id replica);
   void dismiss_drained();
 
   const DispatchSettings settings_;

@@ -172,6 +172,8 @@ bool Requests::succeed(Id id, bool replaying) {
     ++conversation->seen;
   } else {
     conversations_.record(*conversation, request.bytes);
+  }
+  if (!replaying || request.withdrawn) {
     conversation->steps.pop_front();
     forget(id);
   }
@@ -179,33 +181,69 @@ bool Requests::succeed(Id id, bool replaying) {
   return !replaying;
 }
 
-void Requests::cancel(Id id) {
+bool Requests::is_replaying(const OpenRequest& request) {
+  return request.attempt != 0 && attempts_.find(request.attempt)->second.replaying;
+}
+
+void Requests::withdraw(Id id) {
+  OpenRequest* const request = find(id);
+  if (request == nullptr || request->withdrawn) return;
+  if (!is_replaying(*request)) return cancel(id);
+  request->withdrawn = true;
+  deadlines_.erase({request->deadline, id});
+  fail_behind(*conversations_.find(request->conversation), id);
+}
+
+void Requests::cancel(Id id, Errc failure) {
   OpenRequest* const request = find(id);
   if (request == nullptr) return;
-  const bool was_sent = request->attempt != 0;
-  abandon(*request);
   Conversations::Entry* const conversation = conversations_.find(request->conversation);
-  forget(id);
-  if (conversation == nullptr) return;
+  const bool was_sent = request->attempt != 0;
+  const bool was_replaying = is_replaying(*request);
+  abandon(*request);
+  if (conversation == nullptr) return forget(id);
 
   if (was_sent) conversations_.unpin(*conversation, "a step failed or was cancelled");
-  std::list<Id>& steps = conversation->steps;
-  for (auto behind = steps.erase(std::ranges::find(steps, id)); behind != steps.end();
+  if (was_replaying) {
+    conversations_.on_replay_failed(*conversation,
+                                    failure == Errc::timeout || failure == Errc::too_many_attempts);
+  }
+  if (!request->withdrawn) fail_behind(*conversation, id);
+  conversation->steps.remove(id);
+  forget(id);
+  review(conversation->id);
+}
+
+void Requests::fail_behind(Conversations::Entry& conversation, Id step) {
+  std::list<Id>& steps = conversation.steps;
+  for (auto behind = std::next(std::ranges::find(steps, step)); behind != steps.end();
        behind = steps.erase(behind)) {
     forget(*behind);
     actions_.push_back(failure_of(*behind, earlier_step_error()));
   }
-  review(conversation->id);
 }
 
 void Requests::fail(Id id, Error error) {
-  actions_.push_back(failure_of(id, std::move(error)));
-  cancel(id);
+  OpenRequest& request = at(id);
+  if (is_replaying(request)) error.cause = std::string(in_a_replay) + error.cause;
+  if (!request.withdrawn) actions_.push_back(failure_of(id, error));
+  cancel(id, error.code);
+}
+
+bool Requests::retry_unmerged(Id id) {
+  OpenRequest& request = at(id);
+  Conversations::Entry* const conversation = conversations_.find(request.conversation);
+  if (!is_replaying(request) || !conversation->unmerged || request.withdrawn) return false;
+  abandon(request);
+  conversations_.unpin(*conversation, {});
+  conversations_.on_replay_failed(*conversation, /*costly=*/false);
+  review(conversation->id);
+  return true;
 }
 
 bool Requests::retry(Id id, Error error) {
   OpenRequest& request = at(id);
-  if (const std::string why = why_not_retried(request); !why.empty()) {
+  if (const std::string why = why_not_retried(request); !why.empty() && !request.withdrawn) {
     error.cause = why + error.cause;
     fail(id, std::move(error));
     return false;
@@ -215,7 +253,7 @@ bool Requests::retry(Id id, Error error) {
   if (Conversations::Entry* const conversation = conversations_.find(request.conversation)) {
     conversations_.unpin(*conversation, "a step was cut off (" + error.cause + ")");
   }
-  enqueue(id, request);
+  request.withdrawn ? cancel(id) : enqueue(id, request);
   return requests_.contains(id);
 }
 

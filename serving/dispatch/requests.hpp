@@ -63,6 +63,8 @@ struct OpenRequest : Submission {
   bool was_probe = false;
   /// Its batch has failed as a whole.
   bool unbatched = false;
+  /// It has ended for its caller, and stays only until its attempt, a replay, has.
+  bool withdrawn = false;
 
   /// For a generation: the outputs that have come, that have been read, and that may come.
   std::uint64_t outputs = 0;
@@ -101,12 +103,18 @@ class Requests {
   Id start(Id id, RouteIds route);
   /// The last stage has answered its attempt. False if that was a replay, and the request goes on.
   bool succeed(Id id, bool replaying);
-  /// Ends it without an action for the leader.
-  void cancel(Id id);
+  /// Its caller no longer wants it. A replay that it has begun goes on, so that steps with a short
+  /// timeout do not start that again and again.
+  void withdraw(Id id);
+  /// Ends it and its attempt, without an action for the leader.
+  void cancel(Id id, Errc failure = Errc::cancelled);
   void fail(Id id, Error error);
   /// Calls its attempt off and queues it again. If it may not run again, it fails with `error`.
   /// Returns whether it goes on.
   bool retry(Id id, Error error);
+  /// For a step whose attempt has failed. If that replayed a merged input, it is queued again to
+  /// replay the inputs as they were, and this returns true.
+  bool retry_unmerged(Id id);
   /// Queues it again after the first stage has given it back untouched.
   void take_back(Id id);
   /// Puts a conversation's next step where it now belongs, after a change to it or its replicas.
@@ -134,6 +142,9 @@ class Requests {
   void set_attempt(OpenRequest& request, Id attempt);
   /// Tells the replicas that still have its attempt to drop it.
   void abandon(OpenRequest& request);
+  [[nodiscard]] bool is_replaying(const OpenRequest& request);
+  /// Fails the steps that follow this one.
+  void fail_behind(Conversations::Entry& conversation, Id step);
   void forget(Id id);
 
   const DispatchSettings& settings_;

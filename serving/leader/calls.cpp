@@ -220,6 +220,7 @@ void Leader::end_goal_waits(TimePoint now) {
   const auto result_of = [&](const GoalWait& wait) -> std::optional<Result<void>> {
     if (wait.goal == Goal::closed) return closed_ ? std::optional(Result<void>()) : std::nullopt;
     if (closing_ || closed_) return closed_error();
+    if (draining_ && wait.goal == Goal::ready) return draining_error();
     const std::string obstacle = obstacle_to(wait, now);
     if (obstacle.empty()) return Result<void>();
     if (now < wait.deadline) return std::nullopt;

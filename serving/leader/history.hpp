@@ -20,6 +20,8 @@ using Compactor = std::function<Message(std::vector<Request>)>;
 
 struct History {
   std::vector<KeptInput> inputs{};
+  /// What `compact` has replaced, until a step shows that the handlers can take its result.
+  std::vector<KeptInput> unmerged{};
   /// Null if there is none. It is the program's, so it is neither copied nor dropped under a lock.
   std::shared_ptr<const Compactor> compact{};
 };

@@ -161,6 +161,7 @@ void Leader::receive_answer(Id replica, const Trailer& trailer, Message& message
   if (id == 0) return;
   Pending& request = requests_.at(id);
   if (const auto history = histories_.find(request.conversation); history != histories_.end()) {
+    history->second.unmerged = {};
     history->second.inputs.push_back(
         {std::move(request.message), std::move(request.options.params)});
   }
@@ -182,12 +183,8 @@ void Leader::forward_recalled(Id replica, Trailer& trailer, const Message& messa
   if (trailer.ids.empty()) return;
   trailer.kind = Trailer::Kind::run;
   const Id to = trailer.ids[stage];
-  send(sessions_.at(to).peer, trailer, message)
-      .on_done(weakly([to, attempt = trailer.id](Leader& self, const Result<void>& result) {
-        if (result) return;
-        Lock lock(self.mutex_);
-        self.transact(lock, [&] { self.on_sent(to, attempt, result); });
-      }));
+  Work<void> sent = send(sessions_.at(to).peer, trailer, message);
+  follow(sent, to, trailer.id, nullptr);
 }
 
 void Leader::dispatch(Id id, const Pending& request) {
@@ -277,6 +274,14 @@ bool Leader::perform(const Action& action) {
     case Action::Kind::compact:
       start_compaction(action.id);
       break;
+    case Action::Kind::restore:
+      if (const auto history = histories_.find(action.id); history != histories_.end()) {
+        history->second.inputs = std::exchange(history->second.unmerged, {});
+        manager_.log(
+            LogLevel::error,
+            "a handler failed on what compact returned, so the steps are replayed one by one");
+      }
+      break;
     case Action::Kind::discard:
       discarded_.insert(histories_.extract(action.id));
       break;
@@ -313,7 +318,8 @@ void Leader::start_compaction(Id conversation) {
     self.transact(lock, [&] {
       const auto kept = self.histories_.find(conversation);
       if (kept == self.histories_.end()) return;
-      if (!inputs.empty()) kept->second.inputs.swap(inputs);
+      if (!inputs.empty())
+        kept->second.unmerged = std::exchange(kept->second.inputs, std::move(inputs));
       std::size_t bytes = 0;
       for (const KeptInput& input : kept->second.inputs) {
         bytes += kept_bytes(input.message) + input.params.size();
@@ -355,9 +361,11 @@ bool Leader::run(const Action& action) {
   Work<void> sent =
       send(sessions_.at(action.replica).peer, trailer, message, request.options.stream);
   if (sent.done()) return on_sent(action.replica, action.id, sent.wait());
-  // Those of a long replay would pile up.
-  std::erase_if(request.sends,
-                [](const Send& each) { return each.has_callback && each.work.done(); });
+  if (plan.replaying) {
+    // Not among the request's sends, which end with it: a replay outlasts a step that is withdrawn.
+    follow(sent, action.replica, action.id, nullptr);
+    return true;
+  }
   request.sends.push_back({std::move(sent), action.replica, action.id});
   // A callback hands the transfer to the control thread. The thread that waits for the result moves
   // it faster, having just copied it, so a large one gets its callback only if it takes long.
@@ -370,16 +378,20 @@ bool Leader::run(const Action& action) {
   return true;
 }
 
+void Leader::follow(Work<void>& sent, Id replica, Id attempt, std::shared_ptr<PendingResult> held) {
+  sent.on_done(
+      weakly([replica, attempt, held = std::move(held)](Leader& self, const Result<void>& result) {
+        if (result) return;
+        Lock lock(self.mutex_);
+        self.transact(lock, [&] { self.on_sent(replica, attempt, result); });
+      }));
+}
+
 void Leader::follow_sends(Pending& request) {
   for (Send& each : request.sends) {
     if (each.has_callback) continue;
-    each.work.on_done(weakly([replica = each.replica, attempt = each.attempt,
-                              held = request.options.borrow ? request.answer : nullptr](
-                                 Leader& self, const Result<void>& result) {
-      if (result) return;
-      Lock lock(self.mutex_);
-      self.transact(lock, [&] { self.on_sent(replica, attempt, result); });
-    }));
+    follow(each.work, each.replica, each.attempt,
+           request.options.borrow ? request.answer : nullptr);
     each.has_callback = true;
   }
 }

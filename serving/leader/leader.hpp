@@ -197,8 +197,8 @@ class Leader : public std::enable_shared_from_this<Leader> {
   void start_compaction(Id conversation);
   /// Call it in a `catch` block.
   void log_failed_compaction() noexcept;
-  /// Gives each of its sends a callback, which reports a failure and holds a borrower's
-  /// PendingResult.
+  /// Gives a send a callback, which reports a failure and holds a borrower's PendingResult.
+  void follow(Work<void>& sent, Id replica, Id attempt, std::shared_ptr<PendingResult> held);
   void follow_sends(Pending& request);
   /// After an exception, which may have left the dispatcher half changed. It forgets the replicas,
   /// which then join again, and queues the requests anew. Conversations and generations end.

@@ -72,11 +72,12 @@ class Executor {
   /// Gives one Progress for each item, or for the generator. For an AsyncHandler it only frees, and
   /// gives the items their states.
   void run(const Program& program, Turn& turn, std::vector<Progress>& results);
+  /// The first thing that `run` does. Doing it twice is harmless.
+  void free(const Turn& turn);
   void clear() noexcept;
   [[nodiscard]] std::size_t states() const noexcept { return states_.size(); }
 
  private:
-  void free(const Turn& turn);
   Progress call(const Program& program, Turn::Item& item);
   static void call_batch(const BatchHandler& handler, Turn& turn, std::vector<Progress>& results);
   Progress advance(Id job);

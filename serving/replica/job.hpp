@@ -58,6 +58,8 @@ struct Job {
   Id id = 0;
   Id state = 0;
   TimePoint arrived_at = Clock::now();
+  /// The most that it can wait for a batch to fill, and still be answered in time.
+  Duration patience = Duration::max();
 
   Phase phase = Phase::queued;
   bool has_generator = false;

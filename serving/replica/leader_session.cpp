@@ -56,10 +56,14 @@ void LeaderSession::on_welcome(const Message& welcome, const Trailer& trailer,
                   manager_->accept({link_prefix(id_) + "*", 2, address, options_->world}))
         .close();
   }
-  notice_interval_ = std::clamp<Duration>(trailer.handler_timeout / 8, std::chrono::milliseconds(1),
-                                          std::chrono::milliseconds(100));
+  handler_timeout_ = trailer.handler_timeout;
   leader_ = welcome.from;
   tell(leader_, {.kind = Trailer::Kind::ready, .id = id_, .traits = traits}, acceptor_.address());
+}
+
+Duration LeaderSession::notice_interval() const noexcept {
+  return std::clamp<Duration>(handler_timeout_ / 8, std::chrono::milliseconds(1),
+                              std::chrono::milliseconds(100));
 }
 
 void LeaderSession::forget_leader() {

@@ -36,7 +36,8 @@ class LeaderSession {
   [[nodiscard]] const Peer& leader() const noexcept { return leader_; }
   [[nodiscard]] Id id() const noexcept { return id_; }
   /// How often the leader needs to hear what a busy handler is doing.
-  [[nodiscard]] Duration notice_interval() const noexcept { return notice_interval_; }
+  [[nodiscard]] Duration notice_interval() const noexcept;
+  [[nodiscard]] Duration handler_timeout() const noexcept { return handler_timeout_; }
 
  private:
   struct Successor {
@@ -53,7 +54,7 @@ class LeaderSession {
   World world_;
   Peer leader_;
   Id id_ = 0;
-  Duration notice_interval_ = std::chrono::milliseconds(100);
+  Duration handler_timeout_ = Duration::max();
   Acceptor acceptor_;
   std::map<Id, Successor> successors_;
 };

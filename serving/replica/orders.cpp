@@ -94,6 +94,7 @@ void Server::enqueue(Trailer trailer, Message& input) {
   job->leader = with->leader();
   job->trailer = std::move(trailer);
   job->input = std::move(input);
+  job->patience = std::min(with->handler_timeout(), job->trailer.run.time_left) / 2;
   const Schedule::Admission admission = schedule_.add(job);
   if (admission != Schedule::Admission::queued) schedule_.ended().push_back(job);
   if (admission == Schedule::Admission::out_of_order) {

@@ -64,6 +64,7 @@ Server::Outgoing Server::advance(const JobPtr& job, Progress progress, std::size
     if (progress.kind == Kind::generator || job->cancelled) outgoing.to = {};
     outgoing.trailer.kind = Trailer::Kind::output;
     if (outgoing.to) outgoing.trailer.number = job->outputs++;
+    if (progress.kind == Kind::output) unhealthy_.reset();
     schedule_.resume(job, is_async_);
     return outgoing;
   }
@@ -74,11 +75,17 @@ Server::Outgoing Server::advance(const JobPtr& job, Progress progress, std::size
   if (job->cancelled) return outgoing;
   if (progress.kind == Kind::answer || progress.kind == Kind::finished) {
     ++totals_.served;
+    unhealthy_.reset();
     outgoing.trailer.number = job->outputs;
     if (traits_.stage + 1 != job->trailer.ids.size()) address_answer(outgoing);
   } else {
     totals_.failed += progress.kind != Kind::batch_failed ? 1 : 0;
     outgoing.trailer.number = static_cast<std::uint64_t>(Errc::handler_failed);
+    if (progress.kind == Kind::unhealthy) {
+      unhealthy_ = outgoing.message.metadata.substr(0, max_cause_bytes);
+    } else if (progress.kind == Kind::failed && job->trailer.run.replaying) {
+      outgoing.message.metadata.insert(0, in_a_replay);
+    }
   }
   return outgoing;
 }

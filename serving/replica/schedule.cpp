@@ -129,11 +129,11 @@ TimePoint Schedule::next_turn_at(const Program& program) const {
   if (program.max_wait == Duration::zero() || waiting >= program.parallel) return at_once;
   TimePoint first = never;
   for (const Session& session : sessions_) {
-    if (session.queue.empty()) continue;
-    const Job& oldest = *session.queue.front();
-    // A replay would otherwise wait once for each of its steps.
-    if (oldest.trailer.run.unbatched || oldest.trailer.run.replaying) return at_once;
-    first = std::min(first, after(oldest.arrived_at, program.max_wait));
+    for (const JobPtr& job : session.queue) {
+      // A replay would otherwise wait once for each of its steps.
+      if (job->trailer.run.unbatched || job->trailer.run.replaying) return at_once;
+      first = std::min(first, after(job->arrived_at, std::min(program.max_wait, job->patience)));
+    }
   }
   return first;
 }

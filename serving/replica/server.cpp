@@ -47,7 +47,8 @@ void Server::start() {
   for (const std::string& address : options_.more_addresses) {
     sessions_.emplace_back(*manager_, options_, address);
   }
-  options_.group&& options_.group.size() > 1 ? start_group() : join_pools();
+  const bool has_ranks = options_.group && options_.group.size() > 1;
+  has_ranks ? start_group() : join_pools();
 }
 
 void Server::join_pools() {
@@ -235,6 +236,7 @@ void Server::run_turn(Lock& lock, const Program& program) {
     unlocked(lock, [&] {
       outgoing.clear();
       results.clear();
+      if (!lockstep_) executor_.free(turn);
       turn = {};
     });
     finish_turn();
@@ -323,6 +325,8 @@ ReplicaActivity Server::status() {
     activity.not_ready = "the replica is draining";
   } else if (eviction_) {
     activity.not_ready = "the replica has been evicted: " + eviction_->cause;
+  } else if (unhealthy_) {
+    activity.not_ready = "the handler has said that the replica is unhealthy: " + *unhealthy_;
   } else if (group_) {
     activity.not_ready = group_->obstacle();
   }

@@ -150,6 +150,8 @@ class Server : public std::enable_shared_from_this<Server> {
   bool is_async_ = false;
   HandlerTotals totals_;
   Distribution queue_microseconds_;
+  /// What the handler threw as Unhealthy, until it next succeeds.
+  std::optional<std::string> unhealthy_;
   bool draining_ = false;
   /// It joins its pools once its group is whole.
   bool awaits_group_ = false;

@@ -69,6 +69,20 @@ TEST_F(Batching, MaxWaitLetsALoneRequestGo) {
   EXPECT_EQ(finish(pool->submit({})).tag, 1);
 }
 
+TEST_F(Batching, MaxWaitLeavesTimeForTheHandlersTimeout) {
+  lead({.handler_timeout = 4 * short_timeout});
+  add_batcher({.max_wait = long_timeout});
+  EXPECT_EQ(finish(pool->submit({})).tag, 1);
+  EXPECT_EQ(pool->status().replicas_lost, 0);
+}
+
+TEST_F(Batching, MaxWaitLeavesTimeForTheRequestsOwnTimeout) {
+  lead({.handler_timeout = long_timeout});
+  add_batcher({.max_wait = long_timeout});
+  finish(pool->wait_ready());
+  EXPECT_EQ(finish(pool->submit({}, {.timeout = 4 * short_timeout})).tag, 1);
+}
+
 TEST_F(Batching, AnErrorInPlaceOfAnOutputFailsThatRequestAlone) {
   lead();
   add_batcher({});

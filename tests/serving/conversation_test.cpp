@@ -133,6 +133,55 @@ TEST_F(Chat, CompactMergesTheInputsAndOneThatThrowsCostsOnlyTime) {
   EXPECT_EQ(replays, 1);
 }
 
+TEST_F(Chat, AMergedInputThatAHandlerCannotTakeIsReplayedUnmerged) {
+  lead();
+  add(remembering());
+  Conversation chat =
+      pool->conversation({.compact = [](const std::vector<Request>&) { return text("!"); }});
+  for (const char* word : {"a", "b"}) say(chat, word);
+  failure(chat.submit(text("!")));
+  EXPECT_EQ(say(chat, "c"), "abc");
+  await_log("a handler failed on what compact returned");
+}
+
+TEST_F(Chat, AReplayThatThrowsSaysSoAndOneThatKeepsKillingEndsIt) {
+  lead({.max_attempts = 1});
+  std::atomic<bool> kills{false};
+  for (int i = 0; i < 3; ++i) {
+    add_with([&](Replica& self, const Request& request) {
+      if (kills) self.close();
+      return request.replaying || request.tag != 0 ? throw std::runtime_error("no") : Message();
+    });
+  }
+  Conversation chat = pool->conversation();
+  say(chat, "a");
+  failure(chat.submit({.tag = 1}));
+  for (int i = 0; i < 3; ++i) {
+    EXPECT_EQ(failure(chat.submit({})).cause, "while replaying the conversation: no");
+  }
+  kills = true;
+  for (int i = 0; i < 2; ++i) EXPECT_TRUE(is(failure(chat.submit({})), Errc::too_many_attempts));
+  EXPECT_TRUE(is(failure(chat.submit({})), Errc::conversation_lost));
+  runners.clear();
+}
+
+TEST_F(Chat, AStepThatTimesOutInAReplayLeavesItsProgressToTheNext) {
+  lead();
+  Runner& doomed = add(echo);
+  Conversation chat = pool->conversation();
+  for (const char* word : {"a", "?", "b"}) say(chat, word);
+  doomed.replica.close();
+  add(remembering());
+  Work<Message> impatient = chat.submit(text("x"));
+  latch.await_arrival();
+  impatient.cancel();
+  EXPECT_TRUE(contains(failure(chat.submit(text("y"), {.timeout = moment})).cause, "replayed"));
+  Work<Message> patient = chat.submit(text("c"));
+  latch.open();
+  EXPECT_EQ(finish(patient).metadata, "a?bc");
+  EXPECT_EQ(replays, 3);
+}
+
 TEST_F(Chat, ReplaysTheTensorsAsTheyWereSubmitted) {
   lead();
   const Handler summing = [](const Request& request) {
@@ -236,6 +285,7 @@ TEST_F(Chat, ADrainingPoolServesOpenConversationsAndNothingNew) {
   Work<void> drained = pool->drain();
   EXPECT_TRUE(contains(pool->status().not_ready, "draining"));
   EXPECT_TRUE(is(failure(pool->submit({})), Errc::closed));
+  EXPECT_TRUE(is(failure(pool->wait_ready()), Errc::closed));
   EXPECT_TRUE(is(pool->generate({}).next().error(), Errc::closed));
   EXPECT_TRUE(is(thrown_by([&] { pool->conversation(); }), Errc::closed));
   EXPECT_EQ(say(chat, "b"), "ab");

@@ -141,6 +141,17 @@ TEST_F(Generating, ResumesAfterALossOnItsOwnVersionAlone) {
   EXPECT_EQ(next_of(numbers).value().value().metadata, "same");
 }
 
+TEST_F(Generating, AReaderThatStallsDoesNotHoldUpADrain) {
+  lead();
+  Runner& leaving = add_counter({.resumable = true});
+  Generation numbers = pool->generate({.tag = 60});
+  expect_numbers(numbers, 0, 1);
+  leaving.replica.drain();
+  add_counter({.resumable = true});
+  EXPECT_TRUE(leaving.result());
+  expect_numbers(numbers, 1, 60);
+}
+
 TEST_F(Generating, FailsWhenItsVersionIsGoneForGood) {
   lead({.world = {.transfer_timeout = short_timeout}});
   Runner& doomed = add_counter({.version = "1", .resumable = true});

@@ -132,6 +132,7 @@ TEST_F(Routing, AnUnhealthyReplicaStepsOutAndItsRequestGoesElsewhere) {
   Work<Message> work = pool->submit({});
   until([&] { return contains(pool->status().not_ready, "unhealthy"); });
   EXPECT_TRUE(pool->status().replicas.at(0).out);
+  EXPECT_TRUE(contains(runners.front().replica.status().not_ready, "ECC error"));
   EXPECT_TRUE(contains(failure(work).cause, "was unhealthy: ECC error"));
 
   add(signing("sound"));
@@ -142,6 +143,7 @@ TEST_F(Routing, AnUnhealthyReplicaStepsOutAndItsRequestGoesElsewhere) {
   });
   sick = false;
   until([&] { return finish(pool->submit({})).metadata == "cured"; });
+  EXPECT_EQ(runners.front().replica.status().not_ready, "");
   runners.clear();
 }
 

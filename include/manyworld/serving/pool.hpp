@@ -112,8 +112,8 @@ struct ConversationOptions {
   std::size_t max_replay_bytes = std::size_t{64} << 20U;
   /// Merges the inputs into one that builds the same state, such as a thousand tokens into one
   /// prompt. It runs on a worker before a replay. Its result has the last input's `params`, and
-  /// replaces the inputs, so it is the first input of the next call. If this throws, the error is
-  /// logged and the inputs are replayed one by one.
+  /// replaces the inputs, so it is the first input of the next call. If this throws, or a
+  /// handler fails on its result, the error is logged and the inputs are replayed one by one.
   std::function<Message(std::vector<Request>)> compact{};
 };
 

@@ -57,7 +57,7 @@ class Generator {
 /// A replica's generators take turns on its thread, one output each.
 using GeneratorHandler = std::function<Generator(Request)>;
 
-/// Returns one result for each request, in order. An Error fails that request alone, with
+/// Returns one result for each request, in the order given. An Error fails that request alone, with
 /// `handler_failed`; one with the code `unavailable` acts as Unhealthy. If the call throws or
 /// returns the wrong number, each of its requests runs again in a batch of its own.
 using BatchHandler = std::function<std::vector<Result<Message>>(std::vector<Request>)>;
@@ -101,7 +101,8 @@ struct HandlerOptions {
 struct BatchOptions {
   /// 1 to 4,096.
   std::size_t max_batch = 32;
-  /// How long a request may wait for its batch to fill.
+  /// How long a request may wait for its batch to fill. It never waits for more than half of its
+  /// `timeout`, or of `handler_timeout`.
   Duration max_wait{};
   /// As in HandlerOptions.
   bool borrow = false;

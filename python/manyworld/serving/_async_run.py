@@ -20,7 +20,7 @@ from ._handlers import AsyncHandler, Output
 class _OpenCall:
     request: Request
     call: Call
-    #: Whether its task is cancelled when its request is, or when the replica ends.
+    #: Whether its task is cancelled when its request is.
     interruptible: bool = False
     #: It is cleaning up, which a cancel would cut short.
     ending: bool = False
@@ -65,9 +65,8 @@ class AsyncRun:
         ended = asyncio.wrap_future(self._ended)
         try:
             await asyncio.wait([ended])
-            for task, opened in self._open.items():
-                if opened.interruptible:
-                    self._cancel(task)
+            for task in self._open:
+                self._cancel(task)
             await self._tasks()
             ended.result()
         finally:

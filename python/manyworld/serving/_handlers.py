@@ -26,6 +26,13 @@ class Unhealthy(Exception):
     """
 
 
+def telling_part(exception: BaseException) -> BaseException:
+    """Of a group, as from a TaskGroup, the Unhealthy if it has one, and otherwise its first."""
+    while isinstance(exception, BaseExceptionGroup):
+        exception = (exception.subgroup(Unhealthy) or exception).exceptions[0]
+    return exception
+
+
 Output: TypeAlias = NamedTensors | Reply | Message | None
 #: Its next call may overwrite the tensors that it returns or yields.
 Handler: TypeAlias = Callable[[Request], Output | Iterator[Output]]

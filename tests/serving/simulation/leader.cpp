@@ -225,7 +225,12 @@ void SimulatedLeader::perform(const Action& action) {
       return end(action.request, action.error);
     case Do::compact:
       return compact(action.id);
+    case Do::restore:
+      ++tally_["compactions undone"];
+      histories_.at(action.id) = unmerged_.at(action.id);
+      return;
     case Do::discard:
+      unmerged_.erase(action.id);
       histories_.erase(action.id);
       return;
   }
@@ -240,6 +245,13 @@ void SimulatedLeader::run(const Action& action) {
   for (const Id replica : action.route) route += '>' + std::to_string(replica);
   scene_.trace("run", action.request, "as attempt", action.id, route, "state", plan.state, "step",
                plan.step, plan.replaying ? "replaying" : "");
+  // A stalled reader's generation is moved off a draining replica as if that were lost.
+  if (!request.outputs.empty() && scene_.now() - request.last_read_at >= 1s) {
+    const auto& replicas = dispatcher_.fleet().replicas();
+    const auto before = replicas.find(request.route.back());
+    if (before != replicas.end() && before->second.draining)
+      ++scene_.requests.at(action.request).losses;
+  }
   note_route(action.request, action.route);
   if (plan.replaying && plan.step == 0) ++tally_["replays"];
   if (!request.outputs.empty()) {
@@ -275,7 +287,7 @@ void SimulatedLeader::compact(Id conversation) {
     const auto kept = histories_.find(conversation);
     if (kept == histories_.end()) return;
     // Sometimes `compact` throws.
-    if (!scene_.random.one_in(5)) kept->second = {merged};
+    if (!scene_.random.one_in(5)) unmerged_[conversation] = std::exchange(kept->second, {merged});
     dispatcher_.on_compacted(conversation, kept->second.size(),
                              kept->second.size() * message_bytes);
     act();

@@ -78,6 +78,7 @@ class SimulatedLeader {
   std::set<Id> sessions_;
   std::map<Id, Pending> pending_;
   std::map<Id, std::vector<std::string>> histories_;
+  std::map<Id, std::vector<std::string>> unmerged_;
   /// The last route of each conversation that is open.
   std::map<Id, RouteIds> pins_;
 };

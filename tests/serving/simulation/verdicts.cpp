@@ -86,6 +86,7 @@ bool SimulatedLeader::is_deserved(Id id, const Error& error) const {
               plan.fickle_callers || plan.settings.max_attempts == 1);
     case Errc::conversation_lost: {
       const ConversationRecord& conversation = scene_.conversations.at(submission.conversation);
+      if (error.cause.find("in its replay") != std::string::npos) return conversation.disturbed;
       return conversation.fragile && (conversation.disturbed || plan.fickle_callers || cut_off ||
                                       record.batch_failed || record.threw);
     }
