@@ -28,7 +28,7 @@ enum class Errc {
   resource_exhausted,  ///< Out of memory or descriptors, or the allocator failed.
   forked,              ///< The handle was inherited through `fork()`.
   internal,            ///< A fault in Manyworld or an unexpected one from the system.
-  unauthorized,        ///< The two sides do not have the same token. A world is closed by it.
+  unauthorized,        ///< The other side needs a token, or another one. A world is closed by it.
   too_large,           ///< Beyond a limit in the options, which the cause names. Nothing was done.
   handler_failed,      ///< Serving: a replica's handler threw.
   too_many_attempts,   ///< Serving: a request lost too many replicas, and is not tried again.

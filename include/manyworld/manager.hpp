@@ -25,14 +25,24 @@ struct ManagerOptions {
   std::optional<LogLevel> log_level{};
 
   /// A secret that both ends of every connection prove that they know, for all of this manager's
-  /// worlds and for its status. Empty means `token_file`, or else MANYWORLD_TOKEN, or else the file
-  /// that MANYWORLD_TOKEN_FILE names, or else none. White space around a token is ignored.
+  /// worlds and for its status. Links that leave the machine are encrypted with it. Empty means
+  /// `token_file`, or else MANYWORLD_TOKEN, or else the file that MANYWORLD_TOKEN_FILE names. White
+  /// space around a token is ignored. With none, only this user's local processes are admitted.
   std::string token{};
   std::string token_file{};
   /// The longest name of a world, joined or accepted: 1 to 4096.
   std::size_t max_name_bytes = 255;
   /// The half-finished handshakes of one listener. One more displaces the oldest.
   std::size_t max_handshakes = 2048;
+
+  // Two choices for a trusted network. Both ends of a connection must make them.
+
+  /// True admits anybody with no token, and encrypts nothing. It cannot go with a token. Unset
+  /// means MANYWORLD_ALLOW_STRANGERS (1 or 0), which a token overrides, or else false.
+  std::optional<bool> allow_strangers{};
+  /// False still asks for the token, but then sends messages in the clear. Unset means
+  /// MANYWORLD_ENCRYPT (1 or 0), or else true.
+  std::optional<bool> encrypt{};
 };
 
 struct FetchOptions {
@@ -41,6 +51,8 @@ struct FetchOptions {
   std::string token_file{};
   /// For the whole call.
   Duration timeout = std::chrono::seconds(5);
+  /// As in WorldOptions. With no token, it reaches a local manager in another network namespace.
+  std::string socket_directory{};
 };
 
 /// Asks the manager that listens at `address` for its status, and blocks until it has answered. It

@@ -39,8 +39,8 @@ struct WorldOptions {
   std::string advertise_address{};
   /// False keeps the link on TCP whatever the backend.
   bool shared_memory = true;
-  /// A directory that members on one machine all see. It lets them share memory across network
-  /// namespaces, such as containers with a common volume.
+  /// A directory that members on one machine all see. Across network namespaces, such as containers
+  /// with a common volume, it lets them share memory, and shows that they are local.
   std::string socket_directory{};
 
   /// Empty means the manager's default inbox.
@@ -87,6 +87,10 @@ struct WorldOptions {
   std::size_t max_dimensions = 64;
   /// At most 16 MiB.
   std::size_t max_metadata_bytes = std::size_t{16} << 20U;
+
+  /// The id of the launch that this member belongs to. Members with different ids refuse each
+  /// other. Empty or `none` means any. It is no secret, and `options_from_env` fills it in.
+  std::string job{};
 };
 
 struct AcceptOptions {

@@ -93,6 +93,10 @@ struct PeerStatus {
   Latencies latencies{};
   /// Whether the kernel reports this peer's death at once, before it closes the peer's sockets.
   bool death_watched = false;
+  /// Whether what `link`, `route` and `gpu_route` carry is encrypted.
+  bool link_encrypted = false;
+  bool route_encrypted = false;
+  bool gpu_route_encrypted = false;
 };
 
 /// One complete roster of a world. Compare epochs only for equality.

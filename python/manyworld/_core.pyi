@@ -495,6 +495,7 @@ def fetch_status(
     token: str | bytes | None = None,
     token_file: str | PathLike[str] | None = None,
     timeout: Seconds = 5.0,
+    socket_directory: str | PathLike[str] | None = None,
 ) -> ManagerStatus:
     """Asks the manager that listens at `address`."""
 
@@ -504,6 +505,7 @@ def fetch_metrics(
     token: str | bytes | None = None,
     token_file: str | PathLike[str] | None = None,
     timeout: Seconds = 5.0,
+    socket_directory: str | PathLike[str] | None = None,
 ) -> str:
     """As `fetch_status`, in Prometheus's text format."""
 

@@ -47,6 +47,8 @@ class WorldManager:
         token_file: str | PathLike[str] | None = None,
         max_name_bytes: int | None = None,
         max_handshakes: int | None = None,
+        allow_strangers: bool | None = None,
+        encrypt: bool | None = None,
     ) -> None:
         if on_event is not None and not callable(on_event):
             raise TypeError(f"on_event must be callable, not {type(on_event).__name__}")
@@ -60,6 +62,8 @@ class WorldManager:
             "token_file": token_file,
             "max_name_bytes": max_name_bytes,
             "max_handshakes": max_handshakes,
+            "allow_strangers": allow_strangers,
+            "encrypt": encrypt,
         }
         self._native = _core.Manager(
             None if on_event is None else partial(_deliver, weakref.ref(self)),

@@ -25,7 +25,7 @@ from ._torch_work import torch_error
 from ._types import Event
 from .errors import Error
 
-_MANAGER_OPTIONS = ("token", "token_file", "logger")
+_MANAGER_OPTIONS = ("token", "token_file", "allow_strangers", "encrypt", "logger")
 _POLL_SECONDS = 0.05
 
 

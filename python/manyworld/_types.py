@@ -95,6 +95,7 @@ class WorldOptions(TypedDict, total=False):
     max_tensors: int | None
     max_dimensions: int | None
     max_metadata_bytes: int | None
+    job: str | None
 
 
 class JoinOptions(TypedDict):

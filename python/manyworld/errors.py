@@ -152,7 +152,7 @@ class InternalError(Error):
 
 
 class UnauthorizedError(Error):
-    """The two sides do not have the same token."""
+    """The other side needs a token, or another one."""
 
     code = "unauthorized"
 

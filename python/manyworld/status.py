@@ -71,6 +71,10 @@ class PeerStatus:
     channels_connected: bool
     latencies: Latencies
     death_watched: bool
+    #: Whether what `link`, `route` and `gpu_route` carry is encrypted.
+    link_encrypted: bool
+    route_encrypted: bool
+    gpu_route_encrypted: bool
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ WorldOptions world_options_from(const nb::dict& keywords) {
   given.read("max_tensors", options.max_tensors, unsigned_from);
   given.read("max_dimensions", options.max_dimensions, unsigned_from);
   given.read("max_metadata_bytes", options.max_metadata_bytes, unsigned_from);
+  given.read("job", options.job, string_from);
   given.finish();
   return options;
 }
@@ -81,6 +82,8 @@ ManagerOptions manager_options_from(const nb::dict& keywords) {
   options.log_level = debug ? LogLevel::debug : LogLevel::info;
   given.read("token", options.token, bytes_from);
   given.read("token_file", options.token_file, path_from);
+  given.read("allow_strangers", options.allow_strangers, bool_from);
+  given.read("encrypt", options.encrypt, bool_from);
   given.read("max_name_bytes", options.max_name_bytes, unsigned_from);
   given.read("max_handshakes", options.max_handshakes, unsigned_from);
   given.finish();

@@ -77,11 +77,13 @@ struct ToObject {
   }
 };
 
-ManagerStatus fetch(handle address, handle token, handle token_file, handle timeout) {
+ManagerStatus fetch(handle address, handle token, handle token_file, handle timeout,
+                    handle directory) {
   const std::string where = string_from(address, "address");
   const FetchOptions options{token.is_none() ? "" : bytes_from(token, "token"),
                              token_file.is_none() ? "" : path_from(token_file, "token_file"),
-                             duration_from(timeout, "timeout")};
+                             duration_from(timeout, "timeout"),
+                             directory.is_none() ? "" : path_from(directory, "socket_directory")};
   return without_gil([&] { return fetch_status(where, options).value(); });
 }
 
@@ -97,11 +99,12 @@ void bind_status(nb::module_& module) {
   const auto bind = [&](const char* name, auto render) {
     module.def(
         name,
-        [render](handle address, handle token, handle token_file, handle timeout) {
-          return render(fetch(address, token, token_file, timeout));
+        [render](handle address, handle token, handle token_file, handle timeout,
+                 handle directory) {
+          return render(fetch(address, token, token_file, timeout, directory));
         },
         required("address"), nb::kw_only(), or_none("token"), or_none("token_file"),
-        required("timeout") = to_python(FetchOptions().timeout));
+        required("timeout") = to_python(FetchOptions().timeout), or_none("socket_directory"));
   };
   bind("fetch_status", [](const ManagerStatus& status) { return to_python(status); });
   bind("fetch_metrics",

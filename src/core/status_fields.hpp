@@ -89,6 +89,9 @@ constexpr auto fields_of(const PeerStatus* /*type*/) {
       status_field("channels_connected", &PeerStatus::channels_connected),
       status_field("latencies", &PeerStatus::latencies),
       status_field("death_watched", &PeerStatus::death_watched),
+      status_field("link_encrypted", &PeerStatus::link_encrypted),
+      status_field("route_encrypted", &PeerStatus::route_encrypted),
+      status_field("gpu_route_encrypted", &PeerStatus::gpu_route_encrypted),
   };
 }
 

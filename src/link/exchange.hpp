@@ -25,6 +25,9 @@ struct Connection {
   int pid = 0;
   Duration timeout{};
   std::string profile;
+  bool encrypted = false;
+  /// The peer is a process of this user on this machine.
+  bool is_local = false;
 };
 
 /// What this member brings to each handshake.

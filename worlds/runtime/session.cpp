@@ -458,7 +458,9 @@ void Session::attach(Connection connection) {
       connection.remote.text(),
       connection.local.host(),
       chosen,
-      connection.link_reason + (chosen.host_reason.empty() ? "" : "; " + chosen.host_reason)};
+      connection.link_reason + (chosen.host_reason.empty() ? "" : "; " + chosen.host_reason),
+      connection.encrypted,
+      connection.is_local};
   liveness_ =
       Liveness({settings.timeout, connection.timeout, settings.transfer_timeout, coarse_lag()},
                Clock::now());

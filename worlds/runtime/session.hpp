@@ -35,6 +35,9 @@ struct PeerIdentity {
   Routes routes;
   /// Why the link and the host route are what they are.
   std::string route_reason;
+  bool link_encrypted = false;
+  /// It has shown that it is a process of this user on this machine.
+  bool is_local = false;
 };
 
 class Session final : public std::enable_shared_from_this<Session>, public Watched {

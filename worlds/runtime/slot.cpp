@@ -530,6 +530,9 @@ PeerStatus Slot::status() {
   status.gpu_route_reason = identity_.routes.gpu.reason;
   status.channels_connected = status.connected && current_->channels_.connected();
   status.route_reason = identity_.route_reason;
+  status.link_encrypted = identity_.link_encrypted;
+  status.route_encrypted = status.link_encrypted && status.route == status.link;
+  status.gpu_route_encrypted = !status.gpu_route && status.route_encrypted;
   status.death_watched =
       status.connected && current_->death_watch_ && current_->death_watch_->watching();
 

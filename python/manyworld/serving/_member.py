@@ -19,6 +19,8 @@ class Options(WorldOptions, total=False):
     logger: logging.Logger | None
     token: str | bytes | None
     token_file: str | PathLike[str] | None
+    allow_strangers: bool | None
+    encrypt: bool | None
 
 
 class Member:
@@ -30,7 +32,8 @@ class Member:
         if refused := sorted(world.keys() & {"name", "rank", "size"}):
             raise TypeError(f"{type(self).__name__} has no option {refused[0]!r}")
         log = self._log = world.pop("logger", None) or logging.getLogger("manyworld")
-        manager = {key: world.pop(key, None) for key in ("token", "token_file")}
+        security = ("token", "token_file", "allow_strangers", "encrypt")
+        manager = {key: world.pop(key, None) for key in security}
         manager["debug"] = log.isEnabledFor(logging.DEBUG)
         levels = (logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR)
         return world, lambda level, line: log.log(levels[level], "%s", line), manager
