@@ -54,7 +54,7 @@ function(manyworld_use_memory_reserve target)
 endfunction()
 
 manyworld_add_layer(link src/link USES core)
-target_link_libraries(manyworld_link PRIVATE OpenSSL::Crypto)
+target_link_libraries(manyworld_link PRIVATE OpenSSL::SSL)
 
 manyworld_add_layer(http src/http USES core link)
 target_include_directories(manyworld_http SYSTEM PRIVATE ${MANYWORLD_BOOST_INCLUDE_DIR})

@@ -31,7 +31,7 @@ class Dial final : public OutgoingExchange {
     hello.incarnation = plan_.terms.incarnation;
     hello.pid = getpid();
     hello.profile = plan_.terms.profile;
-    hello.to_manager = wanted_manager();
+    hello.encrypts = encrypts();
     ask(hello);
   }
 
@@ -67,8 +67,7 @@ class Dial final : public OutgoingExchange {
     ShmChoice shm = welcome.shm;
     if (!plan_.terms.shm_veto.empty()) shm = {false, plan_.terms.shm_veto};
     try {
-      if (shm.shared)
-        shm_link_ = offer_shared_memory(masked(welcome.ticket), plan_.terms.socket_directory);
+      if (shm.shared) shm_link_ = offer_shared_memory(welcome.ticket, plan_.terms.socket_directory);
     } catch (const Exception& error) {
       shm = {false, error.error().cause};
     }

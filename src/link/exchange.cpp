@@ -8,6 +8,7 @@
 #include "core/text.hpp"
 #include "link/resolver.hpp"
 #include "link/tcp_link.hpp"
+#include "link/tls_link.hpp"
 
 namespace manyworld::detail {
 
@@ -15,7 +16,7 @@ void Exchange::open(Fd socket, bool connecting, Duration timeout) {
   socket_ = std::move(socket);
   connecting_ = connecting;
   reader_ = HandshakeReader();
-  seal_.reset();
+  locality_ = {};
   const int on = 1;
   setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
   watch_.emplace(loop_, socket_.get(), weakly(weak_from_this(), &Exchange::on_ready));
@@ -29,17 +30,27 @@ void Exchange::allow(Duration timeout) {
   timer_->arm(deadline_after(timeout));
 }
 
-bool Exchange::send(const HandshakePacket& packet) {
-  if (!seal_) return send_unsealed(packet);
-  ByteWriter out;
-  encode_packet(out, packet);
-  const std::string content(reinterpret_cast<const char*>(out.bytes().data()), out.size());
-  return send_unsealed(Sealed{content, seal_->sign(content)});
+void Exchange::secure(TlsSession::Side side, const Locality& locality) {
+  locality_ = locality;
+  const std::optional<TlsKey> key = security_.key_for(locality);
+  if (!key) return;
+  tls_ = std::make_unique<TlsSession>(side, *key, [this](Bytes into) {
+    const std::size_t count =
+        incoming_records_.copy(reinterpret_cast<char*>(into.data()), into.size());
+    incoming_records_.erase(0, count);
+    return count;
+  });
+  if (side == TlsSession::Side::dialer) pace_handshake();
 }
 
-Ticket Exchange::masked(Ticket ticket) const {
-  if (seal_) ticket.secret ^= seal_->shared_secret();
-  return ticket;
+bool Exchange::send(const HandshakePacket& packet) {
+  if (!tls_ || !tls_->established()) return send_unsealed(packet);
+  ByteWriter out;
+  encode_packet(out, packet);
+  tls_->encrypt(out.bytes(), outgoing_records_);
+  if (!tls_->failure()) return send_unsealed(Sealed{std::exchange(outgoing_records_, {})});
+  fail(cat("TLS failed: ", *tls_->failure()));
+  return false;
 }
 
 bool Exchange::send_unsealed(const HandshakePacket& packet) {
@@ -61,6 +72,10 @@ void Exchange::close() {
   timer_.reset();
   watch_.reset();
   socket_ = Fd();
+  tls_.reset();
+  incoming_records_.clear();
+  outgoing_records_.clear();
+  ++closings_;
 }
 
 Connection Exchange::conclude(std::unique_ptr<Link> shm_link, const ShmChoice& choice) {
@@ -71,11 +86,17 @@ Connection Exchange::conclude(std::unique_ptr<Link> shm_link, const ShmChoice& c
       choice.shared ? "shared memory: same machine" : "no shared memory: " + choice.reason;
   watch_.reset();
   connection.link = choice.shared ? std::move(shm_link) : make_tcp_link(std::move(socket_));
+  connection.encrypted = !choice.shared && encrypts();
+  if (connection.encrypted) {
+    connection.link = make_tls_link(std::move(connection.link), std::move(tls_));
+  }
+  connection.is_local = locality_.peer == Locality::Peer::same_user;
   close();
   return connection;
 }
 
 void Exchange::on_ready() {
+  if (!socket_) return;
   if (std::exchange(connecting_, false)) {
     if (const int error = connect_error(socket_); error != 0) return fail(errno_text(error));
     watch_->arm(true, false);
@@ -97,13 +118,37 @@ void Exchange::on_ready() {
 }
 
 void Exchange::deliver(HandshakePacket packet) {
-  if (!seal_) return on_packet(std::move(packet));
-  const auto* outer = std::get_if<Sealed>(&packet);
-  if (outer == nullptr || !seal_->verify(outer->content, outer->signature))
-    return on_unproven(packet);
-  std::optional<HandshakePacket> inner = decode_packet(std::as_bytes(std::span(outer->content)));
-  if (!inner) return fail("what answers there is not Manyworld");
-  on_packet(std::move(*inner));
+  if (!tls_) return on_packet(std::move(packet));
+  auto* outer = std::get_if<Sealed>(&packet);
+  // The two sides take turns, so no records wait here when more come.
+  if (outer == nullptr || !incoming_records_.empty()) return on_unproven(packet);
+  incoming_records_ = std::move(outer->records);
+  tls_->established() ? unseal() : pace_handshake();
+}
+
+void Exchange::pace_handshake() {
+  security_.pacer->run(loop_, [weak = weak_from_this(), closings = closings_] {
+    const auto self = weak.lock();
+    if (self && self->closings_ == closings) self->unseal();
+  });
+}
+
+void Exchange::unseal() {
+  const bool was_established = tls_->established();
+  tls_->shake_hands(outgoing_records_);
+  std::array<std::byte, TlsSession::max_record_bytes> record;
+  const ConstBytes plain = Bytes(record).first(tls_->decrypt(record));
+  if (tls_->ran_short()) return fail("out of memory");
+  if (tls_->failure() || !incoming_records_.empty()) return on_unproven(Sealed{});
+
+  if (!plain.empty()) {
+    std::optional<HandshakePacket> inner = decode_packet(plain);
+    return inner ? on_packet(std::move(*inner)) : fail("what answers there is not Manyworld");
+  }
+  // The dialer's last step of the TLS handshake goes with its first packet.
+  if (!was_established && tls_->established() && !outgoing_records_.empty()) return on_secured();
+  if (outgoing_records_.empty()) return on_unproven(Sealed{});
+  send_unsealed(Sealed{std::exchange(outgoing_records_, {})});
 }
 
 void Exchange::on_deadline() {

@@ -10,7 +10,7 @@
 #include "link/address.hpp"
 #include "link/handshake.hpp"
 #include "link/link.hpp"
-#include "link/token.hpp"
+#include "link/security.hpp"
 
 namespace manyworld::detail {
 
@@ -44,7 +44,7 @@ struct Terms {
 /// The base of the two sides of a handshake. Its owner ends it by dropping it.
 class Exchange : public std::enable_shared_from_this<Exchange> {
  public:
-  explicit Exchange(ControlLoop& loop) : loop_(loop) {}
+  Exchange(ControlLoop& loop, Security security) : loop_(loop), security_(std::move(security)) {}
   Exchange(const Exchange&) = delete;
   Exchange& operator=(const Exchange&) = delete;
   virtual ~Exchange() = default;
@@ -52,7 +52,9 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
  protected:
   virtual void on_connected() {}
   virtual void on_packet(HandshakePacket packet) = 0;
-  /// A packet that should have been sealed by the other side, and was not.
+  /// The dialer's first sealed packet may go now.
+  virtual void on_secured() {}
+  /// A packet that should have been sealed with the key, and was not.
   virtual void on_unproven(const HandshakePacket& packet) = 0;
   /// The socket has been closed.
   virtual void on_failure(const std::string& reason) = 0;
@@ -65,31 +67,46 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   bool send(const HandshakePacket& packet);
   /// For a refusal that somebody with another token must be able to read.
   bool send_unsealed(const HandshakePacket& packet);
-  /// From now on, packets are sealed in both directions.
-  void seal_with(Seal seal) { seal_ = std::move(seal); }
-  [[nodiscard]] bool sealed() const noexcept { return seal_.has_value(); }
-  /// Hides the ticket's secret from eavesdroppers if there is a token, or reveals it again.
-  [[nodiscard]] Ticket masked(Ticket ticket) const;
+  /// Notes where the peer is. If that or a token calls for it, all later packets are sealed.
+  /// Throws Exception.
+  void secure(TlsSession::Side side, const Locality& locality);
+  [[nodiscard]] bool sealed() const noexcept { return tls_ != nullptr; }
+  /// Passes a packet to `on_packet`, out of its seal if there has to be one.
+  void deliver(HandshakePacket packet);
+  /// Whether the link is to be encrypted, if it is TCP.
+  [[nodiscard]] bool encrypts() const noexcept {
+    return tls_ != nullptr && security_.encrypt && !locality_.direct;
+  }
   void fail(const std::string& reason);
   void close();
   /// Ends the exchange. Without a shared-memory link, the socket becomes the link.
   Connection conclude(std::unique_ptr<Link> shm_link, const ShmChoice& choice);
 
   [[nodiscard]] int socket() const noexcept { return socket_.get(); }
+  [[nodiscard]] const Security& security() const noexcept { return security_; }
   [[nodiscard]] ControlLoop& loop() const noexcept { return loop_; }
 
  private:
   void on_ready();
-  void deliver(HandshakePacket packet);
+  /// Has the Pacer call `unseal`.
+  void pace_handshake();
+  void unseal();
   void on_deadline();
 
   ControlLoop& loop_;
+  Security security_;
   Fd socket_;
   std::optional<FdWatch> watch_;
   std::optional<Timer> timer_;
   Duration allowed_{};
   HandshakeReader reader_;
-  std::optional<Seal> seal_;
+  Locality locality_;
+  std::unique_ptr<TlsSession> tls_;
+  /// The records that have come and that `tls_` has not taken, and those that wait for a packet.
+  std::string incoming_records_;
+  std::string outgoing_records_;
+  /// Counts the calls of `close`, so that a paced job can tell that its connection is gone.
+  std::uint64_t closings_ = 0;
   bool connecting_ = false;
 };
 

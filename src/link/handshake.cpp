@@ -1,5 +1,4 @@
-// The packets of the handshake: hello, welcome, confirm, admit, or a refusal in place of any
-// answer.
+// The bytes of each packet of the handshake.
 #include "link/handshake.hpp"
 
 #include "core/text.hpp"
@@ -12,29 +11,21 @@ constexpr std::string_view magic = "MNYWORLD";
 constexpr std::size_t envelope_bytes = magic.size() + 1 + 4;
 constexpr std::size_t max_reason_bytes = 2048;
 
-/// What follows the versions in a packet of kind 0.
-enum class Opening : std::uint8_t { hello, challenge_request, status_query };
-
 std::string_view clipped(const std::string& text) {
   return std::string_view(text).substr(0, max_reason_bytes);
 }
 
 void put(ByteWriter& out, const ShmChoice& shm) { out.put(shm.shared, clipped(shm.reason)); }
 
+void put(ByteWriter& out, const Opening& opening) {
+  out.put(opening.oldest_version, opening.newest_version, opening.to_manager, opening.has_token,
+          opening.probe.number, opening.probe.also_in_directory);
+}
+
 void put(ByteWriter& out, const Hello& hello) {
-  out.put(hello.oldest_version, hello.newest_version, Opening::hello, hello.features, hello.world,
-          hello.size, hello.backend, hello.timeout.count(), hello.rank, hello.incarnation,
-          hello.pid, hello.to_rank, hello.to_incarnation, hello.address, hello.profile,
-          hello.to_manager);
-}
-
-void put(ByteWriter& out, const ChallengeRequest& request) {
-  out.put(oldest_wire_version, newest_wire_version, Opening::challenge_request, request.to_manager,
-          request.nonce);
-}
-
-void put(ByteWriter& out, const StatusQuery& /*query*/) {
-  out.put(oldest_wire_version, newest_wire_version, Opening::status_query);
+  out.put(hello.features, hello.world, hello.size, hello.backend, hello.timeout.count(), hello.rank,
+          hello.incarnation, hello.pid, hello.to_rank, hello.to_incarnation, hello.address,
+          hello.profile, hello.encrypts);
 }
 
 void put(ByteWriter& out, const Refusal& refusal) { out.put(refusal.code, clipped(refusal.text)); }
@@ -47,22 +38,25 @@ void put(ByteWriter& out, const Welcome& welcome) {
 
 void put(ByteWriter& out, const Confirm& confirm) { put(out, confirm.shm); }
 void put(ByteWriter& out, const Admit& admit) { put(out, admit.shm); }
-void put(ByteWriter& out, const Challenge& challenge) { out.put(challenge.nonce); }
-void put(ByteWriter& /*out*/, const Proof& /*proof*/) {}
-void put(ByteWriter& out, const Sealed& sealed) { out.put(sealed.content, sealed.signature); }
+void put(ByteWriter& /*out*/, const Invitation& /*invitation*/) {}
+void put(ByteWriter& /*out*/, const StatusQuery& /*query*/) {}
+void put(ByteWriter& out, const Sealed& sealed) { out.put(sealed.records); }
 void put(ByteWriter& out, const StatusPart& part) { out.put(part.last, part.bytes); }
 
 ShmChoice get_shm(ByteReader& in) { return {in.get<bool>(), printable(in.text())}; }
 
-/// Any opening in a version that does not fit reads as a hello with nothing but its versions.
-std::optional<HandshakePacket> get_opening(ByteReader& in) {
-  Hello hello{in.get<std::uint16_t>(), in.get<std::uint16_t>()};
-  if (!hello.version_fits()) return hello;
-  const auto opening = in.get<Opening>();
-  if (opening == Opening::challenge_request)
-    return ChallengeRequest{in.get<std::uint64_t>(), std::string(in.text())};
-  if (opening == Opening::status_query) return StatusQuery{};
-  if (opening != Opening::hello) return {};
+/// One in a version that does not fit has nothing but its versions.
+Opening get_opening(ByteReader& in) {
+  Opening opening{in.get<std::uint16_t>(), in.get<std::uint16_t>()};
+  if (!opening.version_fits()) return opening;
+  opening.to_manager = in.get<std::uint64_t>();
+  opening.has_token = in.get<bool>();
+  opening.probe = {in.get<std::uint64_t>(), in.get<bool>()};
+  return opening;
+}
+
+Hello get_hello(ByteReader& in) {
+  Hello hello;
   hello.features = in.get<std::uint64_t>();
   hello.world = in.text();
   hello.size = in.get<std::int32_t>();
@@ -75,7 +69,7 @@ std::optional<HandshakePacket> get_opening(ByteReader& in) {
   hello.to_incarnation = in.get<std::uint64_t>();
   hello.address = in.text();
   hello.profile = in.text();
-  hello.to_manager = in.get<std::uint64_t>();
+  hello.encrypts = in.get<bool>();
   return hello;
 }
 
@@ -99,13 +93,15 @@ std::optional<HandshakePacket> get_packet(std::uint8_t kind, ByteReader& in) {
     case 4:
       return Admit{get_shm(in)};
     case 5:
-      return Challenge{std::string(in.text())};
+      return Invitation{};
     case 6:
-      return Proof{};
+      return get_hello(in);
     case 7:
-      return Sealed{std::string(in.text()), std::string(in.text())};
+      return Sealed{std::string(in.text())};
     case 8:
       return StatusPart{in.get<bool>(), std::string(in.text())};
+    case 9:
+      return StatusQuery{};
     default:
       return {};
   }
@@ -120,10 +116,8 @@ Errc error_code_of(RefusalCode code) noexcept {
 }
 
 void encode_packet(ByteWriter& out, const HandshakePacket& packet) {
-  const bool opens = std::holds_alternative<ChallengeRequest>(packet) ||
-                     std::holds_alternative<StatusQuery>(packet);
   out.put_raw(magic.data(), magic.size());
-  out.put(static_cast<std::uint8_t>(opens ? 0 : packet.index()), std::uint32_t{0});
+  out.put(static_cast<std::uint8_t>(packet.index()), std::uint32_t{0});
   const std::size_t body_at = out.size();
   std::visit([&](const auto& alternative) { put(out, alternative); }, packet);
   out.overwrite(body_at - 4, static_cast<std::uint32_t>(out.size() - body_at));

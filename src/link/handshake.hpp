@@ -1,9 +1,8 @@
-// The packets of the handshake: hello, welcome, confirm, admit, or a refusal in place of any
-// answer.
+// The packets of the handshake: opening, invitation, hello, welcome, confirm and admit, or a
+// refusal in place of any answer. A status query can take the place of the hello.
 //
-// With a token, a request for a challenge, the challenge and two proofs come first, and from the
-// proofs on every packet travels inside a sealed one. A status query can take the place of the
-// hello.
+// The first two settle whether the dialer is local. If the rest is to be encrypted, the TLS
+// handshake follows them, and it and every later packet travel inside sealed ones.
 //
 // Every wire version keeps the envelope, the versions at the start of an opening packet, and the
 // refusal, so that builds that differ can say so.
@@ -14,6 +13,7 @@
 #include <string>
 #include <variant>
 
+#include "link/locality.hpp"
 #include "link/rendezvous.hpp"
 #include "link/wire.hpp"
 #include "manyworld/backend.hpp"
@@ -27,9 +27,24 @@ inline constexpr std::uint16_t newest_wire_version = 3;
 /// Bits that a build does not know are ignored.
 inline constexpr std::uint64_t feature_shared_memory = 1;
 
-struct Hello {
+/// It names no world, since anybody may be listening.
+struct Opening {
   std::uint16_t oldest_version = oldest_wire_version;
   std::uint16_t newest_version = newest_wire_version;
+  /// The manager that a listing named, or 0 for any.
+  std::uint64_t to_manager = 0;
+  bool has_token = false;
+  ProbeName probe{};
+
+  [[nodiscard]] bool version_fits() const noexcept {
+    return oldest_version <= newest_wire_version && newest_version >= oldest_wire_version;
+  }
+};
+
+/// The listener has looked for the dialer's probe, and will go on.
+struct Invitation {};
+
+struct Hello {
   std::uint64_t features = 0;
   std::string world{};
   std::int32_t size = 0;
@@ -45,31 +60,13 @@ struct Hello {
   std::string address{};
   /// What the dialer's communicator says about itself.
   std::string profile{};
-  /// The manager that a listing named, or 0 for any.
-  std::uint64_t to_manager = 0;
-
-  [[nodiscard]] bool version_fits() const noexcept {
-    return oldest_version <= newest_wire_version && newest_version >= oldest_wire_version;
-  }
+  /// Whether the dialer encrypts the link, if that is TCP.
+  bool encrypts = false;
 };
-
-/// Opens a connection in place of the hello, if the dialer has a token.
-struct ChallengeRequest {
-  std::uint64_t to_manager = 0;
-  std::string nonce{};
-};
-
-struct Challenge {
-  std::string nonce{};
-};
-
-/// Has no content. Its signature shows that the sender knows the token.
-struct Proof {};
 
 struct Sealed {
-  /// Another packet, encoded.
-  std::string content{};
-  std::string signature{};
+  /// Whole TLS records: a step of its handshake, one encoded packet, or both.
+  std::string records{};
 };
 
 /// Asks for the next part of the manager's status.
@@ -126,10 +123,9 @@ struct Refusal {
   std::string text{};
 };
 
-/// A packet's index in this list is its number on the wire. The last two are sent with the hello's
-/// number, so that a build with another wire version can read their versions and refuse them.
-using HandshakePacket = std::variant<Hello, Refusal, Welcome, Confirm, Admit, Challenge, Proof,
-                                     Sealed, StatusPart, ChallengeRequest, StatusQuery>;
+/// A packet's index in this list is its number on the wire.
+using HandshakePacket = std::variant<Opening, Refusal, Welcome, Confirm, Admit, Invitation, Hello,
+                                     Sealed, StatusPart, StatusQuery>;
 
 void encode_packet(ByteWriter& out, const HandshakePacket& packet);
 /// Empty unless the bytes are exactly one packet.

@@ -21,6 +21,8 @@ constexpr Duration starved_pause = 50ms;
 constexpr Duration refusal_log_interval = 10s;
 /// Each query holds a whole status in memory.
 constexpr long max_status_queries = 16;
+constexpr std::string_view same_token_advice =
+    "; give both sides the same token, as in MANYWORLD_TOKEN";
 /// It leaves room in a packet for the seal.
 constexpr std::size_t status_part_bytes = HandshakeReader::max_packet_bytes - 256;
 
@@ -29,7 +31,8 @@ constexpr std::size_t status_part_bytes = HandshakeReader::max_packet_bytes - 25
 class Listener::IncomingExchange final : public Exchange {
  public:
   explicit IncomingExchange(Listener& listener)
-      : Exchange(*listener.loop_), listener_(listener.weak_from_this()) {}
+      : Exchange(*listener.loop_, listener.settings_.security),
+        listener_(listener.weak_from_this()) {}
 
   void start(Fd fd, std::list<std::shared_ptr<IncomingExchange>>::iterator place) {
     place_ = place;
@@ -41,11 +44,10 @@ class Listener::IncomingExchange final : public Exchange {
     return !hello_ && !status_permit_ && Clock::now() - accepted_at_ >= duration;
   }
 
-  /// Whether the dialer has proved the token, or without one has said what it wants.
-  [[nodiscard]] bool known() const noexcept { return proven_ || hello_ || status_permit_; }
+  /// Whether the dialer has been let far enough to say what it wants.
+  [[nodiscard]] bool known() const noexcept { return hello_ || status_permit_; }
 
-  /// Refuses the dialer when it is not this side's turn. The refusal is unsealed: signatures count
-  /// packets, so the dialer would reject one out of turn as a forgery.
+  /// Refuses the dialer when it is not this side's turn, or in words that it can read with no key.
   void interrupt(const Refusal& refusal) {
     send_unsealed(refusal);
     finish();
@@ -53,7 +55,7 @@ class Listener::IncomingExchange final : public Exchange {
 
  private:
   void refuse(const Refusal& refusal) {
-    proven_ ? send(refusal) : send_unsealed(refusal);
+    send(refusal);
     finish();
   }
 
@@ -70,11 +72,8 @@ class Listener::IncomingExchange final : public Exchange {
     const auto listener = listener_.lock();
     const auto handler = listener ? listener->handler_.lock() : nullptr;
     if (!handler) return finish();
-    if (!std::exchange(opened_, true) && !check_first_packet(*listener, packet)) return;
-    if (sealed() && !std::exchange(proven_, true)) {
-      send(Proof{});
-      return;
-    }
+    if (!opening_) return on_opening(*listener, *handler, packet);
+    if (visit_) return on_visit_answered(std::move(packet));
     if (std::holds_alternative<StatusQuery>(packet) && !hello_) return on_status_query(*listener);
     if (auto* hello = std::get_if<Hello>(&packet); hello != nullptr && !hello_ && !status_permit_) {
       hello_ = std::move(*hello);
@@ -91,50 +90,73 @@ class Listener::IncomingExchange final : public Exchange {
     finish();
   }
 
-  /// Returns true if the caller should handle this packet. Otherwise it has been answered here,
-  /// with a challenge or a refusal that reveals nothing about the manager's worlds.
-  bool check_first_packet(Listener& listener, const HandshakePacket& packet) {
-    const ListenerSettings& settings = listener.settings_;
-    const auto* hello = std::get_if<Hello>(&packet);
-    const auto* request = std::get_if<ChallengeRequest>(&packet);
-    std::uint64_t wanted = hello != nullptr ? hello->to_manager : 0;
-    if (request != nullptr) wanted = request->to_manager;
-
-    if (hello == nullptr && request == nullptr && !std::holds_alternative<StatusQuery>(packet)) {
-      finish();
-    } else if (hello != nullptr && !hello->version_fits()) {
-      refuse({RefusalCode::wire_version,
-              cat("it speaks wire versions ", oldest_wire_version, " to ", newest_wire_version,
-                  ", and this member ", hello->oldest_version, " to ", hello->newest_version,
-                  "; run matching releases of Manyworld")});
-    } else if (wanted != 0 && wanted != settings.id) {
-      refuse({RefusalCode::unknown_world, "the process that published this address is gone"});
-    } else if (request == nullptr && settings.token) {
-      deny("it requires a token, and none was given");
-    } else if (request != nullptr && !settings.token) {
-      deny("it has no token, so it cannot prove the one that was given");
-    } else if (request != nullptr) {
-      const Challenge challenge{make_nonce()};
-      if (send(challenge)) {
-        seal_with({*settings.token, Seal::Side::listener, request->nonce, challenge.nonce});
-      }
-    } else {
-      return true;
+  /// No answer to it reveals anything about the manager's worlds.
+  void on_opening(Listener& listener, AdmissionHandler& handler, const HandshakePacket& packet) {
+    const auto* opening = std::get_if<Opening>(&packet);
+    if (opening == nullptr) return finish();
+    opening_ = *opening;
+    if (!opening->version_fits()) {
+      return refuse({RefusalCode::wire_version,
+                     cat("it speaks wire versions ", oldest_wire_version, " to ",
+                         newest_wire_version, ", and this member ", opening->oldest_version, " to ",
+                         opening->newest_version, "; run matching releases of Manyworld")});
     }
-    return false;
+    if (opening->to_manager != 0 && opening->to_manager != listener.settings_.id) {
+      return refuse(
+          {RefusalCode::unknown_world, "the process that published this address is gone"});
+    }
+    if (opening->has_token != security().token_key.has_value()) {
+      return deny(cat(opening->has_token
+                          ? "it has no token, so it cannot prove the one that was given"
+                          : "it requires a token, and none was given",
+                      same_token_advice));
+    }
+    try {
+      visit_.emplace(opening->probe,
+                     opening->probe.also_in_directory ? handler.socket_directories()
+                                                      : std::vector<std::string>(),
+                     socket());
+    } catch (const Exception& shortage) {
+      return refuse({RefusalCode::busy, shortage.error().cause});
+    }
+    if (const std::optional<std::string> objection = security().objection_to(visit_->owner())) {
+      // A local dialer that has given up, as on a frozen host, has taken its probe with it.
+      return has_hung_up() ? finish() : deny(*objection);
+    }
+    send(Invitation{});
+  }
+
+  [[nodiscard]] bool has_hung_up() const {
+    char next = 0;
+    return recv(socket(), &next, 1, MSG_PEEK) == 0;
+  }
+
+  void on_visit_answered(HandshakePacket packet) {
+    const Locality locality = visit_->conclude(socket());
+    visit_.reset();
+    const auto* refusal = std::get_if<Refusal>(&packet);
+    if (refusal != nullptr) return deny(cat("it will not talk to this process: ", refusal->text));
+    if (const std::optional<std::string> objection = security().objection_to(locality.peer)) {
+      return deny(*objection);
+    }
+    try {
+      secure(TlsSession::Side::listener, locality);
+    } catch (const Exception& shortage) {
+      return refuse({RefusalCode::busy, shortage.error().cause});
+    }
+    deliver(std::move(packet));
   }
 
   void on_unproven(const HandshakePacket& /*packet*/) override {
-    proven_ = false;
-    deny("wrong token");
+    if (!security().token_key) return finish();
+    deny(cat("wrong token", same_token_advice));
   }
 
   void deny(const std::string& reason) {
     if (const auto listener = listener_.lock()) {
       listener->log_refusal(Endpoint::remote_of(socket()), reason);
     }
-    refuse({RefusalCode::unauthorized,
-            reason + "; give both sides the same token, as in MANYWORLD_TOKEN"});
+    interrupt({RefusalCode::unauthorized, reason});
   }
 
   void on_status_query(Listener& listener) {
@@ -188,7 +210,7 @@ class Listener::IncomingExchange final : public Exchange {
 
   void welcome(const Terms& terms) {
     Welcome packet;
-    packet.version = std::min(newest_wire_version, hello_->newest_version);
+    packet.version = std::min(newest_wire_version, opening_->newest_version);
     packet.incarnation = incarnation_;
     packet.pid = getpid();
     packet.timeout = terms.timeout;
@@ -196,7 +218,7 @@ class Listener::IncomingExchange final : public Exchange {
     packet.profile = terms.profile;
     if (terms.shm_veto.empty() && (hello_->features & feature_shared_memory) != 0) {
       try {
-        packet.ticket = masked(rendezvous_.emplace(terms.socket_directory).ticket());
+        packet.ticket = rendezvous_.emplace(terms.socket_directory).ticket();
         packet.shm.shared = true;
       } catch (const Exception& error) {
         packet.shm.reason = error.error().cause;
@@ -215,6 +237,11 @@ class Listener::IncomingExchange final : public Exchange {
       shm = {false, error.error().cause};
     }
     rendezvous_.reset();
+    if (!shm.shared && hello_->encrypts != encrypts()) {
+      return deny(cat(encrypts() ? "it encrypts its links, and the dialer does not"
+                                 : "it does not encrypt its links, and the dialer does",
+                      "; give both sides the same MANYWORLD_ENCRYPT"));
+    }
     if (!send(Admit{shm})) return;
     Connection connection = conclude(std::move(shm_link), shm);
     connection.incarnation = hello_->incarnation;
@@ -228,8 +255,9 @@ class Listener::IncomingExchange final : public Exchange {
   std::list<std::shared_ptr<IncomingExchange>>::iterator place_;
   TimePoint accepted_at_ = Clock::now();
   Endpoint local_;
-  bool opened_ = false;
-  bool proven_ = false;
+  std::optional<Opening> opening_;
+  /// From the invitation until its answer.
+  std::optional<LocalityVisit> visit_;
   std::shared_ptr<int> status_permit_;
   std::optional<std::string> status_;
   std::size_t status_sent_ = 0;
@@ -251,10 +279,10 @@ std::shared_ptr<Listener> Listener::open(const Endpoint& endpoint,
   listener->endpoint_ = Endpoint::local_of(fd.get());
   listener->settings_ = std::move(settings);
   listener->socket_ = std::move(fd);
-  if (!listener->settings_.token && !endpoint.is_loopback()) {
+  if (listener->settings_.security.allow_strangers && !endpoint.is_loopback()) {
     listener->log_->write(LogLevel::warning, "listening on ", listener->endpoint_.text(),
-                          " without a token, so whoever can reach it can join its worlds and read "
-                          "their status; set MANYWORLD_TOKEN");
+                          " with allow_strangers, so whoever can reach it can join its worlds and "
+                          "read their status");
   }
   const Job on_ready = weakly(listener->weak_from_this(), &Listener::on_ready);
   listener->retry_.emplace(*listener->loop_, on_ready);

@@ -15,7 +15,7 @@ using HelloReply = std::variant<Terms, Refusal>;
 
 /// The same for all of a manager's listeners.
 struct ListenerSettings {
-  std::optional<Token> token;
+  Security security;
   /// Random and no secret. It tells this manager from another that had the same address.
   std::uint64_t id = 0;
   std::size_t max_name_bytes = 0;
@@ -35,6 +35,8 @@ class AdmissionHandler {
   virtual void admit(const Hello& hello, const Terms& terms, Connection connection) = 0;
   /// The dialer has read the welcome and refused this side, for instance because it has evicted it.
   virtual void on_refused(const Hello& hello, const Refusal& refusal) = 0;
+  /// Those of all its worlds, since a dialer does not name its world before it is trusted.
+  virtual std::vector<std::string> socket_directories() = 0;
   /// This one is called on a worker.
   virtual ManagerStatus status() = 0;
 };

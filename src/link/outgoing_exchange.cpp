@@ -1,5 +1,5 @@
 // The start of every outgoing connection: resolve the target, try each of its IP addresses, and
-// prove the token.
+// find out whether what answers may be trusted.
 #include "link/outgoing_exchange.hpp"
 
 #include <cerrno>
@@ -20,7 +20,7 @@ constexpr Duration listed_connect_timeout = 2s;
 }  // namespace
 
 OutgoingExchange::OutgoingExchange(ControlLoop& loop, Resolver& resolver, DialTarget target)
-    : Exchange(loop), resolver_(resolver), target_(std::move(target)) {}
+    : Exchange(loop, target.security), resolver_(resolver), target_(std::move(target)) {}
 
 void OutgoingExchange::start() {
   const std::weak_ptr weak = std::static_pointer_cast<OutgoingExchange>(shared_from_this());
@@ -50,7 +50,7 @@ void OutgoingExchange::on_resolved(const Resolution& resolution) {
 
 void OutgoingExchange::try_next() {
   close();
-  reached_ = false;
+  probe_.reset();
   while (next_ < records_.endpoints.size()) {
     const Endpoint& record = records_.endpoints[next_++];
     Fd fd = start_connecting(record.with_port(target_.address.port.value_or(record.port())));
@@ -75,13 +75,31 @@ void OutgoingExchange::on_failure(const std::string& reason) {
 }
 
 void OutgoingExchange::on_connected() {
-  if (target_.token) {
-    nonce_ = make_nonce();
-    ask(ChallengeRequest{.to_manager = wanted_manager(), .nonce = nonce_});
-  } else {
-    reached_ = true;
-    on_reached();
+  try {
+    probe_.emplace(target_.socket_directory);
+  } catch (const Exception& error) {
+    return fail(error.error().cause);
   }
+  ask(Opening{.to_manager = records_.manager,
+              .has_token = security().token_key.has_value(),
+              .probe = probe_->name()});
+}
+
+void OutgoingExchange::on_invited() {
+  try {
+    const Locality locality = probe_->conclude(socket());
+    probe_.reset();
+    if (const std::optional<std::string> objection = security().objection_to(locality.peer)) {
+      const Refusal refusal{RefusalCode::unauthorized, *objection};
+      if (send_unsealed(refusal)) refused(refusal);
+      return;
+    }
+    allow(target_.timeout);
+    secure(TlsSession::Side::dialer, locality);
+  } catch (const Exception& error) {
+    return fail(error.error().cause);
+  }
+  if (!sealed()) on_reached();
 }
 
 bool OutgoingExchange::ask(const HandshakePacket& packet) {
@@ -90,26 +108,18 @@ bool OutgoingExchange::ask(const HandshakePacket& packet) {
 }
 
 void OutgoingExchange::on_packet(HandshakePacket packet) {
-  if (target_.token && !sealed()) {
-    const auto* challenge = std::get_if<Challenge>(&packet);
-    if (challenge == nullptr) return on_unproven(packet);
-    // The dialer proves first, so that a stranger who dials gets nothing to guess the token from.
-    seal_with({*target_.token, Seal::Side::dialer, nonce_, challenge->nonce});
-    ask(Proof{});
-  } else if (auto* refusal = std::get_if<Refusal>(&packet)) {
-    refused(std::move(*refusal));
-  } else if (std::exchange(reached_, true)) {
-    on_reply(std::move(packet));
-  } else {
-    on_reached();
-  }
+  if (probe_)
+    return std::holds_alternative<Invitation>(packet) ? on_invited() : on_unproven(packet);
+  if (auto* refusal = std::get_if<Refusal>(&packet)) return refused(std::move(*refusal));
+  on_reply(std::move(packet));
 }
 
-// Without the token, the other side may say why it will not talk. It may not claim that this member
-// is evicted or replaced, which would close the world.
+// Before it is trusted, the other side may say why it will not talk. It may not claim that this
+// member is evicted or replaced, which would close the world.
 void OutgoingExchange::on_unproven(const HandshakePacket& packet) {
   const auto* refusal = std::get_if<Refusal>(&packet);
   if (refusal == nullptr) {
+    if (!security().token_key) return fail("the handshake went out of order");
     return refused({RefusalCode::unauthorized, "it did not prove that it knows the token"});
   }
   const RefusalCode code = refusal->code;
@@ -120,6 +130,7 @@ void OutgoingExchange::on_unproven(const HandshakePacket& packet) {
 
 void OutgoingExchange::refused(Refusal refusal) {
   close();
+  probe_.reset();
   // Builds with another wire version publish no listings. So this listing is stale, and another
   // process has its port now.
   if (target_.lookup && refusal.code == RefusalCode::wire_version) {

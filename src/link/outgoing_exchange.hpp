@@ -1,5 +1,5 @@
 // The start of every outgoing connection: resolve the target, try each of its IP addresses, and
-// prove the token.
+// find out whether what answers may be trusted.
 #pragma once
 
 #include <memory>
@@ -15,11 +15,12 @@ struct DialTarget {
   Address address{};
   /// In place of the address.
   std::optional<Lookup> lookup{};
-  std::optional<Token> token{};
+  Security security{};
   /// The limit on connecting, and on each reply.
   Duration timeout{};
   /// The last listing that was found. Attempts share it, and use it when the lookup fails.
   std::shared_ptr<Resolution> last_listing{};
+  std::string socket_directory{};
 };
 
 /// For the control thread only. Dropping it gives the attempt up.
@@ -30,7 +31,7 @@ class OutgoingExchange : public Exchange {
   void start();
 
  protected:
-  /// An address has accepted the connection, and has proved the token if there is one. If that
+  /// An address has accepted the connection, and what answers there may be trusted. If that
   /// connection fails, this is called again for the next address.
   virtual void on_reached() = 0;
   /// Any packet but a refusal.
@@ -41,8 +42,6 @@ class OutgoingExchange : public Exchange {
   /// Sends a packet, and allows the usual time for the answer.
   bool ask(const HandshakePacket& packet);
   void refused(Refusal refusal);
-  /// The manager that the listing named, or 0.
-  [[nodiscard]] std::uint64_t wanted_manager() const noexcept { return records_.manager; }
 
  private:
   void look_up();
@@ -52,6 +51,8 @@ class OutgoingExchange : public Exchange {
   [[nodiscard]] std::string located(const std::string& text) const;
 
   void on_connected() override;
+  void on_invited();
+  void on_secured() override { on_reached(); }
   void on_packet(HandshakePacket packet) override;
   void on_unproven(const HandshakePacket& packet) override;
   void on_failure(const std::string& reason) override;
@@ -64,8 +65,8 @@ class OutgoingExchange : public Exchange {
   Resolution records_;
   std::size_t next_ = 0;
   Refusal failure_;
-  std::string nonce_;
-  bool reached_ = false;
+  /// From the opening until its answer.
+  std::optional<LocalityProbe> probe_;
 };
 
 }  // namespace manyworld::detail

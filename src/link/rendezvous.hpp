@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <string>
 
-#include "core/process.hpp"
+#include "link/unix_socket.hpp"
 
 namespace manyworld::detail {
 
@@ -29,9 +29,6 @@ class Rendezvous {
 
   /// An empty `directory` means the network namespace's abstract sockets.
   explicit Rendezvous(const std::string& directory);
-  Rendezvous(const Rendezvous&) = delete;
-  Rendezvous& operator=(const Rendezvous&) = delete;
-  ~Rendezvous();
 
   [[nodiscard]] const Ticket& ticket() const noexcept { return ticket_; }
   /// After the other side has said that `deliver` succeeded.
@@ -43,8 +40,7 @@ class Rendezvous {
 
  private:
   Ticket ticket_;
-  std::string path_;
-  Fd listener_;
+  UnixListener listener_;
 };
 
 }  // namespace manyworld::detail

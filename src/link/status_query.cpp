@@ -52,7 +52,14 @@ ManagerStatus fetch(Address address, const FetchOptions& options) {
   }
   address.port = address.port.value_or(default_port);
   // The wait below is the only deadline.
-  DialTarget target{address, {}, Token::find(options.token, options.token_file), Duration::max()};
+  DialTarget target{address,
+                    {},
+                    Security::from({.token = options.token, .token_file = options.token_file}),
+                    Duration::max(),
+                    {},
+                    options.socket_directory};
+  // Whether to answer is the listener's choice, and a status does no harm.
+  target.security.allow_strangers = true;
   const auto loop = std::make_shared<ControlLoop>([](const std::string& /*what*/) {});
   const auto resolver = std::make_shared<Resolver>(loop);
   const auto exchange = std::make_shared<StatusExchange>(*loop, *resolver, std::move(target));

@@ -6,7 +6,7 @@
 #include "harness.hpp"
 #include "link/handshake.hpp"
 #include "link/status_codec.hpp"
-#include "link/token.hpp"
+#include "link/tls.hpp"
 #include "manyworld/metrics.hpp"
 
 namespace manyworld::detail::fuzz {
@@ -21,19 +21,20 @@ Buffer encoded(const HandshakePacket& packet) {
   return copy_of(out.bytes());
 }
 
-Seal seal_of(Seal::Side side, std::string_view listener_nonce = "listener") {
-  static const Token token = *Token::find("the token", "");
-  return {token, side, "dialer", listener_nonce};
-}
+/// One side of a TLS handshake that has been given `records`.
+struct TlsStep {
+  TlsStep(TlsSession::Side side, std::string_view records)
+      : tls(side, tls_key_from("the token"), [records](Bytes into) mutable {
+          const std::size_t count = records.copy(reinterpret_cast<char*>(into.data()), into.size());
+          records.remove_prefix(count);
+          return count;
+        }) {
+    tls.shake_hands(answer);
+  }
 
-/// The seeds' signatures are from another connection, so none is good here.
-void check_seal(const Sealed& sealed) {
-  require(!seal_of(Seal::Side::listener).verify(sealed.content, sealed.signature),
-          "a seal is not forged or replayed");
-  const std::string signature = seal_of(Seal::Side::dialer).sign(sealed.content);
-  require(seal_of(Seal::Side::listener).verify(sealed.content, signature), "a true seal holds");
-  require(!seal_of(Seal::Side::dialer).verify(sealed.content, signature), "no seal is reflected");
-}
+  TlsSession tls;
+  std::string answer;
+};
 
 void check_packet(const HandshakePacket& packet, ConstBytes bytes) {
   const Buffer once = encoded(packet);
@@ -49,10 +50,9 @@ void check_packet(const HandshakePacket& packet, ConstBytes bytes) {
       },
       packet);
   if (const auto* sealed = std::get_if<Sealed>(&packet)) {
-    check_seal(*sealed);
-    const ConstBytes content = bytes_of(sealed->content);
-    if (const std::optional<HandshakePacket> inner = decode_packet(content))
-      check_packet(*inner, content);
+    for (const auto side : {TlsSession::Side::dialer, TlsSession::Side::listener}) {
+      require(!TlsStep(side, sealed->records).tls.established(), "no record proves a key alone");
+    }
   }
 }
 
@@ -109,13 +109,13 @@ Buffer seed(std::uint8_t first, ConstBytes rest) {
 
 std::vector<Buffer> seeds() {
   const Hello hello{.world = "w", .size = 2, .rank = 1, .address = "[::1]:1", .profile = "p"};
-  const std::string content(text_of(encoded(hello)));
-  const Sealed sealed{content, seal_of(Seal::Side::dialer, "another").sign(content)};
+  const Sealed first{TlsStep(TlsSession::Side::dialer, "").answer};
+  const Sealed second{TlsStep(TlsSession::Side::listener, first.records).answer};
   std::vector<Buffer> all;
   for (const HandshakePacket& packet : std::initializer_list<HandshakePacket>{
-           hello, sealed, Refusal{RefusalCode::evicted, "why"}, Welcome{.shm = {false, "why"}},
-           Confirm{}, Admit{}, Challenge{"nonce"}, Proof{}, StatusPart{true, "part"},
-           ChallengeRequest{1, "nonce"}, StatusQuery{}}) {
+           hello, first, second, Refusal{RefusalCode::evicted, "why"},
+           Welcome{.shm = {false, "why"}}, Confirm{}, Admit{}, Invitation{},
+           StatusPart{true, "part"}, Opening{.probe = {1, true}}, StatusQuery{}}) {
     all.push_back(seed(255, encoded(packet)));
   }
   PeerStatus peer{.rank = 1, .reason = "away", .gpu_route = Route::nccl};

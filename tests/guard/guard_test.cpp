@@ -9,7 +9,7 @@
 
 #include "../unit/wire_peer.hpp"
 #include "link/status_codec.hpp"
-#include "link/token.hpp"
+#include "link/tls.hpp"
 
 namespace manyworld::detail {
 namespace {
@@ -30,19 +30,45 @@ std::string bytes_of(const HandshakePacket& packet) {
   return {reinterpret_cast<const char*>(out.bytes().data()), out.size()};
 }
 
-Sealed wrap(Seal& seal, const HandshakePacket& packet) {
-  return {bytes_of(packet), seal.sign(bytes_of(packet))};
-}
+/// A dialer that is played by hand, and has the token. It has come as far as its first packet.
+class TlsDialer {
+ public:
+  explicit TlsDialer(const std::string& address) : wire(WirePeer::knock(address, opening)) {
+    wire.hear<Invitation>();
+    tls_.shake_hands(outgoing_);
+    wire.say(first_step = {std::exchange(outgoing_, {})});
+    incoming_ = wire.hear<Sealed>().records;
+    tls_.shake_hands(outgoing_);
+    EXPECT_TRUE(tls_.established());
+  }
 
-template <class T>
-T unwrap(Seal& seal, const Sealed& packet) {
-  EXPECT_TRUE(seal.verify(packet.content, packet.signature));
-  return std::get<T>(decode_packet(std::as_bytes(std::span(packet.content))).value());
-}
+  Sealed seal(const HandshakePacket& packet) {
+    const std::string plain = bytes_of(packet);
+    tls_.encrypt(std::as_bytes(std::span(plain)), outgoing_);
+    return {std::exchange(outgoing_, {})};
+  }
 
-Seal seal_for(Seal::Side side, const std::string& request, const std::string& challenge) {
-  return {Token::find(token, "").value(), side, request, challenge};
-}
+  template <class T>
+  T hear() {
+    incoming_ = wire.hear<Sealed>().records;
+    std::vector<std::byte> plain(TlsSession::max_record_bytes);
+    return std::get<T>(decode_packet(std::span(plain).first(tls_.decrypt(plain))).value());
+  }
+
+  static constexpr Opening opening{.has_token = true};
+  WirePeer wire;
+  Sealed first_step;
+
+ private:
+  std::string incoming_;
+  std::string outgoing_;
+  TlsSession tls_{TlsSession::Side::dialer, tls_key_from(token), [this](Bytes into) {
+                    const std::size_t count =
+                        incoming_.copy(reinterpret_cast<char*>(into.data()), into.size());
+                    incoming_.erase(0, count);
+                    return count;
+                  }};
+};
 
 class Guarded : public testing::Test {
  protected:
@@ -51,6 +77,8 @@ class Guarded : public testing::Test {
     EXPECT_FALSE(says(log(), token));
     unsetenv("MANYWORLD_TOKEN");
     unsetenv("MANYWORLD_TOKEN_FILE");
+    unsetenv("MANYWORLD_ENCRYPT");
+    unsetenv("MANYWORLD_ALLOW_STRANGERS");
     std::filesystem::remove(file);
   }
 
@@ -71,15 +99,6 @@ class Guarded : public testing::Test {
   std::string log() {
     const std::lock_guard lock(lines_->mutex);
     return lines_->text;
-  }
-
-  /// A connection on which both sides have proved the token.
-  static std::pair<WirePeer, Seal> proven(const World& world) {
-    WirePeer peer = WirePeer::greet(world.address(), ChallengeRequest{.nonce = "n"});
-    Seal seal = seal_for(Seal::Side::dialer, "n", peer.hear<Challenge>().nonce);
-    peer.say(wrap(seal, Proof{}));
-    unwrap<Proof>(seal, peer.hear<Sealed>());
-    return {std::move(peer), seal};
   }
 
   const std::string file = testing::TempDir() + "manyworld-guard-" + std::to_string(getpid());
@@ -148,89 +167,126 @@ TEST_F(Guarded, ATokenThatCannotBeHadIsAnErrorAndNeverNoToken) {
   EXPECT_TRUE(says(complaint({.token = " "}), "is blank"));
   EXPECT_TRUE(says(complaint({.max_name_bytes = 4097}), "max_name_bytes"));
   EXPECT_TRUE(says(complaint({.max_handshakes = 0}), "max_handshakes"));
+  EXPECT_TRUE(says(complaint({.token = token, .allow_strangers = true}), "cannot go with a token"));
+  setenv("MANYWORLD_ENCRYPT", "maybe", 1);
+  EXPECT_TRUE(says(complaint({}), "MANYWORLD_ENCRYPT must be 1 or 0"));
 }
 
 TEST_F(Guarded, AStrangerLearnsNothingFromAnyListener) {
-  const World world = host(3);
-  WorldManager& member = start();
-  outcome(member.join(options_for("hidden", 1, 3, world.address())).wait_connected(0)).value();
-  Hello absent = hello_to(world, 1, 7);
-  absent.world = "absent";
-  for (const std::string& address : {world.address(), member.status().listeners.at(0)}) {
-    const std::string answer = bytes_of(WirePeer::greet(address, StatusQuery{}).hear<Refusal>());
-    EXPECT_TRUE(says(answer, "requires a token"));
-    for (const Hello& hello : {hello_to(world, 1, 7), hello_to(world, 2, 7), absent}) {
-      EXPECT_EQ(bytes_of(WirePeer::greet(address, hello).hear<Refusal>()), answer);
+  for (const std::string& given : {token, std::string()}) {
+    setenv("MANYWORLD_ALLOW_STRANGERS", given.empty() ? "0" : "1", 1);
+    const World world = start({.token = given}).join(options_for("hidden", 0, 3));
+    WorldManager& member = start({.token = given});
+    outcome(member.join(options_for("hidden", 1, 3, world.address())).wait_connected(0)).value();
+    for (const std::string& address : {world.address(), member.status().listeners.at(0)}) {
+      const auto refusal = WirePeer::knock(address, Opening{}).hear<Refusal>();
+      EXPECT_EQ(refusal.code, RefusalCode::unauthorized);
+      EXPECT_TRUE(says(refusal.text, "MANYWORLD_TOKEN"));
+      EXPECT_ANY_THROW(WirePeer::knock(address, StatusQuery{}).hear<StatusPart>());
+      EXPECT_ANY_THROW(WirePeer::knock(address, hello_to(world, 2, 7)).hear<Welcome>());
     }
   }
 }
 
-TEST_F(Guarded, ARecordedOrUnsealedNoteIsRefusedAtEveryStep) {
+TEST_F(Guarded, NamingALocalSocketDoesNotMakeAStrangerLocal) {
+  const World world = start({}).join(options_for("hidden", 0, 2));
+  const LocalityProbe bystander("");
+  const WirePeer stranger = WirePeer::knock(world.address(), Opening{.probe = bystander.name()});
+  stranger.hear<Invitation>();
+  stranger.say(hello_to(world, 1, 7));
+  EXPECT_EQ(stranger.hear<Refusal>().code, RefusalCode::unauthorized);
+}
+
+TEST_F(Guarded, PassingALocalMembersOpeningOnLetsNobodyElseIn) {
+  const World world = start({}).join(options_for("hidden", 0, 2));
+  const WireListener middle;
+  start({}).join(options_for("hidden", 1, 2, middle.address()));
+  const WirePeer member = middle.accept();
+  const WirePeer to_host = WirePeer::knock(world.address(), member.hear<Opening>());
+  member.say(to_host.hear<Invitation>());
+  EXPECT_FALSE(says(member.hear<Sealed>().records, "hidden"));
+  to_host.say(hello_to(world, 1, 7));
+  EXPECT_ANY_THROW(to_host.hear<Welcome>());
+  EXPECT_EQ(world.status().peers[0].counters.sessions, 0U);
+}
+
+TEST_F(Guarded, AMemberWithNoTokenTellsAHostThatIsNotLocalNothing) {
+  const WireListener far_host;
+  const World world = start({}).join(options_for("hidden", 1, 2, far_host.address()));
+  const WirePeer host = far_host.accept();
+  host.hear<Opening>();
+  host.say(Invitation{});
+  EXPECT_TRUE(says(host.hear<Refusal>().text, "MANYWORLD_ALLOW_STRANGERS=1"));
+  EXPECT_EQ(closing(world).code, Errc::unauthorized);
+}
+
+TEST_F(Guarded, ARecordedChangedOrUnsealedPacketIsRefusedAtEveryStep) {
   const World world = host();
   const Hello hello = hello_to(world, 1, 7);
-  const auto ask_for_challenge = [&] {
-    return WirePeer::greet(world.address(), ChallengeRequest{.nonce = "n"});
-  };
   const auto expect_denied = [](const WirePeer& peer, const HandshakePacket& packet) {
     peer.say(packet);
     EXPECT_EQ(peer.hear<Refusal>().code, RefusalCode::unauthorized);
     peer.await_hang_up();
   };
-  const WirePeer honest = ask_for_challenge();
-  Seal seal = seal_for(Seal::Side::dialer, "n", honest.hear<Challenge>().nonce);
-  const Sealed proof = wrap(seal, Proof{});
-  honest.say(proof);
-  const auto answer = honest.hear<Sealed>();
-  unwrap<Proof>(seal, answer);
-  for (const HandshakePacket& packet :
-       {HandshakePacket(proof), HandshakePacket(answer), HandshakePacket(hello),
-        HandshakePacket(Sealed{proof.content, ""})}) {
-    const WirePeer peer = ask_for_challenge();
-    peer.hear<Challenge>();
-    expect_denied(peer, packet);
-  }
-  expect_denied(honest, proof);
+  const auto invited = [&] {
+    WirePeer peer = WirePeer::knock(world.address(), TlsDialer::opening);
+    peer.hear<Invitation>();
+    return peer;
+  };
+  TlsDialer honest(world.address());
+  const Sealed recorded = honest.seal(hello);
+  honest.wire.say(recorded);
+  honest.hear<Welcome>();
+  expect_denied(honest.wire, recorded);
 
-  // Somebody who has only passed the proofs on cannot go on from there.
-  expect_denied(proven(world).first, hello);
-  auto [peer, own] = proven(world);
-  expect_denied(peer, Sealed{bytes_of(StatusQuery{}), wrap(own, hello).signature});
+  for (const HandshakePacket& packet :
+       {HandshakePacket(recorded), HandshakePacket(hello), HandshakePacket(Sealed{}),
+        HandshakePacket(Sealed{"garbage"})}) {
+    expect_denied(invited(), packet);
+    expect_denied(TlsDialer(world.address()).wire, packet);
+  }
+  const WirePeer replayer = invited();
+  replayer.say(honest.first_step);
+  replayer.hear<Sealed>();
+  expect_denied(replayer, recorded);
+
+  TlsDialer changed(world.address());
+  Sealed packet = changed.seal(hello);
+  packet.records.back() ^= 1;
+  expect_denied(changed.wire, packet);
   EXPECT_EQ(world.status().peers[0].counters.sessions, 0U);
 }
 
-TEST_F(Guarded, TheTicketOnTheWireDoesNotOpenTheRendezvous) {
-  WorldOptions options = options_for("hidden", 0, 2);
-  options.backend = Backend::automatic;
-  const World world = start().join(options);
-  Hello hello = hello_to(world, 1, 7);
-  hello.backend = Backend::automatic;
-  hello.features = feature_shared_memory;
-  auto [peer, seal] = proven(world);
-  peer.say(wrap(seal, hello));
-  const auto welcome = unwrap<Welcome>(seal, peer.hear<Sealed>());
-  const Fd socket = Rendezvous::visit(welcome.ticket, "");
-  Rendezvous::deliver(socket, welcome.ticket, socket);
-  peer.say(wrap(seal, Confirm{{true}}));
-  EXPECT_TRUE(says(unwrap<Admit>(seal, peer.hear<Sealed>()).shm.reason, "another process"));
+TEST_F(Guarded, OneSideThatEncryptsAndOneThatDoesNotAreRefused) {
+  for (const bool host_encrypts : {true, false}) {
+    const World world =
+        start({.token = token, .encrypt = host_encrypts}).join(options_for("w", 0, 2));
+    Hello hello = hello_to(world, 1, 7);
+    hello.encrypts = !host_encrypts;
+    TlsDialer dialer(world.address());
+    dialer.wire.say(dialer.seal(hello));
+    dialer.hear<Welcome>();
+    dialer.wire.say(dialer.seal(Confirm{}));
+    EXPECT_TRUE(says(dialer.wire.hear<Refusal>().text, "the same MANYWORLD_ENCRYPT"));
+  }
 }
 
-TEST_F(Guarded, AMemberTellsAFalseHostNothingAndDoesNotTakeItsOwnProofBack) {
+TEST_F(Guarded, AMemberTellsAFalseHostNothingAndDoesNotTakeItsOwnRecordsBack) {
   const WireListener false_host;
   const World world = start().join(options_for("hidden", 1, 2, false_host.address()));
   const WirePeer liar = false_host.accept();
-  const auto first = liar.hear<ChallengeRequest>();
+  liar.hear<Opening>();
   liar.say(Refusal{RefusalCode::evicted, "go away\x1b[2J"});
 
   const WirePeer mirror = false_host.accept();
   EXPECT_TRUE(says(world.status().reason, "go away\\x1b[2J"));
-  const auto request = mirror.hear<ChallengeRequest>();
-  EXPECT_NE(request.nonce, first.nonce);
-  mirror.say(Challenge{request.nonce});
-  const auto proof = mirror.hear<Sealed>();
+  const auto opening = mirror.hear<Opening>();
+  mirror.say(Invitation{});
+  const auto first_step = mirror.hear<Sealed>();
   for (const std::string& secret : {token, world.name()}) {
-    EXPECT_FALSE(says(bytes_of(request) + bytes_of(proof), secret));
+    EXPECT_FALSE(says(bytes_of(opening) + bytes_of(first_step), secret));
   }
-  mirror.say(proof);
+  mirror.say(first_step);
   EXPECT_TRUE(says(closing(world).cause, "did not prove"));
 }
 
@@ -262,31 +318,12 @@ TEST_F(Guarded, AStaleListingThatLeadsToAnotherJobIsNoWrongToken) {
   EXPECT_EQ(closing(start({}).join(options)).code, Errc::unauthorized);
 }
 
-TEST_F(Guarded, AnOlderBuildIsToldSoAndCanReadEveryOpening) {
+TEST_F(Guarded, AnOlderBuildIsToldSoAndCanReadTheOpening) {
   const World world = host();
-  const auto refusal = WirePeer::greet(world.address(), Hello{1, 1}).hear<Refusal>();
+  const auto refusal = WirePeer::knock(world.address(), Opening{1, 1}).hear<Refusal>();
   EXPECT_EQ(refusal.code, RefusalCode::wire_version);
-  for (const HandshakePacket& opening :
-       {HandshakePacket(Hello{}), HandshakePacket(ChallengeRequest{}),
-        HandshakePacket(StatusQuery{})}) {
-    const std::string bytes = bytes_of(opening);
-    EXPECT_EQ(bytes.substr(0, 9) + bytes.substr(13, 4), std::string("MNYWORLD\0\3\0\3\0", 13));
-  }
-}
-
-TEST_F(Guarded, OnlyAListenerBeyondLoopbackWithoutATokenWarns) {
-  WorldOptions wide = options_for("wide", 0, 2);
-  wide.listen_address = "0.0.0.0";
-  WorldManager& guarded = start();
-  WorldManager& open = start({});
-  guarded.join(wide);
-  open.join(options_for("narrow", 0, 2));
-  open.join(wide);
-  guarded.close().value();
-  const std::string address = open.status().listeners.at(1);
-  open.close().value();
-  until([&] { return says(log(), "listening on " + address + " without a token"); });
-  EXPECT_EQ(log().find("without a token"), log().rfind("without a token"));
+  const std::string bytes = bytes_of(Opening{});
+  EXPECT_EQ(bytes.substr(0, 9) + bytes.substr(13, 4), std::string("MNYWORLD\0\3\0\3\0", 13));
 }
 
 TEST_F(Guarded, StatusComesWholeAndOnlyWithTheToken) {
@@ -336,21 +373,24 @@ TEST_F(Guarded, AStatusIsDecodedAsTextOrNotAtAll) {
 
 TEST_F(Guarded, OneHandshakeTooManyDisplacesTheOldestStranger) {
   const World world = start({.token = token, .max_handshakes = 2}).join(options_for("w", 0, 2));
-  auto [member, seal] = proven(world);
-  const WirePeer idle = WirePeer::greet(world.address(), ChallengeRequest{});
-  idle.hear<Challenge>();
-  const WirePeer newcomer = WirePeer::greet(world.address(), ChallengeRequest{});
-  newcomer.hear<Challenge>();
+  TlsDialer member(world.address());
+  Hello hello = hello_to(world, 1, 7);
+  hello.encrypts = true;
+  member.wire.say(member.seal(hello));
+  member.hear<Welcome>();
+  const WirePeer idle = WirePeer::knock(world.address(), TlsDialer::opening);
+  idle.hear<Invitation>();
+  WirePeer::knock(world.address(), TlsDialer::opening).hear<Invitation>();
   EXPECT_EQ(idle.hear<Refusal>().code, RefusalCode::busy);
-  member.say(wrap(seal, hello_to(world, 1, 7)));
-  EXPECT_EQ(unwrap<Welcome>(seal, member.hear<Sealed>()).pid, getpid());
+  member.wire.say(member.seal(Confirm{{false}}));
+  member.hear<Admit>();
 }
 
-TEST_F(Guarded, AMemberThatIsDisplacedAfterItsProofIsNotToldOfAWrongToken) {
+TEST_F(Guarded, AMemberThatIsDisplacedInItsTlsHandshakeIsNotToldOfAWrongToken) {
   const World world = start({.token = token, .max_handshakes = 1}).join(options_for("w", 0, 2));
-  const WirePeer member = proven(world).first;
-  WirePeer::greet(world.address(), ChallengeRequest{}).hear<Challenge>();
-  EXPECT_EQ(member.hear<Refusal>().code, RefusalCode::busy);
+  const TlsDialer member(world.address());
+  WirePeer::knock(world.address(), TlsDialer::opening).hear<Invitation>();
+  EXPECT_EQ(member.wire.hear<Refusal>().code, RefusalCode::busy);
 }
 
 TEST_F(Guarded, NamesAndAcceptedWorldsAreLimited) {

@@ -21,9 +21,8 @@ using Dialling = Wire;
 TEST_F(Answering, RefusesOlderAndNewerWireVersions) {
   const World world = manager.join(hosting());
   for (const int version : {oldest_wire_version - 1, newest_wire_version + 1}) {
-    Hello hello = hello_to(world, 1, first_run);
-    hello.oldest_version = hello.newest_version = static_cast<std::uint16_t>(version);
-    const WirePeer peer = WirePeer::greet(world.address(), hello);
+    const auto only = static_cast<std::uint16_t>(version);
+    const WirePeer peer = WirePeer::knock(world.address(), Opening{only, only});
     EXPECT_EQ(peer.hear<Refusal>().code, RefusalCode::wire_version);
     peer.await_hang_up();
   }
@@ -33,9 +32,10 @@ TEST_F(Answering, RefusesOlderAndNewerWireVersions) {
 TEST_F(Answering, MeetsALaterBuildAtItsOwnVersionAndIgnoresUnknownFeatures) {
   const World world = manager.join(hosting());
   Hello hello = hello_to(world, 1, first_run);
-  hello.newest_version = newest_wire_version + 5;
+  const Opening later{.newest_version = newest_wire_version + 5};
   hello.features = std::uint64_t{1} << 63U;
-  EXPECT_EQ(WirePeer::greet(world.address(), hello).hear<Welcome>().version, newest_wire_version);
+  EXPECT_EQ(WirePeer::greet(world.address(), hello, later).hear<Welcome>().version,
+            newest_wire_version);
 }
 
 TEST_F(Answering, RefusesARankOutOfRange) {
@@ -148,7 +148,7 @@ TEST_F(Dialling, AHostThatRefusesTheWireVersionClosesTheWorldAsIncompatible) {
   const WireListener host;
   const World world = manager.join(options_for("tested", 1, 2, host.address()));
   const WirePeer peer = host.accept();
-  peer.hear<Hello>();
+  peer.hear<Opening>();
   peer.say(Refusal{RefusalCode::wire_version, "only version 99"});
   const Error error = outcome(world.wait_ready()).error();
   EXPECT_EQ(error.code, Errc::incompatible);
@@ -159,7 +159,7 @@ TEST_F(Dialling, AWelcomeInAnUnknownWireVersionClosesTheWorldAsIncompatible) {
   const WireListener host;
   const World world = manager.join(options_for("tested", 1, 2, host.address()));
   const WirePeer peer = host.accept();
-  peer.hear<Hello>();
+  peer.invite();
   peer.say(Welcome{.version = newest_wire_version + 1, .incarnation = first_run});
   EXPECT_EQ(closing_code(world), Errc::incompatible);
 }
@@ -172,7 +172,7 @@ TEST_F(Dialling, KeepsTryingAPortThatIsNotManyworldsAndJoinsOnceItIs) {
   const WirePeer peer = host.accept();
   EXPECT_TRUE(mentions(world.status().reason, "not Manyworld")) << world.status().reason;
 
-  EXPECT_EQ(peer.hear<Hello>().world, "tested");
+  EXPECT_EQ(peer.invite().world, "tested");
   peer.say(Welcome{.incarnation = first_run, .timeout = long_timeout});
   peer.hear<Confirm>();
   EXPECT_FALSE(world.peer(0));
@@ -208,7 +208,7 @@ TEST_F(Dialling, NamesTheIncarnationThatTheRosterGaveForALowerRank) {
   lower.hear<Welcome>();
   lower.say(Confirm{});
   manager.join(options_for("tested", 2, 3, host.address()));
-  const auto heard = listener.accept().hear<Hello>();
+  const auto heard = listener.accept().invite();
   EXPECT_EQ(heard.to_rank, 1);
   EXPECT_EQ(heard.to_incarnation, first_run);
 }

@@ -279,9 +279,12 @@ std::vector<HandshakePacket> sample_packets() {
                 .to_rank = 2,
                 .to_incarnation = 7,
                 .address = "host:8"},
+          Opening{.to_manager = 1, .has_token = true, .probe = {2, true}},
+          Sealed{"records"},
           Refusal{RefusalCode::rank_taken, "taken"},
           Welcome{newest_wire_version, 2, 3, 4s, {true, "why"}, {5, 6, true}},
-          Confirm{{false, "why not"}}, Admit{{true, ""}}};
+          Confirm{{false, "why not"}},
+          Admit{{true, ""}}};
 }
 
 TEST(HandshakePacket, EachKindRoundTripsThroughOneReader) {
@@ -307,10 +310,10 @@ TEST(HandshakePacket, AShortBodyIsMalformedButFieldsOfALaterBuildAreIgnored) {
   }
 }
 
-TEST(HandshakePacket, OnlyTheVersionsAreReadOfAHelloFromAnotherWire) {
+TEST(HandshakePacket, OnlyTheVersionsAreReadOfAnOpeningFromAnotherWire) {
   constexpr std::uint16_t next = newest_wire_version + 1;
-  const Buffer bytes = with_body_size(encoded(Hello{next, next}), 2 * sizeof next);
-  EXPECT_EQ(std::get<Hello>(decoded(bytes).value_or(HandshakePacket())).oldest_version, next);
+  const Buffer bytes = with_body_size(encoded(Opening{next, next}), 2 * sizeof next);
+  EXPECT_EQ(std::get<Opening>(decoded(bytes).value_or(HandshakePacket())).oldest_version, next);
 }
 
 TEST(HandshakePacket, AStrangerIsKnownFromItsFirstByte) {

@@ -76,12 +76,29 @@ bool delivers(const World& from, const World& to) {
   return message && message->tensors.at(0).values<int>()[0] == 42;
 }
 
-WirePeer WirePeer::greet(const std::string& address, const HandshakePacket& opening) {
+WirePeer WirePeer::knock(const std::string& address, const HandshakePacket& first) {
   const Endpoint target = loopback(parse_address(address, "address").port.value_or(0));
   WirePeer peer(new_socket());
   require(connect(peer.socket_.get(), target.data(), target.size()) == 0, "connect");
-  peer.say(opening);
+  peer.say(first);
   return peer;
+}
+
+WirePeer WirePeer::greet(const std::string& address, const HandshakePacket& request,
+                         Opening opening) {
+  const LocalityProbe probe("");
+  opening.probe = probe.name();
+  WirePeer peer = knock(address, opening);
+  peer.hear<Invitation>();
+  require(probe.conclude(peer.descriptor()).direct, "the listener's visit");
+  peer.say(request);
+  return peer;
+}
+
+Hello WirePeer::invite() const {
+  const LocalityVisit visit(hear<Opening>().probe, {}, descriptor());
+  say(Invitation{});
+  return hear<Hello>();
 }
 
 WirePeer WirePeer::join(const World& world, int rank, std::uint64_t incarnation) {

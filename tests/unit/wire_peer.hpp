@@ -40,10 +40,16 @@ class WirePeer {
  public:
   explicit WirePeer(Fd socket) : socket_(std::move(socket)) {}
 
-  /// Dials and says `opening`.
-  static WirePeer greet(const std::string& address, const HandshakePacket& opening);
+  /// Dials and says `first`, with no opening before it.
+  static WirePeer knock(const std::string& address, const HandshakePacket& first);
+  /// Dials, shows that it is local, and says `request`.
+  static WirePeer greet(const std::string& address, const HandshakePacket& request,
+                        Opening opening = {});
   /// The whole handshake. It returns once `world` has the session and has granted credit.
   static WirePeer join(const World& world, int rank, std::uint64_t incarnation);
+
+  /// Answers the opening of a local dialer, and returns its hello.
+  Hello invite() const;
 
   /// The other side is free to have hung up.
   void write(ConstBytes bytes) const;
@@ -69,6 +75,7 @@ class WirePeer {
   void await_frame(FrameType type) const;
   /// Skips whatever comes first.
   void await_hang_up() const;
+  [[nodiscard]] int descriptor() const noexcept { return socket_.get(); }
   void hang_up() { socket_ = Fd(); }
 
  private:

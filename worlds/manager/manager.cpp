@@ -27,8 +27,7 @@ ListenerSettings listener_settings_for(const ManagerOptions& options) {
   // A name must fit into a hello.
   require_range("max_name_bytes", options.max_name_bytes, 1, HandshakeReader::max_packet_bytes / 2);
   require_range("max_handshakes", options.max_handshakes, 1, std::size_t{1} << 20U);
-  return {Token::find(options.token, options.token_file), random_id(), options.max_name_bytes,
-          options.max_handshakes};
+  return {Security::from(options), random_id(), options.max_name_bytes, options.max_handshakes};
 }
 
 /// Where members can dial a host that listens at `endpoint`.
@@ -117,6 +116,7 @@ WorldImpl::Plan ManagerImpl::make_plan(const WorldOptions& options) {
     if (std::ranges::none_of(inboxes_, is_it)) {
       throw_error(Errc::invalid_argument, "the inbox belongs to another manager");
     }
+    if (!options.socket_directory.empty()) socket_directories_.insert(options.socket_directory);
   }
   Communicator communicator(options);
 
@@ -251,6 +251,11 @@ void ManagerImpl::admit(const Hello& hello, const Terms& terms, Connection conne
     }
   }
   if (world) world->admit(hello, terms, std::move(connection));
+}
+
+std::vector<std::string> ManagerImpl::socket_directories() {
+  const Lock lock(mutex_);
+  return {socket_directories_.begin(), socket_directories_.end()};
 }
 
 void ManagerImpl::on_refused(const Hello& hello, const Refusal& refusal) {

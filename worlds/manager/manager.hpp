@@ -5,6 +5,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -65,6 +66,7 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>,
   void admit(const Hello& hello, const Terms& terms, Connection connection) override
       MW_EXCLUDES(mutex_);
   void on_refused(const Hello& hello, const Refusal& refusal) override;
+  std::vector<std::string> socket_directories() override MW_EXCLUDES(mutex_);
 
   /// Checks the options, loads the backend and listens. It may block.
   WorldImpl::Plan make_plan(const WorldOptions& options) MW_EXCLUDES(mutex_);
@@ -96,6 +98,7 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>,
   std::vector<std::unique_ptr<AcceptRule>> accept_rules_ MW_GUARDED_BY(mutex_);
   std::map<const AcceptorImpl*, std::size_t> accepted_counts_ MW_GUARDED_BY(mutex_);
   std::vector<std::weak_ptr<InboxImpl>> inboxes_ MW_GUARDED_BY(mutex_);
+  std::set<std::string> socket_directories_ MW_GUARDED_BY(mutex_);
   std::string not_ready_ MW_GUARDED_BY(mutex_);
 };
 

@@ -120,7 +120,8 @@ void Connector::dial(const MembershipView::Action& action) {
   const int rank = action.rank;
   const auto weak = weak_from_this();
   DialPlan plan;
-  plan.target.token = parts_.services.listener_pool->settings().token;
+  plan.target.security = parts_.services.listener_pool->settings().security;
+  plan.target.socket_directory = settings_.options.socket_directory;
   plan.target.timeout = settings_.timeout;
   if (rank == 0 && settings_.lookup) {
     plan.target.lookup = settings_.lookup;
@@ -177,12 +178,11 @@ Hello Connector::make_hello(int to_rank, std::uint64_t to_incarnation, const End
 }
 
 void Connector::on_dial_failed(int rank, Refusal refusal) {
-  // `unauthorized` and `wire_version` arrive unsigned, so anybody on the host's port can send them.
+  // `unauthorized` and `wire_version` arrive unsealed, so anybody on the host's port can send them.
   // Before the first admission they mean a mistake in the set-up, and close the world. After it
   // they only cause another dial, so that a stranger cannot close a working world.
   const bool unauthorized = refusal.code == RefusalCode::unauthorized;
-  if (refusal.code == RefusalCode::wire_version && admitted_ &&
-      parts_.services.listener_pool->settings().token) {
+  if (refusal.code == RefusalCode::wire_version && admitted_) {
     refusal.code = RefusalCode::not_yet;
   }
   if (rank == 0 && ((unauthorized && !admitted_) || refusal.code == RefusalCode::too_large)) {
