@@ -34,6 +34,7 @@ void check_world(const WorldOptions& world, const std::string& owner) {
   require_unset(world.size == 0, "size", "it makes its own worlds");
   require_unset(world.address.empty(), "address", "use its own option `address`");
   require_unset(world.lookup.empty(), "lookup", "replicas find the pool by `address`");
+  require_unset(world.job.empty(), "job", "replicas come from any launch; use a token");
   require_unset(!world.inbox, "inbox", "it reads its own");
   require_unset(world.network_interface.empty() || world.backend == Backend::gloo,
                 "network_interface", "it affects only the backend gloo; use listen_address");

@@ -108,6 +108,7 @@ class JoinOptions(TypedDict):
     lookup: NotRequired[str]
     listen_address: NotRequired[str]
     network_interface: NotRequired[str]
+    job: NotRequired[str]
 
 
 # By the names in torch.distributed.ReduceOp.

@@ -84,6 +84,7 @@ nb::dict from_env(handle init_method, handle rank, handle size, handle name, han
   add("lookup", found.lookup);
   add("listen_address", found.listen_address);
   add("network_interface", found.network_interface);
+  add("job", found.job);
   return options;
 }
 

@@ -25,7 +25,7 @@ void put(ByteWriter& out, const Opening& opening) {
 void put(ByteWriter& out, const Hello& hello) {
   out.put(hello.features, hello.world, hello.size, hello.backend, hello.timeout.count(), hello.rank,
           hello.incarnation, hello.pid, hello.to_rank, hello.to_incarnation, hello.address,
-          hello.profile, hello.encrypts);
+          hello.profile, hello.encrypts, hello.job);
 }
 
 void put(ByteWriter& out, const Refusal& refusal) { out.put(refusal.code, clipped(refusal.text)); }
@@ -70,6 +70,7 @@ Hello get_hello(ByteReader& in) {
   hello.address = in.text();
   hello.profile = in.text();
   hello.encrypts = in.get<bool>();
+  hello.job = in.text();
   return hello;
 }
 

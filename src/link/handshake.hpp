@@ -62,6 +62,8 @@ struct Hello {
   std::string profile{};
   /// Whether the dialer encrypts the link, if that is TCP.
   bool encrypts = false;
+  /// The dialer's job id. Empty if it has none.
+  std::string job{};
 };
 
 struct Sealed {
@@ -113,6 +115,8 @@ enum class RefusalCode : std::uint8_t {
   too_large = 8,
   /// Too many handshakes, status queries or accepted worlds at once. A later attempt may succeed.
   busy = 9,
+  /// Both sides have a job id, and they differ.
+  other_job = 10,
 };
 
 /// What a program is told if the refusal is final.

@@ -312,6 +312,7 @@ TEST_F(Serving, OptionsThatWouldHaveNoEffectAreRefused) {
       {"address", {.address = port.address()}},
       {"inbox", {.inbox = other.inbox()}},
       {"lookup", {.lookup = "file://lookup"}},
+      {"job", {.job = "a"}},
       {"network_interface", {.network_interface = "lo"}}};
   for (const auto& each : worlds) {
     const std::string named = "option " + each.first + ":";

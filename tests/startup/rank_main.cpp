@@ -46,6 +46,7 @@ int main(int argc, char** argv) try {
   std::printf("rank %d of %d, local %d, heard %d\nworld at %s\nrank %d listens on%s\n",
               first.rank(), first.size(), mw::local_rank_from_env().value_or(-1), sum,
               first.address().c_str(), first.rank(), listeners.c_str());
+  std::printf("job \"%s\"\n", options.job.c_str());
   return 0;
 } catch (const mw::Exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -155,6 +155,69 @@ TEST_F(Startup, NamesWhatIsMissingOrWrong) {
                        "(GLOO_SOCKET_IFNAME) is \"absent0\""));
 }
 
+TEST_F(Startup, TakesTheJobIdOfTheInnermostLauncherForThatLaunchersOwnRanks) {
+  const auto job = [this](const Variables& variables, const Variables& more = {}) {
+    set(variables, more);
+    return options_from_env("tcp://a:1", 2, 4).job;
+  };
+  Variables all{{"SLURM_JOB_ID", "77"}, {"SLURM_PROCID", "2"}, {"SLURM_NTASKS", "4"}};
+  EXPECT_EQ(job(all), "77");
+  EXPECT_EQ(job(usual, all), "77") << "job scripts copy Slurm's rank to RANK";
+  EXPECT_EQ(job({{"SLURM_NTASKS", "1"}}, all), "") << "each task of an array has its own id";
+  EXPECT_EQ(job({{"SLURM_PROCID", "junk"}}, all), "");
+  all.insert({"PMIX_NAMESPACE", "mpi"});
+  EXPECT_EQ(job(all), "77") << "srun sets that one too, and anew for each step";
+  all.insert({{"OMPI_COMM_WORLD_RANK", "2"}, {"OMPI_COMM_WORLD_SIZE", "4"}});
+  EXPECT_EQ(job(all), "mpi");
+  all.insert({{"TORCHELASTIC_RUN_ID", "'torch'\r"}, {"RANK", "2"}, {"WORLD_SIZE", "4"}});
+  EXPECT_EQ(job(all), "torch");
+  EXPECT_EQ(job({{"TORCHELASTIC_RUN_ID", "none"}}, all), "");
+  EXPECT_EQ(job({{"RANK", "0"}}, all), "");
+  EXPECT_EQ(job({{"WORLD_SIZE", "3"}}, all), "");
+  EXPECT_EQ(job({{"ROLE_WORLD_SIZE", "2"}}, all), "");
+  EXPECT_EQ(job({{"MANYWORLD_JOB", "mine"}, {"RANK", "0"}}, all), "mine");
+  EXPECT_EQ(job({{"MANYWORLD_JOB", "None"}}, all), "");
+}
+
+WorldOptions of_job(WorldOptions options, std::string job) {
+  options.job = std::move(job);
+  return options;
+}
+
+TEST_F(Startup, AMemberOfAnotherJobIsRefusedAndOneWithNoIdIsNot) {
+  const WorldOptions shared = options(4);
+  const World host = join(of_job(shared, "left"), 0);
+  const Error error = await_closed(join(of_job(shared, "right\x1b"), 1));
+  EXPECT_TRUE(is(error, Errc::incompatible));
+  EXPECT_TRUE(contains(error.cause, "job \"left\""));
+  EXPECT_TRUE(contains(error.cause, "job \"right\\x1b\""));
+  until([&] { return owner(host).warnings("belongs to job") == 1; });
+  EXPECT_EQ(status_of(host, 1).counters.sessions, 0U);
+
+  join(of_job(shared, " left\n"), 1);
+  join(of_job(shared, "none"), 2);
+  const World last = join(shared, 3);
+  finish(host.wait_ready());
+  talk(host, last);
+  EXPECT_TRUE(contains(complaint([&] { join(of_job(shared, std::string(1025, 'x')), 1); }), "job"));
+}
+
+TEST_F(Startup, AMemberOutlastsAnotherJobOnItsDeadHostsPort) {
+  const WorldOptions own = of_job(options(), "own");
+  const auto [host, member] = form_pair(own);
+  owner(host).manager().close().value();
+
+  WorldOptions other = of_job(own, "other");
+  other.size = 3;  // By itself, another size would close the member's world.
+  const World squatter = join(other, 0);
+  await_reason(member, "belongs to job \"other\"");
+  talk(squatter, join(other, 1));
+  owner(squatter).manager().close().value();
+
+  await_peer(join(own, 0), 1);
+  EXPECT_FALSE(member.status().closed);
+}
+
 TEST_F(Startup, OnlyKubeflowsMasterPodListensBeyondLocalhost) {
   set({{"MASTER_ADDR", "localhost"}, {"RANK", "0"}, {"HOSTNAME", "job-master-0"}}, usual);
   EXPECT_EQ(options_from_env().listen_address, "0.0.0.0");
@@ -307,7 +370,8 @@ void expect_four_ranks(const std::string& output, int per_node) {
                                      std::to_string(rank % per_node) + ", heard " +
                                      std::to_string(2 * (6 - rank))));
   }
-  EXPECT_FALSE(contains(output, "without a token"));
+  EXPECT_FALSE(contains(output, "listens on [::]"));
+  EXPECT_FALSE(contains(output, "listens on 0.0.0.0"));
 }
 
 std::string torchrun() {
@@ -318,10 +382,11 @@ std::string torchrun() {
 
 TEST_F(Startup, UnderTorchrunAlsoAfterARestart) {
   if (torchrun().empty()) GTEST_SKIP() << "MANYWORLD_TORCH_ENV names no prefix with bin/torchrun";
-  expect_four_ranks(run({{torchrun(), "--no-python", "--nproc_per_node=4", "--max-restarts=1",
-                          "--local-addr=127.0.0.1", MANYWORLD_RANK}},
-                        {{"CRASH_ONCE", "1"}}),
-                    4);
+  const std::string output = run({{torchrun(), "--no-python", "--nproc_per_node=4",
+                                   "--max-restarts=1", "--local-addr=127.0.0.1", MANYWORLD_RANK}},
+                                 {{"CRASH_ONCE", "1"}});
+  expect_four_ranks(output, 4);
+  EXPECT_FALSE(contains(output, "job \"\""));
 }
 
 TEST_F(Startup, UnderTwoTorchrunAgents) {
@@ -343,10 +408,11 @@ TEST_F(Startup, UnderTwoTorchrunAgents) {
 
 TEST_F(Startup, UnderMpirun) {
   if (!works("mpirun --version | grep -q 'Open MPI'")) GTEST_SKIP() << "Open MPI is not installed";
-  expect_four_ranks(
+  const std::string output =
       run({{"mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "4", MANYWORLD_RANK}},
-          {{"MASTER_ADDR", "127.0.0.1"}, {"MASTER_PORT", std::to_string(reserve_port().number())}}),
-      4);
+          {{"MASTER_ADDR", "127.0.0.1"}, {"MASTER_PORT", std::to_string(reserve_port().number())}});
+  expect_four_ranks(output, 4);
+  EXPECT_FALSE(contains(output, "job \"\""));
 }
 
 TEST_F(Startup, AHostPublishesTheDefaultRoutesAddressUnlessAnInterfaceIsNamed) {
@@ -367,7 +433,6 @@ TEST_F(Startup, AHostPublishesTheDefaultRoutesAddressUnlessAnInterfaceIsNamed) {
   std::string output = run({three}, {{"WORLD_SIZE", "3"}});
   EXPECT_TRUE(contains(output, "world at 198.51.100.1:"));
   EXPECT_TRUE(contains(output, "rank 1 listens on 198.51.100.1:"));
-  EXPECT_TRUE(contains(output, "without a token"));
   output = run({three}, {{"WORLD_SIZE", "3"}, {"GLOO_SOCKET_IFNAME", "side"}});
   EXPECT_TRUE(contains(output, "rank 0 listens on 192.0.2.1:"));
   Words over_loopback = three;

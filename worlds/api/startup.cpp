@@ -18,15 +18,17 @@ struct Launcher {
   const char* size;
   const char* local_rank;
   const char* local_size;
+  /// An id that is the same on all machines, and stays when a rank is restarted.
+  const char* job;
 };
 
 /// Innermost first: torchrun may run under mpirun, and either under Slurm.
 constexpr std::array launchers{
-    Launcher{"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"},
+    Launcher{"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"},
     Launcher{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
-             "OMPI_COMM_WORLD_LOCAL_SIZE"},
-    Launcher{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"},
-    Launcher{"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", nullptr}};
+             "OMPI_COMM_WORLD_LOCAL_SIZE", "PMIX_NAMESPACE"},
+    Launcher{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", nullptr},
+    Launcher{"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", nullptr, "SLURM_JOB_ID"}};
 
 /// A value, and where it came from, for errors.
 struct Number {
@@ -74,6 +76,30 @@ bool all_ranks_are_here(const Number& rank, int size) {
     return variable(launcher.local_size) == cat(size) && variable(launcher.size) == cat(size);
   }
   return false;
+}
+
+/// Whether the variable holds that number. One that is malformed does not.
+bool holds(const char* name, int number) {
+  try {
+    return parse_number(variable(name), name).value == number;
+  } catch (const Exception&) {
+    return false;
+  }
+}
+
+/// The id of the innermost launcher that has one, if the world consists of that launcher's ranks. A
+/// world with other ranks may span several launches, such as one on each machine.
+std::string job_of(int rank, int size) {
+  if (std::string chosen = variable("MANYWORLD_JOB"); !chosen.empty()) return chosen;
+  for (const Launcher& launcher : launchers) {
+    std::string job = launcher.job != nullptr ? variable(launcher.job) : "";
+    if (job.empty() || variable(launcher.rank).empty()) continue;
+    // Programs that join several of torchrun's launches overwrite WORLD_SIZE, but not this one.
+    const bool resized = &launcher == launchers.data() && !variable("ROLE_WORLD_SIZE").empty() &&
+                         !holds("ROLE_WORLD_SIZE", size);
+    return holds(launcher.rank, rank) && holds(launcher.size, size) && !resized ? job : "";
+  }
+  return {};
 }
 
 struct InitMethod {
@@ -192,6 +218,9 @@ WorldOptions make_options(const StartupOptions& given) {
 
   WorldOptions options{.name = given.name, .rank = rank.value, .size = size.value};
   locate_host(method, unquoted(given.address), options);
+  if (std::string job = job_of(rank.value, size.value); lowercase(job) != "none") {
+    options.job = std::move(job);
+  }
   options.network_interface = variable("GLOO_SOCKET_IFNAME");
   // Otherwise rank 0 would listen on all interfaces, for nobody.
   if (options.network_interface.empty() && !options.lookup.empty() &&

@@ -22,6 +22,15 @@ std::optional<Refusal> check_hello(const Settings& settings, const Communicator&
     return Refusal{RefusalCode::unknown_world,
                    cat("it is rank ", own.rank, " of that world, not rank ", hello.to_rank)};
   }
+  // Before the size and the backend. Another job may well have others, and their refusals are
+  // final.
+  if (!hello.job.empty() && !own.job.empty() && hello.job != own.job) {
+    return Refusal{RefusalCode::other_job,
+                   cat("the world belongs to job ", quoted(own.job), ", but rank ", hello.rank,
+                       " belongs to job ", quoted(hello.job),
+                       "; give each job its own port or file, or if the two are meant to meet, the "
+                       "same id, as in MANYWORLD_JOB")};
+  }
   if (hello.size != own.size) {
     return Refusal{RefusalCode::incompatible,
                    cat("the world has size ", own.size, ", but rank ", hello.rank, " has size ",
@@ -161,6 +170,7 @@ Hello Connector::make_hello(int to_rank, std::uint64_t to_incarnation, const End
   Hello hello{.world = own.name, .size = own.size, .backend = own.backend, .rank = own.rank};
   hello.to_rank = to_rank;
   hello.to_incarnation = to_incarnation;
+  hello.job = own.job;
   // Nobody dials the highest rank.
   if (to_rank != 0 || own.rank == own.size - 1) return hello;
 
@@ -190,10 +200,14 @@ void Connector::on_dial_failed(int rank, Refusal refusal) {
         parts_.context->error(error_code_of(refusal.code), rank, "refused by rank 0 at ",
                               settings_.address.text(), ": ", refusal.text));
   }
+  // A member that was admitted before dials again, since another job may have taken the port of its
+  // dead host for a while.
+  const bool other_job = refusal.code == RefusalCode::other_job;
+  if (other_job && !admitted_) refusal.code = RefusalCode::incompatible;
   const std::string before = view_.dial_failure(rank);
   view_.on_dial_failed(rank, refusal, Clock::now(), actions_);
   if (const std::string& now = view_.dial_failure(rank); now != before) {
-    const bool surprising = unauthorized || refusal.code == RefusalCode::rank_taken;
+    const bool surprising = unauthorized || other_job || refusal.code == RefusalCode::rank_taken;
     parts_.context->write_log(surprising ? LogLevel::warning : LogLevel::info, "still trying; ",
                               now);
   }
@@ -226,9 +240,12 @@ HelloReply Connector::evaluate_hello(const Hello& hello, const Endpoint& local) 
 }
 
 HelloReply Connector::refuse(const Hello& hello, Refusal refusal) {
-  if (refusal.code != RefusalCode::incompatible) return refusal;
+  const bool other_job = refusal.code == RefusalCode::other_job;
+  if (refusal.code != RefusalCode::incompatible && !other_job) return refusal;
   last_refusal_ = cat("pid ", hello.pid, " was refused: ", printable(refusal.text));
-  if (const TimePoint now = Clock::now(); now - refusal_logged_at_ > 1s) {
+  // Another job's members may go on dialling for as long as this world lasts.
+  const Duration interval = other_job ? 10s : 1s;
+  if (const TimePoint now = Clock::now(); now - refusal_logged_at_ > interval) {
     refusal_logged_at_ = now;
     parts_.context->write_log(LogLevel::warning, last_refusal_);
   }

@@ -112,7 +112,14 @@ Settings check_options(const WorldOptions& options) {
   if (looked_up)
     settings.address = {settings.lookup.emplace(options.lookup, options.name).text(), {}};
 
+  // It must fit into a hello, beside the longest name.
+  constexpr std::size_t max_job_bytes = 1024;
+  const std::string_view job = trimmed(options.job);
+  require(job.size() <= max_job_bytes, "job has at most ", max_job_bytes, " bytes, not ",
+          job.size());
+
   settings.options = options;
+  settings.options.job = lowercase(job) == "none" ? "" : job;
   if (options.allocator) {
     settings.allocator = share_user_value(std::exchange(settings.options.allocator, nullptr));
   }
