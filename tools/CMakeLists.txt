@@ -8,7 +8,8 @@ target_link_libraries(manyworld_process PUBLIC Threads::Threads)
 
 # The library does not export its text functions, and the tools must escape text just as it does.
 add_library(manyworld_text STATIC
-  text/arguments.cpp text/format.cpp ${PROJECT_SOURCE_DIR}/src/core/text.cpp)
+  text/arguments.cpp text/format.cpp text/token_check.cpp
+  ${PROJECT_SOURCE_DIR}/src/core/environment.cpp ${PROJECT_SOURCE_DIR}/src/core/text.cpp)
 target_include_directories(manyworld_text PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 manyworld_expose_headers(manyworld_text PUBLIC core src/core)
 target_link_libraries(manyworld_text PUBLIC manyworld::manyworld)

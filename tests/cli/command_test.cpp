@@ -4,8 +4,10 @@
 #include <fstream>
 #include <future>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <sstream>
 
+#include "chaos/network.hpp"
 #include "demos/demo.hpp"
 #include "manyworld/serving.hpp"
 #include "support/prometheus.hpp"
@@ -42,6 +44,7 @@ void await_death(pid_t pid) {
 }
 
 TEST(Run, GivesEachRankItsVariablesAndPrefixesEachStream) {
+  const Variable token("MANYWORLD_TOKEN", "a secret");
   const std::string script =
       "echo $RANK $LOCAL_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $MASTER_ADDR:$MASTER_PORT \"$1\";"
       "echo hidden >&2; cat; printf 'no newline'";
@@ -54,6 +57,56 @@ TEST(Run, GivesEachRankItsVariablesAndPrefixesEachStream) {
   std::ranges::sort(lines);
   EXPECT_EQ(lines, (Words{"[rank 2] 2 0 6 2 localhost:10 -- status  *", "[rank 2] no newline",
                           "[rank 3] 3 1 6 2 localhost:10 -- status  *", "[rank 3] no newline"}));
+}
+
+/// The job id that a run's ranks get, which must be the same in each of their two lives.
+std::string job_id_of(const Words& variables, const Words& flags) {
+  Demo demo(
+      Words{"env"} + variables + run(Words{"-n", "2", "--restart"} + flags) +
+          shell("echo ${MANYWORLD_JOB:-$TORCHELASTIC_RUN_ID}; [ $MANYWORLD_RESTART_COUNT = 1 ]"),
+      tools::Capture::output);
+  EXPECT_EQ(demo.await_exit().code, 0);
+  std::set<std::string> ids;
+  for (const std::string& line : demo.lines()) ids.insert(line.substr(line.find("] ") + 2));
+  EXPECT_EQ(demo.lines().size(), 4U);
+  EXPECT_EQ(ids.size(), 1U);
+  return ids.empty() ? "" : *ids.begin();
+}
+
+TEST(Run, GivesEachRunAJobIdThatItsNodesShare) {
+  EXPECT_NE(job_id_of({}, {}), job_id_of({}, {}));
+  EXPECT_EQ(job_id_of({"MANYWORLD_JOB=inherited"}, {}), "inherited");
+  EXPECT_EQ(job_id_of({"MANYWORLD_JOB=inherited"}, {"--job-id", "given"}), "given");
+
+  const Port port;
+  const auto node = [&](const std::string& rank, const std::string& master) {
+    return Words{"--nnodes",      "2",    "--node-rank",   rank,
+                 "--master-addr", master, "--master-port", std::to_string(port.number())};
+  };
+  const Words open{"MANYWORLD_ALLOW_STRANGERS=1"};
+  EXPECT_EQ(job_id_of(open + Words{"SLURM_JOB_ID=7"}, node("0", "localhost")),
+            job_id_of(open, node("1", "127.0.0.1")));
+  EXPECT_EQ(
+      job_id_of(open + Words{"SLURM_JOB_ID=7", "SLURM_STEP_NUM_TASKS=2"}, node("1", "localhost")),
+      "7");
+}
+
+TEST(Run, StartsNoRankIfItsPortIsTaken) {
+  const Port port;
+  const Socket other_job = Socket::listen(port.number());
+  const Words flags{"-n", "2", "--master-port", std::to_string(port.number())};
+  for (const std::string host : {"127.0.0.1", "localhost", "a-name"}) {
+    Demo demo(run(flags + Words{"--master-addr", host}) + shell("echo started"));
+    EXPECT_EQ(demo.await_exit().code, 1);
+    EXPECT_EQ(demo.count_text("is in use"), 1U);
+    EXPECT_EQ(demo.count_text("started"), 0U);
+  }
+  Demo beside(run(flags + Words{"--master-addr", "127.0.0.2"}) + shell("true"));
+  EXPECT_EQ(beside.await_exit().code, 0);
+  Demo second_node(Words{"env", "MANYWORLD_TOKEN=a secret"} +
+                   run(flags + Words{"--master-addr=localhost", "--nnodes=2", "--node-rank=1"}) +
+                   shell("true"));
+  EXPECT_EQ(second_node.await_exit().code, 0);
 }
 
 TEST(Run, LosesNoOutput) {
@@ -148,6 +201,8 @@ TEST(Run, RefusesBadFlagsByNameAndStartsNothing) {
       {{"-n", "2", "--duration", "nan"}, "--duration"},
       {{"-n", "2", "--master-addr", "host:80"}, "--master-port"},
       {{"-n", "2", "--nnodes", "2"}, "--master-addr"},
+      {{"-n", "2", "--nnodes", "2", "--master-addr", "localhost"}, "set MANYWORLD_TOKEN"},
+      {{"-n", "2", "--job-id", " "}, "--job-id"},
       {{"-n", "2", "--report", "/no/such/folder/report.html"}, "no such file"}};
   for (const auto& [flags, complaint] : cases) {
     Demo demo(run(flags) + shell("echo started"));
@@ -306,7 +361,7 @@ class Status : public ::testing::Test {
 TEST_F(Status, ShowsWorldsPeersQueuesAndReasonsInEachFormat) {
   const std::string table = output_of({});
   EXPECT_TRUE(has(table, "\\x1b[2J\\x09\\x0a\\xff \xc3\xa9\": NOT READY\n")) << table;
-  for (const char* part : {"rank 2 is missing", "connected", "shm", "1 ("}) {
+  for (const char* part : {"rank 2 is missing", "connected", "shm    no ", "encrypted", "1 ("}) {
     EXPECT_TRUE(has(table, part)) << part;
   }
 
@@ -316,6 +371,7 @@ TEST_F(Status, ShowsWorldsPeersQueuesAndReasonsInEachFormat) {
   EXPECT_EQ(world.at("ready"), false);
   EXPECT_EQ(world.at("peers").at(0).at("pid"), ::getpid());
   EXPECT_EQ(world.at("peers").at(0).at("queued_messages"), 1);
+  EXPECT_EQ(world.at("peers").at(0).at("link_encrypted"), false);
   EXPECT_EQ(world.at("peers").at(1).at("connected"), false);
 
   EXPECT_TRUE(has(output_of({"--prometheus"}), "# TYPE manyworld_"));
@@ -369,6 +425,52 @@ TEST_F(Status, ShowsAPoolsReplicasByNameAndItsEmptyStage) {
     EXPECT_EQ(series().at("worlds"), 3);
   }
   until([&] { return has(json().at("not_ready"), "stage 1"); });
+}
+
+class TwoMachines : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (const std::optional<std::string> obstacle = network_.create(2)) {
+      GTEST_SKIP() << "network namespaces need root and iproute2: " << *obstacle;
+    }
+  }
+
+  static Words on(int host, const Words& variables) {
+    return tools::Network::on(host) + Words{"env"} + variables;
+  }
+  static Words status() { return {MANYWORLD_COMMAND, "status", tools::Network::address(0)}; }
+
+  /// Asks again until the answer has `text`.
+  static void await_answer(const Words& command, const std::string& text) {
+    until([&] {
+      Demo demo(command);
+      demo.await_exit();
+      return demo.count_text(text) != 0;
+    });
+  }
+
+ private:
+  tools::Network network_;
+};
+
+TEST_F(TwoMachines, ARunWithATokenFormsAndItsStatusSaysThatItIsEncrypted) {
+  const Words token{"MANYWORLD_TOKEN=a secret", "MANYWORLD_TIMEOUT=" + seconds(long_timeout)};
+  const Words flags =
+      run({"-n", "1", "--nnodes", "2", "--master-addr", tools::Network::address(0)});
+  const Demo first(on(0, token) + flags + idler({"w"}));
+  const Demo second(on(1, token) + flags + Words{"--node-rank", "1"} + idler({"w"}));
+  await_answer(on(1, token) + status(), "tcp    yes ");
+}
+
+TEST_F(TwoMachines, StatusWithNoTokenNeedsACommonSocketDirectory) {
+  const TemporaryDirectory volume;
+  const Demo host(
+      on(0, {"RANK=0", "WORLD_SIZE=2", "MASTER_ADDR=" + tools::Network::address(0),
+             "MASTER_PORT=29500", "SOCKET_DIRECTORY=" + volume.path(), MANYWORLD_IDLER, "w"}));
+  await_answer(on(1, {}) + status() + Words{"--socket-directory", volume.path()}, "NOT READY");
+  Demo stranger(on(1, {}) + status());
+  EXPECT_EQ(stranger.await_exit().code, 1);
+  EXPECT_EQ(stranger.count_text("MANYWORLD_TOKEN"), 1U);
 }
 
 TEST_F(Status, SaysWhyThereIsNoAnswer) {

@@ -15,6 +15,7 @@ int main(int argc, char** argv) {
   mw::WorldManager manager({.log_level = mw::LogLevel::off});
   mw::WorldOptions options = mw::options_from_env();
   options.name = argv[1];
+  if (const char* folder = std::getenv("SOCKET_DIRECTORY")) options.socket_directory = folder;
   const mw::World world = manager.join(options);
   for (;;) {
     const mw::Result<mw::Message> message = manager.recv_any().wait();

@@ -21,13 +21,16 @@ std::map<std::string, std::string> environment_of(const RunOptions& options, int
       {"ROLE_WORLD_SIZE", size},
       {"MASTER_ADDR", options.master_addr},
       {"MASTER_PORT", std::to_string(port)},
-      {"TORCHELASTIC_RUN_ID", "none"},
+      {"TORCHELASTIC_RUN_ID", options.job},
       {"TORCHELASTIC_USE_AGENT_STORE", "False"},
       // These count restarts of the whole group. Programs put them into their rendezvous keys, so a
       // restarted rank must have the same values as the survivors.
       {"TORCHELASTIC_RESTART_COUNT", "0"},
       {"TORCHELASTIC_MAX_RESTARTS", "0"},
       {"MANYWORLD_RESTART_COUNT", std::to_string(restarts)}};
+  // An inherited one would override --job-id. It is not set otherwise, since it would also override
+  // the id of a launcher that a rank starts.
+  if (std::getenv("MANYWORLD_JOB") != nullptr) variables["MANYWORLD_JOB"] = options.job;
   // As under torchrun: output comes as it is printed, and the ranks do not each take every core.
   if (std::getenv("PYTHONUNBUFFERED") == nullptr) variables["PYTHONUNBUFFERED"] = "1";
   if (std::getenv("OMP_NUM_THREADS") == nullptr && options.ranks > 1) {

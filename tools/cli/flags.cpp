@@ -11,10 +11,12 @@
 #include <random>
 #include <sstream>
 
+#include "core/environment.hpp"
 #include "core/text.hpp"
 #include "process/output.hpp"
 #include "text/arguments.hpp"
 #include "text/format.hpp"
+#include "text/token_check.hpp"
 
 namespace manyworld::cli {
 namespace {
@@ -98,6 +100,8 @@ void declare_run(Flags& flags) {
       ->envname("MASTER_PORT");
   flags.add("--nnodes", "N", "The number of machines that each run this command", "1");
   flags.add("--node-rank,--node_rank", "N", "Which of them this is", "0");
+  flags.add("--job-id,--rdzv-id,--rdzv_id", "ID", "Ranks refuse those of a job with another id")
+      ->envname("MANYWORLD_JOB");
 }
 
 void declare_status(Flags& flags) {
@@ -106,6 +110,8 @@ void declare_status(Flags& flags) {
   flags.app.add_flag("--prometheus")->description("Print Prometheus's text format")->excludes(json);
   flags.add("--token-file", "FILE",
             "The token; by default MANYWORLD_TOKEN or MANYWORLD_TOKEN_FILE");
+  flags.add("--socket-directory", "FOLDER",
+            "With no token: the socket_directory of a manager in another network namespace");
   flags.add("--timeout", "TIME", "How long to wait for the answer", "5");
 }
 
@@ -157,6 +163,27 @@ void read_addresses(const Flags& flags, RunOptions& run) {
     throw tools::BadArgument("--nnodes needs --master-addr, the host of node 0");
   }
   if (run.nodes > 1 && !run.master_port) run.master_port = default_port;
+  if (const auto missing = run.nodes > 1 ? tools::missing_token() : std::nullopt) {
+    throw tools::BadArgument("with --nnodes, " + *missing);
+  }
+}
+
+std::string job_id(const Flags& flags, const RunOptions& run) {
+  using detail::cat;
+  if (flags.has("--job-id")) {
+    std::string given(detail::unquoted(flags.text("--job-id")));
+    if (given.empty()) refuse("--job-id", given, "give any name, or none");
+    return given;
+  }
+  if (run.nodes == 1) {
+    std::random_device random;
+    return cat("run-", (std::uint64_t{random()} << 32U) | random());
+  }
+  // The nodes' commands do not talk to each other, so this can use only what all are sure to share.
+  // Their programs' arguments and their names for node 0 may differ.
+  const bool by_one_srun = detail::variable("SLURM_STEP_NUM_TASKS") == cat(run.nodes);
+  const std::string slurm_job = by_one_srun ? detail::variable("SLURM_JOB_ID") : "";
+  return slurm_job.empty() ? cat("run-", run.nodes, "x", run.ranks) : slurm_job;
 }
 
 /// `words` is the whole command line, and `program` is what followed its `--`.
@@ -174,6 +201,7 @@ RunOptions to_run(const Flags& flags, Words words, const Words& program) {
 
   run.ranks = tools::to_integer("-n", flags.text("-n"), 1, max_ranks);
   read_addresses(flags, run);
+  run.job = job_id(flags, run);
   run.restart = flags.has("--restart");
   run.max_restarts = flags.integer("--max-restarts", 0, std::numeric_limits<int>::max());
   run.keep_going = flags.has("--keep-going");
@@ -198,7 +226,8 @@ RunOptions to_run(const Flags& flags, Words words, const Words& program) {
 StatusOptions to_status(const Flags& flags) {
   StatusOptions status{.address = flags.text("address"),
                        .fetch = {.token_file = flags.text("--token-file"),
-                                 .timeout = flags.duration("--timeout", "0.001")}};
+                                 .timeout = flags.duration("--timeout", "0.001"),
+                                 .socket_directory = flags.text("--socket-directory")}};
   if (flags.has("--json")) status.format = StatusOptions::Format::json;
   if (flags.has("--prometheus")) status.format = StatusOptions::Format::prometheus;
   return status;

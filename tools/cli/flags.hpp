@@ -21,6 +21,8 @@ struct RunOptions {
   std::string master_addr;
   /// Unset means any free port.
   std::optional<int> master_port;
+  /// The same on every node, and for every life of a rank.
+  std::string job;
 
   bool restart = false;
   /// Restarts of one rank in a row. The count starts again once that rank has run for a while.

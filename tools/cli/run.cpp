@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <csignal>
 #include <memory>
+#include <stdexcept>
 #include <system_error>
 
 #include "cli/environment.hpp"
@@ -41,6 +42,15 @@ Duration backoff_after(int failures) {
   return std::min(longest_backoff, first_backoff * (1 << std::min(failures, 16)));
 }
 
+/// If rank 0 found the port taken, the other ranks would meanwhile have dialled whatever holds it.
+void require_free_port(const RunOptions& options) {
+  if (options.node_rank != 0 || !options.master_port) return;
+  if (!tools::port_is_taken(options.master_addr, *options.master_port)) return;
+  throw std::runtime_error(cat("port ", *options.master_port, " of ", options.master_addr,
+                               " is in use, perhaps by another job; choose another with "
+                               "--master-port or MASTER_PORT, or stop what holds it"));
+}
+
 class Supervisor {
  public:
   explicit Supervisor(const RunOptions& options)
@@ -56,10 +66,10 @@ class Supervisor {
   }
 
   int run() {
-    events_.print(
-        cat("starting ", tools::count_of(ranks_.size(), "rank"),
-            " with MASTER_ADDR=", options_.master_addr, " MASTER_PORT=", port_,
-            options_.chaos ? cat(", and faults from --seed ", options_.chaos->seed) : ""));
+    events_.print(cat(
+        "starting ", tools::count_of(ranks_.size(), "rank"), " of job ",
+        detail::quoted(options_.job), " with MASTER_ADDR=", options_.master_addr, " MASTER_PORT=",
+        port_, options_.chaos ? cat(", and faults from --seed ", options_.chaos->seed) : ""));
     for (int rank = 0; rank < options_.ranks && !stopping_; ++rank) {
       start(rank);
       check_signals();
@@ -283,6 +293,9 @@ class Supervisor {
 
 }  // namespace
 
-int run(const RunOptions& options) { return Supervisor(options).run(); }
+int run(const RunOptions& options) {
+  require_free_port(options);
+  return Supervisor(options).run();
+}
 
 }  // namespace manyworld::cli

@@ -18,6 +18,15 @@ std::string routes_of(const PeerStatus& peer) {
   return text;
 }
 
+/// "yes" or "no" for each of those routes.
+std::string encryption_of(const PeerStatus& peer) {
+  const auto word = [](bool encrypted) { return encrypted ? "yes" : "no"; };
+  std::string text = word(peer.link_encrypted);
+  if (peer.route != peer.link) text += cat("+", word(peer.route_encrypted));
+  if (peer.gpu_route) text += cat("+", word(peer.gpu_route_encrypted));
+  return text;
+}
+
 tools::Row row_of(std::string who, const PeerStatus& peer) {
   const Counters& counters = peer.counters;
   if (counters.sessions == 0) return {std::move(who), "missing"};
@@ -30,6 +39,7 @@ tools::Row row_of(std::string who, const PeerStatus& peer) {
           peer.connected ? "connected" : "away",
           printable(peer.address),
           routes_of(peer),
+          encryption_of(peer),
           cat(peer.pid),
           cat(counters.messages_sent, " (", format_size(bytes.sent), ")"),
           cat(counters.messages_received, " (", format_size(bytes.received), ")"),
@@ -39,9 +49,9 @@ tools::Row row_of(std::string who, const PeerStatus& peer) {
 }
 
 void add_table(std::string who, std::vector<tools::Row> rows, std::vector<std::string>& lines) {
-  rows.insert(rows.begin(), {std::move(who), "state", "address", "route", "pid", "sent", "received",
-                             "pending send / recv", "unread", "losses"});
-  constexpr std::size_t first_number_column = 4;
+  rows.insert(rows.begin(), {std::move(who), "state", "address", "route", "encrypted", "pid",
+                             "sent", "received", "pending send / recv", "unread", "losses"});
+  constexpr std::size_t first_number_column = 5;
   for (const std::string& line : tools::align_columns(rows, first_number_column)) {
     lines.push_back("  " + line);
   }

@@ -1,14 +1,35 @@
 // Asks the kernel for a fresh directory and a free port.
 #include "process/scratch.hpp"
 
+#include <netdb.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
+#include <memory>
+#include <optional>
 
 namespace manyworld::tools {
+namespace {
+
+/// 0, or the errno of binding there. Nothing if `ip` is not an IP address.
+std::optional<int> try_to_bind(const std::string& ip, int port) {
+  addrinfo hints{};
+  hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  if (::getaddrinfo(ip.c_str(), std::to_string(port).c_str(), &hints, &found) != 0) return {};
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
+  const Descriptor probe(::socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  // As a host does, so that the last run's closed connections are not in the way.
+  const int on = 1;
+  ::setsockopt(probe.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  return ::bind(probe.get(), found->ai_addr, found->ai_addrlen) == 0 ? 0 : errno;
+}
+
+}  // namespace
 
 TemporaryDirectory::TemporaryDirectory()
     : path_(std::filesystem::absolute(std::filesystem::temp_directory_path()) /
@@ -45,6 +66,16 @@ Port::Port() {
     }
   }
   fail(errno, "cannot find a free port");
+}
+
+bool port_is_taken(const std::string& host, int port) {
+  const auto taken = [port](const char* ip) { return try_to_bind(ip, port) == EADDRINUSE; };
+  if (host == "localhost") return taken("127.0.0.1") || taken("::1");
+  const bool bracketed = host.starts_with('[') && host.ends_with(']');
+  const std::optional<int> error =
+      try_to_bind(bracketed ? host.substr(1, host.size() - 2) : host, port);
+  if (error && *error != EADDRNOTAVAIL) return *error == EADDRINUSE;
+  return taken("0.0.0.0") || taken("::");
 }
 
 std::string Port::address(std::string_view host) const {

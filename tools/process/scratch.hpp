@@ -37,4 +37,8 @@ class Port {
   int number_ = 0;
 };
 
+/// Whether something already listens where a host with this address would: at `host` if that is
+/// `localhost` or an IP address, and otherwise on any interface.
+bool port_is_taken(const std::string& host, int port);
+
 }  // namespace manyworld::tools
