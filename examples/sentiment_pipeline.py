@@ -225,7 +225,12 @@ def parse_options() -> argparse.Namespace:
     add("--chaos", action="store_true", help="kill, freeze and add replicas meanwhile")
     add("--seed", type=int, default=0, help="picks the victims of --chaos")
     add("--verify", action="store_true", help="afterwards, compare with the unsplit model")
-    add("--listen", default="127.0.0.1:0", metavar="HOST:PORT", help="where replicas join")
+    add(
+        "--listen",
+        default="127.0.0.1:0",
+        metavar="HOST:PORT",
+        help="where replicas join; those on other machines need MANYWORLD_TOKEN, as does this",
+    )
     add("--join", metavar="HOST:PORT", help="in place of FILE: be one replica of that leader")
     add("--stage", type=int, choices=range(STAGES), help="with --join")
     options = parser.parse_args()

@@ -2,7 +2,7 @@
 
 add_library(manyworld_basics STATIC launch.cpp)
 target_link_libraries(manyworld_basics PUBLIC manyworld::manyworld manyworld_process
-                                       PRIVATE CLI11::CLI11)
+                                       PRIVATE CLI11::CLI11 manyworld_text)
 # It only parses arguments, and optimising CLI11 takes a long time.
 target_compile_options(manyworld_basics PRIVATE -O0)
 

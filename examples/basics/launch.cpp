@@ -6,8 +6,11 @@
 #include <cstdlib>
 #include <list>
 
+#include "core/environment.hpp"
 #include "process/child.hpp"
 #include "process/scratch.hpp"
+#include "text/arguments.hpp"
+#include "text/token_check.hpp"
 
 namespace basics {
 namespace {
@@ -43,6 +46,14 @@ void fork_ranks(int size, const std::string& init_method) {
   }
 }
 
+/// Throws if the launcher says that some ranks are on other machines, and there is no token.
+void require_token_if_needed(const manyworld::WorldOptions& options) {
+  using manyworld::detail::variable;
+  const int here = tools::to_number<int>(variable("LOCAL_WORLD_SIZE")).value_or(options.size);
+  if (here >= options.size || tools::is_loopback(variable("MASTER_ADDR") + ":")) return;
+  if (const auto missing = tools::missing_token()) throw std::runtime_error(*missing);
+}
+
 }  // namespace
 
 int launch(int argc, char** argv, const char* description,
@@ -67,7 +78,10 @@ int launch(int argc, char** argv, const char* description,
 
   manyworld::WorldOptions options;
   if (report_errors([&] { options = manyworld::options_from_env(given); }) == 0) {
-    return report_errors([&] { example(options); });
+    return report_errors([&] {
+      require_token_if_needed(options);
+      example(options);
+    });
   }
   if (argc == 1) std::fprintf(stderr, "With no launcher, try: %s --ws 2\n", argv[0]);
   return 2;

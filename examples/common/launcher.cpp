@@ -5,12 +5,15 @@
 #include <cstdlib>
 #include <map>
 #include <new>
+#include <stdexcept>
 
 #include "common/device.hpp"
 #include "common/output.hpp"
+#include "manyworld/startup.hpp"
 #include "process/interrupts.hpp"
 #include "process/process_set.hpp"
 #include "text/format.hpp"
+#include "text/token_check.hpp"
 
 namespace demo {
 namespace {
@@ -39,6 +42,14 @@ bool is_failure(ExitStatus status) {
   return !status.success();
 }
 
+void require_token(const std::string& address) {
+  const std::optional<std::string> missing = mw::tools::missing_token();
+  if (!missing) return;
+  // This throws if the address is malformed, which says nothing about where the ranks are.
+  mw::options_from_env({.rank = 0, .size = 1, .address = address});
+  throw std::runtime_error(*missing + " (if all ranks are on this machine, give --one-machine)");
+}
+
 }  // namespace
 
 int run_main(Program program, int argc, char** argv, int (*run)(const Options&)) {
@@ -47,6 +58,7 @@ int run_main(Program program, int argc, char** argv, int (*run)(const Options&))
     std::variant<Options, int> parsed = parse_options(program, argc, argv);
     if (const int* status = std::get_if<int>(&parsed)) return *status;
     auto& options = std::get<Options>(parsed);
+    if (!options.one_machine) require_token(options.address);
     options.device = prepare_device(options);
     return run(options);
   } catch (const mw::tools::Interrupted& interrupted) {

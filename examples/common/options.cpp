@@ -13,10 +13,12 @@
 
 #include "common/output.hpp"
 #include "text/arguments.hpp"
+#include "text/token_check.hpp"
 
 namespace demo {
 namespace {
 
+using mw::tools::is_loopback;
 using mw::tools::refuse;
 using mw::tools::to_duration;
 using mw::tools::to_integer;
@@ -59,11 +61,6 @@ std::string to_address(const std::string& text, int port) {
   return (bare_ipv6 ? "[" + host + "]" : host) + ":" + std::to_string(port);
 }
 
-bool is_loopback(const std::string& address) {
-  return address.starts_with("127.") || address.starts_with("localhost:") ||
-         address.starts_with("[::1]:");
-}
-
 std::vector<WorldInfo> to_worlds(const std::vector<std::string>& texts) {
   std::vector<WorldInfo> worlds;
   for (const std::string& text : texts) {
@@ -102,8 +99,8 @@ void declare_flags(CLI::App& app, Program program, Flags& flags) {
                "Run only the rank given by --rank, or start them all (the default)");
   option("--rank", flags.rank, "N", "With --multihost: 0 is the leader, the others send");
   app.add_flag("--one-machine", flags.one_machine,
-               "With --multihost and nccl: all ranks are here, so they may share a GPU.\n"
-               "A loopback --addr implies it");
+               "With --multihost: all ranks are here, so they need no token, and may share a\n"
+               "GPU. A loopback --addr implies it");
   option("--interval", flags.interval, "SECONDS", "Between sends; 0 is flat out")->default_str("2");
   option("--bytes", flags.bytes, "N", "Tensor size, such as 4096 or 4MiB")->default_str("4");
   option("--duration", flags.duration, "SECONDS", "Leave after this long, not only on Ctrl-C");
@@ -195,8 +192,7 @@ std::variant<Options, int> parse_options(Program program, int argc, char** argv)
     options.command.assign(argv, argv + argc);
     std::erase(options.command, "--no-multihost");
     // The ranks that this process starts get --multihost, and could not tell otherwise.
-    if (options.backend == mw::Backend::nccl && options.one_machine &&
-        !is_loopback(options.address)) {
+    if (options.one_machine && !flags.one_machine && !is_loopback(options.address)) {
       options.command.emplace_back("--one-machine");
     }
     return options;

@@ -8,6 +8,8 @@
 #   kubectl logs -f job/sentiment-leader
 #   kubectl scale deployment/sentiment-stage-1 --replicas=4
 #   kubectl rollout restart deployment/sentiment-stage-0
+#
+# Every pod takes its token from that Secret. Without one, the leader refuses the other pods.
 apiVersion: v1
 kind: Service
 metadata:

@@ -182,6 +182,8 @@ bool enter_private_network() {
 
 TEST_F(Network, AcrossNetworkNamespacesMemoryIsSharedOnlyThroughASocketDirectory) {
   const TemporaryDirectory volume;
+  // Without the directory, the member counts as one on another machine.
+  const Variable token("MANYWORLD_TOKEN", "a secret");
   for (const Route expected : {Route::tcp, Route::shm}) {
     WorldOptions shared = options();
     if (expected == Route::shm) shared.socket_directory = volume.path();

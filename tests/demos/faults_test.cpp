@@ -32,8 +32,10 @@ class DemoFaults : public ::testing::TestWithParam<Case> {
     Words command = program().on(port_) + as_rank(number) +
                     Words{"--worldsize", "3",    "--backend", std::get<1>(GetParam()),
                           "--interval",  "0.01", "--timeout", seconds(timeout_)};
-    if (in_namespaces_)
-      command = Network::on(number) + command + Words{"--addr", Network::address(0)};
+    if (in_namespaces_) {
+      command = Network::on(number) + Words{"env", "MANYWORLD_TOKEN=a secret"} + command +
+                Words{"--addr", Network::address(0)};
+    }
     ranks_.at(static_cast<std::size_t>(number)) = std::make_unique<Demo>(command);
   }
 

@@ -76,7 +76,8 @@ TEST_F(GpuDemo, NcclCarriesTheTensorFromAGpuOfTheSendersOwn) {
 TEST_F(GpuDemo, RanksThatMayBeOnOtherMachinesLeaveNcclAlone) {
   // It reaches the loopback interface, but the demo cannot tell that from its text.
   const Words sender = as_rank(1) + Words{"--addr", "::ffff:127.0.0.1"};
-  Demo(command(multi_world(), {"GPU_DOUBLE_DEVICES=1"}, sender)).await("Rank 1 uses cuda:0");
+  Demo(command(multi_world(), {"GPU_DOUBLE_DEVICES=1", "MANYWORLD_TOKEN=a secret"}, sender))
+      .await("Rank 1 uses cuda:0");
   Demo(command(multi_world(), {"GPU_DOUBLE_DEVICES=1"}, sender + Words{"--one-machine"}))
       .await_text("Ranks share a GPU");
 }

@@ -219,6 +219,15 @@ TEST_P(EitherDemo, RefusesAMalformedAddress) {
   expect_refusal(with(as_rank(1) + Words{"--addr", "[::1"}), 1, "[::1");
 }
 
+TEST_P(EitherDemo, EveryRankAsksForATokenIfOthersMayBeOnOtherMachines) {
+  // It reaches the loopback interface, but the demo cannot tell that from its text.
+  const Words far{"--addr", "::ffff:127.0.0.1"};
+  for (const int rank : {0, 1}) expect_refusal(with(as_rank(rank) + far), 1, "MANYWORLD_TOKEN");
+
+  Demo all_here(with(far));
+  await_streams(all_here);
+}
+
 TEST_P(EitherDemo, MisfitsAreRefusedWithoutHarmToTheRunningDemo) {
   Demo demo(with({}));
   await_streams(demo);

@@ -217,6 +217,18 @@ TEST(ConversationExample, KeepsItsTotalThroughALossByOneReplay) {
             (Lines{"4, which makes 10", "5, which makes 15", "6, which makes 21"}));
 }
 
+TEST(Examples, AskForATokenOnEveryRankOfALaunchWithSeveralNodes) {
+  const Port port;
+  for (const char* rank : {"0", "1"}) {
+    Environment node{{"RANK", rank}, {"WORLD_SIZE", "2"}, {"LOCAL_WORLD_SIZE", "1"}};
+    // It is loopback, but the example cannot tell that from its text.
+    node.insert(
+        {{"MASTER_ADDR", "::ffff:127.0.0.1"}, {"MASTER_PORT", std::to_string(port.number())}});
+    const Lines lines = finish(start({example("send_recv")}, node), 1);
+    EXPECT_EQ(starting_with("error: ranks on several machines need a token", lines).size(), 1U);
+  }
+}
+
 TEST(Examples, NameWhatIsWrongWithTheirInput) {
   const auto expect_error = [](const Lines& argv, int code, std::string_view text) {
     const Lines lines = finish(start(argv), code);
