@@ -17,13 +17,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ._core import World
+from ._core import World, options_from_env
 from ._manager import WorldManager
 from ._torch_group import Group
+from ._torch_refusal import RefusalNotice
 from ._torch_store import JobFlags
 from ._torch_work import torch_error
 from ._types import Event
-from .errors import Error
+from .errors import Error, UnauthorizedError
 
 _MANAGER_OPTIONS = ("token", "token_file", "allow_strangers", "encrypt", "logger")
 _POLL_SECONDS = 0.05
@@ -46,6 +47,22 @@ os.register_at_fork(after_in_child=_process.__init__)  # type: ignore[misc]
 def _sessions(world: World) -> dict[int, bool]:
     """The ranks that have had a session with this one, and whether they have one now."""
     return {p.rank: p.connected for p in world.status().peers if p.counters.sessions}
+
+
+def _launchers_job(rank: int, size: int) -> str | None:
+    """The job id of a default group with this rank and size."""
+    # The init method has no bearing on the id, and this one needs no variables.
+    return options_from_env("store://torch", rank=rank, size=size).get("job")
+
+
+def _default_interface(flags: JobFlags) -> str | None:
+    if named := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return named
+    # Only the ranks on rank 0's machine need to know it as loopback: torch's store listens on every
+    # interface. Some versions of Kubeflow rely on that, and so may the first of several nodes.
+    several_nodes = os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
+    kubeflow_master = os.environ.get("HOSTNAME", "").endswith("-master-0")
+    return "lo" if flags.on_loopback and not several_nodes and not kubeflow_master else None
 
 
 class Job:
@@ -89,8 +106,9 @@ class Job:
                 self._life += 1
                 flags.mark(f"life/{self._life}")
             self._rejoining = flags.marked(f"formed/{self._life}")
+            notice = self._refusal_notice("default", description)
             world = self._join("default", description, self._options)
-            if self._await_members(world, description.timeout, superseded):
+            if self._await_members(world, description.timeout, superseded, notice):
                 break
             world.leave(timeout=0).detach()
         flags.mark(f"formed/{self._life}")
@@ -106,9 +124,10 @@ class Job:
         name = f"{digest}/{self._names[names_key] + 1}"
         # Before joining, since the others would take a rank that tries again for a loss.
         self._require([rank for r, rank in enumerate(ranks) if r != description.group_rank])
+        notice = self._refusal_notice(name, description)
         world = self._join(name, description, {**self._options, **options})
         try:
-            self._await_members(world, description.timeout, lambda: False, ranks)
+            self._await_members(world, description.timeout, lambda: False, notice, ranks)
         except BaseException:
             with contextlib.suppress(Error):
                 world.leave(timeout=0).wait()  # The next call needs the name.
@@ -122,10 +141,18 @@ class Job:
             _process.jobs = {store: job for store, job in _process.jobs.items() if job is not self}
             self._manager.close()
 
+    def _refusal_notice(self, name: str, description: Any) -> RefusalNotice | None:
+        """None once the job runs, since from then on one rank's mistake is only its own."""
+        if self._rejoining or self._first is not None or description.group_size == 1:
+            return None
+        # With the id, so that a rank that has strayed in from another job cannot stop this one.
+        key = f"{self._flags.name}/refused/{self._options.get('job')}/{self._life}/{name}"
+        return RefusalNotice(self._flags.root, key, description.group_rank, description.group_size)
+
     def _join(self, name: str, description: Any, given: dict[str, Any]) -> World:
         name = f"{self._flags.name}/{self._life}/{name}"
         rank, size = description.group_rank, description.group_size
-        options: dict[str, Any] = {"network_interface": os.environ.get("GLOO_SOCKET_IFNAME")}
+        options: dict[str, Any] = {"network_interface": _default_interface(self._flags)}
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             options["device"] = f"cuda:{torch.cuda.current_device()}"
         options.update(given)
@@ -146,6 +173,7 @@ class Job:
         world: World,
         timeout: timedelta,
         superseded: Callable[[], bool],
+        notice: RefusalNotice | None,
         ranks: list[int] | None = None,
     ) -> bool:
         """False if it stopped because the others have begun a new life."""
@@ -154,6 +182,8 @@ class Job:
         while not ready.wait_for(_POLL_SECONDS):
             if superseded():
                 return False
+            if notice is not None:
+                notice.check()
             met = _sessions(world)
             missing = [r for r in range(world.size) if r != world.rank and r not in met]
             if not missing:
@@ -165,7 +195,12 @@ class Job:
                 return True
             elif (met or ranks) and time.monotonic() - started > world.status().timeout:
                 return True  # Those who are away must not keep a replacement from the others.
-        ready.wait()
+        try:
+            ready.wait()
+        except UnauthorizedError as error:
+            if notice is not None:
+                notice.post(str(error))
+            raise
         return True
 
     def _away(self, ranks: list[int]) -> list[int]:
@@ -219,9 +254,13 @@ def create_group(description: Any, pg_options: Any) -> Group:
         if _is_subgroup(description, given_store):
             job = _process.jobs.get(given_store)
             if job is None:  # The default group has another backend.
+                options.setdefault("job", _launchers_job(dist.get_rank(), dist.get_world_size()))
                 job = _process.jobs[given_store] = Job(given_store, options)
             return job.make_subgroup(description, options)
         is_default = _is_default(description)
+        if is_default:
+            rank, size = description.group_rank, description.group_size
+            options.setdefault("job", _launchers_job(rank, size))
         # Only their names tell two free-standing groups on one store apart.
         job = _process.jobs[own_store] = Job(given_store if is_default else own_store, options)
         return job.make_first_group(description, is_default)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ipaddress
 import os
 import secrets
 from typing import Any
@@ -45,6 +46,16 @@ class JobFlags:
             host = f"[{self.root.host}]" if ":" in self.root.host else self.root.host
             return f"store://{host}:{self.root.port}/manyworld"
         return None
+
+    @property
+    def on_loopback(self) -> bool:
+        """Whether the store was given as loopback. Not by a host name, whatever that means here."""
+        if not isinstance(self.root, TCPStore):
+            return False
+        try:
+            return ipaddress.ip_address(self.root.host).is_loopback
+        except ValueError:
+            return self.root.host.lower() == "localhost"
 
     def mark(self, flag: str) -> None:
         key = f"{self._prefix}/{flag}"
