@@ -37,7 +37,8 @@ if(MANYWORLD_WITH_GLOO)
     add_library(manyworld_gloo_library UNKNOWN IMPORTED)
     set_target_properties(manyworld_gloo_library PROPERTIES
       IMPORTED_LOCATION ${MANYWORLD_GLOO_LIBRARY}
-      INTERFACE_INCLUDE_DIRECTORIES ${MANYWORLD_GLOO_INCLUDE_DIR})
+      INTERFACE_INCLUDE_DIRECTORIES ${MANYWORLD_GLOO_INCLUDE_DIR}
+      INTERFACE_COMPILE_OPTIONS -idirafter${PROJECT_SOURCE_DIR}/src/channel/gloo/missing)
   else()
     message(STATUS "Gloo was not found (libgloo-dev): building without the gloo backend")
   endif()

@@ -65,7 +65,7 @@ struct ChannelSetup {
   std::shared_ptr<ChannelHost> host;
   /// The two sides of a session differ in this.
   bool lower_rank = false;
-  /// This end's IP address on the connection to the peer.
+  /// The IP address at which the peer reaches this end.
   std::string local_host;
   std::string socket_directory;
   /// The limit on connecting.
@@ -88,7 +88,7 @@ class ChannelFactory {
 /// What a module exports, as `manyworld_channel_module`.
 struct ChannelModule {
   /// Changes with this header and with group.hpp.
-  static constexpr int current_version = 3;
+  static constexpr int current_version = 4;
 
   int version = current_version;
   std::unique_ptr<ChannelFactory> (*make_factory)() = nullptr;

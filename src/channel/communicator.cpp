@@ -1,6 +1,8 @@
 // Communicator: a world's channels, and the choice of route for each payload.
 #include "channel/communicator.hpp"
 
+#include <sys/stat.h>
+
 #include <array>
 #include <cstdlib>
 
@@ -24,6 +26,12 @@ constexpr std::array gpu_channels{
     std::pair{Route::cuda_ipc, &make_cuda_ipc_channel},
 };
 
+/// No other network namespace of this machine has the same. Empty if it cannot be told.
+std::string network_namespace() {
+  struct stat file {};
+  return stat("/proc/thread-self/ns/net", &file) == 0 ? cat("net:", file.st_ino) : "";
+}
+
 }  // namespace
 
 Communicator::Communicator(const WorldOptions& options)
@@ -33,6 +41,7 @@ Communicator::Communicator(const WorldOptions& options)
     host_channel_ = route;
     module_ = &load_channel_module(to_string(route));
     factory_ = module_->make_factory();
+    encoded_profile_ = network_namespace();
   }
   if (options.device && options.device->type != DeviceType::cpu) device_ = *options.device;
   if (!options.device && backend_ == Backend::nccl) device_ = current_gpu();
@@ -70,6 +79,7 @@ Routes Communicator::choose(Route link, std::string_view peer_profile) const {
   if (host_channel_) {
     routes.host_reason = cat(to_string(*host_channel_), " carries payloads above ", inline_limit_,
                              " bytes, as the backend asks");
+    routes.same_network = !peer_profile.empty() && peer_profile == encoded_profile_;
   }
   const GpuProfile peer = GpuProfile::decode(peer_profile);
   routes.gpu = choose_gpu_route(backend_, link, profile_, peer);

@@ -24,6 +24,9 @@ struct Routes {
   GpuChoice gpu{};
   /// Whether the backend allows NCCL and NCCL can connect the two, whatever `gpu` says.
   bool nccl_possible = false;
+  /// Whether the peer, if it is on this machine, shares this member's loopback. It is known only
+  /// where `host` is a channel.
+  bool same_network = false;
 };
 
 class Communicator {
@@ -39,7 +42,8 @@ class Communicator {
   [[nodiscard]] Gpu* gpu() const noexcept { return gpu_; }
   [[nodiscard]] Device device() const noexcept { return device_; }
 
-  /// What the peer needs to know to choose the same routes.
+  /// What the peer needs to know to choose the same routes: a GpuProfile, or under a backend with a
+  /// host channel, which uses no GPU route, the name of this member's network namespace.
   [[nodiscard]] const std::string& profile() const noexcept { return encoded_profile_; }
   /// Why the backend can never serve a peer with that profile; empty if it can.
   [[nodiscard]] std::string objection_to(std::string_view peer_profile) const;

@@ -100,8 +100,8 @@ struct GroupSetup {
   int size = 0;
   /// Sends bytes over the link to that rank's `Group::on_control`. Not under the group's own locks.
   Sender send_control;
-  /// This member's IP address on its connection to the host, or the host's to rank 1.
-  std::string local_host;
+  /// For each other rank, the IP address at which it reaches this member.
+  std::vector<std::string> local_hosts;
   /// The limit on connecting.
   Duration timeout{};
   /// Runs a job that may block, with SIGPIPE blocked.

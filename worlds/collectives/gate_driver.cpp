@@ -177,7 +177,9 @@ std::shared_ptr<Group> GateDriver::group_on(std::optional<Route> route) {
   setup.rank = rank_;
   setup.size = size_;
   setup.send_control = make_group_sender_(epoch, *route);
-  if (first != nullptr) setup.local_host = first->identity().local_host;
+  for (const std::shared_ptr<Session>& session : *sessions_) {
+    setup.local_hosts.push_back(session ? session->identity().local_host : "");
+  }
   setup.timeout = context_->settings.timeout;
   return groups_[route] = context_->communicator.open_group(*route, std::move(setup));
 }

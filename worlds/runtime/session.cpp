@@ -456,7 +456,7 @@ void Session::attach(Connection connection) {
       connection.incarnation,
       connection.pid,
       connection.remote.text(),
-      connection.local.host(),
+      connection.is_local && chosen.same_network ? "127.0.0.1" : connection.local.host(),
       chosen,
       connection.link_reason + (chosen.host_reason.empty() ? "" : "; " + chosen.host_reason),
       connection.encrypted,

@@ -3,8 +3,8 @@
 // Four properties of Gloo shape it. A timeout closes every pair of a context, so each session has
 // its own context and Gloo's waits get no real deadline. Its calls block and raise SIGPIPE, so they
 // run on workers. It goes on writing to a buffer after an aborted wait, so memory counts as
-// released only once the buffer is destroyed. Pair::close() can abort the peer's process, so it is
-// never called.
+// released only once the buffer is destroyed. It trusts whoever connects to its port, so it is
+// given a connection that has been checked.
 #include "channel/gloo/gloo_channel.hpp"
 
 #include <gloo/transport/context.h>
@@ -16,6 +16,7 @@
 #include <optional>
 #include <utility>
 
+#include "channel/gloo/adopted_pair.hpp"
 #include "channel/threaded_channel.hpp"
 
 namespace manyworld::detail {
@@ -49,11 +50,11 @@ class GlooChannel final : public ThreadedChannel {
 
   bool on_control(ByteReader& control) override {
     const std::lock_guard lock(mutex);
-    const std::string_view address = control.text();
-    if (peer_address_) return false;
-    peer_address_.emplace(address.begin(), address.end());
+    if (std::exchange(heard_peer_, true)) return false;
+    if (setup.lower_rank) return true;
+    invitation_ = Invitation::decode(control);
     changed.notify_all();
-    return true;
+    return invitation_.has_value();
   }
 
  private:
@@ -75,24 +76,30 @@ class GlooChannel final : public ThreadedChannel {
     if (Buffer* buffer = queue(Direction::incoming).awaited) buffer->abortWaitRecv();
   }
 
+  /// It blocks, and needs the mutex not to be held.
+  OwnedSocket meet_peer() {
+    const Aborted aborted = [this] {
+      const std::lock_guard lock(mutex);
+      return failed();
+    };
+    if (invitation_)
+      return follow_invitation(*invitation_, gloo_dial_limit(setup.timeout), aborted);
+    const auto invite = [this](int /*rank*/, const Invitation& invitation) {
+      setup.host->send_control(invitation.encode().bytes());
+    };
+    return std::move(receive_guests({{peer(), setup.local_host}}, invite, aborted).at(peer()));
+  }
+
   void connect(UniqueLock& lock) {
-    unlocked(lock, [&] {
-      context_ = devices_->at(setup.local_host)->createContext(1 - peer(), 2);
-      context_->setTimeout(gloo_timeout(setup.timeout));
-      const std::vector<char> address = context_->createPair(peer())->address().bytes();
-      send_control(std::string_view(address.data(), address.size()));
-    });
-    if (!await(lock, [&] { return peer_address_.has_value(); })) return;
+    if (!setup.lower_rank) {
+      // Any control message makes the peer open its side.
+      unlocked(lock, [&] { send_control(true); });
+      if (!await(lock, [&] { return invitation_.has_value(); })) return;
+    }
     connected_ = unlocked(lock, [&] {
-      connect_or_leave_behind(
-          setup.run_on_worker,
-          [context = context_, rank = peer(), address = *peer_address_] {
-            context->getPair(rank)->connect(address);
-          },
-          [this] {
-            const std::lock_guard check_lock(mutex);
-            return failed();
-          });
+      const auto device = devices_->at(setup.local_host);
+      context_ = device->createContext(1 - peer(), 2);
+      adopt_connection(*device, *context_, peer(), meet_peer());
       setup.host->connected();
     });
     ensure_worker(Direction::outgoing);
@@ -167,7 +174,9 @@ class GlooChannel final : public ThreadedChannel {
   }
 
   const std::shared_ptr<GlooDevices> devices_;
-  std::optional<std::vector<char>> peer_address_;
+  bool heard_peer_ = false;
+  /// Only the higher rank gets one.
+  std::optional<Invitation> invitation_;
   std::shared_ptr<gloo::transport::Context> context_;
   bool connected_ = false;
   std::array<GlooQueue, 2> queues_;

@@ -19,18 +19,11 @@ inline constexpr std::chrono::milliseconds gloo_no_deadline = std::chrono::hours
 /// A buffer cannot be destroyed while Gloo copies to or from it, so none is larger than this.
 inline constexpr std::size_t gloo_chunk_bytes = std::size_t{4} << 20U;
 
-inline std::chrono::milliseconds gloo_timeout(Duration timeout) {
-  return std::chrono::ceil<std::chrono::milliseconds>(
-      std::min<Duration>(timeout, gloo_no_deadline));
+/// How long a dial may take. A peer that is lost ends it sooner.
+inline std::chrono::milliseconds gloo_dial_limit(Duration timeout) {
+  return 5 * std::chrono::ceil<std::chrono::milliseconds>(
+                 std::min<Duration>(timeout, gloo_no_deadline));
 }
-
-using WorkerJob = std::function<void()>;
-
-/// Runs `connect`, which owns what it uses, and throws what it throws. Gloo cannot interrupt a
-/// connect and a peer that has aborted never answers it, so shortly after `aborted()` this throws
-/// and leaves it to time out on its worker.
-void connect_or_leave_behind(const std::function<void(WorkerJob)>& run_on_worker, WorkerJob connect,
-                             const std::function<bool()>& aborted);
 
 /// A world's Gloo devices, one per local address. Each costs a thread, so it lives only as long as
 /// some channel or group uses it.

@@ -1,7 +1,4 @@
 // The group over one Gloo context, which is never used again once a call has failed.
-//
-// A connect cannot be interrupted, so it has a worker of its own, which `run` does not wait for
-// after an abort. That worker ends within the timeout.
 #include <map>
 
 #include "channel/gloo/gloo_calls.hpp"
@@ -39,9 +36,10 @@ class GlooGroup final : public Group, private Threaded {
 
   bool on_control(int rank, ByteReader& control) override {
     const std::lock_guard lock(mutex);
-    const std::string_view address = control.text();
+    const std::optional<Invitation> invitation = Invitation::decode(control);
     changed.notify_all();
-    return setup_.is_peer(rank) && control.ok() && addresses_.emplace(rank, address).second;
+    return invitation && setup_.is_peer(rank) && rank < setup_.rank &&
+           invitations_.emplace(rank, *invitation).second;
   }
 
  private:
@@ -49,42 +47,50 @@ class GlooGroup final : public Group, private Threaded {
     if (mesh_) mesh_->interrupt();
   }
 
+  /// A rank dials those below it and then listens for those above, so the waits form no cycle.
   void connect(UniqueLock& lock) {
+    const Aborted aborted = [this] {
+      const std::lock_guard check_lock(mutex);
+      return failed();
+    };
     std::shared_ptr<Mesh> mesh;
     unlocked(lock, [&] {
-      mesh = std::make_shared<Mesh>(*devices_->at(setup_.local_host), setup_.rank, setup_.size,
-                                    gloo_timeout(setup_.timeout));
-      for (int rank = 0; rank < setup_.size; ++rank) {
-        if (setup_.is_peer(rank))
-          setup_.send_control(rank, control_message(mesh->address_for(rank)).bytes());
-      }
+      mesh = std::make_shared<Mesh>(devices_->at(host_for(setup_.rank == 0 ? 1 : 0)), setup_.rank,
+                                    setup_.size);
     });
     mesh_ = std::move(mesh);
-    if (!await(lock, [&] { return std::ssize(addresses_) == setup_.size - 1; })) check();
-    spawn([this](UniqueLock& worker_lock) {
-      // Every rank goes in the order of ranks, so the waits form no cycle.
-      for (const auto& entry : addresses_) {
-        if (failed()) break;
-        unlocked(worker_lock, [&] {
-          connect_or_leave_behind(
-              setup_.run_on_worker,
-              [shared = mesh_, entry] { shared->connect(entry.first, entry.second); },
-              [this] {
-                const std::lock_guard check_lock(mutex);
-                return failed();
-              });
-        });
-      }
-      connected_ = true;
-    });
-    if (!await(lock, [&] { return connected_; })) check();
+    for (int rank = 0; rank < setup_.rank; ++rank) {
+      if (!await(lock, [&] { return invitations_.contains(rank); })) check();
+      const Invitation invitation = invitations_.at(rank);
+      unlocked(lock, [&] {
+        mesh_->connect(rank,
+                       follow_invitation(invitation, gloo_dial_limit(setup_.timeout), aborted));
+      });
+    }
+    check();
+    unlocked(lock, [&] { connect_higher_ranks(aborted); });
+    check();
+  }
+
+  void connect_higher_ranks(const Aborted& aborted) {
+    std::map<int, std::string> hosts;
+    for (int rank = setup_.rank + 1; rank < setup_.size; ++rank) hosts[rank] = host_for(rank);
+    const auto invite = [this](int rank, const Invitation& invitation) {
+      setup_.send_control(rank, invitation.encode().bytes());
+    };
+    for (auto& [rank, socket] : receive_guests(hosts, invite, aborted)) {
+      mesh_->connect(rank, std::move(socket));
+    }
+  }
+
+  [[nodiscard]] const std::string& host_for(int rank) const {
+    return setup_.local_hosts.at(static_cast<std::size_t>(rank));
   }
 
   const GroupSetup setup_;
   const std::shared_ptr<GlooDevices> devices_;
-  std::map<int, std::string> addresses_;
+  std::map<int, Invitation> invitations_;
   std::shared_ptr<Mesh> mesh_;
-  bool connected_ = false;
 };
 
 }  // namespace

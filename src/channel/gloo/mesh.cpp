@@ -12,7 +12,9 @@
 #include <mutex>
 #include <numeric>
 #include <stdexcept>
+#include <vector>
 
+#include "channel/gloo/adopted_pair.hpp"
 #include "channel/gloo/gloo_channel.hpp"
 
 namespace manyworld::detail {
@@ -27,6 +29,8 @@ class Mesh::Transport final : public gloo::transport::Context {
   Pair& getPair(int peer) override { return real_->getPair(peer); }
   Pair& createPair(int peer) override { return real_->createPair(peer); }
   std::unique_ptr<Buffer> createUnboundBuffer(void* data, std::size_t bytes) override;
+
+  [[nodiscard]] gloo::transport::Context& real() const { return *real_; }
 
   std::unique_ptr<Buffer> real_buffer(Bytes memory) {
     show(nullptr);
@@ -145,24 +149,14 @@ std::unique_ptr<Mesh::Buffer> Mesh::Transport::createUnboundBuffer(void* data, s
                                          std::vector{Bytes(static_cast<std::byte*>(data), bytes)});
 }
 
-Mesh::Mesh(gloo::transport::Device& device, int own_rank, int ranks,
-           std::chrono::milliseconds timeout)
+Mesh::Mesh(std::shared_ptr<gloo::transport::Device> device, int own_rank, int ranks)
     : gloo::Context(own_rank, ranks) {
-  std::shared_ptr<gloo::transport::Context> real = device.createContext(rank, size);
-  real->setTimeout(timeout);
-  transportContext_ = std::make_shared<Transport>(std::move(real));
-  for (int peer = 0; peer < size; ++peer) {
-    if (peer != rank) transportContext_->createPair(peer);
-  }
+  device_ = std::move(device);
+  transportContext_ = std::make_shared<Transport>(device_->createContext(rank, size));
 }
 
-std::string Mesh::address_for(int peer) {
-  const std::vector<char> address = getPair(peer)->address().bytes();
-  return {address.begin(), address.end()};
-}
-
-void Mesh::connect(int peer, const std::string& address) {
-  getPair(peer)->connect({address.begin(), address.end()});
+void Mesh::connect(int peer, OwnedSocket socket) {
+  adopt_connection(*device_, transport().real(), peer, std::move(socket));
 }
 
 std::unique_ptr<Mesh::Buffer> Mesh::join(std::span<const Bytes> pieces) const {

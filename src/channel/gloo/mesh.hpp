@@ -5,12 +5,10 @@
 #include <gloo/transport/device.h>
 #include <gloo/transport/unbound_buffer.h>
 
-#include <chrono>
 #include <memory>
 #include <span>
-#include <string>
-#include <vector>
 
+#include "channel/gloo/meeting.hpp"
 #include "link/wire.hpp"
 
 namespace manyworld::detail {
@@ -20,13 +18,10 @@ class Mesh final : public gloo::Context {
  public:
   using Buffer = gloo::transport::UnboundBuffer;
 
-  /// Listens for every other rank. `timeout` limits each `connect`.
-  Mesh(gloo::transport::Device& device, int own_rank, int ranks, std::chrono::milliseconds timeout);
+  Mesh(std::shared_ptr<gloo::transport::Device> device, int own_rank, int ranks);
 
-  /// What `peer` has to pass to its `connect`.
-  [[nodiscard]] std::string address_for(int peer);
-  /// Blocks, and cannot be interrupted: closing a pair now can abort the peer's process.
-  void connect(int peer, const std::string& address);
+  /// Once for every other rank, before the first collective.
+  void connect(int peer, OwnedSocket socket);
 
   /// The pieces as one buffer, without a copy. No transfer may span two of them. Gloo's `ptr` is
   /// good only for this rank's own piece, which is the only one that a collective copies itself.

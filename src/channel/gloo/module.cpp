@@ -4,7 +4,6 @@
 #include <sched.h>
 
 #include <future>
-#include <optional>
 
 #include "channel/gloo/gloo_channel.hpp"
 
@@ -28,28 +27,6 @@ std::shared_ptr<gloo::transport::Device> make_device(const std::string& local_ho
 }
 
 }  // namespace
-
-void connect_or_leave_behind(const std::function<void(WorkerJob)>& run_on_worker, WorkerJob connect,
-                             const std::function<bool()>& aborted) {
-  // A failure crosses as text: ThreadSanitizer cannot see how the runtime shares an exception.
-  using Failure = std::optional<std::string>;
-  const auto promise = std::make_shared<std::promise<Failure>>();
-  std::future<Failure> outcome = promise->get_future();
-  run_on_worker([promise, connect = std::move(connect)]() mutable {
-    try {
-      std::exchange(connect, nullptr)();
-      promise->set_value({});
-    } catch (const std::exception& error) {
-      promise->set_value(error.what());
-    }
-  });
-  for (bool last_chance = false;
-       outcome.wait_for(std::chrono::milliseconds(200)) != std::future_status::ready;
-       last_chance = aborted()) {
-    if (last_chance) throw std::runtime_error("the connect was given up");
-  }
-  if (const Failure failure = outcome.get()) throw std::runtime_error(*failure);
-}
 
 std::shared_ptr<gloo::transport::Device> GlooDevices::at(const std::string& local_host) {
   const std::lock_guard lock(mutex_);
