@@ -73,7 +73,7 @@ manyworld_add_layer(gpu src/gpu USES core SOURCES ${gpu_sources})
 manyworld_add_layer(channel src/channel USES core link gpu SOURCES ${gpu_channels})
 if(MANYWORLD_HAS_CUDA)
   target_link_libraries(manyworld_gpu PRIVATE manyworld_cuda_headers)
-  target_link_libraries(manyworld_channel PRIVATE manyworld_cuda_headers)
+  target_link_libraries(manyworld_channel PRIVATE manyworld_cuda_headers OpenSSL::Crypto)
 endif()
 target_link_libraries(manyworld_channel PRIVATE ${CMAKE_DL_LIBS})
 

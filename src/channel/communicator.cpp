@@ -8,6 +8,7 @@
 
 #include "channel/gpu_channels.hpp"
 #include "channel/module.hpp"
+#include "core/environment.hpp"
 #include "core/text.hpp"
 #include "core/workers.hpp"
 #include "manyworld/gpu.hpp"
@@ -34,7 +35,7 @@ std::string network_namespace() {
 
 }  // namespace
 
-Communicator::Communicator(const WorldOptions& options)
+Communicator::Communicator(const WorldOptions& options, ConstBytes secret)
     : backend_(options.backend), inline_limit_(options.inline_limit) {
   for (const auto& [owner, route] : host_channels) {
     if (owner != backend_) continue;
@@ -46,21 +47,28 @@ Communicator::Communicator(const WorldOptions& options)
   if (options.device && options.device->type != DeviceType::cpu) device_ = *options.device;
   if (!options.device && backend_ == Backend::nccl) device_ = current_gpu();
   if (device_.type != DeviceType::cpu) {
-    open_device();
+    open_device(secret);
   } else if (backend_ == Backend::nccl) {
     throw_error(Errc::invalid_argument, "the backend nccl needs a GPU as the world's device");
   }
 }
 
-void Communicator::open_device() {
+void Communicator::open_device(ConstBytes secret) {
   gpu_ = &open_gpu(device_);
   if (backend_ != Backend::automatic && backend_ != Backend::nccl) return;
   const char* host = std::getenv("NCCL_HOSTID");
   GpuProfile profile{.uuid = gpu_->uuid(),
                      .ipc_reach = gpu_->ipc_reach(),
                      .nccl_host = host != nullptr ? host : ""};
+  const std::optional<bool> must_encrypt = switch_variable("MANYWORLD_NCCL_ENCRYPT");
   try {
-    profile.nccl_version = load_nccl();
+    const int version = load_nccl();
+    profile.nccl_encryption = encrypt_nccl(*gpu_, secret, must_encrypt);
+    if (must_encrypt == true && !profile.nccl_encryption.why_plain.empty()) {
+      throw_error(Errc::unavailable, "MANYWORLD_NCCL_ENCRYPT is 1, but ",
+                  profile.nccl_encryption.why_plain);
+    }
+    profile.nccl_version = version;
   } catch (const Exception& error) {
     if (backend_ == Backend::nccl) throw;
     profile.nccl_problem = error.what();

@@ -31,8 +31,9 @@ struct Routes {
 
 class Communicator {
  public:
-  /// Loads what the backend and the device need, so it may block. Throws Exception.
-  explicit Communicator(const WorldOptions& options);
+  /// Loads what the backend and the device need, so it may block. Throws Exception. `secret` stands
+  /// for the manager's token, and is empty unless the manager encrypts with one.
+  explicit Communicator(const WorldOptions& options, ConstBytes secret = {});
 
   /// Whether a host payload travels with its header, rather than being offered.
   [[nodiscard]] bool inlines(std::size_t payload_bytes) const noexcept {
@@ -65,7 +66,7 @@ class Communicator {
   [[nodiscard]] Communicator fresh() const;
 
  private:
-  void open_device();
+  void open_device(ConstBytes secret);
 
   Backend backend_;
   std::size_t inline_limit_;

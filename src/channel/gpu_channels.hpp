@@ -2,14 +2,20 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "channel/channel.hpp"
+#include "channel/gpu_profile.hpp"
 #include "gpu/gpu.hpp"
 
 namespace manyworld::detail {
 
 /// Loads NCCL and returns its version code. Throws Exception if it cannot be used.
 int load_nccl();
+/// Gives NCCL a key that is made from `secret`, if it can take one. Only the process's first call
+/// does that, and must come before any communicator of several ranks. `secret` is empty if the
+/// manager does not encrypt, and `wanted` is the user's choice. It may block, and throws Exception.
+NcclEncryption encrypt_nccl(const Gpu& gpu, ConstBytes secret, std::optional<bool> wanted);
 /// Makes, uses and destroys a communicator of one rank. Throws Exception.
 void warm_up_nccl(const Gpu& gpu);
 

@@ -21,6 +21,12 @@ bool reaches(const GpuProfile& from, const GpuProfile& to) {
   return std::ranges::count(from.ipc_reach, to.uuid) != 0;
 }
 
+std::string why_plain(const GpuProfile& own, const GpuProfile& peer) {
+  if (!own.nccl_encryption.why_plain.empty()) return own.nccl_encryption.why_plain;
+  const std::string& why = peer.nccl_encryption.why_plain;
+  return why.empty() ? "" : "for the peer, " + why;
+}
+
 }  // namespace
 
 std::string GpuProfile::encode() const {
@@ -30,7 +36,8 @@ std::string GpuProfile::encode() const {
   out.put(uuid, static_cast<std::uint8_t>(count));
   for (std::size_t i = 0; i < count; ++i) out.put(ipc_reach[i]);
   out.put(std::int32_t{nccl_version}, nccl_problem.substr(0, max_text_bytes),
-          nccl_host.substr(0, max_text_bytes));
+          nccl_host.substr(0, max_text_bytes), nccl_encryption.key_name,
+          nccl_encryption.why_plain.substr(0, max_text_bytes));
   return {reinterpret_cast<const char*>(out.bytes().data()), out.size()};
 }
 
@@ -42,6 +49,7 @@ GpuProfile GpuProfile::decode(std::string_view bytes) {
   profile.nccl_version = in.get<std::int32_t>();
   profile.nccl_problem = printable(in.text());
   profile.nccl_host = in.text();
+  profile.nccl_encryption = {std::string(in.text()), printable(in.text())};
   return in.ok() ? profile : GpuProfile{};
 }
 
@@ -52,6 +60,10 @@ std::string nccl_obstacle(const GpuProfile& own, const GpuProfile& peer) {
   if (own.nccl_version != peer.nccl_version) {
     return cat("the NCCL versions differ: ", version_text(own.nccl_version), " and ",
                version_text(peer.nccl_version), "; install the same on all members");
+  }
+  if (own.nccl_encryption.key_name != peer.nccl_encryption.key_name) {
+    return cat("the members' NCCL keys differ: ", why_plain(own, peer),
+               "; set MANYWORLD_NCCL_ENCRYPT=0 on all members to use NCCL without encryption");
   }
   if (own.uuid == peer.uuid && own.nccl_host == peer.nccl_host) {
     return "both ranks are on the same GPU, which NCCL refuses; give each its own device, or let "
@@ -80,7 +92,7 @@ GpuChoice choose_gpu_route(Backend backend, Route link, const GpuProfile& own,
                                 : "the members share no memory";
   }
   const std::string no_nccl = nccl_obstacle(own, peer);
-  if (no_nccl.empty()) return {Route::nccl, "NCCL: " + no_ipc};
+  if (no_nccl.empty()) return {Route::nccl, "NCCL: " + no_ipc, why_plain(own, peer)};
   return staged(no_ipc, ", and ", no_nccl);
 }
 

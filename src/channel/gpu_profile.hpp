@@ -10,6 +10,14 @@
 
 namespace manyworld::detail {
 
+struct NcclEncryption {
+  /// Tells one key from another, and is no secret. Empty if the process's NCCL has none.
+  std::string key_name{};
+  /// Why what NCCL sends over the network is not encrypted with this manager's token; empty if it
+  /// is.
+  std::string why_plain{};
+};
+
 struct GpuProfile {
   /// Empty if the member has no GPU.
   std::string uuid{};
@@ -20,6 +28,7 @@ struct GpuProfile {
   std::string nccl_problem{};
   /// NCCL_HOSTID. NCCL takes members with different values to be on different machines.
   std::string nccl_host{};
+  NcclEncryption nccl_encryption{};
 
   [[nodiscard]] std::string encode() const;
   /// Bytes that make no sense give a member without a GPU.
@@ -30,6 +39,8 @@ struct GpuChoice {
   /// Unset if GPU tensors are to be staged through host memory.
   std::optional<Route> route{};
   std::string reason{};
+  /// For the route `nccl`, as in NcclEncryption.
+  std::string why_plain{};
 };
 
 /// Why NCCL cannot connect the two; empty if it can.

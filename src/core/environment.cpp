@@ -31,4 +31,12 @@ std::string variable(const char* name) {
   return std::string(unquoted(value == nullptr ? "" : value));
 }
 
+std::optional<bool> switch_variable(const char* name) {
+  const std::string value = lowercase(variable(name));
+  if (value.empty()) return {};
+  if (value == "1" || value == "true") return true;
+  if (value == "0" || value == "false") return false;
+  throw_error(Errc::invalid_argument, name, " must be 1 or 0, not ", quoted(variable(name)));
+}
+
 }  // namespace manyworld::detail

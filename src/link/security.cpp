@@ -53,12 +53,7 @@ std::optional<TlsKey> find_token_key(const ManagerOptions& options) {
 }
 
 bool choice(std::optional<bool> option, const char* name, bool usual) {
-  if (option) return *option;
-  const std::string value = lowercase(variable(name));
-  if (value.empty()) return usual;
-  if (value == "1" || value == "true") return true;
-  if (value == "0" || value == "false") return false;
-  throw_error(Errc::invalid_argument, name, " must be 1 or 0, not ", quoted(variable(name)));
+  return option ? *option : switch_variable(name).value_or(usual);
 }
 
 }  // namespace

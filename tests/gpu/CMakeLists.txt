@@ -22,6 +22,7 @@ manyworld_add_test(NAME manyworld_gpu_test
     suite.cpp
     bad_input_test.cpp
     collectives_test.cpp
+    encryption_test.cpp
     faults_test.cpp
     isolation_test.cpp
     messages_test.cpp

@@ -72,6 +72,9 @@ class Interpreter {
 
   std::optional<std::int64_t> run_world_command(const std::string& command,
                                                 std::istream& arguments) {
+    if (command == "gpu_route_encrypted")
+      return world_.status().peers.at(0).gpu_route_encrypted ? 1 : 0;
+
     if (command == "join") {
       join(arguments);
     } else if (command == "use") {
@@ -138,6 +141,7 @@ class Interpreter {
     if (command == "fork") return fork_lingering_child();
     if (command == "has_loaded") return mapping_count(read<std::string>(arguments)) > 0 ? 1 : 0;
     if (command == "gpu_count") return gpu_count().value();
+    if (command == "load_gpus") return load_gpus();
     if (command == "gauge") return read_double(read<std::string>(arguments));
 
     if (command == "set") {

@@ -118,7 +118,10 @@ WorldImpl::Plan ManagerImpl::make_plan(const WorldOptions& options) {
     }
     if (!options.socket_directory.empty()) socket_directories_.insert(options.socket_directory);
   }
-  Communicator communicator(options);
+  const Security& security = listener_settings.security;
+  Communicator communicator(options, security.token_key && security.encrypt
+                                         ? ConstBytes(std::as_bytes(std::span(*security.token_key)))
+                                         : ConstBytes());
 
   std::shared_ptr<Listeners> listeners = open_listeners(settings);
   if (options.rank == 0 && listeners && settings.lookup) {

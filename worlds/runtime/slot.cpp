@@ -533,6 +533,11 @@ PeerStatus Slot::status() {
   status.link_encrypted = identity_.link_encrypted;
   status.route_encrypted = status.link_encrypted && status.route == status.link;
   status.gpu_route_encrypted = !status.gpu_route && status.route_encrypted;
+  if (status.link_encrypted && status.gpu_route == Route::nccl) {
+    const std::string& why_plain = identity_.routes.gpu.why_plain;
+    status.gpu_route_encrypted = why_plain.empty();
+    if (!why_plain.empty()) status.gpu_route_reason += "; not encrypted: " + why_plain;
+  }
   status.death_watched =
       status.connected && current_->death_watch_ && current_->death_watch_->watching();
 

@@ -10,6 +10,10 @@ namespace {
 }  // namespace
 
 int load_nccl() { refuse(); }
+NcclEncryption encrypt_nccl(const Gpu& /*gpu*/, ConstBytes /*secret*/,
+                            std::optional<bool> /*wanted*/) {
+  refuse();
+}
 void warm_up_nccl(const Gpu& /*gpu*/) { refuse(); }
 std::shared_ptr<Channel> make_nccl_channel(ChannelSetup /*setup*/, const Gpu& /*gpu*/) { refuse(); }
 std::shared_ptr<Channel> make_cuda_ipc_channel(ChannelSetup /*setup*/, const Gpu& /*gpu*/) {

@@ -37,6 +37,7 @@ ncclConfig_t make_config(bool blocking) {
   config.version = NCCL_VERSION(2, 17, 0);
   config.blocking = blocking ? 1 : 0;
   config.maxCTAs = max_ctas;
+  if (NcclComm::sockets_only) config.netName = "Socket";
   return config;
 }
 
@@ -58,14 +59,14 @@ int load_nccl() {
                 "NCCL_COMM_BLOCKING=1 would let a dead peer block NCCL for ever; unset it");
   }
   int version = 0;
-  check(Nccl::get().get_version(&version), "send_control its version");
+  check(Nccl::get().get_version(&version), "tell its version");
   if (version < oldest_version) {
     throw_error(Errc::unavailable, "NCCL's version code is ", version, "; 2.18 or later is needed");
   }
   return version;
 }
 
-void warm_up_nccl(const Gpu& gpu) {
+void try_one_rank(const Gpu& gpu) {
   constexpr std::size_t bytes = 256;
   const std::shared_ptr<void> scratch = gpu.allocate(2 * bytes);
   const std::span memory(static_cast<std::byte*>(scratch.get()), 2 * bytes);

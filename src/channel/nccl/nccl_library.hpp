@@ -3,12 +3,14 @@
 
 #include <nccl.h>
 
+#include <atomic>
 #include <functional>
 #include <optional>
 #include <span>
 #include <string_view>
 
 #include "gpu/cuda/driver.hpp"
+#include "gpu/gpu.hpp"
 
 namespace manyworld::detail {
 
@@ -33,6 +35,9 @@ struct Nccl {
   MANYWORLD_IMPORT(error_string, ncclGetErrorString);
   MANYWORLD_IMPORT(last_error, ncclGetLastError);
 };
+
+/// Makes, uses and destroys a communicator of one rank.
+void try_one_rank(const Gpu& gpu);
 
 /// Takes the id from a peer's control message. False if it is no id, or if `id` is set already.
 bool read_nccl_id(std::string_view text, std::optional<ncclUniqueId>& id);
@@ -64,6 +69,9 @@ class NcclBatch {
 class NcclComm {
  public:
   using Buffers = std::span<const std::span<std::byte>>;
+
+  /// Makes all later ones use NCCL's network Socket, which is the only one that it encrypts.
+  static inline std::atomic<bool> sockets_only{false};
 
   NcclComm() = default;
   NcclComm(const NcclComm&) = delete;

@@ -22,7 +22,9 @@ namespace manyworld::detail {
 class SharedLibrary {
  public:
   SharedLibrary(const char* soname, std::string_view what)
-      : soname_(soname), handle_(dlopen(soname, RTLD_NOW | RTLD_NOLOAD)) {
+      : soname_(soname),
+        handle_(dlopen(soname, RTLD_NOW | RTLD_NOLOAD)),
+        was_loaded_already_(handle_ != nullptr) {
     if (handle_ == nullptr) handle_ = dlopen(soname, RTLD_NOW | RTLD_LOCAL);
     if (handle_ == nullptr) {
       throw_error(Errc::unavailable, what, " cannot be loaded: ", printable(dlerror()));
@@ -36,9 +38,13 @@ class SharedLibrary {
     return reinterpret_cast<Function>(symbol);
   }
 
+  /// Whether other code in the process had loaded it first.
+  [[nodiscard]] bool was_loaded_already() const noexcept { return was_loaded_already_; }
+
  private:
   const char* soname_;
   void* handle_;
+  bool was_loaded_already_;
 };
 
 }  // namespace manyworld::detail

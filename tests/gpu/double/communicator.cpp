@@ -78,12 +78,15 @@ ncclResult_t Communicator::poll() {
   return state_;
 }
 
-ncclResult_t Communicator::init(Lock& lock, const ncclUniqueId& id) {
-  return start(lock, [this, id] { return meet(id); });
+ncclResult_t Communicator::init(Lock& lock, const ncclUniqueId& id, const std::string& key) {
+  return start(lock, [this, id, key] { return meet(id, key); });
 }
 
-ncclResult_t Communicator::meet(const ncclUniqueId& id) {
+ncclResult_t Communicator::meet(const ncclUniqueId& id, const std::string& key) {
   if (!fabric_->attach(id)) return fail(ncclSystemError, "the root could not be reached");
+  if (!key.empty() && setting(Setting::nccl_tls) == 0) {
+    return fail(ncclInvalidUsage, "NCCL was built without TLS support");
+  }
   if (size() > 1) spend(Setting::init_budget, 1, &fabric_->aborted());
   if (fabric_->aborted()) return ncclInternalError;
   {
@@ -102,6 +105,7 @@ ncclResult_t Communicator::meet(const ncclUniqueId& id) {
   mine.max_ctas = max_ctas_;
   mine.physical_device = context_.physical;
   mine.host = host_hash();
+  mine.key_hash = std::hash<std::string>{}(key);
   mine.present = true;
   for (int peer = 0; peer < size(); ++peer) fabric_->wake(peer);
   for (int peer = 0; peer < size(); ++peer) {
@@ -114,6 +118,7 @@ ncclResult_t Communicator::meet(const ncclUniqueId& id) {
         theirs.physical_device == mine.physical_device) {
       return fail(ncclInvalidUsage, "Duplicate GPU detected");
     }
+    if (theirs.key_hash != mine.key_hash) violation("the ranks differ in their encryption key");
     if (theirs.max_ctas != mine.max_ctas) violation("the ranks differ in maxCTAs");
   }
   return ncclSuccess;

@@ -25,7 +25,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   Communicator(Context& context, int size, int rank, bool blocking, int max_ctas);
 
   /// These return ncclInProgress, unless the communicator is blocking.
-  ncclResult_t init(Lock& lock, const ncclUniqueId& id);
+  ncclResult_t init(Lock& lock, const ncclUniqueId& id, const std::string& key);
   ncclResult_t launch(Lock& lock, Batch batch);
 
   /// The result of the last call. An error stays for good.
@@ -44,7 +44,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
  private:
   ncclResult_t start(Lock& lock, std::function<ncclResult_t()> job);
   // These run on the job's thread, without the lock.
-  ncclResult_t meet(const ncclUniqueId& id);
+  ncclResult_t meet(const ncclUniqueId& id, const std::string& key);
   ncclResult_t connect(const Batch& batch);
   ncclResult_t connect_all();
   void enqueue(const Batch& batch);

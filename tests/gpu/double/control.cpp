@@ -22,13 +22,14 @@ struct Default {
 };
 
 // In the order of the enumerations.
-constexpr std::array<Default, 13> defaults{{
+constexpr std::array<Default, 14> defaults{{
     {"devices", 8},
     {"memory_mib", 16384},
     {"peer_access", 1},
     {"shareable_memory", 1},
     {"init_error", 0},
     {"nccl_version", 0},
+    {"nccl_tls", 0},
     {"latency_us", 50},
     {"chunk_us", 0},
     {"abort_ms", 20},
@@ -37,9 +38,9 @@ constexpr std::array<Default, 13> defaults{{
     {"init_budget", -1},
     {"connect_budget", -1},
 }};
-constexpr std::array<std::string_view, 8> gauge_names{
-    "held",          "streams",      "events",     "pinned_bytes",
-    "communicators", "nccl_kernels", "nccl_bytes", "nccl_collectives"};
+constexpr std::array<std::string_view, 9> gauge_names{
+    "held",         "streams",    "events",           "pinned_bytes",           "communicators",
+    "nccl_kernels", "nccl_bytes", "nccl_collectives", "encrypted_communicators"};
 
 struct Control {
   Control() {

@@ -27,6 +27,7 @@ enum class Setting {
   shareable_memory,
   init_error,
   nccl_version,
+  nccl_tls,
   latency_us,
   chunk_us,
   abort_ms,
@@ -46,7 +47,8 @@ enum class Gauge {
   communicators,
   nccl_kernels,
   nccl_bytes,
-  nccl_collectives
+  nccl_collectives,
+  encrypted_communicators
 };
 void count(Gauge which, std::int64_t change);
 

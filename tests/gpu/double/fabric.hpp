@@ -20,6 +20,7 @@ struct RankInfo {
   int max_ctas;
   int physical_device;
   std::size_t host;
+  std::size_t key_hash;
   /// Whether it has begun its first collective.
   std::atomic<bool> in_ring;
   /// A futex that is bumped whenever something changes that this rank may be waiting for.

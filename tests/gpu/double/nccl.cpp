@@ -1,10 +1,24 @@
 // NCCL's entry points: they check how they are used, and gather calls into groups.
+#include <strings.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <string_view>
 #include <utility>
 
 #include "communicator.hpp"
+
+#if NCCL_VERSION_CODE < NCCL_VERSION(2, 32, 3)
+struct ncclEncryptionConfig_t {
+  std::size_t size;
+  unsigned int magic;
+  unsigned int version;
+  int mode;
+  const char* psk;
+};
+extern "C" ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t* config);
+#endif
 
 namespace gpu_double {
 namespace {
@@ -16,6 +30,18 @@ struct Group {
   ncclResult_t error = ncclSuccess;
   std::map<ncclComm_t, Batch> batches;
 };
+
+/// The process's one key, under the driver's lock.
+struct Encryption {
+  std::string key;
+};
+
+/// The variable overrides the config, and NCCL's own choice need not be sockets.
+bool uses_sockets(const ncclConfig_t& config) {
+  const char* name = std::getenv("NCCL_NET");
+  if (name == nullptr) name = config.netName;
+  return name != nullptr && ::strcasecmp(name, "Socket") == 0;
+}
 
 Group& group() { return per_thread<Group>(); }
 
@@ -143,6 +169,20 @@ ncclResult_t ncclGetVersion(int* version) {
   return ncclSuccess;
 }
 
+ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t* config) {
+  if (nccl_version() < NCCL_VERSION(2, 32, 3)) violation("this version has no ncclSetEncryption");
+  const ncclConfig_t initialised = NCCL_CONFIG_INITIALIZER;
+  if (config->magic != initialised.magic || config->size != sizeof *config) {
+    return fail(ncclInvalidArgument, "the config is not initialised");
+  }
+  const std::string_view key = config->mode == 1 && config->psk != nullptr ? config->psk : "";
+  if (config->mode != 0 && key.size() < 32) return fail(ncclInvalidArgument, "invalid key");
+  const Lock lock = lock_driver();
+  if (!immortal<Communicators>().empty()) violation("ncclSetEncryption beside a communicator");
+  immortal<Encryption>().key = key;
+  return ncclSuccess;
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return start_root(*id) ? ncclSuccess : fail(ncclSystemError, "the root could not listen");
 }
@@ -166,7 +206,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
       std::make_shared<Communicator>(context, size, rank, config.blocking != 0, config.maxCTAs);
   *handle = new_handle<ncclComm_t>();
   immortal<Communicators>()[*handle] = communicator;
-  return communicator->init(lock, id);
+  const std::string& key = immortal<Encryption>().key;
+  if (size > 1 && !key.empty() && uses_sockets(config)) count(Gauge::encrypted_communicators, 1);
+  return communicator->init(lock, id, key);
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* handle, int size, ncclUniqueId id, int rank) {
