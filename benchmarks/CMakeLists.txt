@@ -8,10 +8,12 @@ add_executable(manyworld_bench
   cases/all_reduce.cpp cases/bulk.cpp cases/churn.cpp cases/faults.cpp cases/gpu_faults.cpp
   cases/gpu_transfers.cpp cases/large_crash.cpp cases/latency.cpp cases/oversubscribed.cpp
   cases/rate.cpp cases/receive.cpp cases/sparse.cpp cases/worlds.cpp
-  systems/bare_ring.cpp systems/bare_socket.cpp systems/manyworld.cpp)
+  systems/bare_ring.cpp systems/bare_socket.cpp systems/bare_tls.cpp systems/loopback_socket.cpp
+  systems/manyworld.cpp)
 target_include_directories(manyworld_bench PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(manyworld_bench
-  PRIVATE manyworld::manyworld manyworld_gpu_tools manyworld_process CLI11::CLI11)
+  PRIVATE manyworld::manyworld manyworld_gpu_tools manyworld_process manyworld_translated_ports
+          CLI11::CLI11 OpenSSL::SSL)
 target_sources(manyworld_bench PRIVATE cases/serving.cpp)
 target_link_libraries(manyworld_bench PRIVATE manyworld::serving)
 

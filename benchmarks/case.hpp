@@ -49,6 +49,8 @@ struct Figure {
   bool higher_is_better = false;
   /// Manyworld's target, on every route and at every size.
   std::optional<double> limit{};
+  /// Replaces `limit` on the route `tls`.
+  std::optional<double> tls_limit{};
 };
 
 struct Case {

@@ -44,7 +44,10 @@ inline std::vector<Contender> all_contenders(bool gpu) {
 #ifdef MANYWORLD_BENCH_MPIRUN
   if (!gpu) std::ranges::copy(mpi_contenders(), std::back_inserter(contenders));
 #endif
-  if (!gpu) contenders.insert(contenders.end(), {bare_ring_contender(), bare_socket_contender()});
+  if (!gpu) {
+    contenders.insert(contenders.end(),
+                      {bare_ring_contender(), bare_socket_contender(), bare_tls_contender()});
+  }
 #ifdef MANYWORLD_BENCH_NCCL
   if (gpu) contenders.push_back(nccl_contender());
 #endif
@@ -54,7 +57,7 @@ inline std::vector<Contender> all_contenders(bool gpu) {
 /// The systems that the table gives ratios to.
 inline std::vector<std::string> compared_systems(bool gpu) {
   if (gpu) return {"nccl"};
-  return {"gloo", "mpi"};
+  return {"gloo", "mpi", "bare"};
 }
 
 }  // namespace manyworld::bench

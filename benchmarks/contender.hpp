@@ -50,6 +50,8 @@ struct Contender {
   std::function<std::unique_ptr<Endpoint>()> connect{};
   /// Runs the command as two ranks and returns rank 0's result.
   std::function<double(const std::vector<std::string>& argv)> launch = run_pair;
+  /// Runs first in every process that a case starts.
+  std::function<void()> prepare = [] {};
 };
 
 std::vector<Contender> manyworld_contenders(bool gpu);
@@ -58,5 +60,6 @@ Contender nccl_contender();
 std::vector<Contender> mpi_contenders();
 Contender bare_ring_contender();
 Contender bare_socket_contender();
+Contender bare_tls_contender();
 
 }  // namespace manyworld::bench

@@ -112,8 +112,10 @@ std::vector<Quantity> quantities_of(const Comparison& comparison) {
     part.higher_is_better = figure.higher_is_better;
     if (!figure.limit) continue;
     for (const Contender& contender : comparison.contenders) {
-      part.targets.push_back(
-          {.route = contender.route, .bytes = part.bytes, .limit = figure.limit});
+      const bool own_limit = contender.route == "tls" && figure.tls_limit;
+      part.targets.push_back({.route = contender.route,
+                              .bytes = part.bytes,
+                              .limit = own_limit ? figure.tls_limit : figure.limit});
     }
   }
   return quantities;
@@ -158,6 +160,7 @@ void run(const Options& options) {
   const std::vector<Comparison> comparisons = choose_comparisons(options);
   if (options.child) {
     const Comparison& comparison = comparisons.front();
+    comparison.contenders.front().prepare();
     comparison.measured.in_child(make_trial(options, comparison, comparison.contenders.front()));
     return;
   }
@@ -217,8 +220,9 @@ void declare_options(CLI::App& app, Options& options) {
 int main(int argc, char** argv) {
   try {
     CLI::App app(
-        "Times Manyworld alternately with raw Gloo, Open MPI and a bare ring and socket, or with "
-        "raw NCCL, between processes on this host.");
+        "Times Manyworld alternately with raw Gloo, Open MPI and a bare ring, socket and TLS "
+        "socket, "
+        "or with raw NCCL, between processes on this host.");
     manyworld::bench::Options options;
     declare_options(app, options);
     CLI11_PARSE(app, argc, argv);

@@ -47,17 +47,19 @@ class Look:
 LOOKS = {
     ("manyworld", "shm"): Look("Manyworld", "#2f81f7", "o"),
     ("manyworld", "tcp"): Look("Manyworld", "#2f81f7", "o"),
+    ("manyworld", "tls"): Look("Manyworld", "#2f81f7", "o"),
     ("manyworld", "gloo"): Look("Manyworld", "#a371f7", "v", "--"),
     ("mpi", "shm"): Look("Open MPI", "#e0701a", "s"),
     ("mpi", "tcp"): Look("Open MPI", "#e0701a", "s"),
     ("bare", "shm"): Look("Bare ring", "#2a9d78", "D", ":"),
     ("bare", "tcp"): Look("Bare socket", "#2a9d78", "D", ":"),
+    ("bare", "tls"): Look("Bare OpenSSL socket", "#2a9d78", "D", ":"),
     ("gloo", "gloo"): Look("Raw Gloo", INK, "^", "--"),
     ("nccl", "nccl"): Look("Raw NCCL", INK, "^", "--"),
 }
 PEERS = {"mpi": "Open MPI", "gloo": "raw Gloo", "nccl": "raw NCCL", "bare": "bare"}
 BASELINES = ("gloo", "nccl")
-ROUTES = {"shm": "Shared memory", "tcp": "TCP"}
+ROUTES = {"shm": "Shared memory", "tcp": "TCP", "tls": "Encrypted TCP"}
 GROWTH = {
     "threads": "Threads",
     "form": "Time to form",
@@ -380,7 +382,11 @@ def plot_medians(results: list[Result]) -> Figure:
 
 def plot_growth(results: list[Result]) -> Figure:
     """A panel per figure, from zero, so that no growth looks flat."""
-    looks = {"shm": Look("shm", "#2f81f7", "o"), "tcp": Look("tcp", "#e0701a", "x", "--")}
+    looks = {
+        "shm": Look("shm", "#2f81f7", "o"),
+        "tcp": Look("tcp", "#e0701a", "x", "--"),
+        "tls": Look("tls", "#a371f7", "v", "--"),
+    }
     figures = grouped(results, lambda r: r.figure)
     names = [name for name in GROWTH if name in figures]
     figure = new_figure(4.8)
@@ -390,7 +396,8 @@ def plot_growth(results: list[Result]) -> Figure:
         for route, line in grouped(same, lambda r: r.route).items():
             look = looks.get(route) or line[0].look
             draw_line(axes, [(r.worlds, r.value) for r in line], look, route)
-        limits = [(r.worlds, t.limit) for r in same for t in r.targets if t.limit is not None]
+        plain = [r for r in same if r.route != "tls"]  # It has longer to form.
+        limits = [(r.worlds, t.limit) for r in plain for t in r.targets if t.limit is not None]
         if limits:
             draw_line(axes, set(limits), Look("target", INK, "_", ":"), "target")
         set_scale_ticks(axes, {result.worlds: f"{result.worlds:,}" for result in same})

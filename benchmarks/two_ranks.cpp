@@ -14,8 +14,13 @@ bool is_manyworld_link_or_baseline(const Contender& contender) {
   return is_manyworld_link(contender) || contender.baseline;
 }
 
+bool is_manyworld_tls(const Contender& contender) {
+  return contender.system == "manyworld" && contender.route == "tls";
+}
+
 WorldOptions options_on_route(const Trial& trial) {
-  return {.backend = trial.contender.route == "tcp" ? Backend::tcp : Backend::automatic};
+  const bool on_socket = trial.contender.route == "tcp" || trial.contender.route == "tls";
+  return {.backend = on_socket ? Backend::tcp : Backend::automatic};
 }
 
 World join_as(int rank, WorldManager& manager, const Trial& trial, const std::string& name,
@@ -32,7 +37,7 @@ World join_as(int rank, WorldManager& manager, const Trial& trial, const std::st
 void await_on_route(const World& world, const Trial& trial) {
   world.wait_ready(setup_limit).wait().value();
   const PeerStatus peer = world.status().peers.at(0);
-  if (to_string(peer.route) != trial.contender.route) {
+  if ((peer.route_encrypted ? "tls" : to_string(peer.route)) != trial.contender.route) {
     throw std::runtime_error("another route was taken: " + peer.route_reason);
   }
 }

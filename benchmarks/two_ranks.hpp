@@ -17,6 +17,7 @@ inline constexpr WaitOptions setup_limit{.timeout = std::chrono::seconds(60)};
 /// Manyworld on `shm` or `tcp`.
 bool is_manyworld_link(const Contender& contender);
 bool is_manyworld_link_or_baseline(const Contender& contender);
+bool is_manyworld_tls(const Contender& contender);
 
 /// The defaults, but for the backend that gives the trial's route.
 WorldOptions options_on_route(const Trial& trial);

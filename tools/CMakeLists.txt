@@ -19,6 +19,10 @@ add_library(manyworld_chaos STATIC
   chaos/stream_checker.cpp chaos/summary.cpp chaos/timeline.cpp)
 target_link_libraries(manyworld_chaos PUBLIC manyworld_process manyworld_text)
 
+# A program that uses it has its getpeername replaced.
+add_library(manyworld_translated_ports STATIC chaos/translated_ports.cpp)
+target_include_directories(manyworld_translated_ports PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+
 add_library(manyworld_gpu_tools STATIC gpu/memory_gauge.cpp gpu/placement.cpp)
 target_include_directories(manyworld_gpu_tools PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(manyworld_gpu_tools PUBLIC manyworld::manyworld PRIVATE ${CMAKE_DL_LIBS})

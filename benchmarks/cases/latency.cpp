@@ -37,7 +37,10 @@ Case latency_case() {
                   {.route = "shm", .bytes = 64 * mib, .compared = "mpi", .times_better = 1 / 0.7},
                   {.route = "tcp", .bytes = 4, .compared = "mpi", .times_better = 1 / 1.2},
                   {.route = "tcp", .bytes = 4 * mib, .compared = "mpi", .times_better = 1 / 1.1},
-                  {.route = "tcp", .bytes = 64 * mib, .compared = "mpi", .times_better = 1 / 1.1}},
+                  {.route = "tcp", .bytes = 64 * mib, .compared = "mpi", .times_better = 1 / 1.1},
+                  {.route = "tls", .bytes = 4, .compared = "bare", .times_better = 1 / 1.3},
+                  {.route = "tls", .bytes = 4 * mib, .compared = "bare", .times_better = 0.9},
+                  {.route = "tls", .bytes = 64 * mib, .compared = "bare", .times_better = 0.9}},
       .quick_rounds = 3,
       .in_child = measure_round_trips};
 }

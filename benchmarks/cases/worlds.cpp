@@ -141,22 +141,23 @@ std::vector<double> sample_worlds(const Trial& trial) {
 }  // namespace
 
 Case worlds_case() {
-  return {.name = "worlds",
-          .sizes = {4},
-          .rounds = 5,
-          .quick_rounds = 1,
-          .applies_to = is_manyworld_link,
-          .in_child = run_worlds_role,
-          .figures = {{.name = "threads", .unit = "threads"},
-                      {.name = "extra_threads", .unit = "threads", .limit = 0},
-                      {.name = "form", .unit = "ms", .limit = 2000},
-                      {.name = "idle_cpu", .unit = "% of core", .limit = 3},
-                      {.name = "memory", .unit = "KiB/world", .limit = 128},
-                      {.name = "latency_alone", .unit = "us"},
-                      {.name = "latency", .unit = "us"},
-                      {.name = "latency_ratio", .unit = "x", .limit = 1.5}},
-          .sample_figures = sample_worlds,
-          .world_counts = {few_worlds, 100, 1000}};
+  return {
+      .name = "worlds",
+      .sizes = {4},
+      .rounds = 5,
+      .quick_rounds = 1,
+      .applies_to = [](const Contender& c) { return is_manyworld_link(c) || is_manyworld_tls(c); },
+      .in_child = run_worlds_role,
+      .figures = {{.name = "threads", .unit = "threads"},
+                  {.name = "extra_threads", .unit = "threads", .limit = 0},
+                  {.name = "form", .unit = "ms", .limit = 2000, .tls_limit = 3000},
+                  {.name = "idle_cpu", .unit = "% of core", .limit = 3},
+                  {.name = "memory", .unit = "KiB/world", .limit = 128},
+                  {.name = "latency_alone", .unit = "us"},
+                  {.name = "latency", .unit = "us"},
+                  {.name = "latency_ratio", .unit = "x", .limit = 1.5}},
+      .sample_figures = sample_worlds,
+      .world_counts = {few_worlds, 100, 1000}};
 }
 
 }  // namespace manyworld::bench

@@ -1,10 +1,12 @@
 // Manyworld as a contender: the public API with its defaults, the watchdog included.
 #include <cstdint>
+#include <cstdlib>
 #include <manyworld/manyworld.hpp>
 #include <stdexcept>
 #include <string>
 #include <utility>
 
+#include "chaos/translated_ports.hpp"
 #include "contender.hpp"
 #include "gpu_setup.hpp"
 
@@ -45,7 +47,7 @@ class WorldBuffer final : public Buffer {
 
 class WorldEndpoint final : public Endpoint {
  public:
-  explicit WorldEndpoint(Route route) : route_(route) {
+  explicit WorldEndpoint(Route route, bool encrypted = false) : route_(route) {
     WorldOptions options{.name = "bench", .rank = pair_rank(), .size = 2, .address = "127.0.0.1:0"};
     if (route == Route::tcp) options.backend = Backend::tcp;
     if (route == Route::gloo) {
@@ -66,6 +68,9 @@ class WorldEndpoint final : public Endpoint {
       world_ = manager_.join(options);
     }
     world_.wait_ready({.timeout = 30s}).wait().value();
+    if (world_.status().peers.at(0).link_encrypted != encrypted) {
+      throw std::runtime_error(encrypted ? "the link is not encrypted" : "the link is encrypted");
+    }
   }
 
   [[nodiscard]] int rank() const override { return world_.rank(); }
@@ -112,11 +117,24 @@ Contender on_route(Route route) {
           }};
 }
 
+/// On the same loopback path as `tcp`. Only the handshake is led to think that it leaves the
+/// machine.
+Contender on_tls() {
+  return {.system = "manyworld",
+          .route = "tls",
+          .connect = [] { return std::make_unique<WorldEndpoint>(Route::tcp, true); },
+          .prepare =
+              [] {
+                static const tools::TranslatedPorts translated_ports;
+                ::setenv("MANYWORLD_TOKEN", "benchmark", 1);
+              }};
+}
+
 }  // namespace
 
 std::vector<Contender> manyworld_contenders(bool gpu) {
   if (gpu) return {on_route(Route::nccl), on_route(Route::cuda_ipc)};
-  std::vector<Contender> contenders{on_route(Route::shm), on_route(Route::tcp)};
+  std::vector<Contender> contenders{on_route(Route::shm), on_route(Route::tcp), on_tls()};
 #ifdef MANYWORLD_BENCH_GLOO
   contenders.push_back(on_route(Route::gloo));
 #endif

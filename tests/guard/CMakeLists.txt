@@ -2,6 +2,6 @@
 # peer that is played by hand.
 
 manyworld_add_test(NAME guard_tests
-  SOURCES guard_test.cpp ../unit/wire_peer.cpp
+  SOURCES guard_test.cpp tls_test.cpp ../unit/wire_peer.cpp
   LIBRARIES ${MANYWORLD_LAYERS})
 target_compile_options(guard_tests PRIVATE -O0)

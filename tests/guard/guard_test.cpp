@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <fstream>
+#include <future>
 #include <list>
 #include <mutex>
 
@@ -391,6 +392,78 @@ TEST_F(Guarded, AMemberThatIsDisplacedInItsTlsHandshakeIsNotToldOfAWrongToken) {
   const TlsDialer member(world.address());
   WirePeer::knock(world.address(), TlsDialer::opening).hear<Invitation>();
   EXPECT_EQ(member.wire.hear<Refusal>().code, RefusalCode::busy);
+}
+
+TEST_F(Guarded, AListenerDropsAHandshakeThatStopsAtAnyStepAndAdmitsOthersMeanwhile) {
+  const World world = host();
+  const TlsDialer before_hello(world.address());
+  TlsDialer before_confirm(world.address());
+  const std::string first_step = bytes_of(before_hello.first_step);
+  std::vector<WirePeer> stalled;
+  for (const std::size_t size : {std::size_t{0}, first_step.size() / 2, first_step.size()}) {
+    const WirePeer& peer =
+        stalled.emplace_back(WirePeer::knock(world.address(), TlsDialer::opening));
+    peer.hear<Invitation>();
+    peer.write(std::as_bytes(std::span(first_step)).first(size));
+  }
+  // This one has the token, and so the world's timeout to finish in. It holds no rank meanwhile.
+  before_confirm.wire.say(before_confirm.seal(hello_to(world, 1, 7)));
+  before_confirm.hear<Welcome>();
+
+  const World member = guest(world, {.token = token});
+  EXPECT_TRUE(delivers(member, world));
+  before_hello.wire.await_hang_up();
+  for (const WirePeer& peer : stalled) peer.await_hang_up();
+  EXPECT_TRUE(delivers(world, member));
+  EXPECT_EQ(world.status().peers[0].counters.sessions, 1U);
+}
+
+TEST_F(Guarded, AMemberDialsAgainIfTheHostFallsSilentInTheTlsHandshake) {
+  const WireListener frozen;
+  WorldOptions options = options_for("hidden", 1, 2, frozen.address());
+  options.timeout = 1s;
+  const World world = start().join(options);
+  const WirePeer host = frozen.accept();
+  host.hear<Opening>();
+  host.say(Invitation{});
+  host.hear<Sealed>();
+  host.await_hang_up();
+  frozen.accept().hear<Opening>();
+  EXPECT_FALSE(world.status().closed);
+}
+
+TEST_F(Guarded, AFloodOfHandshakesCostsNoWorldItsHeartbeats) {
+  constexpr Duration timeout = 1s;
+  constexpr int connections_at_once = 200;
+  WorldOptions options = options_for("busy", 0, 2);
+  options.timeout = timeout;
+  WorldManager& manager = start();
+  const World world = manager.join(options);
+  options.rank = 1;
+  options.address = world.address();
+  const World member = start().join(options);
+  ASSERT_TRUE(delivers(member, world));
+
+  // Anybody can replay this step, and each time the listener has to make a key.
+  const Sealed first_step = TlsDialer(world.address()).first_step;
+  std::future<void> flood = std::async(std::launch::async, [&] {
+    for (const TimePoint end = deadline_after(2 * timeout); Clock::now() < end;) {
+      std::vector<WirePeer> peers;
+      peers.reserve(connections_at_once);
+      for (int i = 0; i < connections_at_once; ++i) {
+        peers.emplace_back(WirePeer::knock(world.address(), TlsDialer::opening)).say(first_step);
+      }
+      for (const WirePeer& peer : peers) {
+        peer.hear<Invitation>();
+        peer.hear<Sealed>();
+      }
+    }
+  });
+  const World late = manager.join(options_for("late", 0, 2, world.address()));
+  EXPECT_TRUE(delivers(guest(late, {.token = token}), late));
+  flood.get();
+  EXPECT_TRUE(delivers(world, member));
+  EXPECT_EQ(world.status().peers[0].counters.sessions, 1U);
 }
 
 TEST_F(Guarded, NamesAndAcceptedWorldsAreLimited) {

@@ -31,7 +31,7 @@ constexpr std::uint64_t enough_partitions = 30;
 Cluster::Cluster(ClusterOptions options, const std::atomic<bool>& abandoned)
     : options_(std::move(options)),
       abandoned_(abandoned),
-      name_(to_string(options_.common.backend)),
+      name_(backend_name(options_.common)),
       random_(options_.seed),
       processes_([this](int process, auto stream, const std::string& line) {
         handle_line(process, stream, line);

@@ -34,9 +34,9 @@ constexpr const char* usage =
     "                           [--backends LIST]";
 
 #if defined(MANYWORLD_TEST_GLOO)
-constexpr const char* every_backend = "auto,tcp,gloo";
+constexpr const char* every_backend = "auto,tcp,tls,gloo";
 #else
-constexpr const char* every_backend = "auto,tcp";
+constexpr const char* every_backend = "auto,tcp,tls";
 #endif
 
 Flags read_flags(const Words& words, Flags flags) {
@@ -48,10 +48,13 @@ Flags read_flags(const Words& words, Flags flags) {
   return flags;
 }
 
-std::vector<Backend> backends_in(const Flags& flags) {
-  std::vector<Backend> backends;
+/// `common` once for each backend that was asked for.
+std::vector<ProcessOptions> on_each_backend(const Flags& flags, const ProcessOptions& common) {
+  std::vector<ProcessOptions> backends;
   std::istringstream list(flags.at("--backends") + ",");
-  for (std::string name; std::getline(list, name, ',');) backends.push_back(parse_backend(name));
+  for (std::string name; std::getline(list, name, ',');) {
+    set_backend(backends.emplace_back(common), name);
+  }
   return backends;
 }
 
@@ -90,7 +93,7 @@ int report(const std::vector<ClusterOptions>& clusters, const std::vector<Findin
     const Findings& found = findings[i];
     std::string routes;
     for (const std::string& route : found.routes) routes += (routes.empty() ? "" : "+") + route;
-    rows.push_back({cat(to_string(clusters[i].common.backend)), routes, cat(found.messages),
+    rows.push_back({backend_name(clusters[i].common), routes, cat(found.messages),
                     tools::format_size(found.bytes), cat(found.collectives)});
     for (const std::string& text : row_of(found)) rows.back().push_back(text);
     violations.insert(violations.end(), found.violations.begin(), found.violations.end());
@@ -108,8 +111,6 @@ int run_faults(const Words& words, const tools::Interrupts& interrupts) {
                                          {"--seed", cat(std::random_device()() % max_seed)},
                                          {"--timeout", test::sanitized ? "1" : "0.25"},
                                          {"--sabotage", ""}});
-  const std::vector<Backend> backends = backends_in(flags);
-  const auto count = static_cast<int>(backends.size());
   const int faults = tools::to_integer("--faults", flags.at("--faults"), 1, max_seed);
   const int seed = tools::to_integer("--seed", flags.at("--seed"), 0, max_seed);
   const Duration timeout = tools::to_duration("--timeout", flags.at("--timeout"), "0.01");
@@ -118,6 +119,10 @@ int run_faults(const Words& words, const tools::Interrupts& interrupts) {
     tools::refuse("--sabotage", sabotage, "give corrupt, crash, hang or leak");
   }
 
+  const std::vector<ProcessOptions> backends =
+      on_each_backend(flags, {.size = size, .timeout = timeout, .sabotage = sabotage});
+  const auto count = static_cast<int>(backends.size());
+
   tools::Network network;
   const std::optional<std::string> no_network =
       sabotage.empty() ? network.create(count * size) : "--sabotage needs none";
@@ -125,10 +130,10 @@ int run_faults(const Words& words, const tools::Interrupts& interrupts) {
       cat(faults, " kills and freezes from --seed ", seed, ", ",
           no_network ? "without partitions: " + *no_network : "and partitions between namespaces"));
   std::vector<ClusterOptions> clusters;
-  for (const Backend backend : backends) {
+  for (const ProcessOptions& common : backends) {
     const auto index = static_cast<int>(clusters.size());
     clusters.push_back(
-        {.common = {.size = size, .backend = backend, .timeout = timeout, .sabotage = sabotage},
+        {.common = common,
          .worlds = size,
          .first_host = no_network ? std::nullopt : std::optional(index * size),
          .seed = static_cast<std::uint64_t>(seed) * 16 + static_cast<std::uint64_t>(index) * 2,
@@ -165,13 +170,13 @@ int run_load(const Words& words, const tools::Interrupts& interrupts) {
       words, {{"--duration", "10m"}, {"--busy", "8"}, {"--bytes", "64MiB"}, {"--timeout", "0"}});
   const Duration duration = tools::to_duration("--duration", flags.at("--duration"), "0.001");
   const int busy = tools::to_integer("--busy", flags.at("--busy"), 0, 100) * usable_cores();
-  ProcessOptions common{.size = 2,
-                        .timeout = tools::to_duration("--timeout", flags.at("--timeout"), "0"),
-                        .bytes = tools::to_bytes("--bytes", flags.at("--bytes"))};
+  const ProcessOptions common{
+      .size = 2,
+      .timeout = tools::to_duration("--timeout", flags.at("--timeout"), "0"),
+      .bytes = tools::to_bytes("--bytes", flags.at("--bytes"))};
   std::vector<ClusterOptions> clusters;
-  for (const Backend backend : backends_in(flags)) {
-    common.backend = backend;
-    clusters.push_back({.common = common, .worlds = 1, .patience = 4 * test::patience});
+  for (const ProcessOptions& each : on_each_backend(flags, common)) {
+    clusters.push_back({.common = each, .worlds = 1, .patience = 4 * test::patience});
   }
   ::unsetenv("MANYWORLD_TIMEOUT");
   print_line(

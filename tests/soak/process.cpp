@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "chaos/stream_checker.hpp"
+#include "chaos/translated_ports.hpp"
 #include "core/text.hpp"
 #include "manyworld/manyworld.hpp"
 #include "process/descriptor.hpp"
@@ -274,6 +275,10 @@ class SoakProcess {
     std::set<Route> routes;
     for (const World& world : worlds_) {
       for (const PeerStatus& peer : world.status().peers) {
+        if (peer.connected && peer.link_encrypted != options_.encrypted) {
+          violation(cat(world.name(), ": the link to rank ", peer.rank,
+                        peer.link_encrypted ? " is encrypted" : " is not encrypted"));
+        }
         for (const auto& [route, bytes] : peer.counters.bytes) routes.insert(route);
       }
     }
@@ -308,36 +313,45 @@ class SoakProcess {
   std::optional<int> absent_;
   std::vector<std::atomic<std::uint64_t>> collectives_since_probe_;
   std::atomic<std::uint64_t> messages_{0}, bytes_{0}, collectives_{0}, losses_{0}, losses_ever_{0};
-  WorldManager manager_;
+  WorldManager manager_{{.token = "soak", .encrypt = options_.encrypted}};
   std::vector<std::jthread> threads_;
 };
 
 }  // namespace
 
+std::string backend_name(const ProcessOptions& options) {
+  return std::string(options.encrypted ? "tls" : to_string(options.backend));
+}
+
+void set_backend(ProcessOptions& options, const std::string& name) {
+  options.encrypted = name == "tls";
+  options.backend = options.encrypted ? Backend::tcp : parse_backend(name);
+}
+
 std::vector<std::string> to_words(const ProcessOptions& options) {
-  std::vector<std::string> words{cat(options.process),
-                                 cat(options.size),
-                                 cat(to_string(options.backend)),
-                                 cat(options.timeout.count()),
-                                 cat(options.bytes),
-                                 options.socket_directory,
+  std::vector<std::string> words{cat(options.process),  cat(options.size),
+                                 backend_name(options), cat(options.timeout.count()),
+                                 cat(options.bytes),    options.socket_directory,
                                  options.sabotage};
   words.insert(words.end(), options.addresses.begin(), options.addresses.end());
   return words;
 }
 
 ProcessOptions process_options_from(const std::vector<std::string>& words) {
-  return {.process = std::stoi(words.at(0)),
-          .size = std::stoi(words.at(1)),
-          .backend = parse_backend(words.at(2)),
-          .timeout = Duration(std::stoll(words.at(3))),
-          .bytes = std::stoull(words.at(4)),
-          .socket_directory = words.at(5),
-          .sabotage = words.at(6),
-          .addresses = {words.begin() + 7, words.end()}};
+  ProcessOptions options{.process = std::stoi(words.at(0)),
+                         .size = std::stoi(words.at(1)),
+                         .timeout = Duration(std::stoll(words.at(3))),
+                         .bytes = std::stoull(words.at(4)),
+                         .socket_directory = words.at(5),
+                         .sabotage = words.at(6),
+                         .addresses = {words.begin() + 7, words.end()}};
+  set_backend(options, words.at(2));
+  return options;
 }
 
 int run_process(const ProcessOptions& options) {
+  std::optional<tools::TranslatedPorts> translated_ports;
+  if (options.encrypted) translated_ports.emplace();
   SoakProcess(options).run();
   return 0;
 }

@@ -13,6 +13,8 @@ struct ProcessOptions {
   int process = 0;
   int size = 0;
   Backend backend = Backend::automatic;
+  /// Whether TCP links are encrypted, wherever the processes are. Otherwise none is.
+  bool encrypted = false;
   /// Zero means the library's default.
   Duration timeout{};
   /// Zero means a paced mix of sizes; otherwise messages of this size, flat out.
@@ -24,6 +26,10 @@ struct ProcessOptions {
   /// One for each world.
   std::vector<std::string> addresses{};
 };
+
+/// The backend's name, or `tls` for `tcp` with encryption.
+std::string backend_name(const ProcessOptions& options);
+void set_backend(ProcessOptions& options, const std::string& name);
 
 std::vector<std::string> to_words(const ProcessOptions& options);
 ProcessOptions process_options_from(const std::vector<std::string>& words);

@@ -5,7 +5,8 @@ add_library(manyworld_test_support STATIC
   wait.cpp)
 target_include_directories(manyworld_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
 target_link_libraries(manyworld_test_support
-  PUBLIC manyworld::manyworld manyworld_process GTest::gtest Threads::Threads ${CMAKE_DL_LIBS})
+  PUBLIC manyworld::manyworld manyworld_process manyworld_translated_ports GTest::gtest
+         Threads::Threads ${CMAKE_DL_LIBS})
 if(MANYWORLD_SANITIZE)
   target_compile_definitions(manyworld_test_support PUBLIC MANYWORLD_TEST_SANITIZED)
 endif()

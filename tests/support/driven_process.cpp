@@ -12,13 +12,14 @@
 
 namespace manyworld::test {
 
-DrivenProcess::DrivenProcess(Environment environment) {
+DrivenProcess::DrivenProcess(Environment environment, std::vector<std::string> prefix) {
   std::string& path = environment["LD_LIBRARY_PATH"];
   const auto append = [&](const std::string& more) { path += (path.empty() ? "" : ":") + more; };
   if (has_gpu_support() && on_double()) append(double_folder());
   if (const char* inherited = std::getenv("LD_LIBRARY_PATH")) append(inherited);
-  process_ = std::make_unique<tools::Child>(tools::ChildOptions{
-      .argv = {MANYWORLD_DRIVEN_PROCESS}, .environment = std::move(environment)});
+  prefix.emplace_back(MANYWORLD_DRIVEN_PROCESS);
+  process_ = std::make_unique<tools::Child>(
+      tools::ChildOptions{.argv = std::move(prefix), .environment = std::move(environment)});
 }
 
 DrivenProcess::DrivenProcess(const WorldOptions& options, int rank, Where where) : DrivenProcess() {
@@ -41,7 +42,8 @@ Result<int> DrivenProcess::try_join(const WorldOptions& options, int rank, Where
   return ask({"join", where}, std::quoted(options.name), rank, options.size, options.address,
              to_string(options.backend), options.timeout.value_or(long_timeout).count(),
              options.transfer_timeout.value_or(0s).count(), options.inline_limit,
-             options.shared_memory, options.connect_early, has_gpu ? options.device->index : -1);
+             options.shared_memory, options.connect_early, has_gpu ? options.device->index : -1,
+             std::quoted(options.socket_directory));
 }
 
 void DrivenProcess::wait_ready(Where where) { run({"ready", where}); }

@@ -5,6 +5,7 @@
 #include <memory>
 #include <sstream>
 #include <string>
+#include <vector>
 
 #include "process/child.hpp"
 #include "support/payloads.hpp"
@@ -28,8 +29,9 @@ class DrivenProcess {
     Where where;
   };
 
-  /// A LD_LIBRARY_PATH in `environment` is searched before the usual one.
-  explicit DrivenProcess(Environment environment = {});
+  /// A LD_LIBRARY_PATH in `environment` is searched before the usual one. The words of `prefix`
+  /// go before the program, as a command that must become it.
+  explicit DrivenProcess(Environment environment = {}, std::vector<std::string> prefix = {});
   /// Starts the process and joins.
   DrivenProcess(const WorldOptions& options, int rank, Where where = Where::here());
   DrivenProcess(DrivenProcess&&) noexcept = default;
@@ -38,7 +40,8 @@ class DrivenProcess {
   ~DrivenProcess() { kill(); }
 
   /// Passes on name, size, address, backend, timeout, transfer_timeout, inline_limit,
-  /// shared_memory, connect_early and device. The other options keep their defaults.
+  /// shared_memory, connect_early, device and socket_directory. The other options keep their
+  /// defaults.
   void join(const WorldOptions& options, int rank, Where where = Where::here());
   Result<int> try_join(const WorldOptions& options, int rank, Where where = Where::here());
   void wait_ready(Where where = Where::here());

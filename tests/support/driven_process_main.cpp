@@ -55,6 +55,13 @@ int fork_lingering_child() {
   ::_exit(0);
 }
 
+std::int64_t count_fetched_worlds(std::istream& arguments) {
+  const auto address = read<std::string>(arguments);
+  FetchOptions options{.timeout = patience};
+  arguments >> std::quoted(options.socket_directory);
+  return std::ssize(fetch_status(address, options).value().worlds);
+}
+
 class Interpreter {
  public:
   /// Returns the answer, or throws Exception with the error of an operation.
@@ -74,6 +81,8 @@ class Interpreter {
                                                 std::istream& arguments) {
     if (command == "gpu_route_encrypted")
       return world_.status().peers.at(0).gpu_route_encrypted ? 1 : 0;
+    if (command == "link") return static_cast<int>(peer_status(arguments).link);
+    if (command == "link_encrypted") return peer_status(arguments).link_encrypted ? 1 : 0;
 
     if (command == "join") {
       join(arguments);
@@ -140,6 +149,7 @@ class Interpreter {
     if (command == "forbid_memfd") return forbid_memfd() ? 1 : 0;
     if (command == "fork") return fork_lingering_child();
     if (command == "has_loaded") return mapping_count(read<std::string>(arguments)) > 0 ? 1 : 0;
+    if (command == "fetch_status") return count_fetched_worlds(arguments);
     if (command == "gpu_count") return gpu_count().value();
     if (command == "load_gpus") return load_gpus();
     if (command == "gauge") return read_double(read<std::string>(arguments));
@@ -147,6 +157,8 @@ class Interpreter {
     if (command == "set") {
       const auto setting = read<std::string>(arguments);
       set_double(setting, read<std::int64_t>(arguments));
+    } else if (command == "become_user") {
+      if (::setuid(read<uid_t>(arguments)) != 0) give_up("cannot become another user");
     } else if (command == "warm_up") {
       warm_up(cuda(read<int>(arguments))).value();
     } else if (command == "exit") {
@@ -166,6 +178,14 @@ class Interpreter {
     return rank;
   }
 
+  PeerStatus peer_status(std::istream& arguments) const {
+    const int rank = read_other_rank(arguments);
+    for (const PeerStatus& peer : world_.status().peers) {
+      if (peer.rank == rank) return peer;
+    }
+    give_up("status() does not list that rank");
+  }
+
   void join(std::istream& arguments) {
     WorldOptions options;
     arguments >> std::quoted(options.name) >> options.rank >> options.size >> options.address;
@@ -176,6 +196,7 @@ class Interpreter {
     }
     arguments >> options.inline_limit >> options.shared_memory >> options.connect_early;
     if (const int index = read<int>(arguments); index >= 0) options.device = cuda(index);
+    arguments >> std::quoted(options.socket_directory);
     world_ = manager_.join(options);
     device_ = options.device.value_or(Device{});
   }

@@ -90,6 +90,7 @@ WorldOptions RouteTest::inline_options(int size, std::string name) {
 }
 
 void RouteTest::SetUp() {
+  if (GetParam().encrypted) translated_ports_.emplace();
   if (!GetParam().on_gpu) return;
   load_gpus();
   put_payloads_on(cuda(0));
@@ -102,6 +103,7 @@ void RouteTest::TearDown() {
   for (const TestManager& manager : managers()) {
     for (const World& world : manager.worlds()) {
       for (const PeerStatus& peer : world.status().peers) {
+        EXPECT_TRUE(!expected.encrypted || peer.incarnation == 0 || peer.link_encrypted);
         for (const auto& [used, bytes] : peer.counters.bytes) {
           EXPECT_TRUE(used == expected.payload || (link_allowed && used == expected.link))
               << bytes.sent + bytes.received << " bytes went by " << used << ": "

@@ -4,12 +4,14 @@
 #include <gtest/gtest.h>
 
 #include <list>
+#include <optional>
 #include <ostream>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "chaos/translated_ports.hpp"
 #include "support/payloads.hpp"
 #include "support/routes.hpp"
 #include "support/sockets.hpp"
@@ -73,6 +75,7 @@ class RouteTest : public WorldTest, public ::testing::WithParamInterface<RouteCa
 
  private:
   bool link_carries_payloads_ = false;
+  std::optional<tools::TranslatedPorts> translated_ports_;
 };
 
 /// What `world.status()` says about `rank`.

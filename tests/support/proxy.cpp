@@ -39,6 +39,11 @@ void Proxy::set(Mode mode) {
   if (mode == Mode::cut) connections_.clear();
 }
 
+void Proxy::set_filter(From from, Filter filter) {
+  const std::lock_guard lock(mutex_);
+  (from == From::dialler ? from_dialler_ : from_target_) = std::move(filter);
+}
+
 void Proxy::leave_half_open() {
   const std::lock_guard lock(mutex_);
   for (Connection& connection : connections_) {
@@ -47,7 +52,7 @@ void Proxy::leave_half_open() {
   connections_.clear();
 }
 
-bool Proxy::relay(Side& from, const Side& to) {
+bool Proxy::relay(Side& from, const Side& to, const Filter& filter) {
   if (from.held.empty() && !from.ended) {
     from.held.resize(chunk_size);
     const ssize_t got =
@@ -55,6 +60,7 @@ bool Proxy::relay(Side& from, const Side& to) {
     from.ended = got == 0 || (got < 0 && errno != EAGAIN);
     from.held.resize(static_cast<std::size_t>(std::max<ssize_t>(got, 0)));
     if (from.ended) ::shutdown(to.socket.descriptor(), SHUT_WR);
+    if (filter && got > 0) filter(from.held);
   }
   if (from.held.empty()) return false;
   const ssize_t sent = ::send(to.socket.descriptor(), from.held.data(), from.held.size(),
@@ -74,8 +80,8 @@ bool Proxy::step() {
   }
   bool moved = false;
   for (Connection& connection : connections_) {
-    if (relay(connection.dialler, connection.target)) moved = true;
-    if (relay(connection.target, connection.dialler)) moved = true;
+    if (relay(connection.dialler, connection.target, from_dialler_)) moved = true;
+    if (relay(connection.target, connection.dialler, from_target_)) moved = true;
   }
   connections_.remove_if([](const Connection& c) { return c.dialler.ended && c.target.ended; });
   return moved && mode_ != Mode::slow;

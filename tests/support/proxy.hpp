@@ -1,6 +1,7 @@
 // Proxy: a loopback TCP relay that plays a faulty network between two members.
 #pragma once
 
+#include <functional>
 #include <list>
 #include <mutex>
 #include <string>
@@ -19,6 +20,10 @@ class Proxy {
     cut,     ///< Closes every connection, and each new one.
   };
 
+  enum class From { dialler, target };
+  /// Sees the bytes of each read before they are passed on, and may change them.
+  using Filter = std::function<void(std::string& bytes)>;
+
   /// Relays to `target_port` on 127.0.0.1.
   explicit Proxy(int target_port);
 
@@ -28,6 +33,7 @@ class Proxy {
   /// Listens in the calling thread's network namespace from now on, and dials where it did before.
   void listen_here();
   void set(Mode mode);
+  void set_filter(From from, Filter filter);
   /// Closes the dialler's side of each connection, and leaves the target's side open and silent.
   void leave_half_open();
 
@@ -43,7 +49,7 @@ class Proxy {
     Side target;
   };
 
-  static bool relay(Side& from, const Side& to);
+  static bool relay(Side& from, const Side& to, const Filter& filter);
   /// Returns whether there may be more to do at once.
   bool step();
 
@@ -52,6 +58,8 @@ class Proxy {
   Socket listener_;
   std::mutex mutex_;
   Mode mode_ = Mode::open;
+  Filter from_dialler_;
+  Filter from_target_;
   std::list<Connection> connections_;
   std::list<Socket> half_open_;
   std::jthread thread_;

@@ -13,6 +13,15 @@ std::vector<RouteCase> every_route() {
   return routes;
 }
 
+RouteCase encrypted_route() {
+  return {.name = "tls",
+          .backend = Backend::tcp,
+          .inline_limit = default_inline_limit,
+          .link = Route::tcp,
+          .payload = Route::tcp,
+          .encrypted = true};
+}
+
 std::vector<RouteCase> gpu_routes() {
 #if defined(MANYWORLD_TEST_DOUBLE)
   return {{"cuda_ipc", Backend::automatic, 0, Route::shm, Route::cuda_ipc, true, Route::cuda_ipc},

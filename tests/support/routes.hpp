@@ -24,10 +24,15 @@ struct RouteCase {
   /// Whether the payloads are on a GPU, and what `status()` must then name as their channel.
   bool on_gpu = false;
   std::optional<Route> gpu_route{};
+  /// Whether the link must be encrypted, which RouteTest brings about.
+  bool encrypted = false;
 };
 
 /// Every link and channel in this build, each set up to carry all payloads. The first is `auto`.
 std::vector<RouteCase> every_route();
+
+/// TLS on TCP. It is not in `every_route`, since it needs all members in the test's own process.
+RouteCase encrypted_route();
 
 /// The ways between two GPUs; none in a build without GPU support.
 std::vector<RouteCase> gpu_routes();
