@@ -34,6 +34,7 @@ void Exchange::secure(TlsSession::Side side, const Locality& locality) {
   locality_ = locality;
   const std::optional<TlsKey> key = security_.key_for(locality);
   if (!key) return;
+  next_step_ = Pacer::Step::first;
   tls_ = std::make_unique<TlsSession>(side, *key, [this](Bytes into) {
     const std::size_t count =
         incoming_records_.copy(reinterpret_cast<char*>(into.data()), into.size());
@@ -127,9 +128,14 @@ void Exchange::deliver(HandshakePacket packet) {
 }
 
 void Exchange::pace_handshake() {
-  security_.pacer->run(loop_, [weak = weak_from_this(), closings = closings_] {
+  // The wait for this side's own turn is no fault of the peer's.
+  timer_.reset();
+  const Pacer::Step step = std::exchange(next_step_, Pacer::Step::later);
+  security_.pacer->run(loop_, step, [weak = weak_from_this(), closings = closings_] {
     const auto self = weak.lock();
-    if (self && self->closings_ == closings) self->unseal();
+    if (!self || self->closings_ != closings) return;
+    self->allow(self->allowed_);
+    self->unseal();
   });
 }
 

@@ -88,7 +88,7 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
 
  private:
   void on_ready();
-  /// Has the Pacer call `unseal`.
+  /// Has the Pacer call `unseal`, and starts the deadline anew then.
   void pace_handshake();
   void unseal();
   void on_deadline();
@@ -102,6 +102,7 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   HandshakeReader reader_;
   Locality locality_;
   std::unique_ptr<TlsSession> tls_;
+  Pacer::Step next_step_ = Pacer::Step::first;
   /// The records that have come and that `tls_` has not taken, and those that wait for a packet.
   std::string incoming_records_;
   std::string outgoing_records_;

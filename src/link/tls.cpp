@@ -91,6 +91,16 @@ struct TlsCallbacks {
 
 namespace {
 
+/// A system may put P-384 first, with which a handshake takes OpenSSL 3.0 several milliseconds. The
+/// first list needs OpenSSL 3.5. If neither is available, as in FIPS mode, the system's own stays.
+void prefer_quick_key_exchange(SSL_CTX* context) {
+  ERR_set_mark();
+  for (const char* groups : {"*X25519MLKEM768:*X25519:P-256:P-384", "X25519:P-256:P-384"}) {
+    if (SSL_CTX_set1_groups_list(context, groups) == 1) break;
+  }
+  ERR_pop_to_mark();
+}
+
 /// One for the process. It is never freed, since a control thread may still run at exit.
 struct TlsContext {
   TlsContext() {
@@ -101,6 +111,7 @@ struct TlsContext {
                     SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) == 1 &&
                     SSL_CTX_set_max_proto_version(context, TLS1_3_VERSION) == 1 &&
                     SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256") == 1);
+    prefer_quick_key_exchange(context);
     // Whatever the system's configuration says: each connection makes a key of its own, and nothing
     // is sent that was not asked for.
     SSL_CTX_clear_options(context, SSL_OP_ALLOW_NO_DHE_KEX | SSL_OP_ENABLE_MIDDLEBOX_COMPAT);

@@ -1,7 +1,7 @@
 // The encrypted link in mid-session: under load, and through a relay that reads and meddles.
 #include <algorithm>
+#include <array>
 #include <atomic>
-#include <deque>
 #include <future>
 #include <memory>
 
@@ -67,6 +67,23 @@ TEST_F(EncryptedLink, CarriesBothDirectionsAtOnceFromSeveralThreads) {
   }
   for (std::future<void>& run : runs) run.get();
   EXPECT_EQ(status_of(host, 1).counters.sessions, 1U);
+}
+
+TEST_F(EncryptedLink, MoreWorldsThanCanShakeHandsWithinTheTimeoutAllForm) {
+  constexpr int worlds = 150;
+  const tools::TranslatedPorts translated;
+  WorldOptions each = options();
+  each.timeout = short_timeout / 10;
+  TestManager& host = start();
+  TestManager& members = start();
+  for (const auto& [manager, rank] : {std::pair{&host, 0}, std::pair{&members, 1}}) {
+    for (int i = 0; i < worlds; ++i) {
+      each.name = std::to_string(i);
+      manager->join(each, rank);
+    }
+  }
+  // A session may be lost again, with so short a timeout.
+  for (const World& world : members.worlds()) finish(world.wait_ready());
 }
 
 struct Secrecy {

@@ -35,6 +35,18 @@ struct End {
   TlsSession tls;
 };
 
+TEST(Tls, TheDialerOffersAFreshX25519Key) {
+  const auto offered_key = [] {
+    std::string first_step;
+    End(TlsSession::Side::dialer).tls.shake_hands(first_step);
+    const std::string_view group_and_length("\0\x1d\0\x20", 4);
+    const std::size_t start = first_step.find(group_and_length);
+    return start == std::string::npos ? "" : first_step.substr(start + group_and_length.size(), 32);
+  };
+  EXPECT_EQ(offered_key().size(), 32U);
+  EXPECT_NE(offered_key(), offered_key());
+}
+
 TEST(Tls, TheKeyIsChangedBeforeItWearsOutAndBothDirectionsGoOn) {
   End dialer(TlsSession::Side::dialer);
   End listener(TlsSession::Side::listener);
@@ -77,7 +89,7 @@ TEST(Pacer, LetsATimerRunAmongTheJobsThatWait) {
   const auto pacer = std::make_shared<Pacer>();
   loop.post([&] {
     for (int i = 0; i < jobs; ++i) {
-      pacer->run(loop, [&] {
+      pacer->run(loop, Pacer::Step::first, [&] {
         if (++done == 1) heartbeat.arm(Clock::now());
         if (done == jobs) all_done.set_value();
         std::this_thread::sleep_for(std::chrono::microseconds(200));  // A step of a handshake.
@@ -87,6 +99,23 @@ TEST(Pacer, LetsATimerRunAmongTheJobsThatWait) {
   EXPECT_LT(done_before_timer.get_future().get(), jobs);
   all_done.get_future().get();
   loop.stop();
+}
+
+TEST(Pacer, EndsHandshakesBeforeItStartsMore) {
+  std::string order;
+  std::promise<void> all_done;
+  ControlLoop loop([](const std::string& what) { ADD_FAILURE() << what; });
+  const auto pacer = std::make_shared<Pacer>();
+  loop.post([&] {
+    for (const char name : {'a', 'b'})
+      pacer->run(loop, Pacer::Step::first, [&, name] { order += name; });
+    pacer->run(loop, Pacer::Step::first, [&] { all_done.set_value(); });
+    for (const char name : {'x', 'y'})
+      pacer->run(loop, Pacer::Step::later, [&, name] { order += name; });
+  });
+  all_done.get_future().get();
+  loop.stop();
+  EXPECT_EQ(order, "xyab");
 }
 
 }  // namespace
