@@ -173,7 +173,6 @@ void Cluster::start(int process) {
   if (process != 0) own.sabotage.clear();
   std::vector<std::string> argv;
   if (options_.first_host) argv = Network::on(*options_.first_host + process);
-  if (options_.first_host) argv.insert(argv.end(), {"env", "MANYWORLD_TOKEN=soak"});
   argv.insert(argv.end(), {tools::own_executable(), "process"});
   for (const std::string& word : to_words(own)) argv.push_back(word);
   processes_.add(process, tools::Child({.argv = argv,
