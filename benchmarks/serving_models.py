@@ -13,6 +13,7 @@ import contextlib
 import ctypes
 import json
 import logging
+import mmap
 import multiprocessing
 import os
 import random
@@ -31,7 +32,7 @@ from typing import Any
 import numpy as np
 
 import manyworld as mw
-from manyworld.serving import Conversation, Pool, Replica
+from manyworld.serving import Conversation, Pool, Replica, Request
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 from local_replicas import LocalReplicas, ProblemError
@@ -104,7 +105,11 @@ def wait_for_replicas(pool: Pool, count: int, links: int = 0) -> None:
         if len(replicas) == count and sum(replica.links for replica in replicas) == links:
             return
         if time.monotonic() > deadline:
-            raise ProblemError(f"{count} replicas were to join, but there are {replicas}")
+            alive = [process.name for process in multiprocessing.active_children()]
+            joined = {replica.name: replica.links for replica in replicas}
+            raise ProblemError(
+                f"{count} replicas were to join; alive: {alive}; joined, with their links: {joined}"
+            )
         time.sleep(0.005)
 
 
@@ -155,9 +160,20 @@ class ChatModel:
         self.library, self.model = chat_model, chat_model.load_model(chat_model.MODEL)
         question = {"role": "user", "content": "Tell me a long story about an old ship."}
         self.prompt = chat_model.prompt_of(chat_model.load_tokenizer(chat_model.MODEL), [question])
+        #: The handlers' seconds for the latest prompt and token of each stage. Being only the
+        #: latest, they leave out an attempt that a kill has wasted.
+        self.passes = np.frombuffer(mmap.mmap(-1, 4 * 8)).reshape(2, 2)
 
     def run(self, replica: Replica, stage: int) -> None:
-        replica.run_batches(self.library.Stage(self.model, stage, 2).handle)
+        layers = self.library.Stage(self.model, stage, 2)
+
+        def handle(batch: list[Request]) -> Any:
+            start = time.perf_counter()
+            outputs = layers.handle(batch)
+            self.passes[stage, int(batch[0]["input"].shape[0] == 1)] = time.perf_counter() - start
+            return outputs
+
+        replica.run_batches(handle)
 
     def open(self, pool: Pool) -> Conversation:
         return pool.conversation(compact=self.library.compact)
@@ -192,8 +208,13 @@ def cpu_per_token(quick: bool) -> list[Row]:
         import transformers
 
         cache = transformers.DynamicCache(config=chat_model.model.config)
-        forward = partial(chat_model.model, past_key_values=cache, logits_to_keep=1)
-        return sample(lambda tokens: int(forward(torch.tensor([tokens])).logits.argmax()))
+
+        def step(tokens: list[int]) -> int:
+            # By position, since releases of transformers differ in what they call the cache.
+            output = chat_model.model(torch.tensor([tokens]), None, None, cache, logits_to_keep=1)
+            return int(output.logits.argmax())
+
+        return sample(step)
 
     def by_one_stage() -> float:
         caches: list[Any] = [{}]
@@ -224,7 +245,7 @@ def embedding(quick: bool) -> list[Row]:
     batch, draws = 32, random.Random(0)
     words = ["the", "old", "ship", "left", "a", "quiet", "harbour", "before", "winter", "came"]
     texts = [
-        " ".join(draws.choices(words, k=draws.randint(6, 20))) for _ in range(64 if quick else 768)
+        " ".join(draws.choices(words, k=draws.randint(6, 20))) for _ in range(64 if quick else 512)
     ]
     results: dict[str, torch.Tensor] = {}
 
@@ -266,6 +287,15 @@ def pause_after_kill(quick: bool) -> list[Row]:
     chat_model = ChatModel()
     stages = deque([0, 1])
     answers: set[int] = set()
+    outside_handlers: dict[str, list[float]] = {"killed": [], "by hand": []}
+
+    def timed(kind: str, first: Callable[[], object], chat: Conversation) -> float:
+        start = time.perf_counter()
+        first()
+        answers.add(next_token(chat, last))
+        seconds = time.perf_counter() - start
+        outside_handlers[kind].append((seconds - float(chat_model.passes.sum())) * 1e3)
+        return seconds * 1e3
 
     def warm_up() -> None:
         """A process's first pass is slower, and a replica that serves others has had it."""
@@ -278,27 +308,21 @@ def pause_after_kill(quick: bool) -> list[Row]:
     def killed() -> float:
         warm_up()
         with chat_model.open(pool) as chat:
-            for tokens in (history[:-8], *([token] for token in history[-8:])):
+            for tokens in (history[:-4], *([token] for token in history[-4:])):
                 next_token(chat, tokens)
             stages.rotate()
             status = pool.status()
             (pid,) = (r.pid for r in status.replicas if r.conversations and r.stage == stages[0])
-            start = time.perf_counter()
-            os.kill(pid, signal.SIGKILL)
-            answers.add(next_token(chat, last))
-            pause = time.perf_counter() - start
+            pause = timed("killed", partial(os.kill, pid, signal.SIGKILL), chat)
         next(p for p in replicas.stages[stages[0]] if p.pid == pid).join()
         if pool.status().replays != status.replays + 1:
             raise ProblemError("the kill did not cause exactly one replay")
-        return pause * 1e3
+        return pause
 
     def replayed_by_hand() -> float:
         warm_up()
         with chat_model.open(pool) as chat:
-            start = time.perf_counter()
-            next_token(chat, history)
-            answers.add(next_token(chat, last))
-            return (time.perf_counter() - start) * 1e3
+            return timed("by hand", partial(next_token, chat, history), chat)
 
     history, last = chat_model.prompt[:-1], chat_model.prompt[-1:]
     with serving(chat_model.run, stages=2, count=2) as replicas:
@@ -309,7 +333,12 @@ def pause_after_kill(quick: bool) -> list[Row]:
     what = (
         f"From a SIGKILL to the next token, less {len(history)} tokens in one step and that token"
     )
-    return [compare("pause", what, "ms", pauses, replays, subtract=True, at_most=10)]
+    rest = "The same without those passes of the model, whose time varies by more than the target"
+    killed_rest, by_hand_rest = outside_handlers.values()
+    return [
+        compare("pause", what, "ms", pauses, replays, subtract=True, at_most=10),
+        compare("pause", rest, "ms", killed_rest, by_hand_rest, subtract=True, at_most=10),
+    ]
 
 
 def slow_replica(quick: bool) -> list[Row]:
