@@ -173,7 +173,9 @@ async def run_web(
         chats.app, log_config=None, lifespan="off", timeout_graceful_shutdown=options.timeout
     )
     server = uvicorn.Server(config)
-    signal.signal(signal.SIGTERM, server.handle_exit)
+    # uvicorn raises the signal again once it has stopped, and that must not end the process.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, server.handle_exit)
     serving = asyncio.create_task(server.serve([listener]))
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
@@ -184,6 +186,7 @@ async def run_web(
         replicas.replace_and_thaw()
         if server.should_exit and draining is None:
             draining = chats.pool.drain()  # From now on /readyz says so.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # Another Ctrl-C does not wait.
         due = options.chaos and chats.tokens_made >= last_fault + options.chaos_every
         if due and (fault := replicas.inject_fault()):
             last_fault += options.chaos_every

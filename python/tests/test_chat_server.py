@@ -3,6 +3,7 @@
 MANYWORLD_FULL_CHAOS=1 gives the test of chaos its full length.
 """
 
+import asyncio
 import contextlib
 import http.client
 import json
@@ -23,6 +24,8 @@ openai = pytest.importorskip("openai")
 import torch  # noqa: E402
 
 import chat_model  # noqa: E402
+import chat_protocol  # noqa: E402
+import manyworld as mw  # noqa: E402
 from chat_support import EXAMPLES, MODEL, PATIENCE, Program, Reference, fetch, user  # noqa: E402
 from chat_text import Answer  # noqa: E402
 
@@ -35,10 +38,14 @@ CHATS = [
     user("Explain in detail how a bicycle works."),
     user("Write a Python function that sorts a list, and explain it."),
     user("List twenty fruits, and describe each."),
-    user("Écris un long poème sur l'été à Orléans."),
-    user("Why is the sky blue by day, red in the evening and black at night? Give every step."),
+    user("Write a long essay about the café culture of Orléans."),
+    user("Explain step by step how rain forms, and why some clouds bring snow or hail instead."),
     [{"role": "system", "content": "You are a pirate."}, *user("Describe your longest voyage.")],
-    [*user("I am Ada."), {"role": "assistant", "content": "Hello!"}, *user("Plan my week.")],
+    [
+        *user("I am Ada."),
+        {"role": "assistant", "content": "Hello!"},
+        *user("Write a detailed travel plan for my week in Rome."),
+    ],
 ]
 
 
@@ -127,6 +134,22 @@ def test_a_character_that_is_cut_off_is_replaced(reference):
     assert "".join(map(answer.add, tokens)) == "a\ufffd"
 
 
+def test_an_error_is_the_last_event_of_a_stream():
+    ask = chat_protocol.ChatRequest(model=MODEL, messages=STORY, stream=True)
+
+    async def pieces():
+        yield "Once"
+        raise mw.TimeoutError("no replica")
+
+    async def read():
+        response = await chat_protocol.respond(ask, 1, Answer(None, set(), [], 9), pieces())
+        return [json.loads(event.removeprefix("data: ")) async for event in response.body_iterator]
+
+    first, last = asyncio.run(read())
+    assert first["choices"][0]["delta"]["content"] == "Once"
+    assert (last["error"]["type"], last["error"]["message"]) == ("server_error", "no replica")
+
+
 def test_eight_chats_get_the_greedy_tokens_under_chaos(reference):
     limit, every, least = (128, 20, 20) if FULL else (16, 16, 4)
     with Program("--port=0", "--chaos", f"--chaos-every={every}") as leader:
@@ -138,7 +161,7 @@ def test_eight_chats_get_the_greedy_tokens_under_chaos(reference):
         with ThreadPoolExecutor(len(CHATS)) as threads:
             answers = list(threads.map(chat, range(len(CHATS))))
         steps, passes = (leader.metric(f"manyworld_pool_batch_size_{s}") for s in ("sum", "count"))
-        leader.process.terminate()
+        leader.process.send_signal(signal.SIGINT)
         assert leader.wait() == 0
     report = re.search(r"(\d+) killed, (\d+) frozen, (\d+) added; .* (\d+) replays", leader.log)
     killed, frozen, added, replays = map(int, report.groups())
