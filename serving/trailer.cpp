@@ -54,6 +54,10 @@ void tell(const Peer& to, const Trailer& trailer, std::string text) {
   if (!result && !is_loss(result.error())) send(to, trailer, message).detach();
 }
 
+void leave_quietly(const World& world, Duration timeout) {
+  world.leave({.timeout = timeout}).on_done([](const Result<void>&) {});
+}
+
 std::optional<Trailer> take_trailer(Message& message) {
   const std::string_view bytes = message.metadata;
   constexpr std::size_t end_size = 2 * sizeof(std::uint64_t);

@@ -11,6 +11,7 @@
 #include "manyworld/detail/serving_worlds.hpp"
 #include "manyworld/message.hpp"
 #include "manyworld/work.hpp"
+#include "manyworld/world.hpp"
 
 namespace manyworld::serving {
 
@@ -103,6 +104,10 @@ struct Trailer {
 Work<void> send(const Peer& to, const Trailer& trailer, const Message& message, Stream stream = {});
 /// The same with only a text, and no Work to wait for.
 void tell(const Peer& to, const Trailer& trailer, std::string text = {});
+
+/// Leaves one of serving's own worlds. The leader runs again what that cuts off, so it is not
+/// logged.
+void leave_quietly(const World& world, Duration timeout = {});
 
 /// Takes the trailer off, which leaves the message that was given to `send`. Empty if the sender
 /// does not speak this version.

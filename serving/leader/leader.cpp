@@ -12,7 +12,7 @@ namespace {
 using Outcome = Dispatcher::Outcome;
 
 /// Ends a replica's session without evicting it, so that it joins again.
-void hang_up(const World& world) { world.leave({.timeout = Duration::zero()}).detach(); }
+void hang_up(const World& world) { leave_quietly(world); }
 
 void welcome(const Event& joined, const Trailer& greeting) {
   try {

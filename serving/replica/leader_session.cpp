@@ -36,7 +36,7 @@ void LeaderSession::join() {
 }
 
 void LeaderSession::leave() {
-  if (world_) world_.leave({.timeout = Duration::zero()}).detach();
+  if (world_) leave_quietly(world_);
   world_ = {};
 }
 
@@ -78,7 +78,7 @@ void LeaderSession::dial_successor(Id id, std::string address) {
 
 void LeaderSession::forget_successor(Id id) {
   if (const auto entry = successors_.extract(id)) {
-    entry.mapped().world.leave({.timeout = brief_leave}).detach();
+    leave_quietly(entry.mapped().world, brief_leave);
   }
 }
 
