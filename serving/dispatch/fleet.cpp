@@ -133,7 +133,7 @@ std::string Fleet::obstacle(const std::string& model) const {
     return "no version" + of_model + " has a replica in every stage";
   }
   return "the replicas of some stage" + of_model +
-         " cannot reach those of the next; see advertise_address";
+         " cannot reach those of the next: their logs say why; see also advertise_address";
 }
 
 std::string Fleet::obstacle() const {

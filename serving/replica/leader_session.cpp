@@ -58,12 +58,20 @@ void LeaderSession::on_welcome(const Message& welcome, const Trailer& trailer,
   }
   handler_timeout_ = trailer.handler_timeout;
   leader_ = welcome.from;
+  refused_ = false;
   tell(leader_, {.kind = Trailer::Kind::ready, .id = id_, .traits = traits}, acceptor_.address());
 }
 
 Duration LeaderSession::notice_interval() const noexcept {
   return std::clamp<Duration>(handler_timeout_ / 8, std::chrono::milliseconds(1),
                               std::chrono::milliseconds(100));
+}
+
+void LeaderSession::on_refused(const Error& error) {
+  leave();
+  if (std::exchange(refused_, true)) return;
+  manager_->log(LogLevel::warning, "still trying the pool at " + address_ +
+                                       ", and serving the others: " + error.cause);
 }
 
 void LeaderSession::forget_leader() {

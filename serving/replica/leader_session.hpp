@@ -22,6 +22,9 @@ class LeaderSession {
   /// pool lacks its stage.
   void on_welcome(const Message& welcome, const Trailer& trailer, const ReplicaTraits& traits);
   void forget_leader();
+  /// The pool will not have this replica. It leaves, and stays `refused` until its next welcome.
+  void on_refused(const Error& error);
+  [[nodiscard]] bool refused() const noexcept { return refused_; }
 
   void dial_successor(Id id, std::string address);
   void forget_successor(Id id);
@@ -54,6 +57,7 @@ class LeaderSession {
   World world_;
   Peer leader_;
   Id id_ = 0;
+  bool refused_ = false;
   Duration handler_timeout_ = Duration::max();
   Acceptor acceptor_;
   std::map<Id, Successor> successors_;

@@ -32,6 +32,11 @@ void Server::receive(const Error& error) {
     leave_pools();
   } else if (error.code == Errc::resource_exhausted) {
     must_rejoin_ = true;
+  } else if (session && sessions_.size() > 1) {
+    // One pool may be ahead of the others in a change of token or release.
+    forget_leader(*session);
+    sessions_[*session].on_refused(error);
+    if (std::ranges::all_of(sessions_, &LeaderSession::refused)) outcome_ = error;
   } else {
     outcome_ = error;
   }

@@ -56,6 +56,15 @@ void Server::join_pools() {
   earliest_rejoin_ = Clock::now() + least_time_between_joins;
 }
 
+void Server::retry_refusing_pools() {
+  // With no world at all, it has left its pools on purpose.
+  const auto is_in = [](const LeaderSession& each) { return static_cast<bool>(each.world()); };
+  if (outcome_ || draining_ || std::ranges::none_of(sessions_, is_in)) return;
+  for (LeaderSession& session : sessions_) {
+    if (session.refused() && !is_in(session)) session.join();
+  }
+}
+
 void Server::leave_pools() {
   for (std::size_t session = 0; session < sessions_.size(); ++session) {
     forget_leader(session);
@@ -102,6 +111,7 @@ Result<bool> Server::run_for(const Program& program, Duration timeout) {
     if (now >= next_trim_) {
       next_trim_ = now + trim_interval;
       unlocked(lock, [&] { copier_.trim(); });
+      guarded(lock, [&] { retry_refusing_pools(); });
     }
     if (now >= until && !outcome_) return true;
   }

@@ -84,6 +84,7 @@ class Server : public std::enable_shared_from_this<Server> {
   bool read(Lock& lock, TimePoint until);
   void wake() noexcept;
   void join_pools();
+  void retry_refusing_pools();
   void leave_pools();
   /// Joins again after an eviction, unless the program ends the replica or `until` comes first.
   void rejoin_after_eviction(Lock& lock, TimePoint until);

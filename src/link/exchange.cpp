@@ -44,6 +44,10 @@ void Exchange::secure(TlsSession::Side side, const Locality& locality) {
   if (side == TlsSession::Side::dialer) pace_handshake();
 }
 
+std::string Exchange::tls_remark() const {
+  return tls_ && tls_->failure() ? cat(" (OpenSSL: ", *tls_->failure(), ")") : "";
+}
+
 bool Exchange::send(const HandshakePacket& packet) {
   if (!tls_ || !tls_->established()) return send_unsealed(packet);
   ByteWriter out;

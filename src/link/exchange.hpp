@@ -71,6 +71,8 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   /// Throws Exception.
   void secure(TlsSession::Side side, const Locality& locality);
   [[nodiscard]] bool sealed() const noexcept { return tls_ != nullptr; }
+  /// What OpenSSL says of a failure, in brackets, since its configuration can be the cause too.
+  [[nodiscard]] std::string tls_remark() const;
   /// Passes a packet to `on_packet`, out of its seal if there has to be one.
   void deliver(HandshakePacket packet);
   /// Whether the link is to be encrypted, if it is TCP.

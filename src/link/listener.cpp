@@ -149,7 +149,7 @@ class Listener::IncomingExchange final : public Exchange {
 
   void on_unproven(const HandshakePacket& /*packet*/) override {
     if (!security().token_key) return finish();
-    deny(cat("wrong token", same_token_advice));
+    deny(cat("wrong token", tls_remark(), same_token_advice));
   }
 
   void deny(const std::string& reason) {
@@ -298,7 +298,8 @@ void Listener::on_ready() {
     if (!fd && errno == EAGAIN) break;
     if (!fd && errno_code(errno, Errc::internal) == Errc::resource_exhausted) {
       const std::string cause = errno_text(errno);
-      if (!std::exchange(starved_, true)) {
+      if (Clock::now() >= next_starved_log_) {
+        next_starved_log_ = deadline_after(refusal_log_interval);
         log_->write(LogLevel::warning, "cannot accept on ", endpoint_.text(), ": ", cause,
                     "; newcomers wait");
       }
@@ -309,7 +310,6 @@ void Listener::on_ready() {
       return;
     }
     if (!fd) continue;
-    starved_ = false;
     if (exchanges_.size() >= settings_.max_handshakes) drop_oldest_exchange();
     const auto place =
         exchanges_.insert(exchanges_.end(), std::make_shared<IncomingExchange>(*this));

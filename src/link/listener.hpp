@@ -71,7 +71,7 @@ class Listener : public std::enable_shared_from_this<Listener> {
   Fd socket_;
   std::optional<FdWatch> watch_;
   std::optional<Timer> retry_;
-  bool starved_ = false;
+  TimePoint next_starved_log_{};
   std::list<std::shared_ptr<IncomingExchange>> exchanges_;  // Oldest first.
 };
 

@@ -73,6 +73,7 @@ LocalityProbe::LocalityProbe(const std::string& socket_directory)
   } catch (const Exception& error) {
     // Within one network namespace, a directory that cannot be used only costs shared memory.
     if (error.code() == Errc::resource_exhausted) throw;
+    directory_failure_ = error.error().cause;
   }
 }
 

@@ -41,6 +41,8 @@ class LocalityProbe {
   explicit LocalityProbe(const std::string& socket_directory);
 
   [[nodiscard]] const ProbeName& name() const noexcept { return name_; }
+  /// Why the socket_directory cannot be used; empty if it can, or if there is none.
+  [[nodiscard]] const std::string& directory_failure() const noexcept { return directory_failure_; }
   /// Once the listener has answered the packet that had the name.
   [[nodiscard]] Locality conclude(int tcp_socket) const;
 
@@ -48,6 +50,7 @@ class LocalityProbe {
   ProbeName name_;
   UnixListener abstract_;
   std::optional<UnixListener> in_directory_;
+  std::string directory_failure_;
 };
 
 /// The listener's side.

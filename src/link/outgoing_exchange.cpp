@@ -88,12 +88,12 @@ void OutgoingExchange::on_connected() {
 void OutgoingExchange::on_invited() {
   try {
     const Locality locality = probe_->conclude(socket());
-    probe_.reset();
     if (const std::optional<std::string> objection = security().objection_to(locality.peer)) {
       const Refusal refusal{RefusalCode::unauthorized, *objection};
       if (send_unsealed(refusal)) refused(refusal);
       return;
     }
+    probe_.reset();
     allow(target_.timeout);
     secure(TlsSession::Side::dialer, locality);
   } catch (const Exception& error) {
@@ -120,7 +120,8 @@ void OutgoingExchange::on_unproven(const HandshakePacket& packet) {
   const auto* refusal = std::get_if<Refusal>(&packet);
   if (refusal == nullptr) {
     if (!security().token_key) return fail("the handshake went out of order");
-    return refused({RefusalCode::unauthorized, "it did not prove that it knows the token"});
+    return refused(
+        {RefusalCode::unauthorized, cat("it did not prove that it knows the token", tls_remark())});
   }
   const RefusalCode code = refusal->code;
   const bool credible = code == RefusalCode::unauthorized || code == RefusalCode::wire_version ||
@@ -130,6 +131,9 @@ void OutgoingExchange::on_unproven(const HandshakePacket& packet) {
 
 void OutgoingExchange::refused(Refusal refusal) {
   close();
+  if (probe_ && !probe_->directory_failure().empty() && refusal.code == RefusalCode::unauthorized) {
+    refusal.text += cat(" (this side ", probe_->directory_failure(), ")");
+  }
   probe_.reset();
   // Builds with another wire version publish no listings. So this listing is stale, and another
   // process has its port now.

@@ -68,6 +68,11 @@ Security Security::from(const ManagerOptions& options) {
                 "MANYWORLD_TOKEN_FILE give; for a token without encryption, set encrypt to false");
   }
   if (security.token_key) security.allow_strangers = false;
+  if (security.allow_strangers && choice(options.encrypt, "MANYWORLD_ENCRYPT", false)) {
+    throw_error(Errc::invalid_argument,
+                "encryption was asked for, but with allow_strangers there is no key for it; set "
+                "MANYWORLD_TOKEN");
+  }
   return security;
 }
 

@@ -169,6 +169,7 @@ TEST_F(Guarded, ATokenThatCannotBeHadIsAnErrorAndNeverNoToken) {
   EXPECT_TRUE(says(complaint({.max_name_bytes = 4097}), "max_name_bytes"));
   EXPECT_TRUE(says(complaint({.max_handshakes = 0}), "max_handshakes"));
   EXPECT_TRUE(says(complaint({.token = token, .allow_strangers = true}), "cannot go with a token"));
+  EXPECT_TRUE(says(complaint({.allow_strangers = true, .encrypt = true}), "no key for it"));
   setenv("MANYWORLD_ENCRYPT", "maybe", 1);
   EXPECT_TRUE(says(complaint({}), "MANYWORLD_ENCRYPT must be 1 or 0"));
 }
@@ -219,6 +220,32 @@ TEST_F(Guarded, AMemberWithNoTokenTellsAHostThatIsNotLocalNothing) {
   host.say(Invitation{});
   EXPECT_TRUE(says(host.hear<Refusal>().text, "MANYWORLD_ALLOW_STRANGERS=1"));
   EXPECT_EQ(closing(world).code, Errc::unauthorized);
+}
+
+TEST_F(Guarded, ARefusalNamesASocketDirectoryThatCannotBeUsed) {
+  const WireListener far_host;
+  WorldOptions options = options_for("hidden", 1, 2, far_host.address());
+  options.socket_directory = file + "/missing";
+  const World world = start({}).join(options);
+  const WirePeer host = far_host.accept();
+  host.hear<Opening>();
+  host.say(Invitation{});
+  EXPECT_TRUE(says(closing(world).cause, "cannot listen in socket_directory"));
+}
+
+TEST_F(Guarded, ANewcomerThatAnotherMemberRefusesIsToldAtOnce) {
+  const World host = start({}).join(options_for("hidden", 0, 3));
+  const WireListener member;
+  Hello hello = hello_to(host, 1, 7);
+  hello.address = member.address();
+  const WirePeer to_host = WirePeer::greet(host.address(), hello);
+  to_host.hear<Welcome>();
+  to_host.say(Confirm{});
+  const World newcomer = start({}).join(options_for("hidden", 2, 3, host.address()));
+  const WirePeer from_newcomer = member.accept();
+  from_newcomer.hear<Opening>();
+  from_newcomer.say(Refusal{RefusalCode::unauthorized, "set this"});
+  EXPECT_TRUE(says(closing(newcomer).cause, "refused by rank 1: set this"));
 }
 
 TEST_F(Guarded, ARecordedChangedOrUnsealedPacketIsRefusedAtEveryStep) {

@@ -180,6 +180,15 @@ TEST_F(TwoLeaders, TakeTurnsAndNeitherTimesTheOthersRequest) {
   EXPECT_EQ(order, "abababa");
 }
 
+TEST_F(TwoLeaders, OneThatRefusesTheReplicaDoesNotTakeItFromTheOther) {
+  lead({.manager = {.token = "the next token"}});
+  add(echo, {.more_addresses = {other.address()}});
+  await_log("requires a token");
+  finish(other.submit({}));
+  pool.reset();
+  finish(lead().submit({}));
+}
+
 TEST_F(TwoLeaders, AnEvictionByOneTakesTheReplicaFromBothUntilItsHandlerReturns) {
   lead();
   add(gated(), {.more_addresses = {other.address()}});

@@ -86,7 +86,10 @@ void Connector::tick() {
     for (const MembershipView::Action& action : std::exchange(actions_, {})) {
       if (stopped_) break;
       if (action.kind == Kind::dial) dial(action);
-      if (action.kind == Kind::formed) observer->on_formed();
+      if (action.kind == Kind::formed) {
+        has_formed_ = true;
+        observer->on_formed();
+      }
       if (action.kind == Kind::close) {
         observer->on_fatal_error(parts_.context->error(action.code, action.rank, action.text));
       }
@@ -199,6 +202,10 @@ void Connector::on_dial_failed(int rank, Refusal refusal) {
     return parts_.observer.lock()->on_fatal_error(
         parts_.context->error(error_code_of(refusal.code), rank, "refused by rank 0 at ",
                               settings_.address.text(), ": ", refusal.text));
+  }
+  if (rank != 0 && unauthorized && !has_formed_) {
+    return parts_.observer.lock()->on_fatal_error(parts_.context->error(
+        Errc::unauthorized, rank, "refused by rank ", rank, ": ", refusal.text));
   }
   // A member that was admitted before dials again, since another job may have taken the port of its
   // dead host for a while.

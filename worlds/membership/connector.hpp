@@ -99,6 +99,7 @@ class Connector : public std::enable_shared_from_this<Connector> {
   std::map<int, std::shared_ptr<Exchange>> dials_;
   /// Whether any host has ever admitted this member.
   bool admitted_ = false;
+  bool has_formed_ = false;
   std::shared_ptr<Resolution> last_listing_ = std::make_shared<Resolution>();
   std::shared_ptr<Publisher> publisher_;
   std::string publishing_failure_;
