@@ -292,6 +292,34 @@ TEST_F(Namespaces, ALocalProxyDoesNotMakeARemoteProcessLocal) {
   EXPECT_EQ(status_of(host, 1).counters.sessions, 0U);
 }
 
+#if defined(MANYWORLD_TEST_GLOO)
+TEST_F(Namespaces, GlooReachesARemotePeerOnTheNamedInterfaceThoughItsLinkComesFromLoopback) {
+  const Variable secret("MANYWORLD_TOKEN", "a secret");
+  WorldOptions options{.name = "test",
+                       .size = 2,
+                       .address = "127.0.0.1:7000",
+                       .backend = Backend::gloo,
+                       .timeout = long_timeout,
+                       .listen_address = "127.0.0.1",
+                       .network_interface = "eth0"};
+  std::optional<Proxy> mesh;
+  on_host(0, [&] { mesh.emplace(host_port); });
+  on_host(1, [&] { mesh->listen_here(); });
+  on_host(0, [&] {
+    TestManager manager;
+    const World host = manager.join(options, 0);
+    options.address = mesh->address();
+    DrivenProcess member(token, Network::on(1));
+    member.join(options, 1);
+    member.post(0, 7, large);
+    EXPECT_EQ(number_in(host.recv(1)), 7);
+    const PeerStatus peer = status_of(host, 1);
+    EXPECT_EQ(peer.route, Route::gloo);
+    EXPECT_TRUE(peer.link_encrypted && !peer.route_encrypted);
+  });
+}
+#endif
+
 TEST_F(Namespaces, ALocalLinkToAListenerOnEveryInterfaceIsNotEncrypted) {
   const Variable secret("MANYWORLD_TOKEN", "a secret");
   on_host(0, [] {

@@ -160,13 +160,14 @@ TEST_F(ServingHttp, NeitherRestartsNorCallersAddSeries) {
 TEST_F(ServingHttp, OddNamesGiveValidPages) {
   const std::string leader = lead({.http = any_port}).http_address();
   std::string replica;
-  for (const std::string name : {"a\"} 1\nmanyworld_pool_ready 9\n#", "\xff\\", "(unknown)"}) {
+  for (const std::string name : {"a\"} 1\nmanyworld_pool_ready 9\n#", "\xff\\"}) {
     replica = add(echo, {.model = name, .version = name, .http = any_port}).replica.http_address();
     finish(pool->submit(text("a"), {.model = name}));
     EXPECT_FALSE(scrape(replica).empty());
   }
   EXPECT_EQ(failure(pool->submit(text("b"), {.timeout = 1ms, .model = "x"})).code, Errc::timeout);
   EXPECT_EQ(scrape(leader).at("pool_ready"), 1);
+  EXPECT_TRUE(is(thrown_by([&] { add(echo, {.model = "(unknown)"}); }), Errc::invalid_argument));
 
   if (!has_promtool()) GTEST_SKIP() << "promtool is not on PATH";
   EXPECT_EQ(complaints_about(http_get(leader, "/metrics").body), "");

@@ -329,7 +329,7 @@ int ipv4_sockets() {
   return count;
 }
 
-TEST_F(Startup, GlooUsesTheNamedInterfaceAndNotTheHostsAddress) {
+TEST_F(Startup, GlooKeepsALocalPeerOnIpv4LoopbackWhateverTheHostsAddress) {
   if (!has_ipv6()) GTEST_SKIP() << "this machine has no ::1";
   for (const std::string name : {"", "lo"}) {
     set({{"GLOO_SOCKET_IFNAME", name}});
@@ -339,7 +339,7 @@ TEST_F(Startup, GlooUsesTheNamedInterfaceAndNotTheHostsAddress) {
     const int before = ipv4_sockets();
     const auto [host, member] = form_pair(options);
     talk(host, member);
-    EXPECT_EQ(ipv4_sockets() - before, name.empty() ? 0 : 2);
+    EXPECT_EQ(ipv4_sockets() - before, 2);
   }
 }
 #endif

@@ -67,8 +67,8 @@ class SimulatedLeader {
   void note_loss(Id replica);
   void note_route(Id request, const RouteIds& route);
   void check_answer(Id request, const std::string& text);
-  [[nodiscard]] bool is_deserved(Id request, const Error& error) const;
-  [[nodiscard]] bool may_not_resume(Id request) const;
+  [[nodiscard]] bool is_deserved(Id id, const Error& error) const;
+  [[nodiscard]] bool may_not_resume(Id id) const;
 
   Scene& scene_;
   Tally& tally_;
