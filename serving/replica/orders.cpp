@@ -57,7 +57,10 @@ void Server::receive(Message& message) {
 void Server::obey(std::size_t session, const Trailer& trailer, Message& message) {
   using Kind = Trailer::Kind;
   LeaderSession& with = sessions_[session];
-  if (trailer.kind == Kind::welcome && group_) return welcomes_.push_back({trailer, message});
+  if (trailer.kind == Kind::welcome && group_) {
+    welcomes_.emplace_back(trailer, message);
+    return;
+  }
   if (trailer.kind == Kind::welcome && !draining_) with.on_welcome(message, trailer, traits_);
   if (message.from != with.leader()) return;
   switch (trailer.kind) {

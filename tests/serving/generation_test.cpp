@@ -101,6 +101,7 @@ TEST_F(Generating, ReadersThatDoNotReadHoldBackOnlyTheirOwnAndCostNoReplica) {
   lead({.max_in_flight = 2, .handler_timeout = short_timeout});
   add_counter();
   std::vector<Generation> unread;
+  unread.reserve(10);
   for (int i = 0; i < 10; ++i) {
     unread.push_back(pool->generate({.tag = 1000}, {}, {.max_unread = 4}));
   }

@@ -167,6 +167,7 @@ TEST_F(TwoLeaders, TakeTurnsAndNeitherTimesTheOthersRequest) {
       },
       {.more_addresses = {other.address()}});
   std::vector<Work<Message>> works;
+  works.reserve(7);
   for (int i = 0; i < 4; ++i) works.push_back(pool->submit(text("a")));
   latch.await_arrival();
   for (int i = 0; i < 3; ++i) works.push_back(other.submit(text("b")));
