@@ -77,6 +77,9 @@ def test_ctrl_c_ends_a_rank_and_fails_no_request(pool, manager, stack, when):
     code = """
         from manyworld.serving import Replica
 
+        # A shell starts its background jobs with SIGINT ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
         def handler(request):
             print("handling")
             while True:
