@@ -120,7 +120,10 @@ class Run {
     submit_up_to(options_.requests);
     await([&] { return ended_ >= options_.requests; }, "some requests never ended");
     const std::chrono::duration<double> took = Clock::now() - start;
-    if (options_.roll) std::ranges::for_each(fleet_, [&](Child& child) { retire(child); });
+    if (options_.roll) {
+      for (Child& child : fleet_) child.signal(SIGTERM);
+      for (Child& child : fleet_) await_drain(child);
+    }
     const mw::PoolStatus status = pool_.status();
     pool_.close().value();
 
@@ -242,12 +245,12 @@ class Run {
       submit_up_to(share * place + share / 2);
       old.signal(SIGTERM);
       submit_up_to(share * (place + 1));
-      retire(old);
+      await_drain(old);
     }
   }
 
-  void retire(Child& child) {
-    child.signal(SIGTERM);
+  /// It has had its SIGTERM. A second could reach it while it exits, and kill it.
+  void await_drain(Child& child) {
     const auto status = child.wait_for(patience);
     require(status && status->success(), "a replica did not drain");
     runs_ += std::stoll(child.read_line(patience).value());
