@@ -284,10 +284,13 @@ Id Dispatcher::on_report(Id replica, Id attempt, Outcome outcome, std::uint64_t 
     // The request was used to probe a replica that is known to be broken, so its caller sees no
     // error.
     retry(std::exchange(id, 0), {.code = Errc::handler_failed, .cause = "its replica is broken"});
-  } else if (requests_.retry_unmerged(id)) {
-    id = 0;
   } else {
-    requests_.cancel(request->withdrawn ? std::exchange(id, 0) : id);
+    const Id failed = request->withdrawn ? std::exchange(id, 0) : id;
+    if (requests_.retry_unmerged(failed)) {
+      id = 0;
+    } else {
+      requests_.cancel(failed);
+    }
   }
   if (outcome == Outcome::failed) count_failure(*reporter);
   attempts_.erase_if_closed(*entry);
