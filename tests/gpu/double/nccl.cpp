@@ -10,6 +10,7 @@
 #include "communicator.hpp"
 
 #if NCCL_VERSION_CODE < NCCL_VERSION(2, 32, 3)
+// NOLINTBEGIN(readability-identifier-naming): these are NCCL's names.
 struct ncclEncryptionConfig_t {
   std::size_t size;
   unsigned int magic;
@@ -18,6 +19,7 @@ struct ncclEncryptionConfig_t {
   const char* psk;
 };
 extern "C" ncclResult_t ncclSetEncryption(const ncclEncryptionConfig_t* config);
+// NOLINTEND(readability-identifier-naming)
 #endif
 
 namespace gpu_double {
