@@ -12,7 +12,7 @@ using namespace std::chrono_literals;
 /// that is this short, that is most of a request's time. So among equals the last one keeps the
 /// requests, though only for a moment, so that all of them get their share.
 constexpr Duration short_handler = 200us;
-constexpr Duration longest_streak = 2ms;
+constexpr Duration longest_streak = 20ms;
 
 }  // namespace
 

@@ -16,7 +16,7 @@ class TlsLink final : public Link {
   TlsLink(std::unique_ptr<Link> tcp, std::unique_ptr<TlsSession> tls)
       // NOLINTNEXTLINE(modernize-make-unique): it would touch every page of an idle link's buffers.
       : tcp_(std::move(tcp)), tls_(std::move(tls)), plain_(new Record), gathered_(new Record) {
-    tls_->stream_from([this](Bytes into) { return tcp_->read(into); });
+    tls_->stream_from([this](Bytes into) { return take_records(into); });
   }
 
   [[nodiscard]] Route route() const override { return Route::tcp; }
@@ -37,7 +37,7 @@ class TlsLink final : public Link {
       }
       return total;
     }
-    if (unread_.empty()) unread_ = Bytes(*plain_).first(decrypt(*plain_));
+    if (unread_.empty()) decrypt_next_record();
     const std::size_t count = std::min(into.size(), unread_.size());
     std::memcpy(into.data(), unread_.data(), count);
     unread_ = unread_.subspan(count);
@@ -48,7 +48,8 @@ class TlsLink final : public Link {
     if (!unread_.empty()) return unread_;
     // This makes the TCP link ask its socket again, though it has come back short in this round.
     tcp_->skip(0);
-    return unread_ = Bytes(*plain_).first(decrypt(*plain_));
+    decrypt_next_record();
+    return unread_;
   }
   void skip(std::size_t bytes) override {
     unread_ = unread_.subspan(bytes);
@@ -115,6 +116,22 @@ class TlsLink final : public Link {
     return tls_->decrypt(into);
   }
 
+  /// A thread that spins calls this often, and asking the socket is cheaper than asking OpenSSL.
+  void decrypt_next_record() {
+    const std::lock_guard lock(tls_mutex_);
+    if (!tls_->has_buffered()) {
+      has_first_byte_ = tcp_->read({&first_byte_, 1}) != 0;
+      if (!has_first_byte_) return;
+    }
+    unread_ = Bytes(*plain_).first(tls_->decrypt(*plain_));
+  }
+
+  std::size_t take_records(Bytes into) {
+    if (!std::exchange(has_first_byte_, false)) return tcp_->read(into);
+    into[0] = first_byte_;
+    return 1 + (into.size() > 1 ? tcp_->read(into.subspan(1)) : 0);
+  }
+
   void encrypt_start_of(std::span<const ConstBytes> parts) {
     records_.clear();
     records_sent_ = 0;
@@ -159,6 +176,9 @@ class TlsLink final : public Link {
 
   std::unique_ptr<Record> plain_;
   Bytes unread_;
+  /// It has been taken from `tcp_` to see whether anything has come, and OpenSSL gets it next.
+  std::byte first_byte_{};
+  bool has_first_byte_ = false;
 
   std::unique_ptr<Record> gathered_;
   std::string records_;
