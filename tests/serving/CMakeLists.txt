@@ -15,6 +15,7 @@ target_compile_definitions(manyworld_group_test PRIVATE
   GROUP_RANK_PROGRAM="$<TARGET_FILE:manyworld_group_rank>")
 
 find_package(CLI11 REQUIRED)
+string(COMPARE NOTEQUAL "${MANYWORLD_SANITIZE}" "" sanitized)
 
 # It has one thread.
 if(NOT MANYWORLD_SANITIZE MATCHES thread)
@@ -25,7 +26,7 @@ if(NOT MANYWORLD_SANITIZE MATCHES thread)
     ${PROJECT_SOURCE_DIR}/serving ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
   target_compile_options(manyworld_serving_sim PRIVATE -O1)
   add_test(NAME ServingSimulation.KeepsEveryPromise
-           COMMAND manyworld_serving_sim --count $<IF:$<BOOL:${MANYWORLD_SANITIZE}>,500,5000>)
+           COMMAND manyworld_serving_sim --count $<IF:${sanitized},500,5000>)
   set_tests_properties(ServingSimulation.KeepsEveryPromise PROPERTIES TIMEOUT 300)
 endif()
 
@@ -49,7 +50,7 @@ target_link_libraries(manyworld_stateful_chaos PRIVATE
   manyworld::serving manyworld_process CLI11::CLI11)
 target_include_directories(manyworld_stateful_chaos PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_definitions(manyworld_stateful_chaos PRIVATE
-  MANYWORLD_SANITIZED=$<BOOL:${MANYWORLD_SANITIZE}>)
+  MANYWORLD_SANITIZED=${sanitized})
 target_compile_options(manyworld_stateful_chaos PRIVATE -O0)
 
 function(add_stateful_run name)
