@@ -39,7 +39,7 @@ class TlsLink final : public Link {
     }
     if (unread_.empty()) decrypt_next_record();
     const std::size_t count = std::min(into.size(), unread_.size());
-    std::memcpy(into.data(), unread_.data(), count);
+    std::copy_n(unread_.begin(), count, into.begin());
     unread_ = unread_.subspan(count);
     return count;
   }
