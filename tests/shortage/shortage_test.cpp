@@ -190,8 +190,8 @@ class FullHeap {
 };
 
 TEST_F(Exhaustion, OfTheRealHeapFailsAReceiveAndLeavesItsMessageQueued) {
-  if (sanitized) GTEST_SKIP() << "a sanitizer cannot run within a limit on the address space";
   join_bystander(Backend::automatic);
+  if (sanitized) GTEST_SKIP() << "a sanitizer cannot run within a limit on the address space";
   const auto [host, member] = form_pair(options_for(Backend::automatic, "victim"));
   const std::vector<Tensor> many(1024, numbered(1, 64 * kib));
   Work<void> send = member.send(many, 0);
