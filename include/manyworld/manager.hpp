@@ -37,12 +37,24 @@ struct ManagerOptions {
 
   // Two choices for a trusted network. Both ends of a connection must make them.
 
-  /// True admits anybody with no token, and encrypts nothing. It cannot go with a token. Unset
-  /// means MANYWORLD_ALLOW_STRANGERS (1 or 0), which a token overrides, or else false.
+  /// True admits anybody with no token, over links that are not encrypted. It cannot go with a
+  /// token. Unset means MANYWORLD_ALLOW_STRANGERS (1 or 0), which a token overrides, or else false.
   std::optional<bool> allow_strangers{};
   /// False still asks for the token, but then sends messages in the clear. Unset means
   /// MANYWORLD_ENCRYPT (1 or 0), or else true.
   std::optional<bool> encrypt{};
+
+  // Limits for all of this manager's worlds together.
+
+  /// The bytes of messages that are fetched before a receive asks for them, and of freed buffers
+  /// that are kept for reuse. Beyond it, a message is fetched only for a receive that waits.
+  std::size_t memory_limit = std::size_t{512} << 20U;
+  /// The threads that run the program's callbacks and deleters at one time: at least 1. Beyond it
+  /// they wait their turn. Transfers, timeouts and collectives never wait for them.
+  std::size_t max_callback_threads = 64;
+  /// Of the process's limit on open descriptors, this many are left to the program: a newcomer that
+  /// would take one of them is refused. Unset means an eighth of the limit, but at most 1,024.
+  std::optional<std::size_t> descriptor_reserve{};
 };
 
 struct FetchOptions {

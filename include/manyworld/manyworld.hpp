@@ -2,6 +2,7 @@
 #pragma once
 
 #include "manyworld/backend.hpp"
+#include "manyworld/blocks.hpp"
 #include "manyworld/collective.hpp"
 #include "manyworld/copier.hpp"
 #include "manyworld/dtype.hpp"

@@ -27,8 +27,8 @@ struct WorldOptions {
   /// A peer that is silent for this long is lost. Unset means MANYWORLD_TIMEOUT (seconds, or with
   /// `ms`), or else 2 s. At least 10 ms.
   std::optional<Duration> timeout{};
-  /// Payloads up to this size travel with their header, without waiting for a receive.
-  /// At most 16 MiB.
+  /// Payloads up to this size travel with their header, without waiting for a receive. To another
+  /// machine, larger ones go at once too if the receiver has room for them. At most 16 MiB.
   std::size_t inline_limit = std::size_t{64} << 10U;
 
   /// Where to listen; the port is optional. By default rank 0 listens on `address` if that is
@@ -53,9 +53,11 @@ struct WorldOptions {
   /// Per peer: unfinished sends and pending receives. One more fails with `queue_full`.
   std::size_t max_pending_sends = 16384;
   std::size_t max_pending_receives = 16384;
-  /// Per peer: the bytes that an inbox fetches ahead. One message is always admitted.
+  /// Per peer, within ManagerOptions::memory_limit: the bytes that an inbox fetches ahead, and that
+  /// a peer on another machine may send beyond `window`. An inbox may always fetch one message.
   std::size_t prefetch_limit = std::size_t{64} << 20U;
-  /// The bytes of freed receive buffers that the world keeps, for a few seconds, for reuse.
+  /// Within ManagerOptions::memory_limit: the bytes of this world's freed receive buffers that are
+  /// kept, for a few seconds, for reuse.
   std::size_t pool_limit = std::size_t{256} << 20U;
   /// A started transfer that makes no progress for this long ends its session, and a `leave` with
   /// no timeout gives up on a peer that takes nothing for this long. Unset means five times

@@ -128,6 +128,15 @@ struct WorldStatus {
   std::string collectives_reason{};
 };
 
+/// What a manager holds against its `memory_limit`.
+struct MemoryStatus {
+  std::size_t limit_bytes = 0;
+  /// Messages that no receive has asked for yet, and the room that is promised to senders.
+  std::size_t prefetch_bytes = 0;
+  /// Freed buffers that are kept for reuse.
+  std::size_t spare_bytes = 0;
+};
+
 struct ManagerStatus {
   /// The open worlds, by name.
   std::vector<WorldStatus> worlds{};
@@ -135,6 +144,7 @@ struct ManagerStatus {
   std::vector<std::string> listeners{};
   /// Why the process cannot do its work, such as a pool's empty stage; empty if nothing says so.
   std::string not_ready{};
+  MemoryStatus memory{};
 };
 
 }  // namespace manyworld

@@ -41,6 +41,7 @@ struct TensorHeader {
   DType dtype{};
   Device device{};
   bool contiguous = true;
+  bool blocks = false;
   void* data = nullptr;
   std::int64_t numel = 0;
   std::size_t nbytes = 0;
@@ -116,6 +117,8 @@ class MANYWORLD_API Tensor {
   /// The size of the elements when packed, which is what a send moves.
   [[nodiscard]] std::size_t nbytes() const noexcept { return header_->nbytes; }
   [[nodiscard]] bool is_contiguous() const noexcept { return header_->contiguous; }
+  /// It was made by `blocks`, so `data` and `strides` do not say where its elements are.
+  [[nodiscard]] bool is_blocks() const noexcept { return header_->blocks; }
   /// The address of the first element. It may be null if there are no elements.
   [[nodiscard]] void* data() const noexcept { return header_->data; }
   [[nodiscard]] TensorSpec spec() const;

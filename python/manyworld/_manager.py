@@ -49,6 +49,9 @@ class WorldManager:
         max_handshakes: int | None = None,
         allow_strangers: bool | None = None,
         encrypt: bool | None = None,
+        memory_limit: int | None = None,
+        max_callback_threads: int | None = None,
+        descriptor_reserve: int | None = None,
     ) -> None:
         if on_event is not None and not callable(on_event):
             raise TypeError(f"on_event must be callable, not {type(on_event).__name__}")
@@ -64,6 +67,9 @@ class WorldManager:
             "max_handshakes": max_handshakes,
             "allow_strangers": allow_strangers,
             "encrypt": encrypt,
+            "memory_limit": memory_limit,
+            "max_callback_threads": max_callback_threads,
+            "descriptor_reserve": descriptor_reserve,
         }
         self._native = _core.Manager(
             None if on_event is None else partial(_deliver, weakref.ref(self)),

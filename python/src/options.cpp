@@ -86,6 +86,9 @@ ManagerOptions manager_options_from(const nb::dict& keywords) {
   given.read("encrypt", options.encrypt, bool_from);
   given.read("max_name_bytes", options.max_name_bytes, unsigned_from);
   given.read("max_handshakes", options.max_handshakes, unsigned_from);
+  given.read("memory_limit", options.memory_limit, unsigned_from);
+  given.read("max_callback_threads", options.max_callback_threads, unsigned_from);
+  given.read("descriptor_reserve", options.descriptor_reserve, unsigned_from);
   given.finish();
   return options;
 }

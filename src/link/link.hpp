@@ -39,6 +39,10 @@ class Link : public ByteStream {
   /// How much of what was written could still be lost if this side closed the link.
   [[nodiscard]] virtual std::size_t unacknowledged_bytes() const { return 0; }
 
+  /// Nothing but heartbeats has moved for a second or two: gives back the memory that traffic has
+  /// made it take. It is called once for each such pause, with no thread in `read` or `write`.
+  virtual void trim() {}
+
   /// Shows the peer that this side lives, without waking it. False if that takes a frame.
   virtual bool pulse(TimePoint /*now*/) { return false; }
   /// The time of the peer's last `pulse` as the peer tells it, if that is new.

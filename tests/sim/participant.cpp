@@ -53,7 +53,7 @@ void Participant::start() {
       timeout());
   const WorldOptions options = options_for(process_, setup_);
   context_ = std::make_shared<Context>(check_options(options), Communicator(options), process_.loop,
-                                       process_.log, nullptr);
+                                       process_.log, nullptr, process_.budget);
   context_->owner = weak_from_this();
   for (int other = 0; other < size_; ++other) {
     if (other != rank()) with(other).slot = Slot::make(context_, other);

@@ -6,6 +6,7 @@
 
 #include "core/control_loop.hpp"
 #include "core/log.hpp"
+#include "core/memory_budget.hpp"
 #include "random.hpp"
 
 namespace manyworld::detail::sim {
@@ -55,6 +56,7 @@ class Process {
 
   std::shared_ptr<ControlLoop> loop;
   std::shared_ptr<Log> log;
+  std::shared_ptr<MemoryBudget> budget = std::make_shared<MemoryBudget>(SIZE_MAX / 4);
   std::shared_ptr<InboxImpl> inbox;
   std::vector<Participant*> participants;
 

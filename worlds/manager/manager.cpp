@@ -68,6 +68,7 @@ std::shared_ptr<ManagerImpl> ManagerImpl::start(ManagerOptions options) {
   services.listener_pool = std::make_shared<ListenerPool>(services.loop, manager, services.log,
                                                           std::move(listener_settings));
   services.evictions = std::make_shared<Evictions>();
+  services.budget = std::make_shared<MemoryBudget>(options.memory_limit);
   if (options.on_event) services.on_event = share_user_value(std::move(options.on_event));
   services.forget_world = [weak = std::weak_ptr(manager)](const std::string& name) {
     if (const auto self = weak.lock()) self->forget_world(name);

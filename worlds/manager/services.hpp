@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 
+#include "core/memory_budget.hpp"
 #include "link/resolver.hpp"
 #include "manyworld/event.hpp"
 #include "worlds/manager/listeners.hpp"
@@ -38,6 +39,7 @@ struct Services {
   std::shared_ptr<Resolver> resolver;
   std::shared_ptr<ListenerPool> listener_pool;
   std::shared_ptr<Evictions> evictions;
+  std::shared_ptr<MemoryBudget> budget;
   /// Null if the program wants no events.
   std::shared_ptr<const std::function<void(const Event&)>> on_event;
   /// Frees the name of a world that has closed.

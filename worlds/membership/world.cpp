@@ -51,7 +51,7 @@ std::shared_ptr<WorldImpl> WorldImpl::make(Plan plan, const Services& services) 
   world->address_ = plan.settings.address.text();
   const auto context = world->context_ =
       std::make_shared<Context>(std::move(plan.settings), std::move(plan.communicator),
-                                services.loop, services.log, services.activity);
+                                services.loop, services.log, services.activity, services.budget);
   context->owner = world;
   context->accepted = plan.accepted;
   const WorldOptions& options = context->settings.options;

@@ -128,7 +128,8 @@ Settings check_options(const WorldOptions& options) {
 }
 
 Context::Context(Settings checked, Communicator routes, std::shared_ptr<ControlLoop> control,
-                 std::shared_ptr<Log> manager_log, std::shared_ptr<Activity> activity)
+                 std::shared_ptr<Log> manager_log, std::shared_ptr<Activity> activity,
+                 std::shared_ptr<MemoryBudget> manager_budget)
     : settings(std::move(checked)),
       communicator(std::move(routes)),
       session_options(session_options_for(settings, communicator.device())),
@@ -139,6 +140,7 @@ Context::Context(Settings checked, Communicator routes, std::shared_ptr<ControlL
                                                 log->write(LogLevel::error, "world ", quoted(name),
                                                            ": a callback threw: ", what);
                                               })),
+      budget(std::move(manager_budget)),
       memory(settings.options.pool_limit, communicator.gpu()) {}
 
 void Context::retire(const std::shared_ptr<Context>& context, std::shared_ptr<void> resource) {

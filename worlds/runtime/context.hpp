@@ -9,6 +9,7 @@
 
 #include "core/control_loop.hpp"
 #include "core/log.hpp"
+#include "core/memory_budget.hpp"
 #include "core/process.hpp"
 #include "core/user_code.hpp"
 #include "gpu/memory.hpp"
@@ -58,7 +59,8 @@ class SessionOwner {
 
 struct Context {
   Context(Settings checked, Communicator routes, std::shared_ptr<ControlLoop> control,
-          std::shared_ptr<Log> manager_log, std::shared_ptr<Activity> activity);
+          std::shared_ptr<Log> manager_log, std::shared_ptr<Activity> activity,
+          std::shared_ptr<MemoryBudget> manager_budget);
 
   [[nodiscard]] const std::string& name() const noexcept { return settings.options.name; }
 
@@ -94,6 +96,7 @@ struct Context {
   const std::shared_ptr<DeleterQueue> deleters = std::make_shared<DeleterQueue>();
   const std::shared_ptr<UnreadRefusalWarning> unread_refusal_warning =
       std::make_shared<UnreadRefusalWarning>(log);
+  const std::shared_ptr<MemoryBudget> budget;
   const Memory memory;
   const OriginProcess origin;
   /// These two are set before any session exists.
