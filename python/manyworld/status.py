@@ -98,6 +98,17 @@ class WorldStatus:
 
 
 @dataclass(frozen=True)
+class MemoryStatus:
+    """What a manager holds against its `memory_limit`."""
+
+    limit_bytes: int = 0
+    #: Messages that no receive has asked for yet, and the room that is promised to senders.
+    prefetch_bytes: int = 0
+    #: Freed buffers that are kept for reuse.
+    spare_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class ManagerStatus:
     """The open worlds, by name, and the addresses listened on."""
 
@@ -105,3 +116,4 @@ class ManagerStatus:
     listeners: list[str]
     #: Why the process cannot do its work, such as a pool's empty stage; empty if nothing says so.
     not_ready: str = ""
+    memory: MemoryStatus = MemoryStatus()

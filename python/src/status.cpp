@@ -50,6 +50,7 @@ struct ToObject {
   static nb::object of(const RouteBytes& bytes) { return record("RouteBytes", bytes); }
   static nb::object of(const Counters& counters) { return record("Counters", counters); }
   static nb::object of(const Latencies& latencies) { return record("Latencies", latencies); }
+  static nb::object of(const MemoryStatus& memory) { return record("MemoryStatus", memory); }
   static nb::object of(const PeerStatus& peer) { return record("PeerStatus", peer); }
 
   static nb::object of(const Histogram& histogram) {

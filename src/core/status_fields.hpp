@@ -119,11 +119,20 @@ constexpr auto fields_of(const WorldStatus* /*type*/) {
   };
 }
 
+constexpr auto fields_of(const MemoryStatus* /*type*/) {
+  return std::tuple{
+      status_field("limit_bytes", &MemoryStatus::limit_bytes),
+      status_field("prefetch_bytes", &MemoryStatus::prefetch_bytes),
+      status_field("spare_bytes", &MemoryStatus::spare_bytes),
+  };
+}
+
 constexpr auto fields_of(const ManagerStatus* /*type*/) {
   return std::tuple{
       status_field("worlds", &ManagerStatus::worlds),
       status_field("listeners", &ManagerStatus::listeners),
       status_field("not_ready", &ManagerStatus::not_ready),
+      status_field("memory", &ManagerStatus::memory),
   };
 }
 // clang-format on
