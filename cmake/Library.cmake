@@ -55,6 +55,9 @@ endfunction()
 
 manyworld_add_layer(link src/link USES core)
 target_link_libraries(manyworld_link PRIVATE OpenSSL::SSL)
+# It includes the kernel's own tcp.h.
+set_source_files_properties(${PROJECT_SOURCE_DIR}/src/link/tcp_path.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 manyworld_add_layer(http src/http USES core link)
 target_include_directories(manyworld_http SYSTEM PRIVATE ${MANYWORLD_BOOST_INCLUDE_DIR})

@@ -2,6 +2,8 @@
 // stalled.
 #include "watchdog/liveness.hpp"
 
+#include <utility>
+
 namespace manyworld::detail {
 
 Liveness::Liveness(const Limits& limits, TimePoint now)
@@ -12,6 +14,17 @@ Liveness::Liveness(const Limits& limits, TimePoint now)
 void Liveness::looked(std::optional<TimePoint> claimed, TimePoint now) noexcept {
   if (claimed) heard(std::min(std::max(*claimed, looked_), now));
   looked_ = now;
+}
+
+// Whatever has changed did so after the last look, which is all that is known of its time.
+void Liveness::saw_packets(std::uint64_t count, TimePoint now) noexcept {
+  if (std::exchange(packets_, count) != count) heard(packets_seen_);
+  packets_seen_ = now;
+}
+
+void Liveness::saw_link(const LinkProgress& progress, TimePoint now) noexcept {
+  if (std::exchange(link_, progress) != progress) transferred(link_seen_);
+  link_seen_ = now;
 }
 
 void Liveness::excuse(Duration pause, TimePoint now) noexcept {

@@ -20,6 +20,13 @@ class Liveness {
     Duration clock_lag{};
   };
 
+  struct LinkProgress {
+    std::uint64_t traffic = 0;
+    std::size_t undelivered_bytes = 0;
+
+    friend bool operator==(const LinkProgress&, const LinkProgress&) = default;
+  };
+
   enum class Health { alive, silent, stalled };
 
   Liveness() = default;
@@ -33,6 +40,16 @@ class Liveness {
   void looked(std::optional<TimePoint> claimed, TimePoint now) noexcept;
   /// An incoming transfer has started or moved.
   void transferred(TimePoint now) noexcept { transferred_ = std::max(transferred_, now); }
+  /// A heartbeat is late, so `saw_packets` is worth its system call.
+  [[nodiscard]] bool overdue(TimePoint now) const noexcept {
+    return silence(now) > limits_.timeout / 3;
+  }
+  /// The kernel's count of the peer's packets of data. It also grows while nothing can be read,
+  /// because an earlier packet was lost or an encrypted record is not whole.
+  void saw_packets(std::uint64_t count, TimePoint now) noexcept;
+  /// While the link moves anything but heartbeats, in either direction, no transfer on it has
+  /// stalled.
+  void saw_link(const LinkProgress& progress, TimePoint now) noexcept;
   /// A GPU channel is being set up, which can take many seconds the first time. Until it is, or for
   /// half a minute, transfers cannot stall.
   void connecting(TimePoint now) noexcept { patient_until_ = now + std::chrono::seconds(30); }
@@ -65,6 +82,10 @@ class Liveness {
   TimePoint transferred_;
   TimePoint heartbeat_;
   TimePoint patient_until_{};
+  std::uint64_t packets_ = 0;
+  TimePoint packets_seen_{};
+  LinkProgress link_;
+  TimePoint link_seen_{};
 };
 
 }  // namespace manyworld::detail

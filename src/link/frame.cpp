@@ -35,8 +35,8 @@ FrameReader::Step FrameReader::read_from(ByteStream& link) {
     if (header_read_ < sizeof header_) return moved == 0 ? Step::dry : Step::partial;
     if (body_.size() > body_step) body_ = std::vector<std::byte>();
   }
-  const bool describes = header_.type == FrameType::message || header_.type == FrameType::offer;
-  const std::size_t limit = max_body_bytes + (describes ? max_description_bytes_ : 0);
+  const std::size_t limit =
+      max_body_bytes + (starts_message(header_.type) ? max_description_bytes_ : 0);
   if (header_.body_bytes > limit || header_.payload_bytes > max_inline_bytes) {
     return Step::malformed;
   }

@@ -33,7 +33,17 @@ enum class FrameType : std::uint32_t {
   limits,       ///< bytes, tensors, dimensions, metadata bytes: the most that one message may have
   death_watch,  ///< a step of swapping beacons
   leaving,      ///< the sender takes no more messages, and says goodbye once its own are through
+  distant,      ///< bytes: credit beyond this may be pushed, and the link's payloads get no `done`
+  push,         ///< as an offer, but its payload follows unasked, against credit
+  starved,      ///< a send waits for credit
+  reclaim,      ///< bytes: give back the credit beyond this
+  returned,     ///< bytes of credit
 };
+
+/// Whether such a frame starts a message, and so has a description.
+constexpr bool starts_message(FrameType type) noexcept {
+  return type == FrameType::message || type == FrameType::offer || type == FrameType::push;
+}
 
 struct FrameHeader {
   FrameType type{};
@@ -84,6 +94,10 @@ class FrameWriter {
     parts_.assign(1, batch_.bytes());
     first_part_ = 0;
   }
+  /// Gives its memory back, if all has been written.
+  void trim() noexcept {
+    if (batch_bytes_ == 0 && queued_.size() == 0) *this = {};
+  }
   /// Zero when the batch is written.
   [[nodiscard]] std::size_t batch_bytes() const noexcept { return batch_bytes_; }
   /// What is left of the batch. `queue` leaves it alone, so it can be written without the lock.
@@ -112,6 +126,9 @@ class FrameReader {
 
   Step read_from(ByteStream& link);
   [[nodiscard]] bool between_frames() const noexcept { return header_read_ == 0; }
+  void trim() noexcept {
+    if (between_frames()) body_ = std::vector<std::byte>();
+  }
 
   /// After `complete`, until the next `read_from`.
   [[nodiscard]] const FrameHeader& header() const noexcept { return header_; }

@@ -21,8 +21,8 @@
 
 namespace manyworld::detail {
 
-inline constexpr std::uint16_t oldest_wire_version = 3;
-inline constexpr std::uint16_t newest_wire_version = 3;
+inline constexpr std::uint16_t oldest_wire_version = 4;
+inline constexpr std::uint16_t newest_wire_version = 4;
 
 /// Bits that a build does not know are ignored.
 inline constexpr std::uint64_t feature_shared_memory = 1;

@@ -39,6 +39,11 @@ class Link : public ByteStream {
   /// How much of what was written could still be lost if this side closed the link.
   [[nodiscard]] virtual std::size_t unacknowledged_bytes() const { return 0; }
 
+  /// The most of a large payload that should go in one frame, since all else waits behind it.
+  [[nodiscard]] virtual std::size_t chunk_limit() const { return max_socket_write; }
+  /// Grows whenever data from the peer reaches this machine, even if it cannot be read yet.
+  [[nodiscard]] virtual std::uint64_t packets_received() const { return 0; }
+
   /// Nothing but heartbeats has moved for a second or two: gives back the memory that traffic has
   /// made it take. It is called once for each such pause, with no thread in `read` or `write`.
   virtual void trim() {}

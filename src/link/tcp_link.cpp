@@ -13,6 +13,7 @@
 
 #include "core/text.hpp"
 #include "link/address.hpp"
+#include "link/tcp_path.hpp"
 
 namespace manyworld::detail {
 namespace {
@@ -26,6 +27,8 @@ class TcpLink final : public Link {
     if (own_host == Endpoint::remote_of(socket_.get()).host()) {
       constexpr std::string_view unpaced = "reno";
       setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, unpaced.data(), unpaced.size());
+    } else {
+      path_.emplace(socket_.get());
     }
   }
 
@@ -63,6 +66,7 @@ class TcpLink final : public Link {
     std::size_t total = 0;
     for (const ConstBytes part : parts) total += part.size();
     const ssize_t sent = total <= flat_bytes ? send_flat(parts) : send_gathered(parts);
+    if (sent > 0 && path_) path_->on_written(static_cast<std::size_t>(sent));
     if (sent >= 0) return static_cast<std::size_t>(sent);
     // Only the writing stops. What the peer sent before it went is still to be read.
     write_failed_ = errno != EAGAIN && errno != EINTR && errno != ENOBUFS && errno != ENOMEM;
@@ -73,6 +77,13 @@ class TcpLink final : public Link {
     int bytes = 0;
     ioctl(socket_.get(), SIOCOUTQ, &bytes);
     return static_cast<std::size_t>(bytes);
+  }
+
+  [[nodiscard]] std::size_t chunk_limit() const override {
+    return path_ ? path_->chunk_limit() : max_socket_write;
+  }
+  [[nodiscard]] std::uint64_t packets_received() const override {
+    return data_packets_received(socket_.get());
   }
 
   std::optional<std::string> end_reason() override {
@@ -161,6 +172,8 @@ class TcpLink final : public Link {
   }
 
   Fd socket_;
+  /// Unset within one machine.
+  std::optional<TcpPath> path_;
   std::optional<FdWatch> watch_;
   ControlLoop* loop_ = nullptr;
   Job on_ready_;

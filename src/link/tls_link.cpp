@@ -75,6 +75,9 @@ class TlsLink final : public Link {
     return tcp_->unacknowledged_bytes();
   }
 
+  [[nodiscard]] std::size_t chunk_limit() const override { return tcp_->chunk_limit(); }
+  [[nodiscard]] std::uint64_t packets_received() const override { return tcp_->packets_received(); }
+
   std::optional<std::string> end_reason() override {
     std::optional<std::string> reason = tcp_->end_reason();
     if (!unread_.empty()) return {};

@@ -41,7 +41,7 @@ const SessionOptions options{.world = "fuzzed",
                              .window = 4096,
                              .max_pending_sends = 8,
                              .max_pending_receives = 8,
-                             .prefetch_limit = 64,
+                             .prefetch_limit = 512,
                              .transfer_timeout = std::chrono::seconds(1)};
 
 Tensor bytes_tensor(std::size_t count) {
@@ -63,15 +63,15 @@ struct OwnTransfer : StreamTransfer {
 /// Plays the runtime and the program around one core.
 class Player {
  public:
-  explicit Player(bool with_channel) {
-    core_.attach({Route::tcp, with_channel ? Route::gloo : Route::tcp, {}}, "nowhere");
+  Player(bool with_channel, bool distant) {
+    core_.attach({Route::tcp, with_channel ? Route::gloo : Route::tcp, {}, distant}, "nowhere");
     core_.open_stream(1);
   }
 
   void play(ByteReader& in) {
     while (in.remaining() != 0) {
       take(static_cast<Step>(in.get<std::uint8_t>() % static_cast<int>(Step::count)), in);
-      if (core_.live()) core_.update_flow({}, fetch_ahead_);
+      if (core_.live()) update_flow();
       carry_out_effects();
       require(core_.pending_receives() <= receives_.size(), "no receive is made up");
       require(core_.unfinished_sends() <= options.max_pending_sends, "sends are bounded");
@@ -84,6 +84,12 @@ class Player {
   }
 
  private:
+  void update_flow() {
+    while (fetch_ahead_ && core_.next_to_fetch({})) core_.fetch_ahead();
+    if (const std::size_t wish = core_.take_window_wish({})) core_.resize_window(wish);
+    core_.update_flow({});
+  }
+
   void take(Step step, ByteReader& in) {
     const auto number = in.get<std::uint8_t>();
     switch (step) {
@@ -274,7 +280,7 @@ class Player {
 /// Writes the steps of a seed.
 class Script {
  public:
-  explicit Script(bool with_channel) { out_.put(with_channel); }
+  explicit Script(bool with_channel, bool distant = false) { out_.put(with_channel, distant); }
 
   Script& step(Step step, std::uint8_t number) {
     out_.put(step, number);
@@ -287,10 +293,11 @@ class Script {
     return frame_with(type, payload_bytes, body);
   }
   Script& message(std::uint8_t bytes) { return described(FrameType::message, bytes, {}); }
-  Script& offer(std::uint64_t id, Route route, std::uint8_t bytes) {
+  Script& offer(std::uint64_t id, Route route, std::uint8_t bytes,
+                FrameType type = FrameType::offer) {
     ByteWriter body;
     body.put(id, route);
-    return described(FrameType::offer, bytes, std::move(body));
+    return described(type, bytes, std::move(body));
   }
   [[nodiscard]] Buffer bytes() const { return copy_of(out_.bytes()); }
 
@@ -376,12 +383,29 @@ std::vector<Buffer> seeds() {
                       .frame(evicted, 0, std::string_view("why"))
                       .bytes());
   }
+  all.push_back(Script(false, true)
+                    .step(Step::receive, 0)
+                    .offer(id, Route::tcp, 16, push)
+                    .step(Step::drop, 0)
+                    .frame(data, 16, id)
+                    .step(Step::payload, 16)
+                    .frame(starved, 0)
+                    .frame(returned, 0, std::uint64_t{64})
+                    .bytes());
+  all.push_back(Script(false, true)
+                    .frame(distant, 0, std::uint64_t{1024})
+                    .frame(credit, 0, 4096U)
+                    .step(Step::send, 200)
+                    .step(Step::write, 255)
+                    .frame(reclaim, 0, std::uint64_t{1024})
+                    .bytes());
   return all;
 }
 
 void test_one(ConstBytes input) {
   ByteReader in(input);
-  Player(in.get<bool>()).play(in);
+  const bool with_channel = in.get<bool>();
+  Player(with_channel, in.get<bool>()).play(in);
 }
 
 }  // namespace manyworld::detail::fuzz

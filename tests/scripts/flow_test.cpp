@@ -203,7 +203,7 @@ TEST_F(Matching, ASmallMessageWaitsForALargeOneOfItsTagAlone) {
   EXPECT_TRUE(matcher.in_turn(other_tag));
   EXPECT_FALSE(matcher.in_turn(small));
   EXPECT_FALSE(matcher.in_turn(arrive(1)));
-  EXPECT_EQ(Matcher::successor(large), &small);
+  EXPECT_EQ(matcher.successor(large), &small);
   matcher.finish(large);
   EXPECT_TRUE(matcher.in_turn(small));
 }
@@ -227,8 +227,8 @@ TEST_F(Matching, MessagesCompleteInHeaderOrderHoweverTheyWereMatched) {
   matcher.finish(second);
   matcher.put_back(second);
   match(second);
-  EXPECT_EQ(Matcher::successor(first), &second);
-  EXPECT_EQ(Matcher::successor(second), &third);
+  EXPECT_EQ(matcher.successor(first), &second);
+  EXPECT_EQ(matcher.successor(second), &third);
   matcher.finish(first);
   EXPECT_FALSE(matcher.in_turn(third));
 }

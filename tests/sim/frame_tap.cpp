@@ -35,6 +35,8 @@ void FrameTap::feed(ConstBytes bytes, SessionRecord& reader) {
 
 void FrameTap::on_frame(SessionRecord& reader) const {
   count(Counter::withdrawn_offer, header_.type == FrameType::withdrawn);
+  count(Counter::pushed_message, header_.type == FrameType::push);
+  count(Counter::returned_credit, header_.type == FrameType::returned);
   if (header_.type == FrameType::wanted) {
     count(Counter::delivery_by_want);
     ++reader.owner->with(reader.peer().rank()).wanted_messages;

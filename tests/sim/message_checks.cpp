@@ -93,7 +93,8 @@ void check_ended(SendRecord& send) {
   const Error* error = send.operation->failure();
   if (error == nullptr) {
     send.owner->log("m", send.id, " is sent");
-    if (send.layout.bytes() > plan().inline_limit) send.arrived_whole = true;
+    const bool confirmed = !plan().distant || plan().channels;
+    if (confirmed && send.layout.bytes() > plan().inline_limit) send.arrived_whole = true;
     return;
   }
   const bool many_tensors = send.layout.tensors == Layout::max_tensors;
@@ -373,7 +374,8 @@ void check_backlog(Participant& member, int rank) {
   const RankRecord& from = member.with(rank);
   std::size_t limit = plan().window + largest * (1 + from.wanted_messages) +
                       largest_fetched * from.returned_messages;
-  if (member.process().inbox_used) limit += plan().prefetch_limit + largest_fetched;
+  if (member.process().inbox_used || plan().distant)
+    limit += plan().prefetch_limit + largest_fetched;
   const std::size_t held = from.slot->status().queued_bytes;
   require(held <= limit, Promise::bounded_memory, member.who(), " holds ", held,
           " unread bytes from rank ", rank, ", with a window of ", plan().window);

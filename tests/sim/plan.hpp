@@ -31,6 +31,7 @@ struct Plan {
   std::size_t window;
   std::size_t inline_limit;
   std::size_t prefetch_limit;
+  std::size_t memory_limit;
   /// Unset for the default, which no schedule reaches.
   std::optional<std::size_t> max_pending;
   bool world_allocator;
@@ -39,6 +40,8 @@ struct Plan {
 
   /// The links act as shared memory does, and not as TCP does.
   bool shared_memory;
+  /// The TCP links lead to other machines, so large messages can be pushed.
+  bool distant;
   bool short_cuts;
   bool partial_io;
   /// The bytes that a link holds before a write has to wait.

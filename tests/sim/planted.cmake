@@ -67,7 +67,7 @@ else()
     "owed(leftovers)" "owed(PLANTED ? 0 : leftovers)")
   manyworld_plant(want_is_never_reconsidered "breaks \"every operation ends\""
     worlds/protocol/send_queue.cpp
-    "want.dry && !takes(want.tag, tag)" "want.dry && (PLANTED || !takes(want.tag, tag))")
+    "if (wants_.empty()) return;" "if (wants_.empty() || PLANTED) return;")
   manyworld_plant(entry_of_an_old_epoch_counts "breaks \"(never wrong data|every operation ends)\""
     src/collective/gate.cpp
     "received.position == position()"

@@ -12,6 +12,7 @@ Process::Process(int rank, int machine) : rank_(rank), machine_(machine) {
     loop = std::make_shared<ControlLoop>(nullptr);
     const auto sink = [](LogLevel /*level*/, std::string_view line) { trace({}, "log: ", line); };
     log = std::make_shared<Log>(sink, LogLevel::warning, nullptr);
+    budget = std::make_shared<MemoryBudget>(plan().memory_limit);
     inbox = InboxImpl::make(*loop, std::make_shared<SerialQueue>());
   });
 }

@@ -56,7 +56,7 @@ class Process {
 
   std::shared_ptr<ControlLoop> loop;
   std::shared_ptr<Log> log;
-  std::shared_ptr<MemoryBudget> budget = std::make_shared<MemoryBudget>(SIZE_MAX / 4);
+  std::shared_ptr<MemoryBudget> budget;
   std::shared_ptr<InboxImpl> inbox;
   std::vector<Participant*> participants;
 

@@ -95,6 +95,8 @@ class Effects {
     session_ended = 1U << 8U,
     /// The session has ended and nothing uses its memory: close the link.
     session_released = 1U << 9U,
+    /// What the session holds against the manager's budget has changed.
+    prefetch_changed = 1U << 10U,
   };
 
   void raise(Signal signal) noexcept { signals_ |= static_cast<unsigned>(signal); }

@@ -89,7 +89,7 @@ void IncomingMessage::reset() noexcept {
   offer = 0;
   tensors.clear();
   made_by = nullptr;
-  in_place = prefetched = discarded = withdraw_asked = false;
+  in_place = pushed = prefetched = discarded = withdraw_asked = false;
   cursor = {};
   timed_from = never;
 }

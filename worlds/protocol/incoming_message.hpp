@@ -11,7 +11,8 @@
 namespace manyworld::detail {
 
 struct IncomingMessage : Arrival {
-  /// An inlined message starts at `moving`. Being matched is no stage: it can come at any of them.
+  /// An inlined or pushed message starts at `moving`. Being matched is no stage: it can come at
+  /// any.
   enum class Stage {
     offered,
     allocating,  ///< A PlacementJob gets its memory ready. Then the offer is accepted.
@@ -64,6 +65,8 @@ struct IncomingMessage : Arrival {
   TimePoint timed_from = never;
   /// The payload is, or will be, in the buffers of its `recv_into`.
   bool in_place = false;
+  /// It came unasked, and its `cost` includes its payload. It gets its memory at its first chunk.
+  bool pushed = false;
   /// It counts against the limit on fetching ahead.
   bool prefetched = false;
   /// Nobody wants it, but its payload is still on the way.

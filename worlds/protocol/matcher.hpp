@@ -9,8 +9,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "core/list.hpp"
 #include "protocol/send_queue.hpp"
+#include "protocol/tag_list.hpp"
 
 namespace manyworld::detail {
 
@@ -19,6 +19,8 @@ struct Receive : ListNode<Receive> {
   /// The want that stands for it at the sender, or 0.
   std::uint64_t want = 0;
   bool matched = false;
+  /// While it waits, its place among the receives. Once it is matched, that of its message.
+  std::uint64_t sequence = 0;
 };
 
 struct Arrival : ListNode<Arrival> {
@@ -53,20 +55,30 @@ class Matcher {
   void put_back(Arrival& arrival);
   void remove_queued(Arrival& arrival) noexcept;
 
-  void wait(Receive& receive) noexcept;
+  void wait(Receive& receive);
   void stop_waiting(Receive& receive);
 
   [[nodiscard]] Receive* first_waiting_for(Tag tag) const;
   [[nodiscard]] Arrival* first_queued_for(const std::optional<Tag>& filter) const;
   /// The commit point. `arrival` is queued and `receive` is not waiting.
-  void match(Arrival& arrival, Receive& receive) noexcept;
+  void match(Arrival& arrival, Receive& receive);
+  /// Two matched messages exchange their receives.
+  static void swap_receives(Arrival& one, Arrival& other) noexcept;
+  /// A queued or matched message, or null.
+  [[nodiscard]] Arrival* find(std::uint64_t sequence) const;
+  /// The unfinished message of a matched receive, or null.
+  [[nodiscard]] Arrival* matched_with(const Receive& receive) const;
+  /// The next queued message of the same tag, or null.
+  [[nodiscard]] Arrival* next_queued(const Arrival& queued) const {
+    return queued_.next_of_same_tag(queued);
+  }
 
   /// The sender may send without a want.
   [[nodiscard]] bool has_credit() const noexcept { return credit_ > 0; }
   /// The receive that the next message may go to without being queued, if it takes its tag. Null if
   /// there is none.
   [[nodiscard]] Receive* next_in_line() const noexcept {
-    return has_credit() && matched_.empty() ? waiting_.first() : nullptr;
+    return has_credit() && matched().empty() ? waiting().first() : nullptr;
   }
   /// All the steps from `arrive` to `finish`, for a whole message and that receive.
   void pass(Receive& receive, std::size_t cost) {
@@ -75,9 +87,11 @@ class Matcher {
   }
 
   /// Whether no earlier message of its tag is matched and unfinished.
-  [[nodiscard]] bool in_turn(const Arrival& arrival) const noexcept;
+  [[nodiscard]] bool in_turn(const Arrival& arrival) const;
   /// The next matched message of the same tag, or null.
-  [[nodiscard]] static Arrival* successor(const Arrival& matched) noexcept;
+  [[nodiscard]] Arrival* successor(const Arrival& matched) const {
+    return matched_.next_of_same_tag(matched);
+  }
   void finish(Arrival& matched) noexcept { matched_.remove(matched); }
 
   /// The session has ended. Takes out what is not whole, and whatever follows it in its tag, so
@@ -89,16 +103,26 @@ class Matcher {
   /// Appends what the sender should now be told. `leftovers` is the part of the window that earlier
   /// sessions with this rank still hold.
   void plan(std::size_t leftovers, std::vector<FlowAction>& actions);
-  /// From now on credit is not saved up for a quarter of the window.
+  /// From now on credit is not saved up.
   void credit_every_message() noexcept { least_grant_ = 1; }
+  /// The window is its base and an `extension`. The sender keeps what credit it has if that
+  /// shrinks.
+  void resize_window(std::size_t base, std::size_t extension) noexcept;
+  /// The sender has given this much credit back. False if it did not have it.
+  bool take_back(std::uint64_t bytes) noexcept;
+  [[nodiscard]] std::int64_t credit() const noexcept { return credit_; }
+  /// All the credit that the sender has used.
+  [[nodiscard]] std::uint64_t spent() const noexcept {
+    return static_cast<std::uint64_t>(granted_ - credit_);
+  }
   /// False if `plan` would surely append nothing.
   [[nodiscard]] bool has_plans() const noexcept {
     return !stale_wants_.empty() || owed(0) >= least_grant_ || (credit_ <= 0 && unannounced_ != 0);
   }
 
-  [[nodiscard]] const List<Receive>& waiting() const noexcept { return waiting_; }
-  [[nodiscard]] const List<Arrival>& queued() const noexcept { return queued_; }
-  [[nodiscard]] const List<Arrival>& matched() const noexcept { return matched_; }
+  [[nodiscard]] const List<Receive>& waiting() const noexcept { return waiting_.items(); }
+  [[nodiscard]] const List<Arrival>& queued() const noexcept { return queued_.items(); }
+  [[nodiscard]] const List<Arrival>& matched() const noexcept { return matched_.items(); }
   [[nodiscard]] std::size_t queued_cost() const noexcept { return queued_cost_; }
 
  private:
@@ -108,15 +132,18 @@ class Matcher {
 
   std::int64_t window_;
   std::int64_t least_grant_ = window_ / 4;
-  List<Receive> waiting_;
-  List<Arrival> queued_;
-  List<Arrival> matched_;
+  TagList<Receive> waiting_;
+  TagList<Arrival> queued_;
+  TagList<Arrival> matched_;
   std::size_t queued_cost_ = 0;
   std::uint64_t sequence_ = 0;
+  std::uint64_t receives_ = 0;
   std::unordered_map<Tag, std::uint64_t> first_gap_;
 
   /// What the sender has left, once it has heard all that we have said.
   std::int64_t credit_ = 0;
+  std::int64_t granted_ = 0;
+  std::unordered_map<std::uint64_t, Receive*> want_owners_;
   std::uint64_t wants_made_ = 0;
   std::uint64_t wants_used_ = 0;
   std::size_t unannounced_ = 0;

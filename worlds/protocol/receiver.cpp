@@ -22,10 +22,6 @@ IncomingMessage& message_of(Arrival& arrival) noexcept {
   return static_cast<IncomingMessage&>(arrival);
 }
 
-IncomingMessage* successor_of(const IncomingMessage& message) noexcept {
-  return static_cast<IncomingMessage*>(Matcher::successor(message));
-}
-
 }  // namespace
 
 Receiver::~Receiver() {
@@ -33,6 +29,10 @@ Receiver::~Receiver() {
     matcher_.remove_queued(*arrival);
     spares_.push_back(*arrival);
   }
+  trim();
+}
+
+void Receiver::trim() noexcept {
   while (Arrival* arrival = spares_.pop_front()) delete &message_of(*arrival);
 }
 
@@ -53,19 +53,15 @@ void Receiver::recycle(IncomingMessage& message) noexcept {
 }
 
 IncomingMessage* Receiver::find(std::uint64_t sequence) const {
-  const auto is_it = [&](const Arrival& arrival) { return arrival.sequence == sequence; };
-  Arrival* found = matcher_.matched().find(is_it);
-  return static_cast<IncomingMessage*>(found != nullptr ? found : matcher_.queued().find(is_it));
+  return static_cast<IncomingMessage*>(matcher_.find(sequence));
 }
 
-IncomingMessage* Receiver::find_accepted(std::uint64_t offer) const {
-  const auto found = std::ranges::find(accepted_, offer, &IncomingMessage::offer);
-  return found != accepted_.end() ? *found : nullptr;
+IncomingMessage* Receiver::successor_of(const IncomingMessage& message) const {
+  return static_cast<IncomingMessage*>(matcher_.successor(message));
 }
 
 IncomingMessage* Receiver::matched_with(const ReceiveRequest& request) const {
-  return static_cast<IncomingMessage*>(
-      matcher_.matched().find([&](const Arrival& arrival) { return arrival.receive == &request; }));
+  return static_cast<IncomingMessage*>(matcher_.matched_with(request));
 }
 
 Device Receiver::side_of(const IncomingMessage& message) const {
@@ -80,7 +76,10 @@ void Receiver::post(ReceiveRequest& request) {
     return revisit();
   }
   if (state_.phase == SessionState::Phase::ended) return state_.fail_with_loss(request);
-  if (has_room()) return matcher_.wait(request);
+  if (has_room()) {
+    if (state_.routes.distant) announce(request);
+    return matcher_.wait(request);
+  }
   state_.fail(request, state_.error(Errc::queue_full, state_.options.max_pending_receives,
                                     " receives from rank ", state_.rank,
                                     " are pending; wait for some, or raise max_pending_receives"));
@@ -111,7 +110,7 @@ void Receiver::withdraw(ReceiveRequest& request) {
   // Later receives of its tag each move up by one message, so that they get them in order.
   while (IncomingMessage* next = successor_of(*own)) {
     if (next->request()->into) break;
-    std::swap(own->receive, next->receive);
+    Matcher::swap_receives(*own, *next);
     revisit_later(*own);
     own = next;
   }
@@ -119,8 +118,7 @@ void Receiver::withdraw(ReceiveRequest& request) {
   // that case the message stays matched for now, and `deliver` returns it to the queue.
   if (successor_of(*own) == nullptr) {
     unmatch(*own, state_.error(Errc::cancelled, "the receive was dropped"));
-    own->prefetched = own->offer != 0;
-    if (own->prefetched) prefetched_ += own->description.payload_bytes;
+    count_as_prefetched(*own, own->offer != 0 && !own->pushed);
   }
   revisit_later(*own);
   revisit();
@@ -169,11 +167,9 @@ void Receiver::put_back_copies(Message&& message, Provenance provenance,
 
 std::size_t Receiver::discard(Tag tag) {
   std::size_t count = 0;
-  matcher_.queued().for_each([&](Arrival& arrival) {
-    if (arrival.tag != tag) return;
-    throw_away(message_of(arrival), FrameType::done);
-    ++count;
-  });
+  for (Arrival* next = matcher_.first_queued_for(tag); next != nullptr; ++count) {
+    throw_away(message_of(*std::exchange(next, matcher_.next_queued(*next))), FrameType::done);
+  }
   return count;
 }
 
@@ -194,21 +190,34 @@ void Receiver::take_for_inbox(Message& message, Provenance& provenance) {
 // ---- The peer's frames
 
 bool Receiver::on_frame(const FrameHeader& header, ByteReader& body, TimePoint timed_from) {
-  if (header.type == FrameType::message || header.type == FrameType::offer) {
-    return on_header(header, body, timed_from);
+  if (starts_message(header.type)) return on_header(header, body, timed_from);
+  if (header.type == FrameType::starved) {
+    on_starved();
+    return true;
   }
-  const auto id = body.get<std::uint64_t>();
+  const auto value = body.get<std::uint64_t>();
+  if (header.type == FrameType::data) return on_data(value, header.payload_bytes);
+  if (header.type == FrameType::returned) {
+    state_.effects.raise(Effects::Signal::prefetch_changed);
+    return matcher_.take_back(value);
+  }
   if (header.type == FrameType::wanted) {
-    next_uses_want_ = id;
-  } else if (header.type == FrameType::withdraw) {
-    on_withdraw(id);
+    next_uses_want_ = value;
   } else {
-    filling_ = find_accepted(id);
-    if (filling_ == nullptr || filling_->route != state_.routes.link) return false;
-    const std::size_t missing = filling_->description.payload_bytes - filling_->cursor.passed();
-    if (header.payload_bytes > missing) return false;
-    payload_left_ = header.payload_bytes;
+    on_withdraw(value);
   }
+  return true;
+}
+
+bool Receiver::on_data(std::uint64_t offer, std::size_t bytes) {
+  const auto found = accepted_.find(offer);
+  if (found == accepted_.end() || found->second->route != state_.routes.link) return false;
+  IncomingMessage& message = *found->second;
+  const std::size_t passed = message.cursor.passed();
+  if (bytes == 0 || bytes > message.description.payload_bytes - passed) return false;
+  if (message.pushed && passed == 0) place_at_once(message);
+  filling_ = &message;
+  payload_left_ = bytes;
   return true;
 }
 
@@ -228,6 +237,8 @@ bool Receiver::on_header(const FrameHeader& header, ByteReader& body, TimePoint 
   message.timed_from = timed_from;
   if (header.type == FrameType::offer) {
     on_offer(message);
+  } else if (message.pushed) {
+    on_pushed(message);
   } else {
     on_inlined(message);
   }
@@ -237,12 +248,13 @@ bool Receiver::on_header(const FrameHeader& header, ByteReader& body, TimePoint 
 bool Receiver::decode_header(IncomingMessage& message, const FrameHeader& header,
                              ByteReader& body) {
   const PayloadRoutes& routes = state_.routes;
-  const bool offered = header.type == FrameType::offer;
+  const bool offered = header.type != FrameType::message;
   message.route = routes.link;
   if (offered) {
     message.offer = body.get<std::uint64_t>();
     message.route = body.get<Route>();
-    if (message.offer == 0 || (message.route != routes.host && message.route != routes.gpu)) {
+    if (message.offer <= std::exchange(last_offer_, message.offer) ||
+        (message.route != routes.host && message.route != routes.gpu)) {
       return false;
     }
   }
@@ -260,17 +272,27 @@ bool Receiver::decode_header(IncomingMessage& message, const FrameHeader& header
     if (spec.device.type != DeviceType::cpu) spec.device = state_.options.device;
   }
   const std::size_t bytes = message.description.payload_bytes;
+  if (header.type == FrameType::push) {
+    message.pushed = true;
+    message.cost += bytes;
+    const auto needed = static_cast<std::int64_t>(state_.options.window + message.cost);
+    if (!routes.distant || message.route != routes.link || matcher_.credit() < needed) return false;
+  }
   return decoded.ok && (offered ? bytes != 0 : bytes == header.payload_bytes);
 }
 
 void Receiver::on_offer(IncomingMessage& message) {
+  // It would have been pushed if there had been credit left.
+  if (message.route == state_.routes.link &&
+      message.description.payload_bytes <= sizer_.extension())
+    on_starved();
   match_waiting(message);
   if (refusing_) {
     throw_away(message, FrameType::declined);
   } else if (message.request() != nullptr) {
     fetch(message);
   } else {
-    unanswered_.push_back(&message);
+    unanswered_.emplace_hint(unanswered_.end(), message.offer, &message);
   }
 }
 
@@ -278,19 +300,31 @@ void Receiver::on_inlined(IncomingMessage& message) {
   const std::size_t bytes = message.description.payload_bytes;
   message.stage = Stage::moving;
   match_waiting(message);
-  message.in_place = message.can_land_in_place({});
-  if (!message.in_place && bytes <= max_small_payload) {
-    message.allocate_on_heap();
-  } else if (!message.in_place) {
-    ask_for_placement(message, Task::allocate).may_block = false;
-  }
+  place_at_once(message);
   if (refusing_) throw_away(message, FrameType::declined);
   filling_ = &message;
   payload_left_ = bytes;
   if (bytes == 0) on_whole(message);
 }
 
+void Receiver::on_pushed(IncomingMessage& message) {
+  begin_transfer(message);
+  match_waiting(message);
+  if (refusing_) throw_away(message, FrameType::declined);
+}
+
+void Receiver::place_at_once(IncomingMessage& message) {
+  message.in_place = message.can_land_in_place({});
+  if (message.in_place) return;
+  if (message.description.payload_bytes <= max_small_payload) return message.allocate_on_heap();
+  ask_for_placement(message, Task::allocate).may_block = false;
+}
+
 void Receiver::on_withdraw(std::uint64_t offer) {
+  if (const auto found = unanswered_.find(offer); found != unanswered_.end()) {
+    return throw_away(*found->second, FrameType::withdrawn);
+  }
+  if (accepted_.contains(offer)) return;
   const auto not_accepted = [&](Arrival& arrival) {
     return message_of(arrival).offer == offer && message_of(arrival).stage <= Stage::allocating;
   };
@@ -311,14 +345,16 @@ void Receiver::on_payload(std::size_t bytes) {
 
 void Receiver::on_transfer_finished(std::uint64_t offer) {
   state_.effects.raise(Effects::Signal::transfer_moved);
-  on_whole(*find_accepted(offer));
+  on_whole(*accepted_.at(offer));
 }
 
 void Receiver::on_whole(IncomingMessage& message) {
   count_received(message.route, message.description.payload_bytes);
   if (message.offer != 0) {
-    accepted_.erase(std::ranges::find(accepted_, &message));
-    state_.frames.queue(FrameType::done, message.offer);
+    accepted_.erase(message.offer);
+    if (!state_.routes.distant || message.route != state_.routes.link) {
+      state_.frames.queue(FrameType::done, message.offer);
+    }
   }
   if (message.discarded) {
     undeliverable_.remove(message);
@@ -360,11 +396,15 @@ void Receiver::unmatch(IncomingMessage& message, const Error& error) {
 }
 
 void Receiver::unqueue(IncomingMessage& message) {
-  if (std::exchange(message.prefetched, false)) prefetched_ -= message.description.payload_bytes;
-  if (message.stage != Stage::offered) return;
-  if (const auto found = std::ranges::find(unanswered_, &message); found != unanswered_.end()) {
-    unanswered_.erase(found);
-  }
+  count_as_prefetched(message, false);
+  if (message.stage == Stage::offered && message.offer != 0) unanswered_.erase(message.offer);
+}
+
+void Receiver::count_as_prefetched(IncomingMessage& message, bool prefetched) noexcept {
+  if (std::exchange(message.prefetched, prefetched) == prefetched) return;
+  const std::size_t bytes = message.description.payload_bytes;
+  prefetched_ = prefetched ? prefetched_ + bytes : prefetched_ - bytes;
+  state_.effects.raise(Effects::Signal::prefetch_changed);
 }
 
 void Receiver::throw_away(IncomingMessage& message, FrameType answer) {
@@ -418,6 +458,7 @@ void Receiver::advance(IncomingMessage& message) {
 void Receiver::fetch(IncomingMessage& message) {
   const ReceiveRequest* request = message.request();
   const Device side = side_of(message);
+  if (message.route == state_.routes.link) sizer_.expect(message.description.payload_bytes);
   message.in_place = message.can_land_in_place(side);
   if (message.in_place && !request->buffers_busy) return accept(message);
 
@@ -430,10 +471,14 @@ void Receiver::fetch(IncomingMessage& message) {
   job.may_block = job.allocator || side.type != DeviceType::cpu;
 }
 
-void Receiver::accept(IncomingMessage& message) {
+void Receiver::begin_transfer(IncomingMessage& message) {
   message.stage = Stage::moving;
   if (accepted_.empty()) state_.effects.raise(Effects::Signal::transfer_moved);
-  accepted_.push_back(&message);
+  accepted_.emplace(message.offer, &message);
+}
+
+void Receiver::accept(IncomingMessage& message) {
+  begin_transfer(message);
   state_.frames.queue(FrameType::accept, message.offer);
   if (message.route == state_.routes.link) return;
   state_.effects.channel_transfers.push_back(
@@ -476,10 +521,9 @@ PlacementJob& Receiver::ask_for_placement(IncomingMessage& message, Task task) {
 }
 
 void Receiver::on_placed(const PlacementJob& job, Result<std::vector<Tensor>> made) {
-  // An inlined message is in neither of the matcher's lists if it is being thrown away.
-  const bool inlined =
-      payload_left_ != 0 && filling_->offer == 0 && filling_->sequence == job.sequence;
-  IncomingMessage* message = inlined ? filling_ : find(job.sequence);
+  // A message that came unasked is in neither of the matcher's lists if it is being thrown away.
+  const bool unasked = payload_left_ != 0 && filling_->sequence == job.sequence;
+  IncomingMessage* message = unasked ? filling_ : find(job.sequence);
   if (message == nullptr) return;
 
   if (!made) {
@@ -493,7 +537,7 @@ void Receiver::on_placed(const PlacementJob& job, Result<std::vector<Tensor>> ma
   if (made && job.task == Task::copy) {
     message->stage = Stage::landed;
     advance(*message);
-  } else if (made && !inlined) {
+  } else if (made && !unasked) {
     accept(*message);
   }
   revisit();
@@ -515,9 +559,7 @@ void Receiver::on_shortage(IncomingMessage& message, const Error& cause) {
   unmatch(message, error);
   if (!message.whole) {
     if (message.withdraw_asked) return throw_away(message, FrameType::withdrawn);
-    unanswered_.insert(
-        std::ranges::upper_bound(unanswered_, message.sequence, {}, &IncomingMessage::sequence),
-        &message);
+    unanswered_.emplace(message.offer, &message);
   }
   revisit_later(message);
 }
@@ -537,21 +579,72 @@ void Receiver::deliver(IncomingMessage& first) {
 
 // ---- Flow control, and the end
 
-void Receiver::update_flow(const Backlog& leftovers, bool fetch_ahead) {
-  while (fetch_ahead && !unanswered_.empty()) {
-    IncomingMessage& message = *unanswered_.front();
-    const std::size_t held = prefetched_ + leftovers.prefetched;
-    const std::size_t bytes = message.description.payload_bytes;
-    // The inbox takes the oldest message first. So that one must not wait for later ones, which
-    // count against the limit if their receives were dropped.
-    const bool next_for_inbox = leftovers.prefetched == 0 && &message == matcher_.queued().first();
-    if (held != 0 && !next_for_inbox && held + bytes > state_.options.prefetch_limit) break;
-    unanswered_.pop_front();
-    message.prefetched = true;
-    prefetched_ += bytes;
-    fetch(message);
-  }
+void Receiver::on_attached() {
+  if (!state_.routes.distant) return;
+  state_.frames.queue(FrameType::distant, std::uint64_t{state_.options.window});
+  sizer_.start(state_.options.prefetch_limit);
+  matcher_.waiting().for_each(
+      [&](const Receive& receive) { announce(static_cast<const ReceiveRequest&>(receive)); });
+}
 
+bool Receiver::announce(const ReceiveRequest& request) noexcept {
+  if (state_.routes.host != state_.routes.link) return false;
+  if (!request.into) sizer_.expect_any();
+  std::size_t bytes = 0;
+  for (const Tensor& buffer : request.message.tensors) bytes += buffer.nbytes();
+  if (bytes > state_.options.inline_limit) sizer_.expect(bytes);
+  return sizer_.has_wish();
+}
+
+void Receiver::on_starved() {
+  const std::size_t window = state_.options.window + sizer_.extension();
+  if (matcher_.queued_cost() < window / 2) sizer_.on_starved(matcher_.spent(), window);
+}
+
+std::size_t Receiver::take_window_wish(const Backlog& leftovers) noexcept {
+  const std::size_t limit = state_.options.prefetch_limit;
+  const std::size_t room = limit - std::min(limit, prefetched_ + leftovers.prefetched);
+  const std::size_t wish = std::min(sizer_.take_wish(), room);
+  return wish > sizer_.extension() && !refusing_ ? wish : 0;
+}
+
+void Receiver::resize_window(std::size_t extension) {
+  const std::size_t base = state_.options.window;
+  if (extension < sizer_.extension()) {
+    state_.frames.queue(FrameType::reclaim, std::uint64_t{base + extension});
+  }
+  sizer_.on_resized(extension);
+  matcher_.resize_window(base, extension);
+}
+
+std::size_t Receiver::window_in_use() const noexcept {
+  if (state_.phase == SessionState::Phase::ended) return matcher_.queued_cost();
+  const std::int64_t beyond_base = static_cast<std::int64_t>(matcher_.queued_cost()) +
+                                   matcher_.credit() -
+                                   static_cast<std::int64_t>(state_.options.window);
+  return std::max(sizer_.extension(),
+                  static_cast<std::size_t>(std::max<std::int64_t>(beyond_base, 0)));
+}
+
+std::optional<Fetchable> Receiver::next_to_fetch(const Backlog& leftovers) const {
+  if (unanswered_.empty()) return {};
+  const IncomingMessage& message = *unanswered_.begin()->second;
+  const std::size_t bytes = message.description.payload_bytes;
+  const std::size_t held = prefetched_ + leftovers.prefetched + window_in_use();
+  // The inbox takes the oldest message first. So that one must not wait for later ones, which count
+  // against the limit if their receives were dropped.
+  const bool next_for_inbox = leftovers.prefetched == 0 && &message == matcher_.queued().first();
+  if (held != 0 && !next_for_inbox && held + bytes > state_.options.prefetch_limit) return {};
+  return Fetchable{message.sequence, bytes, next_for_inbox};
+}
+
+void Receiver::fetch_ahead() {
+  IncomingMessage& message = *unanswered_.extract(unanswered_.begin()).mapped();
+  count_as_prefetched(message, true);
+  fetch(message);
+}
+
+void Receiver::update_flow(const Backlog& leftovers) {
   matcher_.plan(leftovers.cost, flow_);
   for (const FlowAction& action : flow_) {
     if (action.kind == FlowAction::Kind::credit) {
@@ -585,7 +678,7 @@ void Receiver::end() {
   payload_left_ = 0;
   matcher_.cut(undeliverable_);
   undeliverable_.for_each([&](Arrival& arrival) { unqueue(message_of(arrival)); });
-  while (Arrival* arrival = spares_.pop_front()) delete &message_of(*arrival);
+  trim();
 }
 
 void Receiver::release() {

@@ -6,7 +6,7 @@
 // on if need be. Whatever can block is left to the runtime, as a PlacementJob.
 #pragma once
 
-#include <deque>
+#include <map>
 #include <set>
 #include <vector>
 
@@ -14,6 +14,7 @@
 #include "manyworld/result.hpp"
 #include "protocol/incoming_message.hpp"
 #include "protocol/session_state.hpp"
+#include "protocol/window_sizer.hpp"
 
 namespace manyworld::detail {
 
@@ -23,6 +24,14 @@ struct Backlog {
   std::size_t cost = 0;
   /// Against the limit on fetching ahead.
   std::size_t prefetched = 0;
+};
+
+/// An offer that an inbox could fetch now, as far as `prefetch_limit` goes.
+struct Fetchable {
+  std::uint64_t sequence = 0;
+  std::size_t bytes = 0;
+  /// The inbox can take nothing from this rank until it has this one.
+  bool next_for_inbox = false;
 };
 
 /// What keeps a matched `recv_into` from being dropped.
@@ -39,10 +48,13 @@ class Receiver {
   Receiver& operator=(const Receiver&) = delete;
   ~Receiver();
 
+  /// The routes are known now.
+  void on_attached();
   void post(ReceiveRequest& request);
   /// The short cut for `post`, if the receive only has to wait and calls for no frame.
-  bool wait_at_once(ReceiveRequest& request) noexcept {
+  bool wait_at_once(ReceiveRequest& request) {
     if (!matcher_.queued().empty() || !matcher_.has_credit() || !has_room()) return false;
+    if (state_.routes.distant && announce(request)) return false;
     matcher_.wait(request);
     return true;
   }
@@ -102,11 +114,34 @@ class Receiver {
   bool prepare_message_for_inbox();
   void take_for_inbox(Message& message, Provenance& provenance);
 
-  /// Queues credit and wants, and accepts offers early if an inbox will `fetch_ahead`. `leftovers`
-  /// are held by this rank's earlier sessions.
-  void update_flow(const Backlog& leftovers, bool fetch_ahead);
-  /// True if `update_flow` would surely do nothing.
-  [[nodiscard]] bool idle() const noexcept { return unanswered_.empty() && !matcher_.has_plans(); }
+  /// Queues credit and wants. `leftovers` are held by this rank's earlier sessions.
+  void update_flow(const Backlog& leftovers);
+  /// True if there is surely nothing to do for `update_flow`, `next_to_fetch` or the window.
+  [[nodiscard]] bool idle() const noexcept {
+    return unanswered_.empty() && !matcher_.has_plans() && !sizer_.has_wish();
+  }
+
+  // The runtime decides what the manager's budget allows.
+
+  [[nodiscard]] std::optional<Fetchable> next_to_fetch(const Backlog& leftovers) const;
+  /// Accepts that offer, for the inbox.
+  void fetch_ahead();
+  /// Whether that message is here, and has been neither matched nor taken.
+  [[nodiscard]] bool is_queued(std::uint64_t sequence) const {
+    const IncomingMessage* message = find(sequence);
+    return message != nullptr && message->request() == nullptr;
+  }
+  /// An inbox is being read, which is as good as a posted receive.
+  void expect_inbox() noexcept { sizer_.expect_any(); }
+  /// How far the window should be extended, if that is further than it is. Otherwise 0.
+  std::size_t take_window_wish(const Backlog& leftovers) noexcept;
+  void resize_window(std::size_t extension);
+  [[nodiscard]] std::size_t window_extension() const noexcept { return sizer_.extension(); }
+  /// What is queued or may still come beyond the window's base. It lags behind a smaller extension.
+  [[nodiscard]] std::size_t window_in_use() const noexcept;
+  [[nodiscard]] std::uint64_t credit_spent() const noexcept { return matcher_.spent(); }
+  /// Frees the records that it keeps for reuse.
+  void trim() noexcept;
 
   /// The sender is leaving, and gives up unless it sees that its messages are being taken.
   void credit_every_message() noexcept { matcher_.credit_every_message(); }
@@ -145,6 +180,14 @@ class Receiver {
   bool decode_header(IncomingMessage& message, const FrameHeader& header, ByteReader& body);
   void on_offer(IncomingMessage& message);
   void on_inlined(IncomingMessage& message);
+  void on_pushed(IncomingMessage& message);
+  bool on_data(std::uint64_t offer, std::size_t bytes);
+  /// Finds memory for a payload that comes now, whether or not a receive has asked for it.
+  void place_at_once(IncomingMessage& message);
+  void on_starved();
+  /// Lets the window grow for a receive that waits. True if it should.
+  bool announce(const ReceiveRequest& request) noexcept;
+  void count_as_prefetched(IncomingMessage& message, bool prefetched) noexcept;
   void on_withdraw(std::uint64_t offer);
   void on_whole(IncomingMessage& message);
 
@@ -162,6 +205,7 @@ class Receiver {
   /// Gets memory for an offer, after which it is accepted.
   void fetch(IncomingMessage& message);
   void accept(IncomingMessage& message);
+  void begin_transfer(IncomingMessage& message);
   /// False if the payload is where it is wanted by the time that this returns.
   bool start_copy_if_needed(IncomingMessage& message,
                             const std::shared_ptr<const Allocator>& allocator);
@@ -180,7 +224,7 @@ class Receiver {
 
   [[nodiscard]] Device side_of(const IncomingMessage& message) const;
   [[nodiscard]] IncomingMessage* find(std::uint64_t sequence) const;
-  [[nodiscard]] IncomingMessage* find_accepted(std::uint64_t offer) const;
+  [[nodiscard]] IncomingMessage* successor_of(const IncomingMessage& message) const;
   [[nodiscard]] IncomingMessage* matched_with(const ReceiveRequest& request) const;
   IncomingMessage& new_message();
   void recycle(IncomingMessage& message) noexcept;
@@ -189,10 +233,12 @@ class Receiver {
   Matcher matcher_;
   std::vector<FlowAction> flow_;
   std::uint64_t next_uses_want_ = 0;
-  /// Queued offers that have had no answer, oldest first.
-  std::deque<IncomingMessage*> unanswered_;
-  /// Accepted offers whose payload is not whole yet, oldest first.
-  std::deque<IncomingMessage*> accepted_;
+  WindowSizer sizer_;
+  std::uint64_t last_offer_ = 0;
+  /// Queued offers that have had no answer, by offer.
+  std::map<std::uint64_t, IncomingMessage*> unanswered_;
+  /// Accepted and pushed messages whose payload is not whole yet, by offer.
+  std::map<std::uint64_t, IncomingMessage*> accepted_;
   /// The message whose payload is coming on the link, and how much more of this frame is.
   IncomingMessage* filling_ = nullptr;
   std::size_t payload_left_ = 0;

@@ -44,7 +44,7 @@ struct SendRequest : Request, Send {
     staging,   ///< Still queued, while a worker copies its GPU tensors.
     in_batch,  ///< Its header and payload are being written together.
     offered,
-    accepted,
+    accepted,  ///< Or pushed. It can no longer be withdrawn.
   };
 
   SendRequest() noexcept : Request(Kind::send) {}
@@ -65,7 +65,8 @@ struct SendRequest : Request, Send {
   bool on_gpu = false;
   /// Its payload travels with its header, and is not offered.
   bool inlined = false;
-  /// An accepted offer finishes once the receiver has all of it and the route has let go of it.
+  /// An accepted offer finishes once the route has let go of it, and the receiver has confirmed it
+  /// if it is going to.
   bool acknowledged = false;
   bool moved = false;
   /// It has timed out or was cancelled, and finishes with this as soon as it can.

@@ -1,44 +1,57 @@
 // Pure core: which of a session's sends may go next, given the receiver's credit and wants.
 #include "protocol/send_queue.hpp"
 
+#include <algorithm>
 #include <unordered_set>
 #include <utility>
 
 namespace manyworld::detail {
 
 void SendQueue::push(Send& send) {
+  send.sequence = ++sequence_;
   queued_.push_back(send);
   held_ += send.held ? 1 : 0;
   reconsider(send.tag);
 }
 
-void SendQueue::remove(Send& send) noexcept {
-  unhold(send);
+void SendQueue::remove(Send& send) {
   queued_.remove(send);
+  unhold(send);
 }
 
-void SendQueue::unhold(Send& send) noexcept {
+void SendQueue::unhold(Send& send) {
   if (!std::exchange(send.held, false)) return;
   --held_;
   reconsider(send.tag);
 }
 
-void SendQueue::reconsider(Tag tag) noexcept {
+void SendQueue::reconsider(Tag tag) {
   stuck_ = false;
-  for (Want& want : wants_) want.dry = want.dry && !takes(want.tag, tag);
+  if (wants_.empty()) return;
+  try_first_want(tag);
+  try_first_want(any_tag);
+}
+
+void SendQueue::try_first_want(const std::optional<Tag>& filter) {
+  const auto first = wants_by_tag_.lower_bound({filter, 0});
+  if (first != wants_by_tag_.end() && first->first == filter) wants_to_try_.insert(first->second);
 }
 
 Send* SendQueue::first_ready(const std::optional<Tag>& filter) const {
-  if (held_ == 0) return queued_.find([&](const Send& send) { return takes(filter, send.tag); });
+  if (filter) {
+    Send* first = queued_.first_of(*filter);
+    return first != nullptr && !first->held ? first : nullptr;
+  }
+  if (held_ == 0) return queued().first();
   std::unordered_set<Tag> held_tags;
-  return queued_.find([&](const Send& send) {
+  return queued().find([&](const Send& send) {
     if (send.held) held_tags.insert(send.tag);
-    return takes(filter, send.tag) && !held_tags.contains(send.tag);
+    return !held_tags.contains(send.tag);
   });
 }
 
 SendQueue::Turn SendQueue::next() {
-  if (queued_.empty() || stuck_) return {};
+  if (queued().empty() || stuck_) return {};
   const Turn turn = blocked() ? next_wanted() : Turn{first_ready(any_tag), 0};
   stuck_ = turn.send == nullptr && !blocked();
   if (turn.send != nullptr) {
@@ -49,21 +62,34 @@ SendQueue::Turn SendQueue::next() {
 }
 
 SendQueue::Turn SendQueue::next_wanted() {
-  for (auto want = wants_.begin(); want != wants_.end(); ++want) {
-    if (want->dry) continue;
-    Send* send = first_ready(want->tag);
-    if (send != nullptr) {
-      const Turn turn{send, want->id};
-      wants_.erase(want);
-      return turn;
+  while (!wants_to_try_.empty()) {
+    const std::uint64_t id = wants_to_try_.extract(wants_to_try_.begin()).value();
+    if (Send* send = first_ready(wants_.at(id))) {
+      unwant(id);
+      return {send, id};
     }
-    want->dry = true;
   }
   return {};
 }
 
+std::size_t SendQueue::give_up_above(std::size_t kept) noexcept {
+  const std::size_t surplus = spare_above(kept);
+  charge(surplus);
+  return surplus;
+}
+
+void SendQueue::want(std::uint64_t id, std::optional<Tag> tag) {
+  if (!wants_.emplace(id, tag).second) return;
+  wants_by_tag_.emplace(tag, id);
+  try_first_want(tag);
+}
+
 void SendQueue::unwant(std::uint64_t id) {
-  std::erase_if(wants_, [&](const Want& want) { return want.id == id; });
+  const auto want = wants_.extract(id);
+  if (want.empty()) return;
+  wants_by_tag_.erase({want.mapped(), id});
+  wants_to_try_.erase(id);
+  try_first_want(want.mapped());
 }
 
 }  // namespace manyworld::detail

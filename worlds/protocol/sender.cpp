@@ -134,6 +134,10 @@ bool Sender::load_headers() {
     last = &request_of(*turn.send);
     payload_follows = queue_header(*last);
   } while (!payload_follows && frames.queued_bytes() < full_batch_bytes);
+  if (base_window_ && !payload_follows && waits_for_credit() &&
+      !std::exchange(said_starved_, true)) {
+    frames.queue(FrameType::starved);
+  }
   if (last == nullptr) return false;
   frames.load();
   if (payload_follows) add_payload(*last, last->size.bytes);
@@ -142,6 +146,7 @@ bool Sender::load_headers() {
 
 bool Sender::queue_header(SendRequest& send) {
   FrameWriter& frames = state_.frames;
+  const bool pushed = !send.inlined && pay_for_push(send);
   if (send.inlined) {
     send.stage = SendStage::in_batch;
     in_batch_.push_back(send);
@@ -151,11 +156,12 @@ bool Sender::queue_header(SendRequest& send) {
     offers_.emplace_hint(offers_.end(), send.offer, &send);
   }
   ByteWriter& body = send.inlined ? frames.begin(FrameType::message, send.size.bytes)
-                                  : frames.begin(FrameType::offer, 0);
+                                  : frames.begin(pushed ? FrameType::push : FrameType::offer, 0);
   if (!send.inlined) body.put(send.offer, route_of(send));
   encode_description(body, send.tag, send.metadata, send.tensors);
   frames.end();
 
+  if (pushed) start_on_link(send);
   if (!send.inlined) {
     if (route_of(send) == state_.routes.link) return false;
     state_.effects.channels_to_open.push_back(route_of(send));
@@ -169,19 +175,30 @@ bool Sender::queue_header(SendRequest& send) {
   return false;
 }
 
+bool Sender::pay_for_push(const SendRequest& send) {
+  if (!base_window_ || route_of(send) != state_.routes.link ||
+      queue_.spare_above(*base_window_) < send.size.bytes) {
+    return false;
+  }
+  queue_.charge(send.size.bytes);
+  return true;
+}
+
+void Sender::start_on_link(SendRequest& send) {
+  send.stage = SendStage::accepted;
+  on_link_.add(send);
+}
+
 bool Sender::load_chunk(std::size_t step) {
   if (on_link_.empty()) return false;
-  SendRequest& send = *on_link_.front();
-  const std::size_t bytes =
-      std::min(step - room_for_headers, send.size.bytes - send.cursor.passed());
-  state_.frames.begin(FrameType::data, bytes).put(send.offer);
-  state_.frames.end();
-  state_.frames.load();
-  add_payload(send, bytes);
-  if (send.cursor.passed() == send.size.bytes) {
-    last_chunk_of_ = &send;
-    on_link_.pop_front();
-  }
+  last_chunk_of_ = on_link_.take_turn([&](SendRequest& send) {
+    const std::size_t bytes =
+        std::min(step - room_for_headers, send.size.bytes - send.cursor.passed());
+    state_.frames.begin(FrameType::data, bytes).put(send.offer);
+    state_.frames.end();
+    state_.frames.load();
+    add_payload(send, bytes);
+  });
   return true;
 }
 
@@ -210,7 +227,7 @@ void Sender::let_go_of_batch() {
 
 bool Sender::let_go_of_tensors(SendRequest& send, bool writing) {
   if (send.moved) return true;
-  const bool on_link = last_chunk_of_ == &send || std::ranges::count(on_link_, &send) != 0;
+  const bool on_link = last_chunk_of_ == &send || on_link_.contains(send);
   const bool with_channel = send.stage == SendStage::accepted && !on_link;
   if (send.stage == SendStage::staging || with_channel) return false;
   if (send.stage != SendStage::in_batch && send.cursor.passed() == 0) return true;
@@ -230,7 +247,8 @@ void Sender::on_transfer_finished(std::uint64_t offer) {
 }
 
 void Sender::finish_if_complete(SendRequest& send) {
-  if (!send.moved || !send.acknowledged) return;
+  const bool needs_done = !base_window_ || route_of(send) != state_.routes.link;
+  if (!send.moved || (needs_done && !send.acknowledged)) return;
   offers_.erase(send.offer);
   succeed(send, route_of(send), send.size.bytes);
 }
@@ -244,6 +262,16 @@ bool Sender::on_frame(FrameType type, ByteReader& body) {
   if (type == FrameType::credit) {
     ++progress_;
     queue_.grant(body.get<std::uint32_t>());
+    said_starved_ = false;
+    return true;
+  }
+  if (type == FrameType::distant) {
+    base_window_ = body.get<std::uint64_t>();
+    return true;
+  }
+  if (type == FrameType::reclaim) {
+    const std::uint64_t surplus = queue_.give_up_above(body.get<std::uint64_t>());
+    if (surplus != 0) state_.frames.queue(FrameType::returned, surplus);
     return true;
   }
   if (type == FrameType::limits) {
@@ -287,10 +315,10 @@ bool Sender::on_answer(FrameType type, SendRequest& send) {
     return true;
   }
   if (type == FrameType::accept) {
-    send.stage = SendStage::accepted;
     if (route_of(send) == state_.routes.link) {
-      on_link_.push_back(&send);
+      start_on_link(send);
     } else {
+      send.stage = SendStage::accepted;
       state_.effects.channel_transfers.push_back({route_of(send), false, send.offer, send.payload});
       state_.effects.raise(Effects::Signal::channel_transfers);
     }

@@ -2,13 +2,14 @@
 //
 // A small payload is inlined: it follows its header, and its send finishes once both are written. A
 // large one is offered, moves when the receiver has accepted it, and finishes on the receiver's
-// `done`.
+// `done`. A distant receiver saves it those round trips: its payloads on the link need no `done`,
+// and are pushed, with no accept, while it has given credit for them.
 #pragma once
 
-#include <deque>
 #include <map>
 
 #include "link/plain_frame.hpp"
+#include "protocol/link_turns.hpp"
 #include "protocol/session_state.hpp"
 
 namespace manyworld::detail {
@@ -105,6 +106,9 @@ class Sender {
   bool load_headers();
   /// True if its payload is still to be added to the batch.
   bool queue_header(SendRequest& send);
+  /// Pays for the payload of a large send, if there is credit for that.
+  bool pay_for_push(const SendRequest& send);
+  void start_on_link(SendRequest& send);
   bool load_chunk(std::size_t step);
   void add_payload(SendRequest& send, std::size_t bytes);
 
@@ -125,8 +129,12 @@ class Sender {
   /// The sends that are `offered` or `accepted`.
   std::map<std::uint64_t, SendRequest*> offers_;
   std::uint64_t last_offer_ = 0;
-  /// Accepted offers whose payload is still to be put on the link, in the order of their accepts.
-  std::deque<SendRequest*> on_link_;
+  /// The accepted and pushed sends whose payload is still to be put on the link.
+  LinkTurns on_link_;
+  /// Set if the receiver is distant: the credit that pushes must leave for small messages.
+  std::optional<std::size_t> base_window_;
+  /// The receiver has been told since its last credit that a send waits for more.
+  bool said_starved_ = false;
   /// The inlined sends in the current batch, or else the offer whose last chunk is in it.
   List<Send> in_batch_;
   SendRequest* last_chunk_of_ = nullptr;

@@ -24,6 +24,7 @@ void SessionCore::attach(const PayloadRoutes& routes, std::string whereabouts) {
   state_.frames.queue(FrameType::limits, limits.bytes, limits.tensors, limits.dimensions,
                       limits.metadata_bytes);
   sender_.on_attached();
+  receiver_.on_attached();
 }
 
 void SessionCore::begin_leaving(const Error& closed) {
@@ -172,6 +173,11 @@ void SessionCore::queue_heartbeat() {
   if (live() && state_.frames.queued_bytes() == 0) state_.frames.queue(FrameType::heartbeat);
 }
 
+void SessionCore::trim() noexcept {
+  receiver_.trim();
+  state_.frames.trim();
+}
+
 // ---- Reading
 
 void SessionCore::end_reading() {
@@ -201,6 +207,9 @@ bool SessionCore::dispatch(const FrameHeader& header, ByteReader& body, TimePoin
     case FrameType::data:
     case FrameType::withdraw:
     case FrameType::wanted:
+    case FrameType::push:
+    case FrameType::starved:
+    case FrameType::returned:
       return receiver_.on_frame(header, body, timed_from);
     case FrameType::accept:
     case FrameType::done:
@@ -210,6 +219,8 @@ bool SessionCore::dispatch(const FrameHeader& header, ByteReader& body, TimePoin
     case FrameType::want:
     case FrameType::unwant:
     case FrameType::limits:
+    case FrameType::distant:
+    case FrameType::reclaim:
       return sender_.on_frame(header.type, body);
     case FrameType::gate:
     case FrameType::room:

@@ -115,6 +115,28 @@ class SessionCore {
   /// Any bytes count as one, so it queues a heartbeat only if nothing else is queued.
   void queue_heartbeat();
 
+  // ---- Memory. As in Receiver.
+
+  [[nodiscard]] std::optional<Fetchable> next_to_fetch(const Backlog& leftovers) const {
+    return receiver_.next_to_fetch(leftovers);
+  }
+  void fetch_ahead() { receiver_.fetch_ahead(); }
+  [[nodiscard]] bool is_queued(std::uint64_t sequence) const {
+    return receiver_.is_queued(sequence);
+  }
+  void expect_inbox() noexcept { receiver_.expect_inbox(); }
+  std::size_t take_window_wish(const Backlog& leftovers) noexcept {
+    return receiver_.take_window_wish(leftovers);
+  }
+  void resize_window(std::size_t extension) { receiver_.resize_window(extension); }
+  [[nodiscard]] std::size_t window_extension() const noexcept {
+    return receiver_.window_extension();
+  }
+  [[nodiscard]] std::size_t window_in_use() const noexcept { return receiver_.window_in_use(); }
+  [[nodiscard]] std::uint64_t credit_spent() const noexcept { return receiver_.credit_spent(); }
+  /// Gives back the memory that it keeps for reuse. No thread may be reading or writing.
+  void trim() noexcept;
+
   // ---- The short cuts. Each does what the long way would have done at once, or else nothing.
 
   [[nodiscard]] bool can_send_at_once(const PlainFrame& frame) const noexcept {
@@ -122,7 +144,7 @@ class SessionCore {
            sender_.can_send_at_once(frame);
   }
   void on_sent_at_once(const PlainFrame& frame) noexcept { sender_.on_sent_at_once(frame); }
-  bool wait_at_once(ReceiveRequest& request) noexcept {
+  bool wait_at_once(ReceiveRequest& request) {
     return live() && !closed_ && request.deadline == never && receiver_.wait_at_once(request);
   }
   /// Whether the link's next byte starts a frame, as far as the protocol knows, and nobody reads
@@ -158,10 +180,8 @@ class SessionCore {
 
   // ---- Writing. One thread at a time may write, and may read `batch` without the lock.
 
-  /// Queues credit and wants, and accepts offers ahead. See Receiver::update_flow.
-  void update_flow(const Backlog& leftovers, bool fetch_ahead) {
-    if (!receiver_.idle()) receiver_.update_flow(leftovers, fetch_ahead);
-  }
+  /// Queues credit and wants. See Receiver::update_flow.
+  void update_flow(const Backlog& leftovers) { receiver_.update_flow(leftovers); }
   [[nodiscard]] bool flow_idle() const noexcept { return receiver_.idle(); }
   [[nodiscard]] bool nothing_to_write() const noexcept {
     return state_.frames.batch_bytes() == 0 && state_.frames.queued_bytes() == 0 &&
@@ -194,6 +214,8 @@ class SessionCore {
 
   // ---- Facts
 
+  /// The bytes of messages that have been written, but have not reached the peer's machine.
+  [[nodiscard]] std::size_t undelivered_bytes(std::size_t unacknowledged) const noexcept;
   [[nodiscard]] std::size_t unfinished_sends() const noexcept { return sender_.unfinished(); }
   [[nodiscard]] bool has_room_for_sends() const noexcept { return sender_.has_room(); }
   [[nodiscard]] bool waits_for_credit() const noexcept { return sender_.waits_for_credit(); }
@@ -230,9 +252,6 @@ class SessionCore {
   }
   void end_as_requested();
   void release_if_unused();
-  /// The bytes of messages whose sends have succeeded, but that have not reached the peer's
-  /// machine.
-  [[nodiscard]] std::size_t undelivered_bytes(std::size_t unacknowledged) const noexcept;
 
   SessionState state_;
   Sender sender_{state_};

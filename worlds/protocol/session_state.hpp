@@ -37,6 +37,8 @@ struct PayloadRoutes {
   Route host = Route::tcp;
   /// Offered payloads on the GPU. Unset if they are staged through host memory.
   std::optional<Route> gpu{};
+  /// The peer is not known to be on this machine, so round trips are dear.
+  bool distant = false;
 };
 
 /// What all the sessions with one rank have moved.

@@ -19,6 +19,10 @@ std::shared_ptr<InboxImpl> InboxImpl::make(ControlLoop& loop,
                                            std::shared_ptr<SerialQueue> callbacks) {
   auto inbox = std::make_shared<InboxImpl>();
   inbox->callbacks_ = std::move(callbacks);
+  inbox->fetch_queue_ = FetchQueue::make(loop, [weak = std::weak_ptr(inbox)]() -> std::size_t {
+    const auto strong = weak.lock();
+    return strong ? strong->waiting_receives() : 0;
+  });
   const Lock lock(inbox->mutex_);
   inbox->timer_ =
       std::make_unique<Timer>(loop, weakly(inbox->weak_from_this(), &InboxImpl::on_timer));
@@ -26,8 +30,15 @@ std::shared_ptr<InboxImpl> InboxImpl::make(ControlLoop& loop,
 }
 
 InboxImpl::~InboxImpl() {
-  if (inherited()) [[maybe_unused]]
-    const Timer* parents = timer_.release();
+  if (!inherited()) return;
+  // The parent's timers must not be touched.
+  [[maybe_unused]] const Timer* timer = timer_.release();
+  [[maybe_unused]] const auto* queue = new std::shared_ptr(std::move(fetch_queue_));
+}
+
+std::size_t InboxImpl::waiting_receives() {
+  const Lock lock(mutex_);
+  return pending_.size();
 }
 
 Work<Message> InboxImpl::recv_any(const WaitOptions& options) {
@@ -46,6 +57,7 @@ Work<Message> InboxImpl::recv_any(const WaitOptions& options) {
     for (const auto& slot : std::exchange(ready_, {})) lock.unlocked([&] { slot->take_turn(0); });
   }
   serve_pending(lock);
+  if (!fetch_queue_->empty()) fetch_queue_->on_receive(op.pending);
   if (op.pending && op.deadline < next_deadline_) {
     next_deadline_ = op.deadline;
     timer_->arm(op.deadline);
@@ -90,6 +102,7 @@ void InboxImpl::close() {
   kept_.clear();
   closings_.clear();
   timer_.reset();
+  fetch_queue_->close();
 }
 
 void InboxImpl::report_closing(Error error) {

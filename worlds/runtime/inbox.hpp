@@ -10,6 +10,7 @@
 
 #include "core/control_loop.hpp"
 #include "core/user_code.hpp"
+#include "worlds/runtime/fetch_queue.hpp"
 #include "worlds/runtime/operations.hpp"
 
 namespace manyworld::detail {
@@ -81,6 +82,7 @@ class InboxImpl : public std::enable_shared_from_this<InboxImpl> {
 
   // For sessions, with their lock held.
 
+  [[nodiscard]] FetchQueue& fetch_queue() const noexcept { return *fetch_queue_; }
   /// Whether the session may be parked. If so, this inbox's waiters poll it.
   bool park(const std::shared_ptr<Session>& session);
   void unpark(const Session& session);
@@ -105,10 +107,12 @@ class InboxImpl : public std::enable_shared_from_this<InboxImpl> {
   InboxOp& take(InboxOp& op) noexcept MW_REQUIRES(mutex_);
   void fail(InboxOp& op, Errc code, const char* cause) MW_REQUIRES(mutex_);
   void serve_pending(Lock& lock) MW_REQUIRES(mutex_);
+  std::size_t waiting_receives() MW_EXCLUDES(mutex_);
   void on_timer() MW_EXCLUDES(mutex_);
 
   OriginProcess origin_;
   std::shared_ptr<SerialQueue> callbacks_;
+  std::shared_ptr<FetchQueue> fetch_queue_;
   Mutex mutex_;
   std::atomic<bool> active_{false};
   bool closed_ MW_GUARDED_BY(mutex_) = false;

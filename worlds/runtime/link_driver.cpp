@@ -43,8 +43,8 @@ std::size_t LinkDriver::read_step(BareLock& lock) {
     return 1;
   }
   if (header.type != FrameType::heartbeat) ++traffic_;
-  const bool starts_message = header.type == FrameType::message || header.type == FrameType::offer;
-  core_.on_frame(header, reader_.body(), starts_message ? latencies_.start_delivery() : never);
+  core_.on_frame(header, reader_.body(),
+                 starts_message(header.type) ? latencies_.start_delivery() : never);
   return 1;
 }
 
@@ -73,8 +73,10 @@ void LinkDriver::write(BareLock& lock, bool waiting) {
   if (!core_.begin_writing()) return;
   // Each write to a socket has a high price, but other worlds wait for the control thread.
   const bool long_steps = waiting && link_->route() == Route::tcp;
-  const SessionCore::Steps steps{long_steps ? Link::max_socket_write : Link::max_step,
-                                 Link::max_step};
+  const std::size_t chunk = link_->chunk_limit();
+  const SessionCore::Steps steps{
+      std::min(chunk, long_steps ? Link::max_socket_write : Link::max_step),
+      std::min(chunk, Link::max_step)};
   try {
     for (std::size_t spent = 0; core_.live();) {
       if (core_.batch_bytes() == 0 && !core_.load_batch(steps)) break;

@@ -8,6 +8,7 @@
 #include "core/lock.hpp"
 #include "link/link.hpp"
 #include "protocol/session_core.hpp"
+#include "watchdog/liveness.hpp"
 #include "worlds/runtime/latency_recorder.hpp"
 #include "worlds/runtime/slot_lock.hpp"
 
@@ -94,6 +95,17 @@ class LinkDriver {
   }
   /// Grows whenever bytes other than heartbeats move.
   [[nodiscard]] std::uint64_t traffic() const noexcept { return traffic_; }
+  /// Changes also when such bytes leave the kernel's queue. It takes a system call.
+  [[nodiscard]] Liveness::LinkProgress progress() const {
+    return {traffic_, core_.undelivered_bytes(unacknowledged_bytes())};
+  }
+  [[nodiscard]] std::uint64_t packets_received() const { return link_->packets_received(); }
+  /// Gives back the memory that traffic has taken. No thread may be reading or writing.
+  void trim() {
+    core_.trim();
+    reader_.trim();
+    link_->trim();
+  }
 
  private:
   std::size_t read_payload(BareLock& lock, Bytes space);

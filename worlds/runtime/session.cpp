@@ -3,6 +3,7 @@
 
 #include "core/access.hpp"
 #include "core/memory_reserve.hpp"
+#include "worlds/runtime/inbox.hpp"
 #include "worlds/runtime/receive_placement.hpp"
 #include "worlds/runtime/send_staging.hpp"
 #include "worlds/runtime/slot.hpp"
@@ -36,7 +37,8 @@ Session::Session(Home home, std::uint64_t ordinal)
       counters_(home.counters),
       latencies_(home.latencies),
       core_(context_->session_options, rank_, effects_, counters_),
-      driver_(core_, latencies_) {}
+      driver_(core_, latencies_),
+      prefetcher_(core_, *context_->budget) {}
 
 Peer Session::peer() {
   return identity_.incarnation == 0 ? Peer() : Access::handle<Peer>(shared_from_this());
@@ -300,6 +302,24 @@ void Session::finish_placement(const PlacementJob& job, Result<std::vector<Tenso
   transact([&]() MW_UNDER_SLOT_LOCK { core_.on_placed(job, std::move(made)); });
 }
 
+// ---- For the inbox's FetchQueue
+
+FetchOutcome Session::fetch_in_turn(bool may_overdraw) {
+  FetchOutcome outcome{FetchOutcome::Kind::served};
+  transact([&]() MW_UNDER_SLOT_LOCK {
+    waits_to_fetch_ = false;
+    if (core_.live()) outcome = prefetcher_.fetch_in_turn(slot_->leftovers(), may_overdraw);
+    waits_to_fetch_ = outcome.kind == FetchOutcome::Kind::refused;
+  });
+  return outcome;
+}
+
+std::optional<std::uint64_t> Session::progress_of(std::uint64_t sequence) {
+  return slot_->locked([&]() MW_UNDER_SLOT_LOCK {
+    return core_.is_queued(sequence) ? std::optional(transfer_moves_) : std::nullopt;
+  });
+}
+
 // ---- For channels
 
 void Session::send_channel_frame(Route route, ConstBytes bytes) {
@@ -320,7 +340,7 @@ void Session::on_channel_connected(Route route) {
 }
 
 void Session::on_channel_progressed() {
-  transact([&]() MW_UNDER_SLOT_LOCK { liveness_.transferred(coarse_now()); });
+  transact([&]() MW_UNDER_SLOT_LOCK { on_transfer_moved(); });
 }
 
 void Session::on_channel_finished(Direction direction, std::uint64_t offer) {
@@ -473,7 +493,8 @@ void Session::attach(Connection connection) {
   driver_.start(std::move(connection.link), context_->session_options.limits, *context_->loop,
                 weakly(weak_from_this(), &Session::on_link_ready));
 
-  const PayloadRoutes payload_routes{chosen.link, chosen.host, chosen.gpu.route};
+  const PayloadRoutes payload_routes{chosen.link, chosen.host, chosen.gpu.route,
+                                     chosen.link == Route::tcp && !connection.is_local};
   channels_.use_routes(payload_routes);
   core_.attach(payload_routes, cat("last heard at ", identity_.address, ", pid ", identity_.pid));
   core_.queue_frame(FrameType::death_watch, &DeathWatch::write_first_step);
@@ -628,10 +649,21 @@ void Session::write(BareLock& lock) {
 
 void Session::flush(BareLock& lock, const Backlog& leftovers, bool fetch_ahead) {
   if (!core_.live()) return;
-  core_.update_flow(leftovers, fetch_ahead);
+  if (fetch_ahead) core_.expect_inbox();
+  if (!core_.flow_idle()) update_flow(leftovers, fetch_ahead);
   if (effects_.has_signals()) carry_out_effects();
   if (!core_.nothing_to_write()) write(lock);
   if (core_.live() && !parking_.parked()) driver_.arm();
+}
+
+void Session::update_flow(const Backlog& leftovers, bool fetch_ahead) {
+  FetchQueue& queue = context_->settings.inbox->fetch_queue();
+  if (fetch_ahead && !waits_to_fetch_ && prefetcher_.fetch_ahead(leftovers, !queue.empty())) {
+    queue.join(weak_from_this());
+    waits_to_fetch_ = true;
+  }
+  prefetcher_.grow_window(leftovers);
+  core_.update_flow(leftovers);
 }
 
 void Session::try_to_park() {
@@ -646,6 +678,9 @@ void Session::check_liveness(BareLock& lock, TimePoint now, Duration late) {
   liveness_.excuse(late, now);
   // If the kernel could not watch the link, a peer that pulses would otherwise never be read.
   if (pulse && !parking_.parked()) read(lock, {});
+  if (liveness_.overdue(now)) liveness_.saw_packets(driver_.packets_received(), now);
+  // What a transfer on the link waits for, such as its accept, may be behind other bytes.
+  if (core_.receiving_large() && !channels_.busy()) liveness_.saw_link(driver_.progress(), now);
   if (liveness_.health(now, core_.receiving_large()) != Health::alive) {
     // Read before accusing. If another thread is in the middle of a read, it has the evidence.
     if (core_.reading()) liveness_.excuse(Duration::max(), now);
@@ -660,10 +695,19 @@ void Session::check_liveness(BareLock& lock, TimePoint now, Duration late) {
     core_.lose(cat("a transfer made no progress for ", context_->settings.transfer_timeout));
   } else if (liveness_.take_heartbeat(now)) {
     driver_.send_heartbeat(now);
-    warn_of_crossed_offers(now);
-    context_->memory.age(now);
-    refill_memory_reserve();
+    keep_house(now);
   }
+}
+
+void Session::keep_house(TimePoint now) {
+  warn_of_crossed_offers(now);
+  prefetcher_.review_window(now);
+  if (!core_.reading() && !core_.writing() &&
+      pause_detector_.has_just_paused(driver_.traffic(), now)) {
+    driver_.trim();
+  }
+  context_->memory.age(now);
+  refill_memory_reserve();
 }
 
 void Session::warn_of_crossed_offers(TimePoint now) {
@@ -682,7 +726,8 @@ void Session::warn_of_crossed_offers(TimePoint now) {
 // Carrying one out can be an input to the core, which can raise more.
 void Session::carry_out_effects() {
   while (effects_.has_signals()) {
-    if (effects_.take(Signal::transfer_moved)) liveness_.transferred(coarse_now());
+    if (effects_.take(Signal::transfer_moved)) on_transfer_moved();
+    if (effects_.take(Signal::prefetch_changed)) prefetcher_.settle();
     if (effects_.take(Signal::gate_notes_arrived)) {
       has_gate_notes_ = true;
       if (on_gate_notes_) on_gate_notes_();
@@ -746,6 +791,7 @@ void Session::on_ended() {
   deadline_timer_.reset();
   burst_timer_.reset();
   parking_.stop();
+  prefetcher_.settle();
   for (int using_memory = channels_.abort(context_); using_memory != 0; --using_memory)
     core_.hold();
   core_.release_hold();

@@ -21,6 +21,8 @@
 #include "worlds/runtime/context.hpp"
 #include "worlds/runtime/link_driver.hpp"
 #include "worlds/runtime/parking.hpp"
+#include "worlds/runtime/pause_detector.hpp"
+#include "worlds/runtime/prefetcher.hpp"
 
 namespace manyworld::detail {
 
@@ -120,6 +122,12 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   void finish_placement(const PlacementJob& job,
                         Result<std::vector<Tensor>> made) MW_TAKES_SLOT_LOCK;
 
+  // ---- For the inbox's FetchQueue.
+
+  FetchOutcome fetch_in_turn(bool may_overdraw) MW_TAKES_SLOT_LOCK;
+  /// A number that grows while large payloads arrive. Unset once that message has left the queue.
+  std::optional<std::uint64_t> progress_of(std::uint64_t sequence) MW_TAKES_SLOT_LOCK;
+
   // ---- For channels. See ChannelHost.
 
   void send_channel_frame(Route route, ConstBytes bytes) MW_TAKES_SLOT_LOCK;
@@ -201,12 +209,19 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   void write(BareLock& lock) MW_UNDER_SLOT_LOCK;
   /// Queues credit, writes what can be written, and has the control thread watch for the rest.
   void flush(BareLock& lock, const Backlog& leftovers, bool fetch_ahead) MW_UNDER_SLOT_LOCK;
+  void update_flow(const Backlog& leftovers, bool fetch_ahead) MW_UNDER_SLOT_LOCK;
   /// True if `flush` would surely do nothing.
   [[nodiscard]] bool idle() const noexcept MW_UNDER_SLOT_LOCK {
     return parking_.parked() && core_.nothing_to_write() && core_.flow_idle();
   }
   void try_to_park() MW_UNDER_SLOT_LOCK;
   void check_liveness(BareLock& lock, TimePoint now, Duration late) MW_UNDER_SLOT_LOCK;
+  void on_transfer_moved() noexcept MW_UNDER_SLOT_LOCK {
+    liveness_.transferred(coarse_now());
+    ++transfer_moves_;
+  }
+  /// What is done at each heartbeat besides sending it.
+  void keep_house(TimePoint now) MW_UNDER_SLOT_LOCK;
   void warn_of_crossed_offers(TimePoint now) MW_UNDER_SLOT_LOCK;
 
   /// All of the core's Effects but the finished requests, which are the slot's to complete.
@@ -233,6 +248,11 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   Effects effects_ MW_SLOT_GUARDED;
   SessionCore core_ MW_SLOT_GUARDED;
   LinkDriver driver_ MW_SLOT_GUARDED;
+  Prefetcher prefetcher_ MW_SLOT_GUARDED;
+  /// It is in its inbox's FetchQueue.
+  bool waits_to_fetch_ MW_SLOT_GUARDED = false;
+  std::uint64_t transfer_moves_ MW_SLOT_GUARDED = 0;
+  PauseDetector pause_detector_ MW_SLOT_GUARDED;
   Parking parking_;
   Channels channels_ MW_SLOT_GUARDED;
   Liveness liveness_ MW_SLOT_GUARDED;

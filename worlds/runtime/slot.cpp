@@ -119,7 +119,7 @@ void Slot::make_session() {
   if (closing_ && !current_->live()) review_closing_later(*context_);
   // A copy, since it may end, and another thread may replace it while this one copies unlocked.
   const std::shared_ptr<Session> flushed = current_;
-  flushed->flush(lock, router_.backlog(), inbox_.active());
+  flushed->flush(lock, leftovers(), inbox_.active());
   if (!has_effects(*flushed)) return;
   absorb(*flushed);
   if (flushed->ended()) make_progress(nullptr, lock);
@@ -163,7 +163,9 @@ void Slot::make_session() {
       outbox_.add(op);
     }
   }
-  if (&session == current_.get() || closing_) return;
+  if (&session == current_.get()) return;
+  session.prefetcher_.settle();
+  if (closing_) return;
   const SessionCore& core = session.core_;
   router_.update(session.ordinal(),
                  {core.queued_messages(), core.pending_receives(), core.backlog()});

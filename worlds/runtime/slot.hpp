@@ -148,6 +148,8 @@ class Slot : public std::enable_shared_from_this<Slot> {
   [[nodiscard]] bool undisturbed() const noexcept MW_UNDER_SLOT_LOCK {
     return router_.undisturbed() && !closing_;
   }
+  /// What ended sessions still hold.
+  [[nodiscard]] Backlog leftovers() const MW_UNDER_SLOT_LOCK { return router_.backlog(); }
   void make_session() MW_UNDER_SLOT_LOCK;
   void review_ended_sessions() MW_UNDER_SLOT_LOCK;
   [[nodiscard]] Error closing_error() const MW_UNDER_SLOT_LOCK;

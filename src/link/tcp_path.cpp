@@ -1,0 +1,57 @@
+// TcpPath: keeps a socket's queue of unsent bytes as short as the speed of its path allows.
+#include "link/tcp_path.hpp"
+
+// The C library's tcp_info ends before the fields that are needed here, and clashes with this one.
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <bit>
+
+namespace manyworld::detail {
+namespace {
+
+/// One TLS record.
+constexpr std::size_t smallest_chunk = std::size_t{16} << 10U;
+constexpr std::size_t largest_chunk = std::size_t{2} << 20U;
+/// The writer is woken when half of them are left.
+constexpr std::size_t unsent_chunks = 4;
+
+tcp_info info_of(int socket) noexcept {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  getsockopt(socket, IPPROTO_TCP, TCP_INFO, &info, &size);
+  return info;
+}
+
+void set_option(int socket, int option, int value) noexcept {
+  setsockopt(socket, IPPROTO_TCP, option, &value, sizeof value);
+}
+
+}  // namespace
+
+TcpPath::TcpPath(int socket) : socket_(socket) {
+  // A heartbeat that is lost a few times in a row must not be retried ever more slowly.
+  set_option(socket_, TCP_THIN_LINEAR_TIMEOUTS, 1);
+  set_chunk_limit(smallest_chunk);
+}
+
+void TcpPath::measure() noexcept {
+  written_ = 0;
+  const std::uint64_t in_two_milliseconds = info_of(socket_).tcpi_pacing_rate / 500;
+  const std::size_t bytes =
+      std::bit_ceil(std::clamp<std::uint64_t>(in_two_milliseconds, smallest_chunk, largest_chunk));
+  if (bytes != chunk_limit_) set_chunk_limit(bytes);
+}
+
+void TcpPath::set_chunk_limit(std::size_t bytes) noexcept {
+  chunk_limit_ = bytes;
+  set_option(socket_, TCP_NOTSENT_LOWAT, static_cast<int>(unsent_chunks * bytes));
+}
+
+std::uint64_t data_packets_received(int socket) noexcept {
+  return info_of(socket).tcpi_data_segs_in;
+}
+
+}  // namespace manyworld::detail

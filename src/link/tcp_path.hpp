@@ -1,0 +1,35 @@
+// TcpPath: keeps a socket's queue of unsent bytes as short as the speed of its path allows.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace manyworld::detail {
+
+/// Whatever is written waits behind that queue, which the kernel would let grow to megabytes.
+class TcpPath {
+ public:
+  /// `socket` must outlive it.
+  explicit TcpPath(int socket);
+
+  /// What the path carries in about 2 ms.
+  [[nodiscard]] std::size_t chunk_limit() const noexcept { return chunk_limit_; }
+  void on_written(std::size_t bytes) noexcept {
+    written_ += bytes;
+    if (written_ >= 2 * chunk_limit_) measure();
+  }
+
+ private:
+  void measure() noexcept;
+  void set_chunk_limit(std::size_t bytes) noexcept;
+
+  int socket_;
+  std::size_t chunk_limit_ = 0;
+  /// Since the last `measure`.
+  std::size_t written_ = 0;
+};
+
+/// The packets with data that have reached the socket, in order or not.
+std::uint64_t data_packets_received(int socket) noexcept;
+
+}  // namespace manyworld::detail
