@@ -96,6 +96,7 @@ Connection Exchange::conclude(std::unique_ptr<Link> shm_link, const ShmChoice& c
     connection.link = make_tls_link(std::move(connection.link), std::move(tls_));
   }
   connection.is_local = locality_.peer == Locality::Peer::same_user;
+  connection.is_direct = choice.shared || locality_.direct;
   close();
   return connection;
 }

@@ -28,6 +28,8 @@ struct Connection {
   bool encrypted = false;
   /// The peer is a process of this user on this machine.
   bool is_local = false;
+  /// It is local, and no relay lies between the two.
+  bool is_direct = false;
 };
 
 /// What this member brings to each handshake.

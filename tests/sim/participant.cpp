@@ -163,7 +163,7 @@ void Participant::connect(int rank, Socket& socket) {
   connection.link = std::make_unique<SimulatedLink>(socket);
   connection.incarnation = peer.incarnation();
   connection.timeout = peer.timeout();
-  connection.is_local = !plan().distant;
+  connection.is_direct = !plan().distant;
   record.session = other.slot->attach(std::move(connection));
   record.handle = Access::handle<Peer>(record.session);
   on_session_started(record);

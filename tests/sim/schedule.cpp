@@ -447,6 +447,10 @@ class Schedule {
       require(!member->leaked(), Promise::bounded_memory, "the world of ", member->who(),
               " is never freed");
     }
+    for (const Process& process : simulation_.processes) {
+      require(process.budget->claimed() == 0, Promise::bounded_memory, "rank ", process.rank(),
+              " never gives ", process.budget->claimed(), " bytes back to its budget");
+    }
   }
 
   template <class Condition>

@@ -37,7 +37,7 @@ struct PayloadRoutes {
   Route host = Route::tcp;
   /// Offered payloads on the GPU. Unset if they are staged through host memory.
   std::optional<Route> gpu{};
-  /// The peer is not known to be on this machine, so round trips are dear.
+  /// The peer is on another machine or behind a relay, so round trips are dear.
   bool distant = false;
 };
 

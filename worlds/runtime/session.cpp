@@ -494,7 +494,7 @@ void Session::attach(Connection connection) {
                 weakly(weak_from_this(), &Session::on_link_ready));
 
   const PayloadRoutes payload_routes{chosen.link, chosen.host, chosen.gpu.route,
-                                     chosen.link == Route::tcp && !connection.is_local};
+                                     !connection.is_direct};
   channels_.use_routes(payload_routes);
   core_.attach(payload_routes, cat("last heard at ", identity_.address, ", pid ", identity_.pid));
   core_.queue_frame(FrameType::death_watch, &DeathWatch::write_first_step);
