@@ -152,10 +152,14 @@ inline Tensor torch_buffer(const at::Tensor& tensor) {
 }
 
 /// A torch tensor that shares the memory of `tensor` and keeps it alive. Memory that came from
-/// torch gives the original tensor; any other cannot be resized. Throws Exception for a negative
-/// stride, or for a dtype or a device that torch lacks.
+/// torch gives the original tensor; any other cannot be resized. Throws Exception for blocks, for a
+/// negative stride, or for a dtype or a device that torch lacks.
 inline at::Tensor to_torch(const Tensor& tensor) {
   if (!tensor.defined()) detail::refuse_for_torch("the tensor is undefined");
+  if (tensor.is_blocks()) {
+    detail::refuse_for_torch(
+        "torch cannot share scattered blocks; use their pool, or clone() them");
+  }
   const c10::IntArrayRef shape(tensor.shape().data(), tensor.shape().size());
   const c10::IntArrayRef strides(tensor.strides().data(), tensor.strides().size());
   if (const auto* owner = std::get_deleter<detail::TorchOwner>(detail::owner_of(tensor))) {

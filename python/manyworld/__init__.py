@@ -4,6 +4,7 @@
 from . import _loader as _loader
 from ._core import (
     Acceptor,
+    Blocks,
     Inbox,
     Message,
     Peer,
@@ -11,6 +12,7 @@ from ._core import (
     Work,
     World,
     __version__,
+    blocks,
     fetch_metrics,
     fetch_status,
     gpu_count,
@@ -66,6 +68,7 @@ __all__ = [
     "AddressInUseError",
     "Allocator",
     "Backend",
+    "Blocks",
     "CancelledError",
     "ClosedError",
     "ConversationLostError",
@@ -107,6 +110,7 @@ __all__ = [
     "WorldOptions",
     "WorldStatus",
     "__version__",
+    "blocks",
     "fetch_metrics",
     "fetch_status",
     "gpu_count",

@@ -14,6 +14,7 @@ from ._types import (
     JoinOptions,
     Metadata,
     NamedTensors,
+    Payload,
     ReduceOp,
     Seconds,
     StreamLike,
@@ -57,12 +58,31 @@ class Tensor:
     ) -> Any: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
+@final
+class Blocks:
+    """Scattered blocks of some pools: a source for `send`, and a destination for `recv_into`.
+
+    It stands for one tensor for each pool, keeps the pools alive, and can be used many times.
+    """
+
+    @property
+    def nbytes(self) -> int: ...
+
+def blocks(pool: Tensors, index: Sequence[int] | TensorLike, dim: int = 0) -> Blocks:
+    """Names `pool.index_select(dim, index)`, or that of each pool in a list, without a copy.
+
+    InvalidArgumentError for a `dim` or an index out of range, which includes a negative index.
+    """
+
 class Message:
     """Zero or more tensors, a tag and metadata."""
 
     @property
     def tensors(self) -> list[Tensor]:
-        """After `recv_into`, views of the buffers."""
+        """After `recv_into`, views of the buffers.
+
+        One for blocks has their shape and can be sent on, but its conversions raise TypeError.
+        """
     @property
     def tensor(self) -> Tensor:
         """The only tensor. ValueError if there are none or several."""
@@ -146,7 +166,7 @@ class Peer:
 
     def send(
         self,
-        tensors: Tensors,
+        tensors: Payload,
         *,
         tag: int = 0,
         metadata: Metadata = b"",
@@ -163,7 +183,7 @@ class Peer:
     ) -> Work[Message]: ...
     def recv_into(
         self,
-        buffers: Tensors,
+        buffers: Payload,
         *,
         tag: int | None = 0,
         timeout: Seconds | None = None,
@@ -220,7 +240,7 @@ class World:
     def wait_connected(self, rank: int, *, timeout: Seconds | None = None) -> Work[None]: ...
     def send(
         self,
-        tensors: Tensors,
+        tensors: Payload,
         dst: int,
         *,
         tag: int = 0,
@@ -245,7 +265,7 @@ class World:
         """Receives into new tensors. The tag None matches any."""
     def recv_into(
         self,
-        buffers: Tensors,
+        buffers: Payload,
         src: int,
         *,
         tag: int | None = 0,

@@ -37,14 +37,21 @@ def current_stream(gpu: int) -> int:
     return int(cuda.current_stream(gpu).cuda_stream) if (cuda := _torch_cuda()) else 0
 
 
-def export(value: Any, name: str, written: bool, stream: int | None) -> tuple[object, int | None]:
-    """A DLPack capsule of the argument `name`, and the CUDA stream that orders its memory."""
+def export(
+    value: Any, name: str, written: bool, stream: int | None, shared: bool
+) -> tuple[object, int | None]:
+    """A DLPack capsule of the argument `name`, and the CUDA stream that orders its memory.
+
+    It can be of a copy, unless the argument is to be `written`, or `shared` for later use.
+    """
+    if isinstance(value, _core.Blocks):
+        raise TypeError(f"{name} is a Blocks, which only send and recv_into take")
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        return _export_torch(torch, value, name, written, stream)
+        return _export_torch(torch, value, name, _purpose(written, shared), stream)
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(value, numpy.ndarray):
-        return _export_numpy(value, name, written), stream
+        return _export_numpy(value, name, written, _purpose(written, shared)), stream
     if not hasattr(value, "__dlpack__") or not hasattr(value, "__dlpack_device__"):
         raise TypeError(
             f"{name} must be a torch tensor, a NumPy array or another DLPack tensor, "
@@ -60,6 +67,11 @@ def export(value: Any, name: str, written: bool, stream: int | None) -> tuple[ob
         raise ValueError(f"{name} cannot be used: {error}") from error
 
 
+def _purpose(written: bool, shared: bool) -> str:
+    """What a copy of an argument would be no good for. Empty if a copy will do."""
+    return "written to" if written else "a pool of blocks" if shared else ""
+
+
 def _capsule(value: Any, **options: int) -> object:
     try:
         return value.__dlpack__(max_version=(1, 1), **options)
@@ -67,7 +79,7 @@ def _capsule(value: Any, **options: int) -> object:
         return value.__dlpack__(**options)
 
 
-def _export_numpy(array: Any, name: str, written: bool) -> object:
+def _export_numpy(array: Any, name: str, written: bool, purpose: str) -> object:
     if hasattr(array, "mask"):
         raise TypeError(f"{name} is a masked array, and would lose its mask")
     if written and not array.flags.writeable:
@@ -79,8 +91,8 @@ def _export_numpy(array: Any, name: str, written: bool) -> object:
         copy = _capsule(array.astype(array.dtype.newbyteorder("="), order="C"))
     except (BufferError, TypeError):
         raise TypeError(f"{name} has the dtype {array.dtype}, which DLPack lacks") from None
-    if written:
-        raise ValueError(f"{name} is byte-swapped or misaligned, so it cannot be written to")
+    if purpose:
+        raise ValueError(f"{name} is byte-swapped or misaligned, so it cannot be {purpose}")
     return copy
 
 
@@ -93,7 +105,7 @@ def _torch_exporter(torch: Any) -> Any:
 
 
 def _export_torch(
-    torch: Any, tensor: Any, name: str, written: bool, stream: int | None
+    torch: Any, tensor: Any, name: str, purpose: str, stream: int | None
 ) -> tuple[object, int | None]:
     if tensor.is_nested or tensor.layout != torch.strided:
         kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
@@ -110,8 +122,8 @@ def _export_torch(
     if tensor.is_cuda and stream is None:
         stream = current_stream(tensor.device.index)
     if tensor.is_conj() or tensor.is_neg():
-        if written:
-            raise ValueError(f"{name} is a conjugated or negated view, so it cannot be written to")
+        if purpose:
+            raise ValueError(f"{name} is a conjugated or negated view, so it cannot be {purpose}")
         with _on_stream(torch, tensor, stream):
             tensor = tensor.detach().resolve_conj().resolve_neg()
     try:

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, NotRequired, Protocol, TypeAlias, TypedDict
 
 if TYPE_CHECKING:
-    from ._core import Inbox, Peer, World
+    from ._core import Blocks, Inbox, Peer, World
     from .errors import Error
 
 
@@ -38,6 +38,8 @@ class TensorSpec:
 
 
 Tensors: TypeAlias = TensorLike | Sequence[TensorLike]
+#: What `send` and `recv_into` take.
+Payload: TypeAlias = "TensorLike | Blocks | Sequence[TensorLike | Blocks]"
 #: In serving, tensors may have names.
 NamedTensors: TypeAlias = Tensors | Mapping[str, TensorLike]
 Seconds: TypeAlias = float | timedelta

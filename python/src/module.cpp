@@ -27,6 +27,7 @@ void bind(nb::module_& module) {
   module.attr("__version__") = MANYWORLD_VERSION;
 
   bind_tensor(module);
+  bind_blocks(module);
   bind_work(module);
   bind_message(module);
   bind_world(module);

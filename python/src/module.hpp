@@ -8,6 +8,7 @@
 namespace manyworld::python {
 
 void bind_tensor(nb::module_& module);
+void bind_blocks(nb::module_& module);
 void bind_work(nb::module_& module);
 void bind_message(nb::module_& module);
 void bind_world(nb::module_& module);

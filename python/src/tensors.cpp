@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <string>
 
+#include "blocks.hpp"
 #include "convert.hpp"
 #include "dlpack.hpp"
 #include "module.hpp"
@@ -47,6 +48,23 @@ bool is_mapping(nb::handle object) {
   return PyType_HasFeature(Py_TYPE(object.ptr()), Py_TPFLAGS_MAPPING) != 0;
 }
 
+bool is_several(nb::handle objects) {
+  return PyList_Check(objects.ptr()) || PyTuple_Check(objects.ptr()) ||
+         (!objects.type().is(torch.tensor_type) && !nb::isinstance<Blocks>(objects) &&
+          !nb::hasattr(objects, "__dlpack__") &&
+          call(from_package("_tensors", "is_list"), objects).ptr() == Py_True);
+}
+
+std::string label_of(const char* name, int index) {
+  return index < 0 ? std::string(name) : name + ('[' + std::to_string(index) + ']');
+}
+
+/// No other library can describe scattered blocks.
+void refuse_blocks(const Tensor& tensor, PyObject* error_type) {
+  if (!tensor.is_blocks()) return;
+  raise(error_type, "the tensor is scattered blocks of a pool; read them in that pool");
+}
+
 Stream stream_from(nb::handle value) {
   const std::uint64_t handle = unsigned_from(nb::getattr(value, "cuda_stream", value), "stream");
   return {reinterpret_cast<void*>(handle)};  // NOLINT(performance-no-int-to-ptr)
@@ -71,6 +89,7 @@ std::string numpy_type(DType dtype) {
 }
 
 nb::dict array_interface(const Tensor& tensor) {
+  refuse_blocks(tensor, PyExc_TypeError);
   if (tensor.device().type != DeviceType::cpu) {
     raise(PyExc_TypeError, "the tensor is on " + to_string(tensor.device()) + "; use .torch()");
   }
@@ -86,6 +105,7 @@ nb::dict array_interface(const Tensor& tensor) {
 }
 
 nb::object to_torch(const Tensor& tensor) {
+  refuse_blocks(tensor, PyExc_TypeError);
   if (std::ranges::any_of(tensor.strides(), [](std::int64_t stride) { return stride < 0; })) {
     raise(PyExc_ValueError, "torch has no negative strides; use .numpy()");
   }
@@ -103,8 +123,9 @@ nb::object to_dlpack(const Tensor& tensor, nb::handle /*stream*/, nb::handle max
     raise(PyExc_BufferError, "the tensor is on " + to_string(tensor.device()));
   }
   const bool versioned = !max_version.is_none() && int_from(max_version[0], "max_version") >= 1;
-  if (copy.ptr() != Py_True) return pack(tensor, versioned);
-  return pack(without_gil([&] { return tensor.clone(); }), versioned);
+  if (copy.ptr() == Py_True) return pack(without_gil([&] { return tensor.clone(); }), versioned);
+  refuse_blocks(tensor, PyExc_BufferError);
+  return pack(tensor, versioned);
 }
 
 }  // namespace
@@ -119,11 +140,7 @@ Tensor Importer::one(nb::handle object, const char* name, Use use) {
 
 std::vector<Tensor> Importer::many(nb::handle objects, const char* name, Use use) {
   std::vector<Tensor> tensors;
-  const bool several =
-      PyList_Check(objects.ptr()) || PyTuple_Check(objects.ptr()) ||
-      (!objects.type().is(torch.tensor_type) && !nb::hasattr(objects, "__dlpack__") &&
-       call(from_package("_tensors", "is_list"), objects).ptr() == Py_True);
-  if (!several) {
+  if (!is_several(objects)) {
     tensors.push_back(one(objects, name, use));
     return tensors;
   }
@@ -131,6 +148,31 @@ std::vector<Tensor> Importer::many(nb::handle objects, const char* name, Use use
     tensors.push_back(import(object, name, static_cast<int>(tensors.size()), use));
   }
   return tensors;
+}
+
+std::vector<Tensor> Importer::payload(nb::handle objects, const char* name, Use use) {
+  std::vector<Tensor> tensors;
+  if (!is_several(objects)) {
+    add_to_payload(tensors, objects, name, -1, use);
+    return tensors;
+  }
+  int index = 0;
+  for (const nb::handle object : nb::tuple(objects)) {
+    add_to_payload(tensors, object, name, index++, use);
+  }
+  return tensors;
+}
+
+void Importer::add_to_payload(std::vector<Tensor>& tensors, nb::handle object, const char* name,
+                              int index, Use use) {
+  if (object.type().is(torch.tensor_type) || !nb::isinstance<Blocks>(object)) {
+    return tensors.push_back(import(object, name, index, use));
+  }
+  const auto& blocks = nb::cast<const Blocks&>(object);
+  if (blocks.read_only && use == Use::write) {
+    raise(PyExc_ValueError, label_of(name, index) + " is read-only, but would be written to");
+  }
+  for (const Tensor& tensor : blocks.tensors) note(tensors.emplace_back(tensor));
 }
 
 Message Importer::named(nb::handle objects, const char* name) {
@@ -156,9 +198,7 @@ void Importer::note(const Tensor& tensor) {
 }
 
 Tensor Importer::import(nb::handle object, const char* name, int index, Use use) {
-  const auto label = [&] {
-    return index < 0 ? std::string(name) : name + ('[' + std::to_string(index) + ']');
-  };
+  const auto label = [&] { return label_of(name, index); };
   Tensor tensor;
   try {
     tensor = import_quickly(object);
@@ -167,12 +207,14 @@ Tensor Importer::import(nb::handle object, const char* name, int index, Use use)
     } else if (!tensor.defined()) {
       const nb::object given =
           stream_ ? nb::cast(reinterpret_cast<std::uintptr_t>(stream_->handle)) : nb::none();
-      const nb::object exported = call(from_package("_tensors", "export"), object,
-                                       to_python(label()), use == Use::write, given);
+      const nb::object exported =
+          call(from_package("_tensors", "export"), object, to_python(label()), use == Use::write,
+               given, use == Use::share);
       Unpacked unpacked = unpack(exported[0]);
       if (unpacked.read_only && use == Use::write) {
         raise(PyExc_ValueError, label() + " is read-only, but would be written to");
       }
+      saw_read_only_ = saw_read_only_ || unpacked.read_only;
       if (const nb::object stream = exported[1]; !stream.is_none()) stream_ = stream_from(stream);
       tensor = std::move(unpacked.tensor);
     }

@@ -9,7 +9,11 @@
 
 namespace manyworld::python {
 
-enum class Use { read, write };
+enum class Use {
+  read,  ///< A copy of its values will do.
+  write,
+  share,  ///< It is for later use, so it must be the memory itself. That may be read-only.
+};
 
 /// Imports the tensor arguments of one call, and learns from them which stream the call is on.
 class Importer {
@@ -21,6 +25,8 @@ class Importer {
   Tensor one(nb::handle object, const char* name, Use use);
   /// One tensor, or a sequence of them.
   std::vector<Tensor> many(nb::handle objects, const char* name, Use use);
+  /// As `many`, and a Blocks can stand for any tensor.
+  std::vector<Tensor> payload(nb::handle objects, const char* name, Use use);
   /// As `many`, or a mapping from names to tensors. The message has no tag or metadata yet.
   Message named(nb::handle objects, const char* name);
   /// Takes note of a tensor that needs no import.
@@ -30,12 +36,17 @@ class Importer {
   [[nodiscard]] Stream stream() const noexcept { return stream_.value_or(Stream{}); }
   /// Whether posting these tensors could take long enough to be worth releasing the GIL for.
   [[nodiscard]] bool heavy() const noexcept { return heavy_; }
+  [[nodiscard]] bool saw_read_only() const noexcept { return saw_read_only_; }
 
  private:
   Tensor import(nb::handle object, const char* name, int index, Use use);
+  /// Appends the tensor that `object` is, or those of a Blocks.
+  void add_to_payload(std::vector<Tensor>& tensors, nb::handle object, const char* name, int index,
+                      Use use);
 
   std::optional<Stream> stream_;
   bool heavy_ = false;
+  bool saw_read_only_ = false;
 };
 
 /// Wraps a Python callable, or gives an empty Allocator for None.

@@ -34,7 +34,7 @@ template <class Target>
 nb::object send(const Target& target, handle tensors, handle tag, handle metadata, handle timeout,
                 handle stream, handle borrow) {
   Importer importer(stream);
-  const std::vector<Tensor> payload = importer.many(tensors, "tensors", Use::read);
+  const std::vector<Tensor> payload = importer.payload(tensors, "tensors", Use::read);
   const SendOptions options{unsigned_from(tag, "tag"), bytes_from(metadata, "metadata"),
                             timeout_from(timeout), importer.stream(), bool_from(borrow, "borrow")};
   return to_python(without_gil([&] { return target.send(payload, options); }, importer.heavy()),
@@ -51,7 +51,7 @@ template <class Target>
 nb::object recv_into(const Target& target, handle buffers, handle tag, handle timeout,
                      handle stream) {
   Importer importer(stream);
-  const std::vector<Tensor> places = importer.many(buffers, "buffers", Use::write);
+  const std::vector<Tensor> places = importer.payload(buffers, "buffers", Use::write);
   const RecvOptions options{tag_from(tag), timeout_from(timeout), {}, importer.stream()};
   return to_python(without_gil([&] { return target.recv_into(places, options); }, importer.heavy()),
                    LateCancel::finish, true);

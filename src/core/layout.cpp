@@ -1,52 +1,18 @@
-// Arithmetic on shapes and strides: sizes, overlap, and strided copies.
+// Arithmetic on shapes and strides: sizes and strided copies.
 #include "core/layout.hpp"
 
 #include <algorithm>
-
-#include <cstdlib>
 #include <cstring>
-#include <vector>
+
+#include "core/block_map.hpp"
 
 namespace manyworld::detail {
 namespace {
 
 constexpr std::int64_t max_magnitude = std::int64_t{1} << 60U;
 
-struct Interval {
-  std::intptr_t begin;
-  std::intptr_t end;
-};
-
-bool intersect(std::vector<Interval>& intervals) {
-  std::sort(intervals.begin(), intervals.end(),
-            [](const Interval& a, const Interval& b) { return a.begin < b.begin; });
-  return std::adjacent_find(intervals.begin(), intervals.end(),
-                            [](const Interval& a, const Interval& b) { return b.begin < a.end; }) !=
-         intervals.end();
-}
-
-Interval hull(const Tensor& tensor) {
-  const auto start = reinterpret_cast<std::intptr_t>(tensor.data());
-  if (tensor.is_contiguous()) return {start, start + static_cast<std::intptr_t>(tensor.nbytes())};
-  const auto element = static_cast<std::intptr_t>(element_bytes(tensor.dtype()));
-  const Reach reach = reach_of(tensor.shape(), tensor.strides()).value_or(Reach{});
-  return {start + reach.low * element, start + (reach.high + 1) * element};
-}
-
-/// True if each axis steps over everything that the smaller ones reach, as all slices and
-/// permutations do.
-bool nested(const Tensor& tensor) {
-  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
-  for (std::size_t d = 0; d < tensor.shape().size(); ++d) {
-    if (tensor.shape()[d] > 1) axes.emplace_back(std::abs(tensor.strides()[d]), tensor.shape()[d]);
-  }
-  std::sort(axes.begin(), axes.end());
-  std::int64_t reach = 0;
-  for (const auto& [stride, size] : axes) {
-    if (stride <= reach) return false;
-    reach += stride * (size - 1);
-  }
-  return true;
+bool holds_blocks_along(const Tensor& tensor, std::size_t d) noexcept {
+  return tensor.is_blocks() && block_map_of(tensor).dim == d;
 }
 
 template <std::size_t Bytes>
@@ -60,14 +26,33 @@ void copy_runs(const Runs& runs, std::byte* to, const std::byte* from) {
 Runs::Runs(const Tensor& first, const Tensor& second) noexcept
     : bytes_(static_cast<std::int64_t>(element_bytes(first.dtype()))) {
   const std::int64_t element = bytes_;
+  std::size_t indexed = 0;
   for (std::size_t d = first.shape().size(); d-- > 0;) {
-    if (first.shape()[d] == 1) continue;
-    const Axis axis{first.shape()[d], first.strides()[d] * element, second.strides()[d] * element};
-    if (count_ == 0 && axis.first == bytes_ && axis.second == bytes_) {
-      bytes_ *= axis.size;
-    } else {
+    const auto numbers = [d](const Tensor& tensor) {
+      return holds_blocks_along(tensor, d) ? block_map_of(tensor).index->numbers.data() : nullptr;
+    };
+    // The stride of a dimension with one position can be any number.
+    const auto step = [&](const Tensor& tensor) {
+      const Tensor& whole = tensor.is_blocks() ? block_map_of(tensor).pool : tensor;
+      return whole.shape()[d] == 1 ? 0 : tensor.strides()[d] * element;
+    };
+    const Axis axis{first.shape()[d], step(first), step(second)};
+    if (holds_blocks_along(first, d) || holds_blocks_along(second, d)) {
+      indexed_[indexed++] = {axis, numbers(first), numbers(second)};
+    } else if (axis.size != 1) {
       axes_[count_++] = axis;
     }
+  }
+  // Any axis can lengthen the run, so that two layouts that are permuted alike have long runs.
+  const std::span axes(axes_.data(), count_);
+  const auto joins = [this](const Axis& axis) {
+    return axis.first == bytes_ && axis.second == bytes_;
+  };
+  for (auto rest = axes; !rest.empty(); rest = axes.first(--count_)) {
+    const auto joined = std::ranges::find_if(rest, joins);
+    if (joined == rest.end()) break;
+    bytes_ *= joined->size;
+    std::shift_left(joined, rest.end(), 1);
   }
 }
 
@@ -95,37 +80,6 @@ std::optional<Reach> reach_of(Dims shape, Dims strides) noexcept {
     if (reach.high - reach.low > max_magnitude) return {};
   }
   return reach;
-}
-
-bool overlaps(std::span<const Tensor> tensors) {
-  if (tensors.size() == 1 && tensors[0].is_contiguous()) return false;
-  std::vector<Interval> intervals;
-  bool simple = true;
-  for (const Tensor& tensor : tensors) {
-    if (tensor.nbytes() == 0) continue;
-    const Interval bounds = hull(tensor);
-    if (static_cast<std::size_t>(bounds.end - bounds.begin) < tensor.nbytes()) return true;
-    intervals.push_back(bounds);
-    simple = simple && (tensor.is_contiguous() || nested(tensor));
-  }
-  if (simple && !intersect(intervals)) return false;
-
-  // Interleaved views, such as two columns of one matrix, need the exact answer.
-  intervals.clear();
-  for (const Tensor& tensor : tensors) {
-    if (tensor.nbytes() == 0) continue;
-    if (tensor.is_contiguous()) {
-      intervals.push_back(hull(tensor));
-      continue;
-    }
-    const auto start = reinterpret_cast<std::intptr_t>(tensor.data());
-    const Runs runs(tensor, tensor);
-    const auto bytes = static_cast<std::intptr_t>(runs.bytes());
-    runs.visit([&](std::int64_t at, std::int64_t) {
-      intervals.push_back({start + at, start + at + bytes});
-    });
-  }
-  return intersect(intervals);
 }
 
 void copy_elements(const Tensor& to, const Tensor& from) noexcept {

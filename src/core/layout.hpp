@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "manyworld/tensor.hpp"
 
@@ -40,7 +41,8 @@ struct Reach {
 };
 std::optional<Reach> reach_of(Dims shape, Dims strides) noexcept;
 
-/// Visits two layouts of one shape as runs that are contiguous in both, with offsets in bytes.
+/// Visits two layouts of one shape as runs that are contiguous in both, in no set order, with
+/// offsets in bytes. Either may be blocks. They must have elements, and outlive it.
 class Runs {
  public:
   struct Axis {
@@ -68,9 +70,33 @@ class Runs {
   /// The same for only the first run along each `inner` axis.
   template <class F>
   void visit_outer(F&& function) const {
+    const auto& [minor, major] = indexed_;
+    for (std::int64_t i = 0; i < major.axis.size; ++i) {
+      for (std::int64_t j = 0; j < minor.axis.size; ++j) {
+        visit_from(major.first_at(i) + minor.first_at(j), major.second_at(i) + minor.second_at(j),
+                   function);
+      }
+    }
+  }
+
+ private:
+  /// An axis along which one of the layouts is blocks. The numbers are null for one that is not.
+  struct IndexedAxis {
+    [[nodiscard]] std::int64_t first_at(std::int64_t i) const noexcept {
+      return (first_numbers != nullptr ? first_numbers[i] : i) * axis.first;
+    }
+    [[nodiscard]] std::int64_t second_at(std::int64_t i) const noexcept {
+      return (second_numbers != nullptr ? second_numbers[i] : i) * axis.second;
+    }
+
+    Axis axis{1, 0, 0};
+    const std::int64_t* first_numbers = nullptr;
+    const std::int64_t* second_numbers = nullptr;
+  };
+
+  template <class F>
+  void visit_from(std::int64_t first, std::int64_t second, F& function) const {
     std::array<std::int64_t, max_dimensions> index{};
-    std::int64_t first = 0;
-    std::int64_t second = 0;
     for (;;) {
       function(first, second);
       std::size_t d = 1;
@@ -85,11 +111,18 @@ class Runs {
     }
   }
 
- private:
   std::int64_t bytes_;
   std::array<Axis, max_dimensions> axes_{};  // Innermost first.
   std::size_t count_ = 0;
+  std::array<IndexedAxis, 2> indexed_{};
 };
+
+/// Whether it is blocks whose runs are long enough for a link to move them where they lie.
+bool blocks_move_directly(const Tensor& tensor) noexcept;
+
+/// The memory of the packed bytes of `blocks` from `offset` on, as far as it is contiguous.
+/// `offset` is less than its `nbytes`.
+std::span<std::byte> run_at(const Tensor& blocks, std::size_t offset) noexcept;
 
 inline bool on_cpu(const Tensor& tensor) noexcept {
   return tensor.device().type == DeviceType::cpu;
@@ -112,5 +145,15 @@ Tensor allocate_tensor(Dims shape, DType dtype, BufferPool* pool);
 /// A contiguous tensor in the memory that `allocate(bytes)` gives. It is not called for no bytes.
 Tensor tensor_in(Dims shape, DType dtype, Device device,
                  const std::function<std::shared_ptr<void>(std::size_t)>& allocate);
+
+/// A message of this many tensors gets one allocation for all of them.
+inline constexpr std::size_t least_tensors_in_slab = 64;
+
+/// The shape of a uint8 tensor that has room for all of `specs`, aligned for `device`.
+Shape slab_shape(std::span<const TensorSpec> specs, Device device);
+
+/// Contiguous tensors in the memory of `slab`, which lives until the last of them is gone. Their
+/// handles take one more allocation in all.
+std::vector<Tensor> carve_slab(Tensor slab, std::span<const TensorSpec> specs);
 
 }  // namespace manyworld::detail

@@ -13,9 +13,18 @@
 
 namespace manyworld {
 namespace detail {
+
+/// The start of an allocation that holds the bodies of many tensors.
+struct Slab {
+  std::atomic<std::size_t> bodies;
+  Tensor elements;
+};
+
 namespace {
 
 constexpr std::size_t data_alignment = 64;
+/// As CUDA's allocations have.
+constexpr std::size_t gpu_alignment = 256;
 
 Extent checked_extent(Dims shape, DType dtype) {
   if (shape.size() > max_dimensions) {
@@ -30,14 +39,18 @@ Extent checked_extent(Dims shape, DType dtype) {
   return *extent;
 }
 
-TensorBody* make_body(Dims shape, Dims strides, DType dtype, Extent extent,
-                      std::size_t inline_bytes) {
-  const std::size_t rank = shape.size();
-  std::size_t room = inline_bytes == 0 ? 0 : inline_bytes + data_alignment;
-  const std::size_t bytes = sizeof(TensorBody) + 2 * rank * sizeof(std::int64_t) + room;
+std::size_t body_bytes(Dims shape) { return sizeof(TensorBody) + 2 * shape.size_bytes(); }
+
+void* allocate_bodies(std::size_t bytes) {
   // This form of `new` bypasses the memory reserve, which a message's tensors would soon use up.
   void* memory = ::operator new(bytes, std::nothrow);
   if (memory == nullptr) throw_error(Errc::resource_exhausted, "cannot allocate ", bytes, " bytes");
+  return memory;
+}
+
+/// `memory` has `body_bytes(shape)`.
+TensorBody* body_at(void* memory, Dims shape, Dims strides, DType dtype, Extent extent) {
+  const std::size_t rank = shape.size();
   auto* body = new (memory) TensorBody;
   auto* dims = reinterpret_cast<std::int64_t*>(body + 1);
   std::int64_t dense = 1;
@@ -52,11 +65,25 @@ TensorBody* make_body(Dims shape, Dims strides, DType dtype, Extent extent,
   body->nbytes = extent.nbytes;
   body->shape = {dims, rank};
   body->strides = {dims + rank, rank};
+  return body;
+}
+
+TensorBody* make_body(Dims shape, Dims strides, DType dtype, Extent extent,
+                      std::size_t inline_bytes) {
+  std::size_t room = inline_bytes == 0 ? 0 : inline_bytes + data_alignment;
+  auto* memory = static_cast<std::byte*>(allocate_bodies(body_bytes(shape) + room));
+  TensorBody* body = body_at(memory, shape, strides, dtype, extent);
   if (inline_bytes != 0) {
-    void* data = dims + 2 * rank;
+    void* data = memory + body_bytes(shape);
     body->data = std::align(data_alignment, inline_bytes, data, room);
   }
   return body;
+}
+
+/// What a tensor of `bytes` takes of a slab.
+std::size_t room_in_slab(std::size_t bytes, Device device) {
+  const std::size_t alignment = device.type == DeviceType::cpu ? data_alignment : gpu_alignment;
+  return (bytes + alignment - 1) / alignment * alignment;
 }
 
 Tensor wrap(const TensorBody* body) {
@@ -75,8 +102,15 @@ void require_cpu(const Tensor& tensor) {
 
 constinit const TensorHeader undefined_tensor{};
 
+// NOLINTNEXTLINE(misc-no-recursion): the elements of a slab are not in a slab themselves.
 void destroy(const TensorHeader* header) noexcept {
   auto* body = static_cast<TensorBody*>(const_cast<TensorHeader*>(header));
+  if (Slab* slab = body->slab) {
+    body->~TensorBody();
+    if (slab->bodies.fetch_sub(1, std::memory_order_acq_rel) != 1) return;
+    slab->~Slab();
+    return ::operator delete(slab);
+  }
   if (body->deleter_queue) {
     body->deleter_queue->dispose(std::move(body->owner), body->nbytes);
   } else if (body->owner) {
@@ -110,6 +144,38 @@ Tensor tensor_in(Dims shape, DType dtype, Device device,
   body->data = memory.get();
   body->owner = std::move(memory);
   return wrap(body);
+}
+
+Shape slab_shape(std::span<const TensorSpec> specs, Device device) {
+  std::size_t bytes = 0;
+  for (const TensorSpec& spec : specs) {
+    bytes += room_in_slab(checked_extent(spec.shape, spec.dtype).nbytes, device);
+  }
+  return {static_cast<std::int64_t>(bytes)};
+}
+
+std::vector<Tensor> carve_slab(Tensor slab, std::span<const TensorSpec> specs) {
+  std::vector<Tensor> tensors;
+  if (specs.empty()) return tensors;
+  tensors.reserve(specs.size());
+  std::size_t bytes = sizeof(Slab);
+  for (const TensorSpec& spec : specs) bytes += body_bytes(spec.shape);
+  auto* shared = new (allocate_bodies(bytes)) Slab{specs.size(), std::move(slab)};
+
+  // Nothing throws from here on, since `slab_shape` has checked the specs.
+  auto* next_body = reinterpret_cast<std::byte*>(shared + 1);
+  auto* next_data = static_cast<std::byte*>(shared->elements.data());
+  for (const TensorSpec& spec : specs) {
+    const Extent extent = extent_of(spec.shape, spec.dtype).value_or(Extent{});
+    TensorBody* body = body_at(next_body, spec.shape, {}, spec.dtype, extent);
+    body->slab = shared;
+    body->device = shared->elements.device();
+    body->data = extent.nbytes != 0 ? next_data : nullptr;
+    tensors.push_back(wrap(body));
+    next_body += body_bytes(spec.shape);
+    next_data += room_in_slab(extent.nbytes, body->device);
+  }
+  return tensors;
 }
 
 }  // namespace detail
@@ -176,6 +242,9 @@ void Tensor::require_dtype(DType dtype) const {
 
 Tensor Tensor::view(const Shape& shape, const Strides& strides, std::int64_t offset) const {
   if (!defined()) throw_error(Errc::invalid_argument, "the tensor is undefined");
+  if (is_blocks()) {
+    throw_error(Errc::invalid_argument, "blocks have no view; view their pool, or clone() them");
+  }
   const auto element = static_cast<std::int64_t>(detail::element_bytes(dtype()));
   const auto keep = std::make_shared<Tensor>(*this);
   if (detail::checked_extent(shape, dtype()).numel == 0) {

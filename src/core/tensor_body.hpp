@@ -9,6 +9,7 @@
 namespace manyworld::detail {
 
 class DeleterQueue;
+struct Slab;
 
 /// One allocation holds this, the shape, the strides and, for a small tensor, the elements.
 struct TensorBody : TensorHeader {
@@ -17,6 +18,8 @@ struct TensorBody : TensorHeader {
   std::shared_ptr<void> owner;
   /// Set by the thread that clears that flag, and read only when the tensor is destroyed.
   std::shared_ptr<DeleterQueue> deleter_queue;
+  /// Set if this body and its elements are parts of allocations that other tensors share.
+  Slab* slab = nullptr;
 };
 
 /// `tensor` must be defined. Its shape lies right after its body.

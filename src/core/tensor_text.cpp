@@ -107,6 +107,7 @@ std::string to_string(const TensorSpec& spec) {
 
 std::string to_string(const Tensor& tensor) {
   if (!tensor.defined()) return "tensor(undefined)";
+  if (tensor.is_blocks()) return cat("blocks(", to_string(tensor.spec()), ")");
   const Printer printer = printer_for(tensor.dtype());
   if (printer == nullptr || tensor.numel() == 0 || tensor.device().type != DeviceType::cpu) {
     return cat("tensor(", to_string(tensor.spec()), ")");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -46,6 +47,10 @@ class Gpu {
   /// Copies between tensors of one shape and dtype, of which at least one is on this GPU. It uses a
   /// stream of its own, and no longer touches either when it returns or throws.
   virtual void copy(const Tensor& to, const Tensor& from) = 0;
+  /// The same for each pair of `to` and `from`, in each of which one or both are blocks.
+  virtual void copy_blocks(std::span<const Tensor> to, std::span<const Tensor> from) {
+    for (std::size_t i = 0; i < to.size(); ++i) copy(to[i], from[i]);
+  }
   /// Waits for the work that is now in any of the process's streams on this GPU.
   virtual void synchronize() const = 0;
 };
@@ -60,5 +65,7 @@ Device current_gpu();
 
 /// Copies between tensors of one shape and dtype, wherever they are. It may block.
 void copy_tensor(const Tensor& to, const Tensor& from);
+/// The same for each pair of `to` and `from`. A GPU gets all their blocks in one batch.
+void copy_each(std::span<const Tensor> to, std::span<const Tensor> from);
 
 }  // namespace manyworld::detail

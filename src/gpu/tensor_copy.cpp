@@ -1,6 +1,8 @@
 // The functions of Tensor that may involve a GPU.
 #include <algorithm>
+#include <optional>
 
+#include "core/block_map.hpp"
 #include "core/layout.hpp"
 #include "core/text.hpp"
 #include "gpu/gpu.hpp"
@@ -15,6 +17,25 @@ using detail::throw_error;
 void detail::copy_tensor(const Tensor& to, const Tensor& from) {
   if (on_cpu(to) && on_cpu(from)) return copy_elements(to, from);
   if (to.nbytes() != 0) open_gpu(on_cpu(to) ? from.device() : to.device()).copy(to, from);
+}
+
+void detail::copy_each(std::span<const Tensor> to, std::span<const Tensor> from) {
+  std::optional<Device> batch_device;
+  std::vector<Tensor> batch_to;
+  std::vector<Tensor> batch_from;
+  for (std::size_t i = 0; i < to.size(); ++i) {
+    const Device device = on_cpu(to[i]) ? from[i].device() : to[i].device();
+    const bool joins = (to[i].is_blocks() || from[i].is_blocks()) && to[i].nbytes() != 0 &&
+                       device.type != DeviceType::cpu && device == batch_device.value_or(device);
+    if (!joins) {
+      copy_tensor(to[i], from[i]);
+      continue;
+    }
+    batch_device = device;
+    batch_to.push_back(to[i]);
+    batch_from.push_back(from[i]);
+  }
+  if (batch_device) open_gpu(*batch_device).copy_blocks(batch_to, batch_from);
 }
 
 Result<int> gpu_count() {
@@ -46,6 +67,7 @@ void Tensor::copy_from(const Tensor& source, Stream stream) const {
     throw_error(Errc::invalid_argument, "cannot copy ", to_string(source.spec()), " into ",
                 to_string(spec()));
   }
+  detail::refuse_repeated_blocks({this, 1});
   const detail::Gpu* owner_of_stream = nullptr;
   for (const Tensor* tensor : {this, &source}) {
     if (on_cpu(*tensor) || nbytes() == 0) continue;

@@ -21,10 +21,27 @@ class Link : public ByteStream {
   static constexpr std::size_t max_step = std::size_t{512} << 10U;
   /// The same for a `write` to a socket, where each call has a high price of its own.
   static constexpr std::size_t max_socket_write = 4 * max_step;
+  /// The runs of memory that one system call takes.
+  static constexpr std::size_t max_runs = 1024;
 
   [[nodiscard]] virtual Route route() const = 0;
   /// `on_ready` runs on the control thread, which then calls `acknowledge`.
   virtual void start(ControlLoop& loop, Job on_ready) = 0;
+
+  /// As one `read` into `runs`, of which none is empty. They hold no more than `max_step` bytes,
+  /// and are no more than `max_runs`.
+  virtual std::size_t read_scattered(std::span<const Bytes> runs) {
+    std::size_t total = 0;
+    for (Bytes run : runs) {
+      while (!run.empty()) {
+        const std::size_t count = read(run);
+        if (count == 0) return total;
+        total += count;
+        run = run.subspan(count);
+      }
+    }
+    return total;
+  }
 
   /// The start of what `read` would give, where it lies; empty if the link is dry or has ended. A
   /// peer may still be able to change it, so no byte of it may be relied on twice.

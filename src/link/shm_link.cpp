@@ -63,10 +63,16 @@ class ShmLink final : public Link {
     for (const ConstBytes part : parts) size += part.size();
     size = std::min(size, max_step);
     std::size_t total = 0;
+    std::size_t skip = 0;
     while (total < size) {
-      const std::size_t count = writer_.write(parts, total, size - total);
+      while (skip >= parts.front().size()) {
+        skip -= parts.front().size();
+        parts = parts.subspan(1);
+      }
+      const std::size_t count = writer_.write(parts, skip, size - total);
       if (count == 0) break;
       total += count;
+      skip += count;
       tell_of_record();
     }
     return total;

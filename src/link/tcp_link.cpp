@@ -52,6 +52,15 @@ class TcpLink final : public Link {
     return count;
   }
 
+  std::size_t read_scattered(std::span<const Bytes> runs) override {
+    if (buffered_.empty()) return ended_ || drained_ ? 0 : receive_scattered(runs);
+    std::size_t total = 0;
+    for (auto run = runs.begin(); run != runs.end() && !buffered_.empty(); ++run) {
+      total += read(*run);
+    }
+    return total;
+  }
+
   ConstBytes peek() override {
     if (buffered_.empty() && !ended_) buffered_ = Bytes(*buffer_).first(receive(*buffer_));
     return buffered_;
@@ -133,10 +142,25 @@ class TcpLink final : public Link {
   }
 
   std::size_t receive(Bytes into) {
-    const ssize_t got = recv(socket_.get(), into.data(), into.size(), 0);
+    return on_received(recv(socket_.get(), into.data(), into.size(), 0), into.size());
+  }
+
+  std::size_t receive_scattered(std::span<const Bytes> runs) {
+    std::array<iovec, max_runs> vector;
+    msghdr message{};
+    message.msg_iov = vector.data();
+    std::size_t wanted = 0;
+    for (const Bytes run : runs) {
+      vector[message.msg_iovlen++] = {run.data(), run.size()};
+      wanted += run.size();
+    }
+    return on_received(recvmsg(socket_.get(), &message, 0), wanted);
+  }
+
+  std::size_t on_received(ssize_t got, std::size_t wanted) {
     if (got > 0) {
       received_ = true;
-      drained_ = static_cast<std::size_t>(got) < into.size();
+      drained_ = static_cast<std::size_t>(got) < wanted;
       return static_cast<std::size_t>(got);
     }
     if (got == 0) {
@@ -158,7 +182,7 @@ class TcpLink final : public Link {
   }
 
   ssize_t send_gathered(std::span<const ConstBytes> parts) {
-    std::array<iovec, 64> vector;
+    std::array<iovec, max_runs> vector;
     msghdr message{};
     message.msg_iov = vector.data();
     std::size_t room = max_socket_write;

@@ -34,8 +34,13 @@ std::string IncomingMessage::describe_mismatch(std::span<const Tensor> buffers) 
 
 bool IncomingMessage::can_land_in_place(Device side) const noexcept {
   const ReceiveRequest* into = into_request();
-  return into != nullptr && std::ranges::all_of(into->message.tensors, &Tensor::is_contiguous) &&
-         wanted_on(side);
+  // A channel takes one piece of memory for each tensor.
+  const bool on_link = route == Route::shm || route == Route::tcp;
+  const auto usable = [&](const Tensor& buffer) {
+    return buffer.is_contiguous() || buffer.nbytes() == 0 ||
+           (on_link && blocks_move_directly(buffer));
+  };
+  return into != nullptr && std::ranges::all_of(into->message.tensors, usable) && wanted_on(side);
 }
 
 bool IncomingMessage::wanted_on(Device side) const noexcept {
@@ -53,8 +58,13 @@ bool IncomingMessage::on_own_devices() const noexcept {
 }
 
 void IncomingMessage::allocate_on_heap() {
-  tensors.reserve(description.specs.size());
-  for (const TensorSpec& spec : description.specs) {
+  const std::vector<TensorSpec>& specs = description.specs;
+  if (specs.size() >= least_tensors_in_slab) {
+    tensors = carve_slab(allocate_tensor(slab_shape(specs, {}), uint8, nullptr), specs);
+    return;
+  }
+  tensors.reserve(specs.size());
+  for (const TensorSpec& spec : specs) {
     tensors.push_back(allocate_tensor(spec.shape, spec.dtype, nullptr));
   }
 }

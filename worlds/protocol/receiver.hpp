@@ -66,8 +66,16 @@ class Receiver {
     return payload_left_ == 0 ? Bytes()
                               : filling_->cursor.peek(filling_->destination(), payload_left_);
   }
+  /// How much of this frame's payload is still to come.
+  [[nodiscard]] std::size_t payload_left() const noexcept { return payload_left_; }
+  /// `payload_space` and the runs that follow it, as many as hold `limit` bytes and fit in `runs`.
+  [[nodiscard]] std::span<Bytes> payload_runs(std::size_t limit,
+                                              std::span<Bytes> runs) const noexcept {
+    return filling_->cursor.peek_many(filling_->destination(), std::min(limit, payload_left_),
+                                      runs);
+  }
   void on_payload(std::size_t bytes);
-  /// The short cut for those three, if `stream` starts with a whole small message for the next
+  /// The short cut for all those, if `stream` starts with a whole small message for the next
   /// `recv_into`. Returns that receive, which has finished, and sets `bytes` to what it took.
   /// Otherwise it returns null and changes nothing.
   ReceiveRequest* receive_at_once(ConstBytes stream, std::size_t& bytes) {

@@ -53,8 +53,8 @@ struct SendRequest : Request, Send {
 
   /// What the message's description is made from.
   std::span<const Tensor> tensors;
-  /// What moves: `tensors`, or copies of them. Unless it is `held`, they are contiguous, and all in
-  /// host memory or all on the GPU.
+  /// What moves: `tensors`, or copies of them. Unless it is `held`, they are contiguous or, for the
+  /// link, blocks; and all in host memory or all on the GPU.
   std::span<const Tensor> payload;
   std::string metadata;
   MessageSize size;

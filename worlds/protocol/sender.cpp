@@ -169,8 +169,10 @@ bool Sender::queue_header(SendRequest& send) {
     return false;
   }
   if (send.size.bytes > max_batched_payload) return true;
-  for (const Tensor& tensor : send.payload) {
-    frames.queue_payload({static_cast<const std::byte*>(tensor.data()), tensor.nbytes()});
+  for (PayloadCursor cursor; cursor.passed() != send.size.bytes;) {
+    const Bytes run = cursor.peek(send.payload, send.size.bytes);
+    frames.queue_payload(run);
+    cursor.advance(run.size());
   }
   return false;
 }

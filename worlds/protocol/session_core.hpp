@@ -169,6 +169,11 @@ class SessionCore {
   Bytes payload_space() {
     return stream_.in_payload() ? stream_.payload_space() : receiver_.payload_space();
   }
+  /// These two are for a message whose payload goes on in other runs. See Receiver.
+  [[nodiscard]] std::size_t payload_left() const noexcept { return receiver_.payload_left(); }
+  [[nodiscard]] std::span<Bytes> payload_runs(std::size_t limit, std::span<Bytes> runs) const {
+    return receiver_.payload_runs(limit, runs);
+  }
   /// The stream transfer that `payload_space` belongs to, if it belongs to one.
   [[nodiscard]] StreamTransfer* filling_transfer() const noexcept { return stream_.filling(); }
   void on_payload(std::size_t bytes) {

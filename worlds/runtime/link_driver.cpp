@@ -1,6 +1,8 @@
 // LinkDriver: moves bytes between a session's link and its SessionCore.
 #include "worlds/runtime/link_driver.hpp"
 
+#include <array>
+
 #include "worlds/runtime/operations.hpp"
 
 namespace manyworld::detail {
@@ -53,6 +55,11 @@ std::size_t LinkDriver::read_payload(BareLock& lock, Bytes space) {
   std::size_t bytes = 0;
   if (stream_op != nullptr && stream_op->fold) {
     bytes = fold_from(*link_, *stream_op->fold, space);
+  } else if (core_.payload_left() > std::max(space.size(), bulk_bytes) &&
+             space.size() < Link::max_step) {
+    std::array<Bytes, Link::max_runs> room;
+    const std::span<const Bytes> runs = core_.payload_runs(Link::max_step, room);
+    bytes = lock.unlocked([&] { return link_->read_scattered(runs); });
   } else if (space.size() > bulk_bytes) {
     bytes = lock.unlocked([&] { return link_->read(space); });
   } else {

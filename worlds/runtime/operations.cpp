@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/block_map.hpp"
 #include "core/layout.hpp"
 #include "core/memory_reserve.hpp"
 #include "link/description.hpp"
@@ -52,7 +53,13 @@ bool is_one_plain_buffer(std::span<const Tensor> buffers, const Context& context
          buffers[0].is_contiguous() && size_of({}, buffers).within(context.session_options.limits);
 }
 
-bool needs_packing(const Tensor& tensor) { return !tensor.is_contiguous() && on_cpu(tensor); }
+/// The test for the tensors that must be copied together before they go.
+auto needs_packing(const Context& context) {
+  // A channel takes one piece of memory for each tensor.
+  return [on_link = !context.communicator.host_group()](const Tensor& tensor) {
+    return !tensor.is_contiguous() && on_cpu(tensor) && !(on_link && blocks_move_directly(tensor));
+  };
+}
 
 std::unique_ptr<Error> refusal_of(const Context& context, std::string_view action, int rank,
                                   const Error& cause) {
@@ -92,10 +99,8 @@ Result<std::vector<Tensor>> copies_of(std::span<const Tensor> tensors, const Mem
   try {
     std::vector<Tensor> copies;
     copies.reserve(tensors.size());
-    for (const Tensor& tensor : tensors) {
-      copies.push_back(memory.like(tensor));
-      copy_tensor(copies.back(), tensor);
-    }
+    for (const Tensor& tensor : tensors) copies.push_back(memory.like(tensor));
+    copy_each(copies, tensors);
     return copies;
   } catch (const Exception& failure) {
     return failure.error();
@@ -133,7 +138,7 @@ SendOp::SendOp(const Context& context, int rank, std::span<const Tensor> given,
     several_.assign(given.begin(), given.end());
     tensors = several_;
   }
-  strided = std::ranges::any_of(tensors, needs_packing);
+  strided = std::ranges::any_of(tensors, needs_packing(context));
   payload = tensors;
 }
 
@@ -144,10 +149,11 @@ void SendOp::pack(const Context& context, int rank, const MessageSize& peer_limi
     return;
   }
   started = Clock::now();
-  if (std::ranges::all_of(tensors, needs_packing)) copies_if_dropped = false;
+  const auto is_packed = needs_packing(context);
+  if (std::ranges::all_of(tensors, is_packed)) copies_if_dropped = false;
   try {
     for (Tensor& tensor : own_tensors()) {
-      if (!needs_packing(tensor)) continue;
+      if (!is_packed(tensor)) continue;
       Tensor copy = context.memory.on_host(tensor.shape(), tensor.dtype());
       copy_elements(copy, tensor);
       tensor = std::move(copy);
@@ -220,6 +226,7 @@ RecvOp::RecvOp(const Context& context, int rank, std::optional<std::span<const T
     check_size(size_of({}, *buffers), context);
     if (const Gpu* gpu = check_tensors(*buffers)) buffers_free = gpu->mark(options.stream);
     buffers_busy = buffers_free != nullptr;
+    refuse_repeated_blocks(*buffers);
     if (overlaps(*buffers)) {
       throw_error(Errc::invalid_argument, "some elements of the buffers overlap in memory");
     }

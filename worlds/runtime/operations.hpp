@@ -62,7 +62,7 @@ class SendOp final : public OperationOf<void>, public SendRequest, public Posted
 
   /// When the GPU has finished writing `tensors`; null if it had at the start.
   std::shared_ptr<const GpuEvent> written;
-  /// It has CPU tensors that are not contiguous.
+  /// It has CPU tensors that cannot go as they lie.
   bool strided = false;
   /// It reads the caller's memory, and was not told to borrow it.
   bool copies_if_dropped = true;

@@ -29,42 +29,83 @@ Tensor ask(const Allocator& allocator, const TensorSpec& spec, DeleterQueue& del
   return made;
 }
 
-Tensor from_pool(const Memory& memory, const TensorSpec& spec, Device device) {
-  return device.type == DeviceType::cpu ? memory.on_host(spec.shape, spec.dtype)
-                                        : memory.on_gpu(spec.shape, spec.dtype);
+/// Where the library's own memory for a tensor comes from.
+struct PoolChoice {
+  Device device;
+  /// Set for pinned host memory: the GPU that it is on its way to.
+  const Gpu* pinned_for = nullptr;
+
+  [[nodiscard]] Tensor take(Dims shape, DType dtype, const Memory& memory) const {
+    if (pinned_for != nullptr) return memory.pinned(shape, dtype, *pinned_for);
+    return device.type == DeviceType::cpu ? memory.on_host(shape, dtype)
+                                          : memory.on_gpu(shape, dtype);
+  }
+  friend bool operator==(const PoolChoice&, const PoolChoice&) = default;
+};
+
+/// A tensor for each spec, from `pool_of(i)`. Many from one pool share an allocation.
+template <class F>
+std::vector<Tensor> from_pools(std::span<const TensorSpec> specs, const Memory& memory,
+                               const F& pool_of) {
+  if (specs.size() >= least_tensors_in_slab) {
+    const PoolChoice pool = pool_of(0);
+    std::size_t alike = 1;
+    while (alike < specs.size() && pool_of(alike) == pool) ++alike;
+    if (alike == specs.size()) {
+      return carve_slab(pool.take(slab_shape(specs, pool.device), uint8, memory), specs);
+    }
+  }
+  std::vector<Tensor> tensors;
+  tensors.reserve(specs.size());
+  for (std::size_t i = 0; i < specs.size(); ++i) {
+    tensors.push_back(pool_of(i).take(specs[i].shape, specs[i].dtype, memory));
+  }
+  return tensors;
+}
+
+std::vector<Tensor> from_allocator(const PlacementJob& job, const Context& context) {
+  std::vector<Tensor> tensors;
+  tensors.reserve(job.specs.size());
+  for (const TensorSpec& spec : job.specs) {
+    tensors.push_back(ask(*job.allocator, spec, *context.deleters));
+  }
+  return tensors;
 }
 
 std::vector<Tensor> allocate_for(const PlacementJob& job, const Context& context) {
-  const Memory& memory = context.memory;
-  std::vector<Tensor> tensors;
-  tensors.reserve(job.specs.size());
+  if (job.allocator) return from_allocator(job, context);
+  return from_pools(job.specs, context.memory, [&](std::size_t i) {
+    const Device goal = job.buffers ? (*job.buffers)[i].device() : job.specs[i].device;
+    const bool pinned =
+        job.may_block && job.side.type == DeviceType::cpu && goal.type != DeviceType::cpu;
+    return PoolChoice{job.side, pinned ? &open_gpu(goal) : nullptr};
+  });
+}
+
+/// The tensors that have landed, with copies for those that `recv` delivers on another device.
+std::vector<Tensor> moved_to_own_devices(const PlacementJob& job, const Memory& memory) {
+  std::vector<TensorSpec> specs;
+  std::vector<Tensor> originals;
   for (std::size_t i = 0; i < job.specs.size(); ++i) {
-    const TensorSpec& spec = job.specs[i];
-    const Device goal = job.buffers ? (*job.buffers)[i].device() : spec.device;
-    if (job.allocator) {
-      tensors.push_back(ask(*job.allocator, spec, *context.deleters));
-    } else if (job.may_block && job.side.type == DeviceType::cpu && goal.type != DeviceType::cpu) {
-      tensors.push_back(memory.pinned(spec.shape, spec.dtype, open_gpu(goal)));
-    } else {
-      tensors.push_back(from_pool(memory, spec, job.side));
-    }
+    if (job.landed[i].device() == job.specs[i].device) continue;
+    specs.push_back(job.specs[i]);
+    originals.push_back(job.landed[i]);
+  }
+  const std::vector<Tensor> copies =
+      from_pools(specs, memory, [&](std::size_t i) { return PoolChoice{specs[i].device}; });
+  copy_each(copies, originals);
+  std::vector<Tensor> tensors = job.landed;
+  auto copy = copies.begin();
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].device() != job.specs[i].device) tensors[i] = *copy++;
   }
   return tensors;
 }
 
 std::vector<Tensor> copy_for(const PlacementJob& job, const Context& context) {
-  const Memory& memory = context.memory;
-  std::vector<Tensor> tensors = job.buffers.value_or(job.landed);
-  for (std::size_t i = 0; i < job.specs.size(); ++i) {
-    const TensorSpec& spec = job.specs[i];
-    if (job.allocator) {
-      tensors[i] = ask(*job.allocator, spec, *context.deleters);
-    } else if (!job.buffers) {
-      if (job.landed[i].device() == spec.device) continue;
-      tensors[i] = from_pool(memory, spec, spec.device);
-    }
-    copy_tensor(tensors[i], job.landed[i]);
-  }
+  if (!job.allocator && !job.buffers) return moved_to_own_devices(job, context.memory);
+  std::vector<Tensor> tensors = job.allocator ? from_allocator(job, context) : *job.buffers;
+  copy_each(tensors, job.landed);
   return tensors;
 }
 

@@ -9,21 +9,26 @@ namespace manyworld::detail {
 namespace {
 
 bool can_go_from(const Tensor& tensor, Device side) {
-  return tensor.nbytes() == 0 || (tensor.is_contiguous() && same_place(tensor.device(), side));
+  // The CPU tensors that the route cannot take as they lie have been packed.
+  const bool packed = tensor.is_contiguous() || on_cpu(tensor);
+  return tensor.nbytes() == 0 || (packed && same_place(tensor.device(), side));
 }
 
 Result<std::vector<Tensor>> brought_to(Device side, std::span<const Tensor> tensors,
                                        const Memory& memory) {
   std::vector<Tensor> payload(tensors.begin(), tensors.end());
+  std::vector<Tensor> originals;
+  std::vector<Tensor> copies;
   try {
     for (Tensor& tensor : payload) {
       if (can_go_from(tensor, side)) continue;
       Tensor copy = side.type == DeviceType::cpu
                         ? memory.pinned(tensor.shape(), tensor.dtype(), open_gpu(tensor.device()))
                         : memory.on_gpu(tensor.shape(), tensor.dtype());
-      copy_tensor(copy, tensor);
-      tensor = std::move(copy);
+      originals.push_back(std::exchange(tensor, copy));
+      copies.push_back(std::move(copy));
     }
+    copy_each(copies, originals);
   } catch (const Exception& failure) {
     return failure.error();
   }

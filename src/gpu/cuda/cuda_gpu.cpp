@@ -1,5 +1,6 @@
 // A GPU through the CUDA driver.
 #include <array>
+#include <functional>
 #include <future>
 #include <map>
 #include <mutex>
@@ -7,6 +8,7 @@
 #include "core/layout.hpp"
 #include "core/user_code.hpp"
 #include "core/workers.hpp"
+#include "gpu/cuda/copy_batch.hpp"
 #include "gpu/cuda/driver.hpp"
 
 namespace manyworld::detail {
@@ -69,8 +71,11 @@ Reach reach_in(const Tensor& tensor) {
 bool is_finely_strided(const Tensor& tensor) {
   if (on_cpu(tensor) || tensor.is_contiguous()) return false;
   const Reach reach = reach_in(tensor);
-  return Runs(tensor, tensor).bytes() < 256 && (reach.high - reach.low) / 16 < tensor.numel();
+  const Tensor row_major = Tensor::borrow(tensor.data(), tensor.spec().shape, tensor.dtype());
+  return Runs(row_major, tensor).bytes() < 256 && (reach.high - reach.low) / 16 < tensor.numel();
 }
+
+bool is_scattered_on_cpu(const Tensor& tensor) { return on_cpu(tensor) && !tensor.is_contiguous(); }
 
 class CudaGpu final : public Gpu {
  public:
@@ -150,16 +155,40 @@ class CudaGpu final : public Gpu {
   }
 
   void copy(const Tensor& to, const Tensor& source) override {
+    if (to.is_blocks() || source.is_blocks()) return copy_blocks({&to, 1}, {&source, 1});
     // The CPU packs and unpacks far faster than the copy engines move single elements.
     const Tensor from = is_finely_strided(source) ? on_host_with_gaps(source) : source;
     if (on_cpu(from) && on_cpu(to)) return copy_elements(to, from);
-    const bool pack = on_cpu(from) && !from.is_contiguous();
-    const bool unpack = on_cpu(to) && !to.is_contiguous();
+    const bool pack = is_scattered_on_cpu(from);
+    const bool unpack = is_scattered_on_cpu(to);
     const Tensor packed =
         pack || unpack ? allocate_tensor(to.shape(), to.dtype(), nullptr) : Tensor();
     if (pack) copy_elements(packed, from);
     copy_on_own_stream(unpack ? packed : to, pack ? packed : from);
     if (unpack) copy_elements(to, packed);
+  }
+
+  void copy_blocks(std::span<const Tensor> to, std::span<const Tensor> from) override {
+    const auto on_host = [](const Tensor& tensor) {
+      return allocate_tensor(tensor.shape(), tensor.dtype(), nullptr);
+    };
+    // As in `copy`, the CPU packs and unpacks what is scattered in its own memory.
+    std::vector<Tensor> targets(to.begin(), to.end());
+    std::vector<Tensor> sources(from.begin(), from.end());
+    for (std::size_t i = 0; i < to.size(); ++i) {
+      if (is_scattered_on_cpu(to[i])) targets[i] = on_host(to[i]);
+      if (!is_scattered_on_cpu(from[i])) continue;
+      sources[i] = on_host(from[i]);
+      copy_elements(sources[i], from[i]);
+    }
+    on_own_stream([&](const OwnStream& stream) {
+      CopyBatch batch(stream);
+      for (std::size_t i = 0; i < to.size(); ++i) batch.add(targets[i], sources[i]);
+      batch.enqueue();
+    });
+    for (std::size_t i = 0; i < to.size(); ++i) {
+      if (is_scattered_on_cpu(to[i])) copy_elements(to[i], targets[i]);
+    }
   }
 
   void synchronize() const override {
@@ -207,8 +236,15 @@ class CudaGpu final : public Gpu {
                       -reach.low);
   }
 
-  /// Copies that overlap in time get a stream each, so that no world waits for another's.
   void copy_on_own_stream(const Tensor& to, const Tensor& from) {
+    on_own_stream([&](const OwnStream& stream) {
+      if (!to.is_contiguous() || !from.is_contiguous()) return enqueue_rows(stream, to, from);
+      stream.copy(to.data(), from.data(), to.nbytes());
+    });
+  }
+
+  /// Copies that overlap in time get a stream each, so that no world waits for another's.
+  void on_own_stream(const std::function<void(const OwnStream&)>& enqueue) {
     std::unique_ptr<OwnStream> stream;
     if (const std::lock_guard lock(mutex_); !idle_streams_.empty()) {
       stream = std::move(idle_streams_.back());
@@ -216,10 +252,7 @@ class CudaGpu final : public Gpu {
     }
     if (!stream) stream = std::make_unique<OwnStream>(*this);
     const CurrentGpu current(*this);
-    stream->run([&] {
-      if (!to.is_contiguous() || !from.is_contiguous()) return enqueue_rows(*stream, to, from);
-      stream->copy(to.data(), from.data(), to.nbytes());
-    });
+    stream->run([&] { enqueue(*stream); });
     const std::lock_guard lock(mutex_);
     if (idle_streams_.size() < max_idle_streams) idle_streams_.push_back(std::move(stream));
   }

@@ -33,9 +33,14 @@ class SharedLibrary {
 
   template <class Function>
   [[nodiscard]] Function find(const char* name) const {
-    void* symbol = dlsym(handle_, name);
-    if (symbol == nullptr) throw_error(Errc::unavailable, soname_, " is too old: it lacks ", name);
-    return reinterpret_cast<Function>(symbol);
+    const auto found = find_if_present<Function>(name);
+    if (found == nullptr) throw_error(Errc::unavailable, soname_, " is too old: it lacks ", name);
+    return found;
+  }
+  /// Null if the library lacks it.
+  template <class Function>
+  [[nodiscard]] Function find_if_present(const char* name) const {
+    return reinterpret_cast<Function>(dlsym(handle_, name));
   }
 
   /// Whether other code in the process had loaded it first.
