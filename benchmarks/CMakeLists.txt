@@ -3,17 +3,18 @@
 find_package(CLI11 REQUIRED)
 
 add_executable(manyworld_bench
-  gpu_payload.cpp gpu_setup.cpp helper_process.cpp main.cpp pair.cpp ping_pong.cpp report.cpp
-  steady_traffic.cpp transfer.cpp two_ranks.cpp usage.cpp
-  cases/all_reduce.cpp cases/bulk.cpp cases/churn.cpp cases/faults.cpp cases/gpu_faults.cpp
-  cases/gpu_transfers.cpp cases/large_crash.cpp cases/latency.cpp cases/oversubscribed.cpp
+  gpu_payload.cpp gpu_setup.cpp helper_process.cpp main.cpp ping_pong.cpp ranks.cpp report.cpp
+  selection.cpp steady_traffic.cpp transfer.cpp two_ranks.cpp usage.cpp
+  cases/all_reduce.cpp cases/behind_bulk.cpp cases/bulk.cpp cases/churn.cpp cases/faults.cpp
+  cases/gpu_faults.cpp cases/gpu_transfers.cpp cases/large_crash.cpp cases/latency.cpp
+  cases/network.cpp cases/oversubscribed.cpp
   cases/rate.cpp cases/receive.cpp cases/sparse.cpp cases/worlds.cpp
-  systems/bare_ring.cpp systems/bare_socket.cpp systems/bare_tls.cpp systems/loopback_socket.cpp
+  systems/bare_ring.cpp systems/bare_socket.cpp systems/bare_tls.cpp systems/rank_socket.cpp
   systems/manyworld.cpp)
 target_include_directories(manyworld_bench PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(manyworld_bench
-  PRIVATE manyworld::manyworld manyworld_gpu_tools manyworld_process manyworld_translated_ports
-          CLI11::CLI11 OpenSSL::SSL)
+  PRIVATE manyworld::manyworld manyworld_gpu_tools manyworld_process manyworld_slow_link
+          manyworld_translated_ports CLI11::CLI11 OpenSSL::SSL)
 target_sources(manyworld_bench PRIVATE cases/serving.cpp)
 target_link_libraries(manyworld_bench PRIVATE manyworld::serving)
 

@@ -18,6 +18,12 @@ using Seconds = std::chrono::duration<double>;
 inline constexpr std::size_t kib = 1024;
 inline constexpr std::size_t mib = 1024 * kib;
 
+/// The samples of each contender in a case whose samples take seconds.
+inline constexpr int slow_rounds = 5;
+/// For the cases that compare systems on one machine. Its speed jumps, so many short rounds give
+/// ratios that repeat better than those of a few long ones.
+inline constexpr Seconds short_loop{0.05};
+
 /// What one sample is taken of.
 struct Trial {
   Contender contender{};
@@ -28,6 +34,12 @@ struct Trial {
   std::vector<std::string> argv{};
   /// One of the case's `world_counts`, or 0 if it has none.
   std::size_t worlds = 0;
+  /// One of the case's `rank_counts`.
+  int ranks = 2;
+  /// One of the case's `round_trips`, or 0 if it has none.
+  std::chrono::milliseconds round_trip{};
+  /// For both hosts of a slow link. Empty means the machine's default.
+  std::string link_congestion_control{};
 };
 
 /// What Manyworld aims for on one route at one size: a ratio, or else a limit.
@@ -40,6 +52,8 @@ struct Target {
   std::optional<double> times_better{};
   /// No worse than this value, in the case's unit.
   std::optional<double> limit{};
+  int ranks = 2;
+  std::string system = "manyworld";
 };
 
 /// One of several quantities that a single sample yields.
@@ -47,10 +61,15 @@ struct Figure {
   std::string name{};
   std::string unit{};
   bool higher_is_better = false;
-  /// Manyworld's target, on every route and at every size.
+  /// Manyworld's target, on every route.
   std::optional<double> limit{};
   /// Replaces `limit` on the route `tls`.
   std::optional<double> tls_limit{};
+  /// Smaller messages have no target.
+  std::size_t limit_from_bytes = 0;
+  /// In place of a limit, as in Target.
+  std::string compared{};
+  std::optional<double> times_better{};
 };
 
 struct Case {
@@ -62,10 +81,12 @@ struct Case {
   /// Samples per contender, in a full run and with `--quick`.
   int rounds = 15;
   int quick_rounds = 5;
-  std::function<bool(const Contender&)> applies_to = [](const Contender&) { return true; };
+  std::function<bool(const Contender&)> applies_to = [](const Contender& contender) {
+    return contender.in_every_case;
+  };
   /// Takes one sample, from the benchmark's first process.
   std::function<double(const Trial&)> sample = [](const Trial& trial) {
-    return trial.contender.launch(trial.argv);
+    return trial.contender.launch(trial.argv, trial.ranks);
   };
   /// Runs in each process that `sample` starts.
   std::function<void(const Trial&)> in_child{};
@@ -75,6 +96,16 @@ struct Case {
   std::function<std::vector<double>(const Trial&)> sample_figures{};
   /// If there are any, the case is measured with each of these numbers of worlds.
   std::vector<std::size_t> world_counts{};
+  /// The same for the ranks of one world.
+  std::vector<int> rank_counts{};
+  /// The same for the round trip of a slow link, which needs root.
+  std::vector<std::chrono::milliseconds> round_trips{};
+  /// Narrows `applies_to` by a trial's size, worlds and ranks.
+  std::function<bool(const Trial&)> can_measure = [](const Trial&) { return true; };
+  /// True for a trial that is left out, to save time, unless `--route` names its route.
+  std::function<bool(const Trial&)> only_if_named = [](const Trial&) { return false; };
+  /// Trial::duration, unless `--seconds` or `--quick` changes it.
+  Seconds duration{0.25};
 };
 
 Case latency_case();
@@ -84,6 +115,9 @@ Case crash_case();
 Case freeze_case();
 Case rejoin_case();
 Case large_crash_case();
+
+Case network_case();
+Case behind_bulk_case();
 
 Case receive_case();
 Case worlds_case();

@@ -29,11 +29,13 @@ inline std::vector<Case> all_cases(bool gpu) {
           serving_small_copy_case(),
           serving_large_copy_case(),
           receive_case(),
-          worlds_case(),
           churn_case(),
           bulk_case(),
           sparse_case(),
-          oversubscribed_case()};
+          oversubscribed_case(),
+          network_case(),
+          behind_bulk_case(),
+          worlds_case()};
 }
 
 inline std::vector<Contender> all_contenders(bool gpu) {
@@ -45,8 +47,8 @@ inline std::vector<Contender> all_contenders(bool gpu) {
   if (!gpu) std::ranges::copy(mpi_contenders(), std::back_inserter(contenders));
 #endif
   if (!gpu) {
-    contenders.insert(contenders.end(),
-                      {bare_ring_contender(), bare_socket_contender(), bare_tls_contender()});
+    contenders.insert(contenders.end(), {bare_ring_contender(), bare_socket_contender(),
+                                         bare_tls_contender(), bare_link_contender()});
   }
 #ifdef MANYWORLD_BENCH_NCCL
   if (gpu) contenders.push_back(nccl_contender());

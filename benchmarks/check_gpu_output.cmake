@@ -36,7 +36,7 @@ endif()
 set(ENV{GPU_DOUBLE_DEVICES} 2)
 execute_process(COMMAND ${BENCH} ${brief} --case throughput --route nccl --bytes 4MiB
                 OUTPUT_VARIABLE table COMMAND_ERROR_IS_FATAL ANY)
-if(NOT table MATCHES "a GPU each.*vs nccl.*manyworld +nccl[^\n]+x +at least 0.950x nccl: (met|MISSED)")
+if(NOT table MATCHES "a GPU each.*vs nccl.*manyworld +nccl[^\n]+x \\([^\n]+\\) +at least 0.950x nccl: (met|MISSED)")
   message(FATAL_ERROR "The table lacks the placement, the ratio or the target:\n${table}")
 endif()
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "pair.hpp"
+#include "ranks.hpp"
 
 namespace manyworld::bench {
 
@@ -24,32 +24,40 @@ class Buffer {
   virtual void wait_recv() = 0;
 };
 
-/// One of the two ends of a connection. It outlives its buffers.
+/// One rank's end of a connection. It outlives its buffers. With more than two ranks it only sums.
 class Endpoint {
  public:
-  /// Adds the other rank's values to this one's, and returns when the result is there.
+  /// Adds the other ranks' values to this one's, and returns when the result is there.
   using Sum = std::function<void()>;
 
   virtual ~Endpoint() = default;
   [[nodiscard]] virtual int rank() const = 0;
+  [[nodiscard]] virtual int ranks() const { return 2; }
   /// Where the memory given to `bind` and `bind_sum` must be.
   [[nodiscard]] virtual Device device() const { return {}; }
   virtual std::unique_ptr<Buffer> bind(std::span<std::byte> memory) = 0;
   virtual Sum bind_sum(std::span<float> values) = 0;
-  /// Runs on both ranks after the last transfer, and returns when both may exit. Throws if the
+  /// Runs on every rank after the last transfer, and returns when all may exit. Throws if the
   /// traffic took another route than the one claimed.
   virtual void finish() = 0;
 };
+
+/// The route between the two hosts of a tools::SlowLink. Manyworld encrypts there.
+inline constexpr const char* link_route = "network";
+/// Manyworld, with `recv_any` in place of `recv_into`.
+inline constexpr const char* recv_any_system = "recv_any";
 
 struct Contender {
   std::string system{};
   std::string route{};
   /// True for a system that every route is compared with, and that `--route` therefore keeps.
   bool baseline = false;
-  /// Runs in each of the two ranks, and returns once they are connected.
+  /// False for one that takes part only in the cases that ask for it.
+  bool in_every_case = true;
+  /// Runs in each rank, and returns once they are connected.
   std::function<std::unique_ptr<Endpoint>()> connect{};
-  /// Runs the command as two ranks and returns rank 0's result.
-  std::function<double(const std::vector<std::string>& argv)> launch = run_pair;
+  /// Runs the command as that many ranks and returns rank 0's result.
+  std::function<double(const std::vector<std::string>& argv, int ranks)> launch = run_ranks;
   /// Runs first in every process that a case starts.
   std::function<void()> prepare = [] {};
 };
@@ -61,5 +69,6 @@ std::vector<Contender> mpi_contenders();
 Contender bare_ring_contender();
 Contender bare_socket_contender();
 Contender bare_tls_contender();
+Contender bare_link_contender();
 
 }  // namespace manyworld::bench

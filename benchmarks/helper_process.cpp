@@ -1,6 +1,7 @@
 // Exchanges words and numbers with a helper over its standard input and output.
 #include "helper_process.hpp"
 
+#include <csignal>
 #include <iomanip>
 #include <iostream>
 #include <iterator>
@@ -35,6 +36,8 @@ void HelperProcess::finish() {
   if (status && status->success()) return;
   throw std::runtime_error("the " + role_ + " " + (status ? to_string(*status) : "hangs"));
 }
+
+void HelperProcess::kill() { child_.signal(SIGKILL); }
 
 std::string read_word() {
   std::string word;

@@ -22,6 +22,8 @@ class HelperProcess {
   /// Ends the helper's input, and throws unless it then exits with success. One that has helpers of
   /// its own must end this way, so that it reaps them.
   void finish();
+  /// Sends SIGKILL, and does not wait.
+  void kill();
 
  private:
   std::string role_;

@@ -1,106 +1,44 @@
-// manyworld_bench: picks what to measure from the command line, and alternates the contenders.
+// manyworld_bench: reads the command line, and alternates the contenders.
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <exception>
 #include <iostream>
+#include <numeric>
+#include <optional>
 #include <set>
 #include <stdexcept>
 #include <string>
+#include <system_error>
 #include <vector>
 
 #include "catalog.hpp"
+#include "chaos/network_namespace.hpp"
 #include "gpu_setup.hpp"
-#include "process/child.hpp"
 #include "report.hpp"
+#include "selection.hpp"
 #include "transfer.hpp"
 
 namespace manyworld::bench {
 namespace {
 
-struct Options {
-  std::vector<std::string> cases;
-  std::vector<std::string> systems;
-  std::vector<std::string> routes;
-  std::vector<std::size_t> sizes;
-  std::vector<std::size_t> world_counts;
-  bool gpu = false;
-  bool json = false;
-  bool quick = false;
-  bool child = false;
-  /// Zero means the default.
-  int rounds = 0;
-  double seconds = 0;
-};
-
-/// One case at one size and number of worlds, and who takes part.
-struct Comparison {
-  Case measured;
-  std::size_t bytes = 0;
-  std::size_t worlds = 0;
-  std::vector<Contender> contenders;
-};
-
-template <class T>
-bool passes(const std::vector<T>& filter, const T& value) {
-  return filter.empty() || std::find(filter.begin(), filter.end(), value) != filter.end();
-}
-
-std::vector<std::size_t> choose_world_counts(const Options& options, const Case& measured) {
-  if (measured.world_counts.empty()) return {0};
-  return options.world_counts.empty() ? measured.world_counts : options.world_counts;
-}
-
-std::vector<Comparison> choose_comparisons(const Options& options) {
-  const std::vector<Contender> available = all_contenders(options.gpu);
-  for (const std::string& route : options.routes) {
-    if (std::ranges::find(available, route, &Contender::route) != available.end()) continue;
-    throw std::runtime_error("the route " + route +
-                             (options.gpu ? " is not for --gpu" : " needs --gpu"));
-  }
-  std::vector<Comparison> comparisons;
-  for (const Case& measured : all_cases(options.gpu)) {
-    std::vector<Contender> contenders = available;
-    std::erase_if(contenders, [&](const Contender& contender) {
-      return !measured.applies_to(contender) || !passes(options.systems, contender.system) ||
-             !(contender.baseline || passes(options.routes, contender.route));
-    });
-    if (contenders.empty() || !passes(options.cases, measured.name)) continue;
-
-    const bool any_size = !options.cases.empty() && !options.sizes.empty();
-    for (const std::size_t bytes : any_size ? options.sizes : measured.sizes) {
-      if (!passes(options.sizes, bytes)) continue;
-      for (const std::size_t worlds : choose_world_counts(options, measured)) {
-        comparisons.push_back({measured, bytes, worlds, contenders});
-      }
-    }
-  }
-  if (comparisons.empty()) throw std::runtime_error("no case matches the filters; see --help");
-  return comparisons;
-}
-
-Trial make_trial(const Options& options, const Comparison& comparison, const Contender& contender) {
-  const double seconds = options.seconds > 0 ? options.seconds : options.quick ? 0.08 : 0.25;
-  Trial trial{.contender = contender,
-              .bytes = comparison.bytes,
-              .duration = Seconds(seconds),
-              .argv = {tools::own_executable(), "--child", "--case=" + comparison.measured.name,
-                       "--system=" + contender.system, "--route=" + contender.route,
-                       "--bytes=" + std::to_string(comparison.bytes),
-                       "--seconds=" + std::to_string(seconds)},
-              .worlds = comparison.worlds};
-  if (comparison.worlds != 0) trial.argv.push_back("--worlds=" + std::to_string(comparison.worlds));
-  if (options.gpu) trial.argv.emplace_back("--gpu");
-  return trial;
-}
+/// Manyworld's TCP link picks it within one machine, so every system is given it there.
+constexpr const char* loopback_congestion_control = "reno";
 
 /// In the order of the values that `take_sample` returns.
-std::vector<Quantity> quantities_of(const Comparison& comparison) {
+std::vector<Quantity> quantities_of(const Comparison& comparison,
+                                    const std::string& congestion_control) {
   const Case& measured = comparison.measured;
+  const Trial& first = comparison.trials.front();
   const Quantity whole{.name = measured.name,
                        .unit = measured.unit,
                        .higher_is_better = measured.higher_is_better,
-                       .bytes = comparison.bytes,
-                       .worlds = comparison.worlds,
+                       .bytes = first.bytes,
+                       .worlds = first.worlds,
+                       .ranks = first.ranks,
+                       .round_trip = first.round_trip,
+                       .congestion_control = measured.round_trips.empty()
+                                                 ? congestion_control
+                                                 : first.link_congestion_control,
                        .targets = measured.targets};
   if (measured.figures.empty()) return {whole};
 
@@ -110,11 +48,14 @@ std::vector<Quantity> quantities_of(const Comparison& comparison) {
     part.figure = figure.name;
     part.unit = figure.unit;
     part.higher_is_better = figure.higher_is_better;
-    if (!figure.limit) continue;
-    for (const Contender& contender : comparison.contenders) {
-      const bool own_limit = contender.route == "tls" && figure.tls_limit;
-      part.targets.push_back({.route = contender.route,
+    if (part.bytes < figure.limit_from_bytes) continue;
+    for (const Trial& trial : comparison.trials) {
+      if (trial.contender.system != "manyworld") continue;
+      const bool own_limit = trial.contender.route == "tls" && figure.tls_limit;
+      part.targets.push_back({.route = trial.contender.route,
                               .bytes = part.bytes,
+                              .compared = figure.compared,
+                              .times_better = figure.times_better,
                               .limit = own_limit ? figure.tls_limit : figure.limit});
     }
   }
@@ -132,52 +73,84 @@ std::vector<double> take_sample(const Case& measured, const Trial& trial) {
   }
 }
 
-/// Every round samples each contender once, starting one further along, so that neither a drift in
-/// the machine's speed nor a place in the order favours any of them. Returns the series of each
-/// quantity.
-std::vector<std::vector<Series>> collect_samples(const Options& options,
-                                                 const Comparison& comparison) {
-  const Case& measured = comparison.measured;
-  const int default_rounds = options.quick ? measured.quick_rounds : measured.rounds;
-  const int rounds = options.rounds > 0 ? options.rounds : default_rounds;
-
-  const std::vector<Contender>& contenders = comparison.contenders;
-  std::vector<std::vector<Series>> all(quantities_of(comparison).size());
+/// Every round samples each contender once. Those on one route are next to each other, and every
+/// other round runs backwards, so that a drift in the machine's speed favours none. Returns the
+/// series of each quantity.
+std::vector<std::vector<Series>> collect_samples(const Comparison& comparison) {
+  const std::vector<Trial>& trials = comparison.trials;
+  std::vector<std::vector<Series>> all(
+      std::max<std::size_t>(1, comparison.measured.figures.size()));
   for (std::vector<Series>& of_quantity : all) {
-    for (const Contender& contender : contenders) of_quantity.push_back({.contender = contender});
+    for (const Trial& trial : trials) of_quantity.push_back({.contender = trial.contender});
   }
-  for (int round = 0; round < rounds; ++round) {
-    for (std::size_t turn = 0; turn < contenders.size(); ++turn) {
-      const std::size_t next = (round + turn) % contenders.size();
-      const auto values = take_sample(measured, make_trial(options, comparison, contenders[next]));
+  std::vector<std::size_t> order(trials.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](std::size_t i) { return trials[i].contender.route; });
+  for (int round = 0; round < comparison.rounds; ++round) {
+    for (const std::size_t next : order) {
+      const std::vector<double> values = take_sample(comparison.measured, trials[next]);
       for (std::size_t i = 0; i < all.size(); ++i) all[i][next].samples.push_back(values.at(i));
     }
+    std::ranges::reverse(order);
   }
   return all;
 }
 
-void run(const Options& options) {
+void measure(const Options& options, const Comparison& comparison,
+             const std::string& congestion_control) {
+  const std::vector<Quantity> quantities = quantities_of(comparison, congestion_control);
+  const std::vector<std::vector<Series>> all = collect_samples(comparison);
+  for (std::size_t i = 0; i < quantities.size(); ++i) {
+    (options.json ? print_json : print_table_rows)(compared_systems(options.gpu), quantities[i],
+                                                   all[i]);
+  }
+}
+
+void complain(const std::string& text) { std::cerr << "manyworld_bench: " << text << '\n'; }
+
+/// Nothing if this process cannot make one.
+std::optional<tools::NetworkNamespace> make_common_namespace() {
+  try {
+    return tools::NetworkNamespace(loopback_congestion_control);
+  } catch (const std::system_error& error) {
+    complain(std::string(error.what()) +
+             ". So Open MPI and Gloo keep this machine's congestion control, " +
+             tools::default_congestion_control() + ", while the others use " +
+             loopback_congestion_control + ". Run as root to give all the same.");
+    return std::nullopt;
+  }
+}
+
+/// A failure does not stop the other comparisons. Returns whether there was none.
+bool run(const Options& options) {
   const std::vector<Comparison> comparisons = choose_comparisons(options);
   if (options.child) {
-    const Comparison& comparison = comparisons.front();
-    comparison.contenders.front().prepare();
-    comparison.measured.in_child(make_trial(options, comparison, comparison.contenders.front()));
-    return;
+    const Trial& trial = comparisons.front().trials.front();
+    trial.contender.prepare();
+    comparisons.front().measured.in_child(trial);
+    return true;
   }
   if (options.gpu) (options.json ? std::cerr : std::cout) << describe_gpus() << std::endl;
-  const std::vector<std::string> compared = compared_systems(options.gpu);
-  if (!options.json) print_table_heading(compared);
+
+  const auto common = options.gpu ? std::nullopt : make_common_namespace();
+  std::optional<tools::NetworkNamespace::Visit> visit;
+  if (common) visit.emplace(*common);
+  const std::string congestion_control =
+      tools::default_congestion_control() == loopback_congestion_control
+          ? loopback_congestion_control
+          : "mixed";
+
+  if (!options.json) print_table_heading(compared_systems(options.gpu));
+  bool all_succeeded = true;
   for (const Comparison& comparison : comparisons) {
-    const std::vector<Quantity> quantities = quantities_of(comparison);
-    const std::vector<std::vector<Series>> all = collect_samples(options, comparison);
-    for (std::size_t i = 0; i < quantities.size(); ++i) {
-      if (options.json) {
-        print_json(quantities[i], all[i]);
-      } else {
-        print_table_rows(compared, quantities[i], all[i]);
-      }
+    try {
+      measure(options, comparison, congestion_control);
+    } catch (const std::runtime_error& error) {
+      complain(error.what());
+      all_succeeded = false;
     }
   }
+  return all_succeeded;
 }
 
 void declare_options(CLI::App& app, Options& options) {
@@ -198,7 +171,7 @@ void declare_options(CLI::App& app, Options& options) {
   app.add_flag("--gpu", options.gpu, "Tensors on GPUs: the routes nccl and cuda_ipc, and raw NCCL");
   app.add_flag("--json", options.json, "Print one JSON object per line instead of a table");
   app.add_flag("--quick", options.quick,
-               "Fewer and shorter runs: without --gpu, about two minutes in all");
+               "Fewer and shorter runs: without --gpu, about three minutes in all");
   add_list("--case", options.cases, "Only these cases")->check(CLI::IsMember(cases));
   add_list("--system", options.systems, "Only these systems")->check(CLI::IsMember(systems));
   add_list("--route", options.routes, "Only these routes, and raw Gloo or NCCL to compare with")
@@ -208,6 +181,12 @@ void declare_options(CLI::App& app, Options& options) {
       ->check(CLI::Range(Payload::min_bytes, 4096 * mib));
   add_list("--worlds", options.world_counts, "These numbers of idle worlds in the case `worlds`")
       ->check(CLI::Range(1, 16384));
+  add_list("--ranks", options.rank_counts, "These numbers of ranks in the case `all_reduce`")
+      ->check(CLI::Range(2, 16));
+  add_list("--round-trip", options.round_trips_ms, "These round trips of the slow link, in ms")
+      ->check(CLI::Range(1, 500));
+  app.add_option("--congestion-control", options.link_congestion_control,
+                 "For every system on the slow link, in place of this machine's default");
   app.add_option("--rounds", options.rounds, "Samples per median")->check(CLI::Range(1, 10000));
   app.add_option("--seconds", options.seconds, "How long each timed loop runs")
       ->check(CLI::Range(0.001, 60.0));
@@ -222,14 +201,13 @@ int main(int argc, char** argv) {
     CLI::App app(
         "Times Manyworld alternately with raw Gloo, Open MPI and a bare ring, socket and TLS "
         "socket, "
-        "or with raw NCCL, between processes on this host.");
+        "or with raw NCCL, between processes on this host and over a slow link.");
     manyworld::bench::Options options;
-    declare_options(app, options);
+    manyworld::bench::declare_options(app, options);
     CLI11_PARSE(app, argc, argv);
-    run(options);
-    return 0;
+    return manyworld::bench::run(options) ? 0 : 1;
   } catch (const std::exception& error) {
-    std::cerr << "manyworld_bench: " << error.what() << '\n';
+    manyworld::bench::complain(error.what());
     return 1;
   }
 }

@@ -7,6 +7,7 @@
 #include <iomanip>
 #include <sstream>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace manyworld::bench {
@@ -32,6 +33,11 @@ std::string format_number(double value) {
   return text.str();
 }
 
+std::string format_ratio(const Summary& ratio) {
+  return format_number(ratio.median) + "x (" + format_number(ratio.min) + " - " +
+         format_number(ratio.max) + ")";
+}
+
 std::string format_size(std::size_t bytes) {
   if (bytes % mib == 0) return std::to_string(bytes / mib) + " MiB";
   if (bytes % kib == 0) return std::to_string(bytes / kib) + " KiB";
@@ -41,6 +47,9 @@ std::string format_size(std::size_t bytes) {
 std::string format_name(const Quantity& measured) {
   std::string name = measured.name;
   if (measured.worlds != 0) name += " " + std::to_string(measured.worlds);
+  if (measured.ranks != 2) name += " " + std::to_string(measured.ranks) + " ranks";
+  if (measured.round_trip.count() != 0)
+    name += " " + std::to_string(measured.round_trip.count()) + " ms";
   if (!measured.figure.empty()) name += " " + measured.figure;
   return name;
 }
@@ -49,7 +58,10 @@ std::string optional_fields(const Quantity& measured) {
   std::string json;
   if (!measured.figure.empty()) json += R"(, "figure": ")" + measured.figure + '"';
   if (measured.worlds != 0) json += R"(, "worlds": )" + std::to_string(measured.worlds);
-  return json;
+  if (measured.ranks != 2) json += R"(, "ranks": )" + std::to_string(measured.ranks);
+  if (measured.round_trip.count() != 0)
+    json += R"(, "round_trip_ms": )" + std::to_string(measured.round_trip.count());
+  return json + R"(, "congestion_control": ")" + measured.congestion_control + '"';
 }
 
 /// The series of `system` that `series` is compared with, if it was measured. An empty name means
@@ -65,9 +77,17 @@ const Series* find_compared(const std::string& system, const Series& series,
   return found == all.end() || &*found == &series ? nullptr : &*found;
 }
 
-double times_better(const Quantity& measured, const Series& series, const Series& compared) {
-  const double ratio = summarize(series.samples).median / summarize(compared.samples).median;
-  return measured.higher_is_better ? ratio : 1 / ratio;
+/// Two samples of one round are close in time, so a change in the machine's speed cancels out.
+Summary ratios_by_round(const Series& above, const Series& below) {
+  std::vector<double> ratios = above.samples;
+  for (std::size_t round = 0; round < ratios.size(); ++round)
+    ratios[round] /= below.samples.at(round);
+  return summarize(ratios);
+}
+
+Summary times_better(const Quantity& measured, const Series& series, const Series& compared) {
+  return measured.higher_is_better ? ratios_by_round(series, compared)
+                                   : ratios_by_round(compared, series);
 }
 
 struct Verdict {
@@ -81,10 +101,12 @@ struct Verdict {
 std::vector<Verdict> judge(const Quantity& measured, const Series& series,
                            const std::vector<Series>& all) {
   std::vector<Verdict> verdicts;
-  if (series.contender.system != "manyworld") return verdicts;
   const double median = summarize(series.samples).median;
   for (const Target& target : measured.targets) {
-    if (target.route != series.contender.route || target.bytes != measured.bytes) continue;
+    if (target.route != series.contender.route || target.bytes != measured.bytes ||
+        target.system != series.contender.system || target.ranks != measured.ranks) {
+      continue;
+    }
     const Series* const compared = find_compared(target.compared, series, all);
     if (target.limit) {
       verdicts.push_back(
@@ -94,7 +116,7 @@ std::vector<Verdict> judge(const Quantity& measured, const Series& series,
       verdicts.push_back(
           {.compared = compared->contender.system,
            .bound = *target.times_better,
-           .met = times_better(measured, series, *compared) >= *target.times_better});
+           .met = times_better(measured, series, *compared).median >= *target.times_better});
     }
   }
   return verdicts;
@@ -129,11 +151,27 @@ std::string verdicts_as_json(const std::vector<Verdict>& verdicts) {
   return text.str();
 }
 
+std::string ratios_as_json(const std::vector<std::string>& compared_systems, const Series& series,
+                           const std::vector<Series>& all) {
+  std::ostringstream text;
+  text << std::setprecision(9) << '[';
+  const char* separator = "";
+  for (const std::string& system : compared_systems) {
+    const Series* const compared = find_compared(system, series, all);
+    if (compared == nullptr) continue;
+    const Summary ratio = ratios_by_round(series, *compared);
+    text << std::exchange(separator, ", ") << R"({"peer": ")" << system << R"(", "value": )"
+         << ratio.median << R"(, "min": )" << ratio.min << R"(, "max": )" << ratio.max << '}';
+  }
+  text << ']';
+  return text.str();
+}
+
 void print_row(const std::array<std::string, 7>& cells, const std::vector<std::string>& ratios,
                const std::string& targets) {
   // Negative widths align to the left.
-  constexpr std::array widths{-25, 7, -9, -8, 9, -10, 19};
-  constexpr int ratio_width = 8;
+  constexpr std::array widths{-26, 7, -9, -7, 9, -13, 19};
+  constexpr int ratio_width = 21;
   std::ostringstream row;
   for (std::size_t i = 0; i < cells.size(); ++i) {
     row << (widths[i] < 0 ? std::left : std::right) << std::setw(std::abs(widths[i])) << cells[i]
@@ -148,17 +186,19 @@ void print_row(const std::array<std::string, 7>& cells, const std::vector<std::s
 
 }  // namespace
 
-void print_json(const Quantity& measured, const std::vector<Series>& all) {
+void print_json(const std::vector<std::string>& compared_systems, const Quantity& measured,
+                const std::vector<Series>& all) {
   for (const Series& series : all) {
     const Summary summary = summarize(series.samples);
     std::printf(
         R"({"case": "%s", "system": "%s", "route": "%s", "bytes": %zu, "value": %.9g, )"
         R"("unit": "%s", "min": %.9g, "max": %.9g, "samples": %zu, )"
-        R"("higher_is_better": %s, "targets": %s%s})"
+        R"("higher_is_better": %s, "ratios": %s, "targets": %s%s})"
         "\n",
         measured.name.c_str(), series.contender.system.c_str(), series.contender.route.c_str(),
         measured.bytes, summary.median, measured.unit.c_str(), summary.min, summary.max,
         series.samples.size(), measured.higher_is_better ? "true" : "false",
+        ratios_as_json(compared_systems, series, all).c_str(),
         verdicts_as_json(judge(measured, series, all)).c_str(), optional_fields(measured).c_str());
   }
   std::fflush(stdout);
@@ -167,7 +207,7 @@ void print_json(const Quantity& measured, const std::vector<Series>& all) {
 void print_table_heading(const std::vector<std::string>& compared_systems) {
   std::puts(
       "Medians of alternating runs. \"vs\" is how many times better than that system, which is\n"
-      "on the same route if it has several.\n");
+      "on the same route if it has several: the median and the range of the rounds' own ratios.\n");
   std::vector<std::string> ratios;
   ratios.reserve(compared_systems.size());
   for (const std::string& compared : compared_systems) ratios.push_back("vs " + compared);
@@ -181,9 +221,8 @@ void print_table_rows(const std::vector<std::string>& compared_systems, const Qu
     std::vector<std::string> ratios;
     for (const std::string& system : compared_systems) {
       const Series* const compared = find_compared(system, series, all);
-      ratios.push_back(compared != nullptr
-                           ? format_number(times_better(measured, series, *compared)) + "x"
-                           : "");
+      ratios.push_back(compared != nullptr ? format_ratio(times_better(measured, series, *compared))
+                                           : "");
     }
     const Summary summary = summarize(series.samples);
     print_row({format_name(measured), format_size(measured.bytes), series.contender.system,

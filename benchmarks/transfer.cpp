@@ -9,7 +9,7 @@ namespace manyworld::bench {
 namespace {
 
 constexpr std::size_t page_bytes = 4096;
-constexpr double min_steps = 3;
+constexpr double min_steps = 2;
 constexpr double max_steps = 1 << 24;
 
 std::span<std::byte> page_aligned(std::vector<std::byte>& storage, std::size_t bytes) {
@@ -73,6 +73,11 @@ std::uint32_t agree(Endpoint& endpoint, std::uint32_t count) {
   if (endpoint.device().type != DeviceType::cpu) {
     const std::string other = exchange(std::to_string(count));
     return endpoint.rank() == 0 ? count : static_cast<std::uint32_t>(std::stoul(other));
+  }
+  if (endpoint.ranks() > 2) {
+    float sum = endpoint.rank() == 0 ? static_cast<float>(count) : 0;
+    endpoint.bind_sum({&sum, 1})();
+    return static_cast<std::uint32_t>(sum);
   }
   const auto buffer = endpoint.bind(std::as_writable_bytes(std::span(&count, 1)));
   if (endpoint.rank() == 0) {

@@ -31,13 +31,17 @@ class Payload {
   void wait_send() { buffer_->wait_send(); }
   void post_recv() { buffer_->post_recv(); }
 
+  /// Returns the message's number. Throws unless it is the same at both ends.
+  Number wait_recv() {
+    buffer_->wait_recv();
+    Number number = 0;
+    std::memcpy(&number, memory_.data(), sizeof number);
+    if (std::memcmp(memory_.data() + tail_, &number, sizeof number) != 0) throw_corrupt();
+    return number;
+  }
   /// Throws unless the message that arrives is the one expected.
   void wait_recv(Number expected) {
-    buffer_->wait_recv();
-    if (std::memcmp(memory_.data(), &expected, sizeof expected) != 0 ||
-        std::memcmp(memory_.data() + tail_, &expected, sizeof expected) != 0) {
-      throw_corrupt();
-    }
+    if (wait_recv() != expected) throw_corrupt();
   }
 
   /// Wipes the memory, so that only a whole receive can pass `check_pattern`.
@@ -60,10 +64,10 @@ class Payload {
 Seconds ping(Payload& out, Payload& in, std::uint32_t count);
 Seconds pong(Payload& out, Payload& in, std::uint32_t count);
 
-/// Returns rank 0's `count` on both ranks.
+/// Returns rank 0's `count`, of at most 2^24, on every rank.
 std::uint32_t agree(Endpoint& endpoint, std::uint32_t count);
 
-/// Runs `count` steps on both ranks. On rank 0 it returns how long they took.
+/// Runs `count` steps on every rank. On rank 0 it returns how long they took.
 using Loop = std::function<Seconds(std::uint32_t count)>;
 
 /// Warms `loop` up, then runs it once for about `duration`. On rank 0 it returns the mean time of a

@@ -37,7 +37,8 @@ World join_as(int rank, WorldManager& manager, const Trial& trial, const std::st
 void await_on_route(const World& world, const Trial& trial) {
   world.wait_ready(setup_limit).wait().value();
   const PeerStatus peer = world.status().peers.at(0);
-  if ((peer.route_encrypted ? "tls" : to_string(peer.route)) != trial.contender.route) {
+  const std::string claimed = trial.contender.route == link_route ? "tls" : trial.contender.route;
+  if ((peer.route_encrypted ? "tls" : to_string(peer.route)) != claimed) {
     throw std::runtime_error("another route was taken: " + peer.route_reason);
   }
 }

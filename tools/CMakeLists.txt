@@ -19,6 +19,10 @@ add_library(manyworld_chaos STATIC
   chaos/stream_checker.cpp chaos/summary.cpp chaos/timeline.cpp)
 target_link_libraries(manyworld_chaos PUBLIC manyworld_process manyworld_text)
 
+add_library(manyworld_slow_link STATIC
+  chaos/delay_line.cpp chaos/network_namespace.cpp chaos/slow_link.cpp chaos/tunnel.cpp)
+target_link_libraries(manyworld_slow_link PUBLIC manyworld_process)
+
 # A program that uses it has its getpeername replaced.
 add_library(manyworld_translated_ports STATIC chaos/translated_ports.cpp)
 target_include_directories(manyworld_translated_ports PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})

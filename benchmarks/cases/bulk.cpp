@@ -164,7 +164,7 @@ std::vector<double> sample_bulk(const Trial& trial) {
 Case bulk_case() {
   return {.name = "bulk",
           .sizes = {256 * mib},
-          .rounds = 7,
+          .rounds = slow_rounds,
           .quick_rounds = 1,
           .applies_to = is_manyworld_link,
           .in_child = run_bulk_role,
@@ -176,7 +176,8 @@ Case bulk_case() {
                       {.name = "load_apart", .unit = "MB/s", .higher_is_better = true},
                       {.name = "load_thread", .unit = "MB/s", .higher_is_better = true},
                       {.name = "load_inbox", .unit = "MB/s", .higher_is_better = true}},
-          .sample_figures = sample_bulk};
+          .sample_figures = sample_bulk,
+          .duration = Seconds(0.125)};
 }
 
 }  // namespace manyworld::bench

@@ -177,7 +177,7 @@ std::vector<double> sample_churn(const Trial& trial) {
 Case churn_case() {
   return {.name = "churn",
           .sizes = {64, 4 * mib},
-          .rounds = 7,
+          .rounds = slow_rounds,
           .quick_rounds = 1,
           .applies_to = is_manyworld_link,
           .in_child = run_churn_role,
@@ -185,7 +185,8 @@ Case churn_case() {
                       {.name = "fork_ratio", .unit = "x", .higher_is_better = true, .limit = 0.9},
                       {.name = "exec_ratio", .unit = "x", .higher_is_better = true, .limit = 0.9},
                       {.name = "rejoins", .unit = "1/s"}},
-          .sample_figures = sample_churn};
+          .sample_figures = sample_churn,
+          .duration = Seconds(0.125)};
 }
 
 }  // namespace manyworld::bench

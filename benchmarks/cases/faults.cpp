@@ -100,8 +100,6 @@ Case fault_case(const std::string& name, Milliseconds limit) {
       .unit = "ms",
       .sizes = {message_bytes},
       .targets = {{.route = "shm", .bytes = message_bytes, .limit = limit.count()}},
-      .rounds = 51,
-      .quick_rounds = 21,
       .applies_to = [](const Contender& c) { return c.system == "manyworld" && c.route == "shm"; },
       .in_child = run_sender};
 }
@@ -117,8 +115,8 @@ Case crash_case() {
 Case freeze_case() {
   Case freeze = fault_case("freeze", watchdog_timeout * 1.1);
   freeze.sample = [](const Trial& trial) { return time_to_notice(trial, SIGSTOP); };
-  freeze.rounds = 5;
-  freeze.quick_rounds = 3;
+  freeze.rounds = slow_rounds;
+  freeze.quick_rounds = 1;
   return freeze;
 }
 

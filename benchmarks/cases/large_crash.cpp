@@ -86,7 +86,7 @@ Case large_crash_case() {
           .sizes = {std::min(resident_bytes, std::bit_floor(installed / 3))},
           .targets = {{.route = "shm", .bytes = resident_bytes, .limit = limit_ms},
                       {.route = "tcp", .bytes = resident_bytes, .limit = limit_ms}},
-          .rounds = 9,
+          .rounds = slow_rounds,
           .quick_rounds = 1,
           .applies_to = is_manyworld_link,
           .sample = time_to_report,

@@ -31,7 +31,12 @@ Case latency_case() {
                   {.route = "shm", .bytes = 4 * mib, .times_better = 3},
                   {.route = "tcp", .bytes = 4 * mib, .times_better = 1},
                   {.route = "gloo", .bytes = 4 * mib, .times_better = 1 / 1.1},
-                  {.route = "shm", .bytes = 4, .compared = "mpi", .times_better = 1 / 2.0},
+                  {.route = "shm", .bytes = 4, .compared = "mpi", .times_better = 1 / 1.3},
+                  {.route = "shm",
+                   .bytes = 4,
+                   .compared = "mpi",
+                   .times_better = 1 / 1.6,
+                   .system = recv_any_system},
                   {.route = "shm", .bytes = 64 * kib, .compared = "mpi", .times_better = 1 / 0.7},
                   {.route = "shm", .bytes = 4 * mib, .compared = "mpi", .times_better = 1 / 0.7},
                   {.route = "shm", .bytes = 64 * mib, .compared = "mpi", .times_better = 1 / 0.7},
@@ -42,7 +47,13 @@ Case latency_case() {
                   {.route = "tls", .bytes = 4 * mib, .compared = "bare", .times_better = 0.9},
                   {.route = "tls", .bytes = 64 * mib, .compared = "bare", .times_better = 0.9}},
       .quick_rounds = 3,
-      .in_child = measure_round_trips};
+      .applies_to =
+          [](const Contender& c) { return c.in_every_case || c.system == recv_any_system; },
+      .in_child = measure_round_trips,
+      // That contender copies each message out to check it. The case `receive` has larger ones.
+      .can_measure =
+          [](const Trial& t) { return t.contender.system != recv_any_system || t.bytes <= kib; },
+      .duration = short_loop};
 }
 
 }  // namespace manyworld::bench

@@ -99,11 +99,11 @@ Case oversubscribed_case() {
   Case crowded{.name = "oversubscribed",
                .unit = "us",
                .sizes = {4, 64 * kib, 4 * mib},
-               .rounds = 7,
                .quick_rounds = 1,
                .applies_to = is_manyworld_link_or_baseline,
                .sample = mean_of_pairs,
-               .in_child = measure_among_pairs};
+               .in_child = measure_among_pairs,
+               .duration = short_loop};
   for (const std::size_t bytes : crowded.sizes) {
     for (const char* route : {"shm", "tcp"}) {
       crowded.targets.push_back({.route = route, .bytes = bytes, .times_better = 1});

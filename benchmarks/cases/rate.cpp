@@ -71,7 +71,8 @@ Case rate_case() {
                       {.route = "shm", .bytes = 64, .compared = "mpi", .times_better = 0.5},
                       {.route = "tcp", .bytes = 64, .compared = "mpi", .times_better = 2}},
           .quick_rounds = 3,
-          .in_child = measure_rate};
+          .in_child = measure_rate,
+          .duration = short_loop};
 }
 
 }  // namespace manyworld::bench

@@ -33,7 +33,7 @@ struct PingPongWorlds {
 /// The calls take short turns, forwards and then backwards, so that neither a drift nor a jump in
 /// the machine's speed favours one.
 std::vector<ReceiveCall> receive_turns(const Trial& trial) {
-  const int cycles = trial.bytes > 16 * mib ? 4 : 12;
+  const int cycles = trial.bytes > 16 * mib ? 1 : 4;
   std::vector<ReceiveCall> turns;
   for (int i = 0; i < cycles; ++i) {
     turns.insert(turns.end(), {ReceiveCall::recv_into, ReceiveCall::recv, ReceiveCall::recv_any,
@@ -70,18 +70,19 @@ std::vector<double> lead_with_each_call(const Trial& trial) {
 }  // namespace
 
 Case receive_case() {
-  return {.name = "receive",
-          .sizes = {4 * mib, 64 * mib},
-          .rounds = 9,
-          .quick_rounds = 1,
-          .applies_to = is_manyworld_link,
-          .in_child = follow_with_each_call,
-          .figures = {{.name = "recv_into", .unit = "us"},
-                      {.name = "recv", .unit = "us"},
-                      {.name = "recv_any", .unit = "us"},
-                      {.name = "recv_ratio", .unit = "x", .limit = 1.1},
-                      {.name = "recv_any_ratio", .unit = "x", .limit = 1.1}},
-          .sample_figures = lead_with_each_call};
+  return {
+      .name = "receive",
+      .sizes = {4, 64 * kib, 4 * mib, 64 * mib},
+      .quick_rounds = 1,
+      .applies_to = is_manyworld_link,
+      .in_child = follow_with_each_call,
+      .figures = {{.name = "recv_into", .unit = "us"},
+                  {.name = "recv", .unit = "us"},
+                  {.name = "recv_any", .unit = "us"},
+                  {.name = "recv_ratio", .unit = "x", .limit = 1.1, .limit_from_bytes = mib},
+                  {.name = "recv_any_ratio", .unit = "x", .limit = 1.1, .limit_from_bytes = mib}},
+      .sample_figures = lead_with_each_call,
+      .duration = short_loop};
 }
 
 }  // namespace manyworld::bench

@@ -238,7 +238,8 @@ Case part(std::string unit, double limit, std::function<double(const Trial&)> sa
           .quick_rounds = 3,
           .applies_to = is_manyworld_link,
           .sample = std::move(sample),
-          .in_child = run_replica};
+          .in_child = run_replica,
+          .duration = short_loop};
 }
 
 }  // namespace
@@ -264,7 +265,8 @@ Case serving_scale_case() {
     return requests_per_second(trial, 16) / one;
   });
   scale.higher_is_better = true;
-  scale.rounds = 5;
+  scale.duration = Seconds(0.25);
+  scale.rounds = slow_rounds;
   scale.quick_rounds = 1;
   return scale;
 }

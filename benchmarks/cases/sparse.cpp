@@ -53,10 +53,11 @@ Case sparse_case() {
           .sizes = {4},
           .targets = {{.route = "shm", .bytes = 4, .limit = 5},
                       {.route = "tcp", .bytes = 4, .limit = 5}},
-          .rounds = 5,
+          .rounds = slow_rounds,
           .quick_rounds = 1,
           .applies_to = is_manyworld_link_or_baseline,
-          .in_child = measure_sparse};
+          .in_child = measure_sparse,
+          .duration = Seconds(0.125)};
 }
 
 }  // namespace manyworld::bench

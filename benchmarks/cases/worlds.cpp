@@ -1,8 +1,11 @@
-// The `worlds` case: what many idle worlds cost their leader, and one busy world beside them.
+// The `worlds` case: what many idle worlds cost their leader, once they have carried traffic.
 #include <algorithm>
+#include <atomic>
+#include <functional>
 #include <stdexcept>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "case.hpp"
@@ -17,9 +20,13 @@ namespace {
 constexpr std::size_t idle_senders = 4;
 /// No leader should need more threads than one with this many worlds.
 constexpr std::size_t few_worlds = 10;
+/// Each way, so that a world carries 1 MiB.
+constexpr std::size_t traffic_bytes = 512 * kib;
+/// What the program does about a loss, such as one write to a database.
+constexpr std::chrono::milliseconds time_per_loss(5);
 
-/// Once it has read the number of worlds, joins its share of them, sends one message in each, and
-/// idles.
+/// Once it has read the number of worlds, joins its share of them, and sends one message in
+/// each. At the next word it makes one round trip of traffic in each, and then it idles.
 void run_idle_sender(const Trial& trial) {
   const Tensor tensor = filled_tensor(trial.bytes);
   WorldManager manager;
@@ -27,9 +34,18 @@ void run_idle_sender(const Trial& trial) {
   const std::size_t first = std::stoul(read_word());
   answer();
   const std::size_t worlds = std::stoul(read_word());
+  std::vector<World> joined;
   for (std::size_t i = first; i < worlds; i += idle_senders) {
-    join_as(1, manager, trial, "idle/" + std::to_string(i), address).send(tensor, 0).detach();
+    joined.push_back(join_as(1, manager, trial, "idle/" + std::to_string(i), address));
+    joined.back().send(tensor, 0).detach();
   }
+  if (read_word().empty()) return;
+  const Tensor traffic = filled_tensor(traffic_bytes);
+  for (const World& world : joined) {
+    world.send(traffic, 0).wait().value();
+    world.recv_into(traffic, 0).wait().value();
+  }
+  answer();
   read_word();
 }
 
@@ -42,15 +58,16 @@ void run_busy_sender(const Trial& trial) {
 /// Has one busy world from the start, and accepts the idle ones on the same port and inbox.
 class IdleWorldsLeader {
  public:
-  explicit IdleWorldsLeader(const Trial& trial) : trial_(trial) {
+  explicit IdleWorldsLeader(const Trial& trial, std::function<void(const Event&)> on_event = {})
+      : trial_(trial), manager_({.on_event = std::move(on_event), .log_level = LogLevel::error}) {
     manager_.accept({.pattern = "idle/*",
                      .size = 2,
                      .address = busy_.address(),
                      .world = options_on_route(trial)});
-    senders_.emplace_back(trial, "sender").send_words(busy_.address());
+    busy_sender_.send_words(busy_.address());
     await_on_route(busy_, trial);
     for (std::size_t i = 0; i < idle_senders; ++i) {
-      HelperProcess& idle_sender = senders_.emplace_back(trial, "idle_sender");
+      HelperProcess& idle_sender = idle_senders_.emplace_back(trial, "idle_sender");
       idle_sender.send_words(busy_.address() + " " + std::to_string(i));
       idle_sender.await_answer();
     }
@@ -59,8 +76,7 @@ class IdleWorldsLeader {
   /// Returns the time from telling the senders to join until each world's message is here.
   Seconds form(std::size_t worlds) {
     const Clock::time_point start = Clock::now();
-    for (std::size_t i = 1; i < senders_.size(); ++i)
-      senders_[i].send_words(std::to_string(worlds));
+    for (HelperProcess& sender : idle_senders_) sender.send_words(std::to_string(worlds));
     for (std::size_t i = 0; i < worlds; ++i) {
       manager_.recv_any(setup_limit).wait().value();
       if (i % few_worlds == 0) most_threads();
@@ -68,7 +84,21 @@ class IdleWorldsLeader {
     return Clock::now() - start;
   }
 
-  double busy_latency() { return ping_pong_.lead(ReceiveCall::recv_any, trial_.duration * 2); }
+  /// Sends each world's traffic back.
+  void echo_traffic(std::size_t worlds) {
+    for (HelperProcess& sender : idle_senders_) sender.send_words("traffic");
+    for (std::size_t i = 0; i < worlds; ++i) {
+      const Message message = manager_.recv_any(setup_limit).wait().value();
+      message.from.send(message.tensors).wait().value();
+    }
+    for (HelperProcess& sender : idle_senders_) sender.await_answer();
+  }
+
+  void kill_idle_senders() {
+    for (HelperProcess& sender : idle_senders_) sender.kill();
+  }
+
+  double busy_latency() { return ping_pong_.lead(ReceiveCall::recv_any, trial_.duration / 2); }
 
   /// The highest count that any call has seen.
   double most_threads() {
@@ -86,10 +116,11 @@ class IdleWorldsLeader {
 
  private:
   const Trial& trial_;
-  WorldManager manager_{ManagerOptions{.log_level = LogLevel::error}};
+  WorldManager manager_;
   World busy_ = join_as(0, manager_, trial_, "busy");
   PingPong ping_pong_{busy_, manager_.inbox(), trial_.bytes};
-  std::vector<HelperProcess> senders_;
+  HelperProcess busy_sender_{trial_, "sender"};
+  std::vector<HelperProcess> idle_senders_;
   std::size_t most_threads_ = 0;
 };
 
@@ -98,14 +129,38 @@ void run_full_leader(const Trial& trial) {
   const double alone = leader.busy_latency();
   const auto resident_before = static_cast<double>(own_resident_bytes());
   const double form_ms = leader.form(trial.worlds) / std::chrono::milliseconds(1);
-  leader.most_threads();
-  // By default this is the watchdog's timeout, so it spans several heartbeats.
-  const double idle = percent_of_core([&] { std::this_thread::sleep_for(trial.duration * 8); });
+  const double threads = leader.most_threads();
+  leader.echo_traffic(trial.worlds);
+  // By default 3.5 s. A session gives its memory back once it has been idle for about 3 s.
+  std::this_thread::sleep_for(trial.duration * 14);
+  // By default this spans two heartbeats.
+  const double idle = percent_of_core([&] { std::this_thread::sleep_for(trial.duration * 4); });
   const double grown = static_cast<double>(own_resident_bytes()) - resident_before;
-  const double kib_per_world = grown / static_cast<double>(kib * trial.worlds);
   const double crowded = leader.busy_latency();
   leader.check_worlds(trial.worlds);
-  answer({leader.most_threads(), form_ms, idle, kib_per_world, alone, crowded, crowded / alone});
+  const auto worlds = static_cast<double>(trial.worlds);
+  answer({threads, form_ms, 1000 * form_ms / worlds, 1000 * idle / worlds, grown / kib / worlds,
+          alone, crowded, crowded / alone});
+}
+
+/// A leader of its own, since an `on_event` needs threads that the other figures should not count.
+void run_losing_leader(const Trial& trial) {
+  std::atomic<std::size_t> losses = 0;
+  IdleWorldsLeader leader(trial, [&losses](const Event& event) {
+    if (event.kind != EventKind::peer_lost) return;
+    std::this_thread::sleep_for(time_per_loss);
+    ++losses;
+  });
+  leader.form(trial.worlds);
+  const Clock::time_point start = Clock::now();
+  leader.kill_idle_senders();
+  while (losses < trial.worlds) {
+    if (Clock::now() - start > setup_limit.timeout)
+      throw std::runtime_error("a loss was not reported");
+    leader.most_threads();
+    std::this_thread::sleep_for(time_per_loss / 5);
+  }
+  answer({leader.most_threads(), Seconds(Clock::now() - start) / std::chrono::milliseconds(1)});
 }
 
 void run_small_leader(const Trial& trial) {
@@ -118,6 +173,7 @@ void run_worlds_role(const Trial& trial) {
   allow_all_descriptors();
   const std::string role = read_word();
   if (role == "leader") run_full_leader(trial);
+  if (role == "losing_leader") run_losing_leader(trial);
   if (role == "small_leader") run_small_leader(trial);
   if (role == "sender") run_busy_sender(trial);
   if (role == "idle_sender") run_idle_sender(trial);
@@ -135,6 +191,7 @@ std::vector<double> sample_worlds(const Trial& trial) {
   std::vector<double> figures = ask_leader(trial, "leader");
   const double extra_threads = figures.at(0) - ask_leader(trial, "small_leader").at(0);
   figures.insert(figures.begin() + 1, extra_threads);
+  for (const double figure : ask_leader(trial, "losing_leader")) figures.push_back(figure);
   return figures;
 }
 
@@ -144,20 +201,26 @@ Case worlds_case() {
   return {
       .name = "worlds",
       .sizes = {4},
-      .rounds = 5,
+      // A sample of 10,000 worlds takes about 20 s.
+      .rounds = 3,
       .quick_rounds = 1,
       .applies_to = [](const Contender& c) { return is_manyworld_link(c) || is_manyworld_tls(c); },
       .in_child = run_worlds_role,
       .figures = {{.name = "threads", .unit = "threads"},
                   {.name = "extra_threads", .unit = "threads", .limit = 0},
-                  {.name = "form", .unit = "ms", .limit = 2000, .tls_limit = 3000},
-                  {.name = "idle_cpu", .unit = "% of core", .limit = 3},
+                  {.name = "form", .unit = "ms"},
+                  {.name = "form_each", .unit = "us/world", .limit = 2000, .tls_limit = 3000},
+                  {.name = "idle_cpu", .unit = "%/1000 worlds", .limit = 3},
                   {.name = "memory", .unit = "KiB/world", .limit = 128},
                   {.name = "latency_alone", .unit = "us"},
                   {.name = "latency", .unit = "us"},
-                  {.name = "latency_ratio", .unit = "x", .limit = 1.5}},
+                  {.name = "latency_ratio", .unit = "x", .limit = 1.5},
+                  {.name = "loss_threads", .unit = "threads", .limit = 80},
+                  {.name = "loss", .unit = "ms"}},
       .sample_figures = sample_worlds,
-      .world_counts = {few_worlds, 100, 1000}};
+      .world_counts = {1000, 10000},
+      .only_if_named =
+          [](const Trial& t) { return t.worlds > 1000 && is_manyworld_tls(t.contender); }};
 }
 
 }  // namespace manyworld::bench

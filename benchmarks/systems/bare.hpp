@@ -16,7 +16,7 @@ namespace manyworld::bench {
 template <class Stream>
 class BareEndpoint final : public Endpoint {
  public:
-  [[nodiscard]] int rank() const override { return pair_rank(); }
+  [[nodiscard]] int rank() const override { return own_rank(); }
 
   std::unique_ptr<Buffer> bind(std::span<std::byte> memory) override {
     return std::make_unique<StreamBuffer>(stream_, memory);

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "systems/bare.hpp"
-#include "systems/loopback_socket.hpp"
+#include "systems/rank_socket.hpp"
 
 namespace manyworld::bench {
 namespace {
@@ -52,7 +52,7 @@ class TlsStream {
 
     ssl_.reset(SSL_new(context));
     require(ssl_ && SSL_set_fd(ssl_.get(), socket_.get()) == 1, "take the socket");
-    spin([&] { return pair_rank() == 0 ? SSL_accept(ssl_.get()) : SSL_connect(ssl_.get()); });
+    spin([&] { return own_rank() == 0 ? SSL_accept(ssl_.get()) : SSL_connect(ssl_.get()); });
   }
 
   void write(std::span<const std::byte> bytes) {

@@ -87,7 +87,7 @@ class GlooEndpoint final : public Endpoint {
 
  private:
   std::shared_ptr<gloo::rendezvous::Context> context_ =
-      std::make_shared<gloo::rendezvous::Context>(pair_rank(), 2);
+      std::make_shared<gloo::rendezvous::Context>(own_rank(), 2);
 };
 
 }  // namespace

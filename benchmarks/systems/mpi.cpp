@@ -1,4 +1,4 @@
-// Open MPI 4 or 5 as a contender: starts two ranks with mpirun, on shared memory or loopback TCP.
+// Open MPI 4 or 5 as a contender: starts the ranks with mpirun, on shared memory or loopback TCP.
 #include <dlfcn.h>
 #include <sched.h>
 
@@ -22,28 +22,28 @@ std::unique_ptr<Endpoint> connect_mpi() {
   return endpoint;
 }
 
-bool ranks_share_a_core() {
+bool ranks_share_a_core(int ranks) {
   cpu_set_t allowed;
-  return ::sched_getaffinity(0, sizeof allowed, &allowed) == 0 && CPU_COUNT(&allowed) < 2;
+  return ::sched_getaffinity(0, sizeof allowed, &allowed) == 0 && CPU_COUNT(&allowed) < ranks;
 }
 
 /// Settings go through the environment, where each version ignores the names of the other. Those
 /// that are not set here, such as the mechanism for single copies, keep Open MPI's defaults.
-double run_under_mpirun(const std::string& btl, const std::vector<std::string>& argv) {
+double run_under_mpirun(const std::string& btl, const std::vector<std::string>& argv, int ranks) {
   // No system's ranks are bound to cores.
   std::vector<std::string> command{MANYWORLD_BENCH_MPIRUN,
                                    "--allow-run-as-root",
                                    "--host",
-                                   "localhost:2",
+                                   "localhost:" + std::to_string(ranks),
                                    "-n",
-                                   "2",
+                                   std::to_string(ranks),
                                    "--bind-to",
                                    "none"};
   command.insert(command.end(), argv.begin(), argv.end());
   return run_alone(command, "",
                    {{"OMPI_MCA_pml", "ob1"},
                     {"OMPI_MCA_btl", "self," + btl},
-                    {"OMPI_MCA_mpi_yield_when_idle", ranks_share_a_core() ? "1" : "0"},
+                    {"OMPI_MCA_mpi_yield_when_idle", ranks_share_a_core(ranks) ? "1" : "0"},
                     // mpirun's own channel is left alone: on one host it carries nothing, and
                     // version 5 refuses to put it on loopback.
                     {"OMPI_MCA_btl_tcp_if_include", "lo"},
@@ -58,8 +58,8 @@ Contender mpi_over(const std::string& route, const std::string& btl) {
   return {.system = "mpi",
           .route = route,
           .connect = connect_mpi,
-          .launch = [btl](const std::vector<std::string>& argv) {
-            return run_under_mpirun(btl, argv);
+          .launch = [btl](const std::vector<std::string>& argv, int ranks) {
+            return run_under_mpirun(btl, argv, ranks);
           }};
 }
 

@@ -46,6 +46,7 @@ class MpiEndpoint final : public Endpoint {
   MpiEndpoint() {
     MPI_Init(nullptr, nullptr);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
+    MPI_Comm_size(MPI_COMM_WORLD, &ranks_);
     // TCP connects at the first message, and that delay would end the warm-up too early.
     MPI_Barrier(MPI_COMM_WORLD);
   }
@@ -59,6 +60,7 @@ class MpiEndpoint final : public Endpoint {
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int ranks() const override { return ranks_; }
 
   std::unique_ptr<Buffer> bind(std::span<std::byte> memory) override {
     return std::make_unique<MpiBuffer>(memory, 1 - rank_);
@@ -75,6 +77,7 @@ class MpiEndpoint final : public Endpoint {
 
  private:
   int rank_ = 0;
+  int ranks_ = 0;
 };
 
 }  // namespace

@@ -6,5 +6,5 @@
 
 #include "contender.hpp"
 
-/// Initialises MPI, in a process that mpirun started as one of two.
+/// Initialises MPI, in a process that mpirun started.
 extern "C" void manyworld_bench_connect_mpi(std::unique_ptr<manyworld::bench::Endpoint>& endpoint);

@@ -71,7 +71,7 @@ void check(ncclResult_t result) {
 
 ncclUniqueId share_id() {
   ncclUniqueId id{};
-  if (pair_rank() == 0) {
+  if (own_rank() == 0) {
     check(api().get_unique_id(&id));
     std::string line;
     for (const char byte : id.internal) line += std::to_string(byte) + " ";
@@ -112,7 +112,7 @@ class NcclBuffer final : public Buffer {
   ncclComm_t comm_;
   CUstream stream_;
   std::span<std::byte> memory_;
-  int other_ = 1 - pair_rank();
+  int other_ = 1 - own_rank();
   CUevent done_ = nullptr;
 };
 
@@ -125,7 +125,7 @@ class NcclEndpoint final : public Endpoint {
     check(api().retain_primary_context(&context, handle));
     check(api().set_context(context));
     check(api().stream_create(&stream_, CU_STREAM_NON_BLOCKING));
-    check(api().init_rank(&comm_, 2, share_id(), pair_rank()));
+    check(api().init_rank(&comm_, 2, share_id(), own_rank()));
   }
   NcclEndpoint(const NcclEndpoint&) = delete;
   NcclEndpoint& operator=(const NcclEndpoint&) = delete;
@@ -134,7 +134,7 @@ class NcclEndpoint final : public Endpoint {
     api().stream_destroy(stream_);
   }
 
-  [[nodiscard]] int rank() const override { return pair_rank(); }
+  [[nodiscard]] int rank() const override { return own_rank(); }
   [[nodiscard]] Device device() const override { return device_; }
 
   std::unique_ptr<Buffer> bind(std::span<std::byte> memory) override {
@@ -157,7 +157,7 @@ class NcclEndpoint final : public Endpoint {
   }
 
  private:
-  Device device_ = place_for_nccl(pair_rank());
+  Device device_ = place_for_nccl(own_rank());
   CUstream stream_ = nullptr;
   ncclComm_t comm_ = nullptr;
 };

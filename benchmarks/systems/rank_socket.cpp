@@ -1,6 +1,7 @@
 // Rank 0 listens on a free port, and rank 1 dials it.
-#include "systems/loopback_socket.hpp"
+#include "systems/rank_socket.hpp"
 
+#include <arpa/inet.h>
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -11,7 +12,7 @@
 #include <string>
 #include <string_view>
 
-#include "pair.hpp"
+#include "ranks.hpp"
 
 namespace manyworld::bench {
 namespace {
@@ -27,17 +28,17 @@ tools::Descriptor open_socket() {
       check(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "open a socket"));
 }
 
-sockaddr_in loopback(std::uint16_t port) {
+sockaddr_in address_of(const std::string& host, std::uint16_t port) {
   sockaddr_in address{};
   address.sin_family = AF_INET;
-  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+  address.sin_addr.s_addr = ::inet_addr(host.c_str());
   address.sin_port = htons(port);
   return address;
 }
 
-tools::Descriptor accept_other() {
+tools::Descriptor accept_other(const std::string& host) {
   const tools::Descriptor listener = open_socket();
-  sockaddr_in address = loopback(0);
+  sockaddr_in address = address_of(host, 0);
   socklen_t size = sizeof address;
   check(::bind(listener.get(), reinterpret_cast<sockaddr*>(&address), size), "bind");
   check(::listen(listener.get(), 1), "listen");
@@ -48,8 +49,8 @@ tools::Descriptor accept_other() {
       check(::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC), "accept"));
 }
 
-tools::Descriptor dial_other() {
-  const sockaddr_in address = loopback(static_cast<std::uint16_t>(std::stoi(exchange())));
+tools::Descriptor dial_other(const std::string& host) {
+  const sockaddr_in address = address_of(host, static_cast<std::uint16_t>(std::stoi(exchange())));
   tools::Descriptor dialed = open_socket();
   check(::connect(dialed.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address),
         "connect");
@@ -58,10 +59,15 @@ tools::Descriptor dial_other() {
 
 }  // namespace
 
-tools::Descriptor connect_ranks() {
-  tools::Descriptor socket = pair_rank() == 0 ? accept_other() : dial_other();
+tools::Descriptor connect_ranks_at(const std::string& host) {
+  tools::Descriptor socket = own_rank() == 0 ? accept_other(host) : dial_other(host);
   const int on = 1;
   check(::setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on), "set TCP_NODELAY");
+  return socket;
+}
+
+tools::Descriptor connect_ranks() {
+  tools::Descriptor socket = connect_ranks_at("127.0.0.1");
   // As Manyworld's link does within one machine.
   constexpr std::string_view unpaced = "reno";
   ::setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, unpaced.data(), unpaced.size());
