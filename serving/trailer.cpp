@@ -2,6 +2,7 @@
 #include "trailer.hpp"
 
 #include "fields.hpp"
+#include "manyworld/detail/wake_up.hpp"
 #include "manyworld/error.hpp"
 
 namespace manyworld::serving {
@@ -48,7 +49,7 @@ void tell(const Peer& to, const Trailer& trailer, std::string text) {
   const Message message{.metadata = std::move(text)};
   // Not detached, since one that is lost with its session is nothing to warn of.
   Work<void> sent = send(to, trailer, message);
-  if (!sent.done()) return sent.on_done([](const Result<void>&) {});
+  if (!sent.done()) return detail::wake_on_done(sent, [](const Result<void>&) {});
   // The other side must not miss one. If a detached send is refused too, it ends the session.
   const Result<void> result = sent.wait();
   if (!result && !is_loss(result.error())) send(to, trailer, message).detach();

@@ -21,6 +21,7 @@
 #include <mutex>
 #include <type_traits>
 
+#include "manyworld/detail/wake_up.hpp"
 #include "manyworld/work.hpp"
 
 namespace manyworld {
@@ -133,7 +134,7 @@ class AsioWaitFor final : public AsioWait {
       return;
     }
     try {
-      work->on_ready([waits, id] { schedule(waits, id); });
+      wake_on_ready(*work, [waits, id] { schedule(waits, id); });
     } catch (...) {
       waits->remove(id);
       throw;

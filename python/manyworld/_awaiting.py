@@ -1,4 +1,4 @@
-"""`await work`: the library's callback wakes the event loop, so nothing polls."""
+"""`await work`: the library wakes the event loop, so nothing polls or waits behind a callback."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ def ended(work: Work[Any]) -> asyncio.Future[None]:
         if not future.done():
             future.set_result(None)
 
-    def wake(_: object) -> None:
+    def wake() -> None:
         with contextlib.suppress(RuntimeError):  # The loop is closed.
             loop.call_soon_threadsafe(resolve)
 
-    work.add_done_callback(wake)
+    work._add_wake_up(wake)
     return future
 
 

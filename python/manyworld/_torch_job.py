@@ -77,7 +77,11 @@ class Job:
 
     def __init__(self, store: Any, options: dict[str, Any]) -> None:
         settings = {key: options.pop(key) for key in _MANAGER_OPTIONS if key in options}
-        self._manager = WorldManager(on_event=self._on_event, **settings)
+        # A future's callback may wait for another group's future, as in DDP's hooks, so each group
+        # must be able to have a thread.
+        self._manager = WorldManager(
+            on_event=self._on_event, max_callback_threads=2**31 - 1, **settings
+        )
         self._logger = settings.get("logger") or logging.getLogger("manyworld")
         self._flags = JobFlags(store)
         self._options = options

@@ -88,6 +88,24 @@ class PythonWork {
     });
   }
 
+  /// Calls `wake()`, which must not block, without waiting for the program's callbacks. It does not
+  /// keep this object alive.
+  void add_wake_up(nb::handle wake) {
+    if (wake_ups_.is_valid() && wake_ups_.size() != 0) return wake_ups_.append(wake);
+    if (wake_ups_.is_valid() || has_result()) return notify_program(wake, nb::tuple());
+    wake_ups_ = nb::list();
+    wake_ups_.append(wake);
+    work_->wake_on_ready([shared = share(wake_ups_)]() mutable {
+      with_gil([&] {
+        auto waiting = nb::borrow<nb::list>(shared.get());
+        const nb::tuple due(waiting);
+        waiting.clear();
+        for (const nb::handle each : due) notify_program(each, nb::tuple());
+        shared.reset();
+      });
+    });
+  }
+
  private:
   [[nodiscard]] bool has_result() const { return work_ == nullptr; }
   void set_error(Errc code, const char* cause) {
@@ -100,6 +118,8 @@ class PythonWork {
   nb::object value_;
   std::unique_ptr<Error> error_;
   std::vector<nb::object> callbacks_;
+  /// Null before the first, and empty once they have been called.
+  nb::list wake_ups_ = nb::steal<nb::list>(nb::handle());
   LateCancel late_;
   bool called_back_ = false;
 };
@@ -135,6 +155,7 @@ void bind_work(nb::module_& module) {
       .def("cancel", &PythonWork::cancel)
       .def("detach", &PythonWork::detach)
       .def("add_done_callback", &PythonWork::add_done_callback, required("callback"))
+      .def("_add_wake_up", &PythonWork::add_wake_up, nb::arg("wake"))
       .def("_give_up", &PythonWork::give_up)
       .def(
           "send",

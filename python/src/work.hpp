@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "gil.hpp"
+#include "manyworld/detail/wake_up.hpp"
 #include "manyworld/work.hpp"
 
 namespace manyworld::python {
@@ -19,6 +20,7 @@ class AnyWork {
   virtual void cancel() const = 0;
   virtual void detach() = 0;
   virtual void on_ready(std::function<void()> callback) = 0;
+  virtual void wake_on_ready(std::function<void()> wake_up) = 0;
   /// The result of the ended operation, with the GIL held. Throws Exception for its error.
   virtual nb::object take() = 0;
 };
@@ -42,6 +44,9 @@ class TypedWork final : public AnyWork {
     work_.detach();
   }
   void on_ready(std::function<void()> callback) override { work_.on_ready(std::move(callback)); }
+  void wake_on_ready(std::function<void()> wake_up) override {
+    detail::wake_on_ready(work_, std::move(wake_up));
+  }
   nb::object take() override {
     slow_to_drop_ = false;
     if constexpr (std::is_void_v<T>) {

@@ -274,7 +274,13 @@ def test_python_keeps_up_with_the_headers(manager):
     options = members("options.hpp", "struct WorldOptions", field)
     assert options[4:] == list(mw.WorldOptions.__annotations__)
     manager.join("w", 0, 1, **dict.fromkeys(options[4:]))
-    for status in (mw.status.Counters, mw.PeerStatus, mw.WorldStatus, mw.ManagerStatus):
+    for status in (
+        mw.status.Counters,
+        mw.status.MemoryStatus,
+        mw.PeerStatus,
+        mw.WorldStatus,
+        mw.ManagerStatus,
+    ):
         expected = members("status.hpp", f"struct {status.__name__}", field)
         assert [each.name for each in dataclasses.fields(status)] == expected
     for name in re.findall(r"^struct (\w+)", (HEADERS / "serving/status.hpp").read_text(), re.M):

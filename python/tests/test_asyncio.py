@@ -211,3 +211,28 @@ def test_a_task_that_is_cancelled_before_its_first_step_loses_no_message(pair, q
         return [message.tensor.numpy()[0] for message in messages]
 
     assert run(main()) == [0, 1, 2]
+
+
+def test_an_await_does_not_wait_for_blocked_callbacks():
+    blocked, release, called = threading.Event(), threading.Event(), threading.Event()
+
+    async def main(host, member):
+        host.wait_ready().add_done_callback(lambda _: (blocked.set(), release.wait(60)))
+        assert blocked.wait(30)
+        receive = host.recv(1)
+        receive.add_done_callback(lambda _: called.set())
+        asyncio.get_running_loop().call_later(0.01, lambda: member.send([], 0).wait())
+        first, second = await asyncio.wait_for(asyncio.gather(receive, _result(receive)), 30)
+        assert first is second
+        assert not called.is_set()
+
+    async def _result(work):
+        return await work
+
+    with mw.WorldManager(max_callback_threads=1) as manager, mw.WorldManager() as other:
+        host = manager.join("w", 0, 2, "127.0.0.1:0")
+        try:
+            asyncio.run(main(host, other.join("w", 1, 2, host.address)))
+        finally:
+            release.set()
+        assert called.wait(30)

@@ -5,6 +5,7 @@
 
 #include "copies.hpp"
 #include "distribution.hpp"
+#include "manyworld/detail/wake_up.hpp"
 
 namespace manyworld::serving {
 namespace {
@@ -24,15 +25,15 @@ void welcome(const Event& joined, const Trailer& greeting) {
 
 ManagerOptions welcoming(const PoolOptions& pool) {
   ManagerOptions options = pool.manager;
-  options.on_event = [greeting = Trailer{.kind = Trailer::Kind::welcome,
-                                         .number = static_cast<std::uint64_t>(pool.stages),
-                                         .handler_timeout = pool.handler_timeout},
-                      users = pool.manager.on_event](const Event& event) {
+  const auto greet = [greeting =
+                          Trailer{.kind = Trailer::Kind::welcome,
+                                  .number = static_cast<std::uint64_t>(pool.stages),
+                                  .handler_timeout = pool.handler_timeout}](const Event& event) {
     if (event.kind == EventKind::peer_joined && event.world.name().starts_with(replica_prefix)) {
       welcome(event, greeting);
     }
-    if (users) users(event);
   };
+  options.on_event = detail::EventStages{greet, pool.manager.on_event};
   return options;
 }
 
@@ -379,12 +380,12 @@ bool Leader::run(const Action& action) {
 }
 
 void Leader::follow(Work<void>& sent, Id replica, Id attempt, std::shared_ptr<PendingResult> held) {
-  sent.on_done(
-      weakly([replica, attempt, held = std::move(held)](Leader& self, const Result<void>& result) {
-        if (result) return;
-        Lock lock(self.mutex_);
-        self.transact(lock, [&] { self.on_sent(replica, attempt, result); });
-      }));
+  detail::wake_on_done(sent, weakly([replica, attempt, held = std::move(held)](
+                                        Leader& self, const Result<void>& result) {
+                         if (result) return;
+                         Lock lock(self.mutex_);
+                         self.transact(lock, [&] { self.on_sent(replica, attempt, result); });
+                       }));
 }
 
 void Leader::follow_sends(Pending& request) {

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "fields.hpp"
+#include "manyworld/detail/wake_up.hpp"
 #include "trailer.hpp"
 
 namespace manyworld::serving {
@@ -229,6 +230,14 @@ std::vector<int> Group::ranks_awaited_by_program() {
   return ranks;
 }
 
+// The world is the program's, whose callbacks must not hold a note up. A wake-up alone will not do,
+// since the hooks may block.
+void Group::on_note(Work<Message>& note, std::function<void(const Result<Message>&)> handle) const {
+  detail::wake_on_done(note, [queue = notes_, handle = std::move(handle)](Result<Message> result) {
+    queue.post([handle, result = std::move(result)] { handle(result); });
+  });
+}
+
 void Group::listen_for_ends() {
   const Lock lock(mutex_);
   for (int rank = leads() ? 1 : 0; !closed_ && rank < (leads() ? world_.size() : 1); ++rank) {
@@ -236,7 +245,7 @@ void Group::listen_for_ends() {
     const Peer peer = world_.peer(rank);
     if (!peer || peer == listener.peer) continue;
     listener = {peer, peer.recv({.tag = tag_of(GroupTag::end)})};
-    listener.note.on_done([weak = weak_from_this()](const Result<Message>& note) {
+    on_note(listener.note, [weak = weak_from_this()](const Result<Message>& note) {
       if (const auto self = weak.lock(); self && note) self->on_end();
     });
   }
@@ -261,10 +270,10 @@ bool Group::adopt(const Roster& roster) {
   for (const Peer& peer : roster.peers) {
     if (!peer) continue;
     outs_.push_back({peer, peer.recv({.tag = tag_of(GroupTag::out)})});
-    outs_.back().note.on_done(
-        [weak = weak_from_this(), generation = roster.generation](const Result<Message>& note) {
-          if (const auto self = weak.lock()) self->on_out(generation, note);
-        });
+    on_note(outs_.back().note,
+            [weak = weak_from_this(), generation = roster.generation](const Result<Message>& note) {
+              if (const auto self = weak.lock()) self->on_out(generation, note);
+            });
   }
   return true;
 }

@@ -129,6 +129,7 @@ class Group : public std::enable_shared_from_this<Group> {
   /// With the lock held: ends the generation, and tells the other ranks unless `note` is empty.
   void drop_roster(const std::string& note);
   void listen_for_ends();
+  void on_note(Work<Message>& note, std::function<void(const Result<Message>&)> handle) const;
   void on_end();
   /// False if `roster` is no longer the current one.
   bool adopt(const Roster& roster);
@@ -141,6 +142,7 @@ class Group : public std::enable_shared_from_this<Group> {
 
   const World world_;
   const Hooks hooks_;
+  const CallbackQueue notes_;
   const CallbackQueue worker_;
   /// These two belong to the worker.
   std::vector<Peer> reached_;

@@ -1,6 +1,7 @@
 // What a replica does with each message from a leader, or from the previous stage.
 #include <algorithm>
 
+#include "manyworld/detail/wake_up.hpp"
 #include "replica/server.hpp"
 
 namespace manyworld::serving {
@@ -134,11 +135,11 @@ void Server::recall(std::size_t session, Id attempt) {
   job->trailer.kind = Trailer::Kind::recalled;
   job->trailer.run.time_left = job->time_left();
   // If the leader cannot take it, the session is replaced, and the request runs again.
-  send(leader, job->trailer, job->input)
-      .on_done([weak = weak_from_this()](const Result<void>& sent) {
-        const auto self = weak.lock();
-        if (self && !sent && !is_loss(sent.error())) self->must_rejoin_ = true;
-      });
+  Work<void> sending = send(leader, job->trailer, job->input);
+  detail::wake_on_done(sending, [weak = weak_from_this()](const Result<void>& sent) {
+    const auto self = weak.lock();
+    if (self && !sent && !is_loss(sent.error())) self->must_rejoin_ = true;
+  });
 }
 
 }  // namespace manyworld::serving

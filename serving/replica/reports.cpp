@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "distribution.hpp"
+#include "manyworld/detail/wake_up.hpp"
 #include "options.hpp"
 #include "replica/server.hpp"
 
@@ -132,8 +133,8 @@ void Server::transmit(Outgoing& outgoing, Stream stream) {
     return on_sent(outgoing.job, outgoing.to, trailer.timing, sent.wait());
   }
   // Not before the send has ended, so that a hung kernel counts against this replica.
-  sent.on_done([weak = weak_from_this(), job = outgoing.job, to = outgoing.to,
-                timing = trailer.timing](const Result<void>& result) {
+  detail::wake_on_done(sent, [weak = weak_from_this(), job = outgoing.job, to = outgoing.to,
+                              timing = trailer.timing](const Result<void>& result) {
     if (const auto self = weak.lock()) self->on_sent(job, to, timing, result);
   });
 }

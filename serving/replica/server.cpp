@@ -6,6 +6,7 @@
 
 #include "copies.hpp"
 #include "distribution.hpp"
+#include "manyworld/detail/wake_up.hpp"
 
 namespace manyworld::serving {
 namespace {
@@ -16,6 +17,10 @@ using namespace std::chrono_literals;
 constexpr Duration least_time_between_joins = 100ms;
 /// The stand-in reads once a turn has lasted this long.
 constexpr Duration lasting_turn = 2ms;
+
+bool is_eviction(const Event& event) {
+  return event.kind == EventKind::closed && event.error && event.error->code == Errc::evicted;
+}
 
 }  // namespace
 
@@ -38,9 +43,12 @@ Server::~Server() {
 
 void Server::start() {
   ManagerOptions manager = options_.manager;
-  manager.on_event = [weak = weak_from_this()](const Event& event) {
-    if (const auto self = weak.lock()) self->on_event(event);
+  const auto weakly = [this](void (Server::*method)(const Event&)) {
+    return [weak = weak_from_this(), method](const Event& event) {
+      if (const auto self = weak.lock()) ((*self).*method)(event);
+    };
   };
+  manager.on_event = detail::EventStages{weakly(&Server::on_event), weakly(&Server::tell_program)};
   manager_.emplace(std::move(manager));
   const Lock lock(mutex_);
   sessions_.emplace_back(*manager_, options_, options_.address);
@@ -361,10 +369,11 @@ void Server::on_event(const Event& event) {
   } catch (const std::bad_alloc&) {
     must_rejoin_ = true;
   }
-  bool evicted =
-      event.kind == EventKind::closed && event.error && event.error->code == Errc::evicted;
-  if (evicted && group_) evict_group(event);
-  evicted = evicted && options_.on_evicted;
+  if (is_eviction(event) && group_) evict_group(event);
+}
+
+void Server::tell_program(const Event& event) {
+  const bool evicted = is_eviction(event) && options_.on_evicted;
   try {
     if (options_.manager.on_event) options_.manager.on_event(event);
   } catch (...) {

@@ -91,6 +91,7 @@ class Server : public std::enable_shared_from_this<Server> {
   [[nodiscard]] std::size_t leaders() const noexcept;
   // On a worker, so that the leader hears of a lost link even while the handler runs.
   void on_event(const Event& event);
+  void tell_program(const Event& event);
   void on_evicted(const Error& error);
 
   // In ranks.cpp: with a group.

@@ -63,6 +63,7 @@ void futex(std::atomic<std::uint32_t>& word, int operation, std::uint32_t value,
 void Operation::publish() {
   const std::uint32_t before = state_.fetch_or(ended_bit, std::memory_order_acq_rel);
   if ((before & sleeper_bit) != 0) futex(state_, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr);
+  if ((before & wake_up_bit) != 0) schedule_wake_up();
   if ((before & callback_bit) != 0) schedule_callback();
 }
 
@@ -148,29 +149,10 @@ bool Operation::sleep(TimePoint deadline, bool wakeable) {
 }
 
 bool Operation::wake_to_poll() {
-  if ((state_.load() & (wakeable_bit | callback_bit)) != wakeable_bit) return false;
+  if ((state_.load() & (wakeable_bit | callback_bit | wake_up_bit)) != wakeable_bit) return false;
   state_.fetch_and(~wakeable_bit);
   futex(state_, FUTEX_WAKE_PRIVATE, INT_MAX, nullptr);
   return true;
-}
-
-void Operation::call_when_ended(std::unique_ptr<Callback> callback) {
-  callback_ = std::move(callback);
-  if (inherited() || (state_.fetch_or(callback_bit, std::memory_order_acq_rel) & ended_bit) != 0) {
-    schedule_callback();
-  } else {
-    mark_sleeping();
-  }
-}
-
-void Operation::schedule_callback() {
-  // The callback is destroyed where it ran, whoever holds the operation last.
-  Job job = [self = Ref(*this)] { std::exchange(self->callback_, nullptr)->run(); };
-  if (SerialQueue* queue = inherited() ? nullptr : callback_queue()) {
-    queue->post(std::move(job));
-  } else {
-    std::make_shared<SerialQueue>()->post(std::move(job));
-  }
 }
 
 }  // namespace manyworld::detail

@@ -66,6 +66,8 @@ class Operation {
   /// The same, before any other thread can know of the operation.
   void publish_unshared() noexcept { state_.store(ended_bit, std::memory_order_relaxed); }
   bool await(Duration timeout);
+  /// Whether the callback that this thread is setting is a wake-up.
+  static bool setting_wake_up() noexcept;
   void call_when_ended(std::unique_ptr<Callback> callback);
   [[nodiscard]] bool inherited() const noexcept { return origin_.inherited(); }
 
@@ -74,6 +76,7 @@ class Operation {
   static constexpr std::uint32_t sleeper_bit = 2;
   static constexpr std::uint32_t callback_bit = 4;
   static constexpr std::uint32_t wakeable_bit = 8;
+  static constexpr std::uint32_t wake_up_bit = 16;
 
   /// What one call of `spin` achieved.
   struct SpinResult {
@@ -85,11 +88,13 @@ class Operation {
   /// Returns whether the operation has ended.
   bool sleep(TimePoint deadline, bool wakeable);
   void schedule_callback();
+  void schedule_wake_up();
 
   std::atomic<std::uint32_t> references_{1};
   std::atomic<std::uint32_t> state_{0};
   OriginProcess origin_;
   std::unique_ptr<Callback> callback_;
+  std::unique_ptr<Callback> wake_up_;
   Operation* next_in_outbox_ = nullptr;
 };
 
@@ -138,7 +143,9 @@ class OperationOf : public Operation, public Source<T> {
     if (!ended() && !inherited()) request_cancel();
   }
   bool claim() noexcept override { return !claimed_.exchange(true, std::memory_order_relaxed); }
-  bool claim_callback() noexcept final { return !has_callback_.exchange(true); }
+  bool claim_callback() noexcept final {
+    return !(setting_wake_up() ? has_wake_up_ : has_callback_).exchange(true);
+  }
   Result<T> take() override {
     if (!ended()) return forked_error();
     if (error_) return *error_;
@@ -163,6 +170,7 @@ class OperationOf : public Operation, public Source<T> {
  private:
   std::atomic<bool> claimed_{false};
   std::atomic<bool> has_callback_{false};
+  std::atomic<bool> has_wake_up_{false};
   std::unique_ptr<Error> error_;
 };
 

@@ -24,11 +24,21 @@ void DeleterQueue::require_room() {
   const std::lock_guard lock(mutex_);
   const std::size_t waiting = waiting_;
   if (waiting < max_deleters_if_blocked && waiting_bytes_ < max_bytes_if_blocked) return;
-  const Duration running = Clock::now() - progressed_at_;
-  if (running < blocked_after && waiting < max_deleters) return;
+  const TimePoint now = Clock::now();
+  // Other worlds' callbacks may hold all the threads. That is no reason to refuse this world's
+  // work.
+  if (oldest_ == Oldest::in_line && now - progressed_at_ >= blocked_after) {
+    oldest_ = Oldest::hurried;
+    progressed_at_ = now;
+    jobs_->hurry();
+  }
+  const Duration stuck = now - progressed_at_;
+  if (stuck < blocked_after && waiting < max_deleters) return;
+  const bool running = oldest_ == Oldest::running;
   throw_error(Errc::resource_exhausted, waiting, " tensors of this world, with ", waiting_bytes_,
-              " bytes, wait for their deleters, and the first has been running for ", running,
-              "; let it return");
+              " bytes, wait for their deleters, and the first has been ",
+              running ? "running" : "waiting for a thread", " for ", stuck,
+              running ? "; let it return" : "; let other callbacks and deleters return");
 }
 
 void DeleterQueue::dispose(std::shared_ptr<const void> owner, std::size_t bytes) noexcept {
@@ -41,15 +51,23 @@ void DeleterQueue::dispose(std::shared_ptr<const void> owner, std::size_t bytes)
     waiting_bytes_ += bytes;
   }
   jobs_->post([self = shared_from_this(), owner = std::move(owner), bytes]() mutable {
+    self->note_started();
     owner.reset();
     self->count_finished(bytes);
   });
+}
+
+void DeleterQueue::note_started() {
+  const std::lock_guard lock(mutex_);
+  oldest_ = Oldest::running;
+  progressed_at_ = Clock::now();
 }
 
 void DeleterQueue::count_finished(std::size_t bytes) {
   const std::lock_guard lock(mutex_);
   --waiting_;
   waiting_bytes_ -= bytes;
+  oldest_ = Oldest::in_line;
   progressed_at_ = Clock::now();
 }
 

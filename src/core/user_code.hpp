@@ -29,6 +29,10 @@ class DeleterQueue : public std::enable_shared_from_this<DeleterQueue> {
   /// It is also full if this many wait, blocked or not.
   static constexpr std::size_t max_deleters = std::size_t{1} << 20U;
 
+  /// Its deleters take turns on `threads`, unless that is null.
+  explicit DeleterQueue(std::shared_ptr<ThreadQuota> threads = nullptr)
+      : jobs_(std::make_shared<SerialQueue>(nullptr, nullptr, std::move(threads))) {}
+
   /// Makes this the queue of each adopted tensor that has none yet. The tensors must be defined.
   /// Throws as `require_room` if there is such a tensor.
   void claim(std::span<const Tensor> tensors) {
@@ -45,16 +49,19 @@ class DeleterQueue : public std::enable_shared_from_this<DeleterQueue> {
 
  private:
   void claim(TensorBody& body);
+  void note_started();
   void count_finished(std::size_t bytes);
 
-  const std::shared_ptr<SerialQueue> jobs_ = std::make_shared<SerialQueue>();
+  const std::shared_ptr<SerialQueue> jobs_;
   OriginProcess origin_;
   /// The deleters that have not finished. It changes only under the mutex.
   std::atomic<std::size_t> waiting_{0};
 
   std::mutex mutex_;
   std::size_t waiting_bytes_ = 0;
-  /// When the oldest of them got its turn.
+  /// What the oldest of them does, and since when.
+  enum class Oldest { in_line, hurried, running };
+  Oldest oldest_ = Oldest::in_line;
   TimePoint progressed_at_{};
 };
 

@@ -18,12 +18,16 @@ using namespace std::chrono_literals;
 
 thread_local const Activity* running_for = nullptr;
 
+struct WakeUpThreads {
+  std::shared_ptr<ThreadQuota> quota = std::make_shared<ThreadQuota>(4);
+};
+
 class Workers {
  public:
   void run(Job job, Job if_no_thread) {
     std::unique_lock lock(mutex_);
     jobs_.push_back({std::move(job), std::move(if_no_thread)});
-    if (call_idle_worker()) return;
+    if (enough_are_coming() || call_idle_worker()) return;
     lock.unlock();
     if (this_thread_state.critical_sections != 0) {
       ++this_thread_state.deferred_worker_starts;
@@ -33,8 +37,8 @@ class Workers {
   }
 
   void start_worker_or_retry_later() {
-    if (start_worker()) return;
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
+    if (enough_are_coming() || call_idle_worker() || start_worker(lock)) return;
     if (missing_workers_++ == 0) short_since_ = Clock::now();
     for (const Job* alarm : alarms_) (*alarm)();
   }
@@ -47,10 +51,7 @@ class Workers {
       if (missing_workers_ == 0) return true;
       --missing_workers_;
       if (call_idle_worker()) continue;
-      lock.unlock();
-      const bool started = start_worker();
-      lock.lock();
-      if (!started) break;
+      if (!start_worker(lock)) break;
     }
     ++missing_workers_;
     if (Clock::now() - short_since_ < patience_for_threads) return false;
@@ -102,29 +103,40 @@ class Workers {
     bool retired = false;
   };
 
+  /// A worker that was sent for may find its job taken by one that has come free. It then serves
+  /// for the next job, or else a burst of short jobs would start a thread for each.
+  [[nodiscard]] bool enough_are_coming() const noexcept { return coming_ >= jobs_.size(); }
+
   bool call_idle_worker() {
     if (idle_.empty()) return false;
     // The one that idled last, so that the others time out under a light load.
     Sleeper* sleeper = idle_.back();
     idle_.pop_back();
     sleeper->called = true;
+    ++coming_;
     sleeper->wake.notify_one();
     return true;
   }
 
-  bool start_worker() {
+  bool start_worker(std::unique_lock<std::mutex>& lock) {
+    ++coming_;
+    lock.unlock();
+    bool started = true;
     try {
       start_thread("mw-worker", [this] { work(); }).detach();
-      return true;
     } catch (const std::exception&) {
-      return false;
+      started = false;
     }
+    lock.lock();
+    if (!started) --coming_;
+    return started;
   }
 
   void work() {
     std::unique_lock lock(mutex_);
     Sleeper self;
     do {
+      --coming_;
       while (!jobs_.empty()) {
         Entry entry = std::move(jobs_.front());
         jobs_.pop_front();
@@ -143,6 +155,8 @@ class Workers {
 
   std::mutex mutex_;
   std::deque<Entry> jobs_;
+  /// Workers that have been started or called, and have not looked for a job yet.
+  std::size_t coming_ = 0;
   /// Thread starts that have failed and are still to be made up for.
   std::size_t missing_workers_ = 0;
   TimePoint short_since_{};
@@ -213,8 +227,9 @@ void Activity::change(int delta) {
 void Activity::wait_idle(TimePoint deadline) {
   const int own = running_for == this ? 1 : 0;
   change(-own);
+  const ThreadQuota::Pass pass;
   std::unique_lock lock(mutex_);
-  const auto idle = [&] { return busy_ == 0; };
+  const auto idle = [&] { return busy_ == 0 || (own != 0 && pass.in_the_way()); };
   // There may be no control thread left to retry for a queue that has no worker.
   while (!idle_.wait_until(lock, std::min(deadline, Clock::now() + thread_retry_interval), idle) &&
          Clock::now() < deadline) {
@@ -232,29 +247,47 @@ void SerialQueue::post(Job job) {
     if (std::exchange(running_, true)) return;
     if (activity_) activity_->change(+1);
   }
+  if (threads_) return threads_->serve(shared_from_this());
   run_on_worker([self = shared_from_this()] { self->drain(); });
 }
 
-void SerialQueue::drain() {
-  running_for = activity_.get();
-  std::unique_lock lock(mutex_);
-  while (!jobs_.empty()) {
-    Job job = std::move(jobs_.front());
-    jobs_.pop_front();
-    lock.unlock();
-    try {
-      job();
-    } catch (...) {
-      // The unwinding of pthread_exit has no exception_ptr, and must go on.
-      if (!std::current_exception()) throw;
-      if (on_exception_) on_exception_(current_exception_text());
-    }
-    job = nullptr;
-    lock.lock();
+void SerialQueue::hurry() const {
+  if (threads_) threads_->hurry(*this);
+}
+
+SerialQueue& SerialQueue::wake_ups() {
+  const std::lock_guard lock(mutex_);
+  if (!wake_ups_) {
+    wake_ups_ =
+        std::make_shared<SerialQueue>(activity_, on_exception_, per_process<WakeUpThreads>().quota);
   }
-  running_ = false;
+  return *wake_ups_;
+}
+
+bool SerialQueue::run_next() {
+  std::unique_lock lock(mutex_);
+  Job job = std::move(jobs_.front());
+  jobs_.pop_front();
+  lock.unlock();
+  running_for = activity_.get();
+  try {
+    job();
+  } catch (...) {
+    // The unwinding of pthread_exit has no exception_ptr, and must go on.
+    if (!std::current_exception()) throw;
+    if (on_exception_) on_exception_(current_exception_text());
+  }
+  job = nullptr;
   running_for = nullptr;
-  if (activity_) activity_->change(-1);
+  lock.lock();
+  running_ = !jobs_.empty();
+  if (!running_ && activity_) activity_->change(-1);
+  return running_;
+}
+
+void SerialQueue::drain() {
+  while (run_next()) {
+  }
 }
 
 std::string current_exception_text() {

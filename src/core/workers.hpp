@@ -9,6 +9,7 @@
 #include <string>
 #include <thread>
 
+#include "core/thread_quota.hpp"
 #include "core/time.hpp"
 #include "manyworld/error.hpp"
 
@@ -60,7 +61,8 @@ void retire_idle_workers();
 class Activity {
  public:
   void change(int delta);
-  /// Waits until no queue is busy. Called from a queue's job, it does not count that queue.
+  /// Waits until no queue is busy. Called from a queue's job, it does not count that queue. If
+  /// several jobs wait here, those that would keep other queues from their turn give up.
   void wait_idle(TimePoint deadline);
 
  private:
@@ -75,19 +77,33 @@ class SerialQueue : public std::enable_shared_from_this<SerialQueue> {
   using OnException = std::function<void(const std::string& what)>;
 
   SerialQueue() = default;
-  SerialQueue(std::shared_ptr<Activity> activity, OnException on_exception)
-      : activity_(std::move(activity)), on_exception_(std::move(on_exception)) {}
+  /// Any of the three may be null. Without `threads`, it never waits for another queue.
+  SerialQueue(std::shared_ptr<Activity> activity, OnException on_exception,
+              std::shared_ptr<ThreadQuota> threads = nullptr)
+      : activity_(std::move(activity)),
+        on_exception_(std::move(on_exception)),
+        threads_(std::move(threads)) {}
 
   void post(Job job);
+  /// As ThreadQuota's.
+  void hurry() const;
+  /// The queue for the wake-ups of those whose callbacks run on this one. Its jobs must not block.
+  SerialQueue& wake_ups();
 
  private:
+  friend class ThreadQuota;
+
+  /// There must be a job. Returns whether there is another.
+  bool run_next();
   void drain();
 
   std::shared_ptr<Activity> activity_;
   OnException on_exception_;
+  std::shared_ptr<ThreadQuota> threads_;
   std::mutex mutex_;
   std::deque<Job> jobs_;
   bool running_ = false;
+  std::shared_ptr<SerialQueue> wake_ups_;
 };
 
 /// The text of the exception being handled.

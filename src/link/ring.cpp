@@ -11,16 +11,34 @@ constexpr std::size_t max_record_footprint = std::size_t{16} << 10U;
 
 }  // namespace
 
+void RingWriter::learn_consumed() noexcept {
+  const std::uint64_t consumed = ring_.control->consumed.load() & ~(Ring::line - 1);
+  if (consumed > known_consumed_ && consumed <= position_) known_consumed_ = consumed;
+}
+
+std::array<Bytes, 2> RingWriter::take_spent(std::size_t overlap) noexcept {
+  learn_consumed();
+  const std::size_t capacity = ring_.data.size();
+  const auto minus = [](std::uint64_t from, std::uint64_t part) {
+    return from - std::min(from, part);
+  };
+  // What is a whole lap old has been written again, or is the line of the next record's length.
+  const std::uint64_t start =
+      std::max(minus(spent_taken_, overlap), minus(position_ + Ring::line, capacity));
+  if (std::exchange(spent_taken_, known_consumed_) == known_consumed_) return {};
+  const std::size_t size = minus(known_consumed_, start);
+  const std::size_t before_wrap = std::min(size, capacity - ring_.offset(start));
+  return {ring_.data.subspan(ring_.offset(start), before_wrap),
+          ring_.data.first(size - before_wrap)};
+}
+
 std::size_t RingWriter::room(std::size_t wanted) noexcept {
   const std::size_t capacity = ring_.data.size();
   const std::size_t needed =
       std::min({Ring::footprint(wanted), max_record_footprint, capacity - ring_.offset(position_)});
   // One line stays free for the next record's length.
   const auto free = [&] { return capacity - Ring::line - (position_ - known_consumed_); };
-  if (free() < needed) {
-    const std::uint64_t consumed = ring_.control->consumed.load() & ~(Ring::line - 1);
-    if (consumed > known_consumed_ && consumed <= position_) known_consumed_ = consumed;
-  }
+  if (free() < needed) learn_consumed();
   const std::size_t footprint = std::min(needed, free());
   return footprint == 0 ? 0 : std::min(wanted, footprint - Ring::length_bytes);
 }

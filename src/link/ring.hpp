@@ -5,6 +5,7 @@
 // the reader sees only whole records. Neither side trusts what the other wrote.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <utility>
@@ -61,16 +62,21 @@ class RingWriter {
     return room(size) == size ? open(size) : nullptr;
   }
   void commit(std::size_t size) noexcept;
+  /// The memory that has been written and read since the last call. Until the next write, neither
+  /// side looks at it, so it may be zeroed. It overlaps the last call's by up to `overlap` bytes.
+  std::array<Bytes, 2> take_spent(std::size_t overlap) noexcept;
   [[nodiscard]] bool writable() noexcept { return room(1) != 0; }
   [[nodiscard]] RingControl& control() const noexcept { return *ring_.control; }
 
  private:
+  void learn_consumed() noexcept;
   std::size_t room(std::size_t wanted) noexcept;
   std::byte* open(std::size_t size) noexcept;
 
   Ring ring_;
   std::uint64_t position_ = 0;
   std::uint64_t known_consumed_ = 0;
+  std::uint64_t spent_taken_ = 0;
   StoreChoice stores_;
 };
 
@@ -83,6 +89,10 @@ class RingReader {
   /// What is left of the current record, or else the next one.
   ConstBytes peek() noexcept;
   void skip(std::size_t count) noexcept;
+  /// Tells the writer just how far it has read, unless it is in the middle of a record.
+  void publish_position() const noexcept {
+    if (record_.empty()) ring_.control->consumed.store(position_, std::memory_order_release);
+  }
   /// True, once, after `read` or `skip` has told the writer of more room.
   bool take_made_room() noexcept { return made_room_ && std::exchange(made_room_, false); }
   [[nodiscard]] bool readable() const noexcept {

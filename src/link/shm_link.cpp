@@ -7,6 +7,7 @@
 #include <array>
 #include <cerrno>
 
+#include "core/pages.hpp"
 #include "link/ring.hpp"
 #include "link/shared_memory.hpp"
 
@@ -89,6 +90,14 @@ class ShmLink final : public Link {
     tell_of_record();
   }
 
+  // Each side frees only the ring that it writes, so no write can be under way there. It keeps what
+  // is unread, and the page that the reader watches. The segment's size, which is sealed, stays.
+  void trim() override {
+    reader_.publish_position();
+    for (const Bytes spent : writer_.take_spent(page_bytes()))
+      discard_pages(spent, Backing::shared);
+  }
+
   // A frame would wake the peer, and in time touch every page of an idle ring.
   bool pulse(TimePoint now) override {
     writer_.control().pulse = now.time_since_epoch().count();
@@ -108,7 +117,11 @@ class ShmLink final : public Link {
   }
 
   void arm(bool readable, bool writable) override {
-    if (readable) set(reader_.control().reader_waits, 1);
+    if (readable) {
+      // For the peer's `trim`, which may come before this side's.
+      reader_.publish_position();
+      set(reader_.control().reader_waits, 1);
+    }
     if (writable) set(writer_.control().writer_waits, 1);
     const bool ready =
         (readable && (hung_up_ || reader_.readable())) || (writable && writer_.writable());

@@ -5,6 +5,7 @@
 #include <openssl/evp.h>
 #include <openssl/ssl.h>
 
+#include "core/pages.hpp"
 #include "core/text.hpp"
 
 namespace manyworld::detail {
@@ -205,6 +206,20 @@ void TlsSession::encrypt(ConstBytes plain, std::string& out) {
 
 bool TlsSession::has_buffered() const noexcept {
   return !starved_ && !failure_ && SSL_has_pending(ssl_.get()) == 1;
+}
+
+// OpenSSL lends the empty part of its buffer to the source. SSL_free_buffers would leave the pages
+// with malloc, and before 3.0.14 can free a record that has come in part (CVE-2024-4741).
+void TlsSession::trim() {
+  if (!established_ || failure_ || has_buffered()) return;
+  Source source = std::exchange(source_, [](Bytes empty) -> std::size_t {
+    discard_pages(empty);
+    return 0;
+  });
+  std::byte first{};
+  std::size_t count = 0;
+  if (SSL_peek_ex(ssl_.get(), &first, 1, &count) != 1) note_stop();
+  source_ = std::move(source);
 }
 
 void TlsSession::stream_from(Source source) {

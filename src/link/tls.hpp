@@ -48,6 +48,9 @@ class TlsSession {
   /// Whether `decrypt` may give more, even if the source has nothing.
   [[nodiscard]] bool has_buffered() const noexcept;
 
+  /// Gives back the pages of the buffer that OpenSSL reads into, as far as it is empty.
+  void trim();
+
   /// Why nothing more can be done, as after a wrong key or a changed record.
   [[nodiscard]] const std::optional<std::string>& failure() const noexcept { return failure_; }
   /// The failure was this process's own, for lack of memory.

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <mutex>
 
+#include "core/pages.hpp"
 #include "core/text.hpp"
 
 namespace manyworld::detail {
@@ -77,6 +78,18 @@ class TlsLink final : public Link {
 
   [[nodiscard]] std::size_t chunk_limit() const override { return tcp_->chunk_limit(); }
   [[nodiscard]] std::uint64_t packets_received() const override { return tcp_->packets_received(); }
+
+  void trim() override {
+    tcp_->trim();
+    if (unread_.empty()) discard_pages(*plain_);
+    discard_pages(*gathered_);
+    if (encrypted_ahead_ == 0) {
+      discard_pages(std::as_writable_bytes(std::span(records_.data(), records_.capacity())));
+      std::string().swap(records_);
+    }
+    const std::lock_guard lock(tls_mutex_);
+    tls_->trim();
+  }
 
   std::optional<std::string> end_reason() override {
     std::optional<std::string> reason = tcp_->end_reason();

@@ -1,7 +1,7 @@
 # The limits on messages, the metrics, and how a peer's death is noticed before its sockets close.
 
 manyworld_add_test(NAME manyworld_limits_test
-  SOURCES limits_test.cpp metrics_test.cpp
+  SOURCES limits_test.cpp metrics_test.cpp resources_test.cpp
   LIBRARIES manyworld_test_support manyworld_process)
 
 add_executable(manyworld_victim victim_main.cpp)

@@ -52,8 +52,13 @@ void Participant::start() {
   log("starts on machine ", process_.machine(), ", port ", port(), ", with a timeout of ",
       timeout());
   const WorldOptions options = options_for(process_, setup_);
-  context_ = std::make_shared<Context>(check_options(options), Communicator(options), process_.loop,
-                                       process_.log, nullptr, process_.budget);
+  const SessionServices services{.activity = nullptr,
+                                 .log = process_.log,
+                                 .loop = process_.loop,
+                                 .budget = process_.budget,
+                                 .spares = process_.spares,
+                                 .callback_threads = nullptr};
+  context_ = std::make_shared<Context>(check_options(options), Communicator(options), services);
   context_->owner = weak_from_this();
   for (int other = 0; other < size_; ++other) {
     if (other != rank()) with(other).slot = Slot::make(context_, other);

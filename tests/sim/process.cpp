@@ -2,6 +2,7 @@
 #include "process.hpp"
 
 #include "core/lock.hpp"
+#include "gpu/memory.hpp"
 #include "simulation.hpp"
 #include "worlds/runtime/inbox.hpp"
 
@@ -13,6 +14,7 @@ Process::Process(int rank, int machine) : rank_(rank), machine_(machine) {
     const auto sink = [](LogLevel /*level*/, std::string_view line) { trace({}, "log: ", line); };
     log = std::make_shared<Log>(sink, LogLevel::warning, nullptr);
     budget = std::make_shared<MemoryBudget>(plan().memory_limit);
+    spares = make_ageing_spares(*loop, budget);
     inbox = InboxImpl::make(*loop, std::make_shared<SerialQueue>());
   });
 }
@@ -55,6 +57,7 @@ void Process::release() {
   scheduler().run_in(*this, [&] {
     for (Participant* participant : participants) participant->release();
     inbox.reset();
+    spares.reset();
     log.reset();
   });
 }

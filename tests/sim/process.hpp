@@ -7,6 +7,7 @@
 #include "core/control_loop.hpp"
 #include "core/log.hpp"
 #include "core/memory_budget.hpp"
+#include "core/spare_buffers.hpp"
 #include "random.hpp"
 
 namespace manyworld::detail::sim {
@@ -57,6 +58,7 @@ class Process {
   std::shared_ptr<ControlLoop> loop;
   std::shared_ptr<Log> log;
   std::shared_ptr<MemoryBudget> budget;
+  std::shared_ptr<SpareBuffers> spares;
   std::shared_ptr<InboxImpl> inbox;
   std::vector<Participant*> participants;
 

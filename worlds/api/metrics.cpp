@@ -78,6 +78,15 @@ class Page : public detail::MetricsText {
   std::vector<std::string> labels_;
 };
 
+void write_memory(Page& page, const MemoryStatus& memory) {
+  page.family("memory_limit_bytes", "The manager's memory_limit.");
+  page.sample("", memory.limit_bytes);
+  page.family("memory_prefetch_bytes", "Messages fetched ahead, and room promised to senders.");
+  page.sample("", memory.prefetch_bytes);
+  page.family("memory_spare_bytes", "Freed buffers that are kept for reuse.");
+  page.sample("", memory.spare_bytes);
+}
+
 void write_worlds(Page& page) {
   page.family("world_info", "Always 1. The labels describe this member.");
   page.for_worlds([&](const WorldStatus& world, const std::string& at) {
@@ -135,6 +144,7 @@ std::string to_prometheus(const ManagerStatus& status) {
               status.not_ready.empty() && std::ranges::all_of(status.worlds, &WorldStatus::ready));
   page.family("worlds", "Open worlds.");
   page.sample("", status.worlds.size());
+  write_memory(page, status.memory);
   write_worlds(page);
   write_peers(page);
   write_latencies(page);

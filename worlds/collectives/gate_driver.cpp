@@ -186,9 +186,11 @@ std::shared_ptr<Group> GateDriver::group_on(std::optional<Route> route) {
 
 void GateDriver::drop_groups() {
   while (!groups_.empty()) {
-    std::shared_ptr<Group> group = std::move(groups_.extract(groups_.begin()).mapped());
-    group->abort();
-    Context::retire(context_, std::move(group));
+    auto entry = groups_.extract(groups_.begin());
+    entry.mapped()->abort();
+    // The group that runs over the links has no threads to wait for.
+    const auto retire = entry.key() ? Context::retire : Context::retire_in_turn;
+    retire(context_, std::move(entry.mapped()));
   }
 }
 

@@ -56,6 +56,9 @@ std::shared_ptr<ManagerImpl> ManagerImpl::start(ManagerOptions options) {
   watch_for_forks();
   refill_memory_reserve();
   ListenerSettings listener_settings = listener_settings_for(options);
+  if (options.max_callback_threads == 0) {
+    throw_error(Errc::invalid_argument, "max_callback_threads must be at least 1");
+  }
   auto manager = std::make_shared<ManagerImpl>();
   Services& services = manager->services_;
   services.activity = std::make_shared<Activity>();
@@ -69,6 +72,8 @@ std::shared_ptr<ManagerImpl> ManagerImpl::start(ManagerOptions options) {
                                                           std::move(listener_settings));
   services.evictions = std::make_shared<Evictions>();
   services.budget = std::make_shared<MemoryBudget>(options.memory_limit);
+  services.spares = make_ageing_spares(*services.loop, services.budget);
+  services.callback_threads = std::make_shared<ThreadQuota>(options.max_callback_threads);
   if (options.on_event) services.on_event = share_user_value(std::move(options.on_event));
   services.forget_world = [weak = std::weak_ptr(manager)](const std::string& name) {
     if (const auto self = weak.lock()) self->forget_world(name);
@@ -108,7 +113,7 @@ WorldImpl::Plan ManagerImpl::make_plan(const WorldOptions& options) {
                 listener_settings.max_name_bytes, " bytes (max_name_bytes), not ",
                 options.name.size());
   }
-  Settings settings = check_options(options);
+  Settings settings = check_options(options, services_.callback_threads);
   {
     const Lock lock(mutex_);
     require_open();
@@ -278,10 +283,12 @@ std::shared_ptr<InboxImpl> ManagerImpl::make_inbox() {
   const Lock lock(mutex_);
   require_open();
   auto inbox = InboxImpl::make(
-      *services_.loop,
-      std::make_shared<SerialQueue>(services_.activity, [log = services_.log](const auto& what) {
-        log->write(LogLevel::error, "a callback of recv_any threw: ", what);
-      }));
+      *services_.loop, std::make_shared<SerialQueue>(
+                           services_.activity,
+                           [log = services_.log](const auto& what) {
+                             log->write(LogLevel::error, "a callback of recv_any threw: ", what);
+                           },
+                           services_.callback_threads));
   std::erase_if(inboxes_, [](const auto& other) { return other.expired(); });
   inboxes_.push_back(inbox);
   return inbox;
@@ -301,6 +308,8 @@ ManagerStatus ManagerImpl::status() {
   for (const auto& world : worlds()) status.worlds.push_back(world->status());
   const Lock lock(mutex_);
   status.not_ready = not_ready_;
+  status.memory = {services_.budget->limit(), services_.budget->claimed(),
+                   services_.spares->held_bytes()};
   return status;
 }
 
@@ -372,6 +381,8 @@ void ManagerImpl::stop(std::optional<TimePoint> deadline) {
     if (stopped_) return;
   }
   services_.loop->stop();
+  // Its timer would keep the loop's descriptors open. Each world has taken its own spares along.
+  services_.spares->set_alarm(nullptr);
   const TimePoint now = Clock::now();
   services_.activity->wait_idle(
       std::max(deadline.value_or(now + longest_wait_for_callbacks), now + 100ms));

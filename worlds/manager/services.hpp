@@ -6,10 +6,10 @@
 #include <functional>
 #include <memory>
 
-#include "core/memory_budget.hpp"
 #include "link/resolver.hpp"
 #include "manyworld/event.hpp"
 #include "worlds/manager/listeners.hpp"
+#include "worlds/runtime/context.hpp"
 
 namespace manyworld::detail {
 
@@ -32,14 +32,10 @@ class Evictions {
   std::deque<std::uint64_t> incarnations_;
 };
 
-struct Services {
-  std::shared_ptr<Activity> activity;
-  std::shared_ptr<Log> log;
-  std::shared_ptr<ControlLoop> loop;
+struct Services : SessionServices {
   std::shared_ptr<Resolver> resolver;
   std::shared_ptr<ListenerPool> listener_pool;
   std::shared_ptr<Evictions> evictions;
-  std::shared_ptr<MemoryBudget> budget;
   /// Null if the program wants no events.
   std::shared_ptr<const std::function<void(const Event&)>> on_event;
   /// Frees the name of a world that has closed.

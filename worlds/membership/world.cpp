@@ -5,6 +5,7 @@
 
 #include "core/access.hpp"
 #include "worlds/collectives/collectives.hpp"
+#include "worlds/manager/event_delivery.hpp"
 #include "worlds/manager/event_file.hpp"
 #include "worlds/runtime/inbox.hpp"
 
@@ -50,8 +51,7 @@ std::shared_ptr<WorldImpl> WorldImpl::make(Plan plan, const Services& services) 
   world->incarnation_ = plan.incarnation;
   world->address_ = plan.settings.address.text();
   const auto context = world->context_ =
-      std::make_shared<Context>(std::move(plan.settings), std::move(plan.communicator),
-                                services.loop, services.log, services.activity, services.budget);
+      std::make_shared<Context>(std::move(plan.settings), std::move(plan.communicator), services);
   context->owner = world;
   context->accepted = plan.accepted;
   const WorldOptions& options = context->settings.options;
@@ -230,11 +230,7 @@ void WorldImpl::emit(EventKind kind, Peer subject, std::optional<Error> error) {
   ++*queued_events_;
   Event event{kind, Access::handle<World>(shared_from_this()), std::move(subject),
               std::move(error)};
-  context_->callbacks->post(
-      [on_event = services_.on_event, queued = queued_events_, event = std::move(event)] {
-        --*queued;
-        (*on_event)(event);
-      });
+  post_event(context_->callbacks, services_.on_event, queued_events_, std::move(event));
 }
 
 WorldImpl::ReadyOp::ReadyOp(WorldImpl& world, Slot* only, std::optional<Duration> limit)
@@ -384,7 +380,8 @@ void WorldImpl::begin_closing(Error error) {
   review_waits();
   collectives_cut_off_ = collectives_->close(*closing_);
   for (Slot* each : other_slots_) each->begin_leaving(*closing_);
-  Context::retire(context_, context_->memory.close());
+  Context::retire_in_turn(context_, context_->memory.close_host_pool());
+  Context::retire(context_, context_->memory.close_gpu_pools());
 }
 
 void WorldImpl::review_closing() {

@@ -87,7 +87,7 @@ void require_range(std::string_view option, std::size_t value, std::size_t least
           value);
 }
 
-Settings check_options(const WorldOptions& options) {
+Settings check_options(const WorldOptions& options, std::shared_ptr<ThreadQuota> callback_threads) {
   check_numbers(options);
   Settings settings;
   settings.timeout =
@@ -121,27 +121,30 @@ Settings check_options(const WorldOptions& options) {
   settings.options = options;
   settings.options.job = lowercase(job) == "none" ? "" : job;
   if (options.allocator) {
-    settings.allocator = share_user_value(std::exchange(settings.options.allocator, nullptr));
+    settings.allocator =
+        share_user_value(std::exchange(settings.options.allocator, nullptr),
+                         std::make_shared<DeleterQueue>(std::move(callback_threads)));
   }
   settings.inbox = Access::impl(std::exchange(settings.options.inbox, {}));
   return settings;
 }
 
-Context::Context(Settings checked, Communicator routes, std::shared_ptr<ControlLoop> control,
-                 std::shared_ptr<Log> manager_log, std::shared_ptr<Activity> activity,
-                 std::shared_ptr<MemoryBudget> manager_budget)
+Context::Context(Settings checked, Communicator routes, const SessionServices& services)
     : settings(std::move(checked)),
       communicator(std::move(routes)),
       session_options(session_options_for(settings, communicator.device())),
-      loop(std::move(control)),
-      log(std::move(manager_log)),
-      callbacks(std::make_shared<SerialQueue>(std::move(activity),
-                                              [log = log, name = name()](const std::string& what) {
-                                                log->write(LogLevel::error, "world ", quoted(name),
-                                                           ": a callback threw: ", what);
-                                              })),
-      budget(std::move(manager_budget)),
-      memory(settings.options.pool_limit, communicator.gpu()) {}
+      loop(services.loop),
+      log(services.log),
+      callbacks(std::make_shared<SerialQueue>(
+          services.activity,
+          [log = log, name = name()](const std::string& what) {
+            log->write(LogLevel::error, "world ", quoted(name), ": a callback threw: ", what);
+          },
+          services.callback_threads)),
+      deleters(std::make_shared<DeleterQueue>(services.callback_threads)),
+      retirements(services.retirements),
+      budget(services.budget),
+      memory(services.spares, settings.options.pool_limit, communicator.gpu()) {}
 
 void Context::retire(const std::shared_ptr<Context>& context, std::shared_ptr<void> resource) {
   if (!resource) return;
@@ -149,6 +152,18 @@ void Context::retire(const std::shared_ptr<Context>& context, std::shared_ptr<vo
   run_on_worker([context, resource = std::move(resource)]() mutable {
     resource.reset();
     context->count_returned_resource();
+  });
+}
+
+void Context::retire_in_turn(const std::shared_ptr<Context>& context,
+                             std::shared_ptr<void> resource) {
+  if (!resource) return;
+  ++context->resources;
+  context->retirements->post([held = context, resource = std::move(resource)]() mutable {
+    // Other worlds wait behind this one, so its deleters go to its own queue.
+    const NoUserCode guard;
+    resource.reset();
+    std::exchange(held, nullptr)->count_returned_resource();
   });
 }
 

@@ -42,8 +42,9 @@ struct Settings {
 
 /// These throw Exception, naming the option that is wrong.
 void require_range(std::string_view option, std::size_t value, std::size_t least, std::size_t most);
-/// It may block.
-Settings check_options(const WorldOptions& options);
+/// It may block. The allocator will be destroyed on `callback_threads`.
+Settings check_options(const WorldOptions& options,
+                       std::shared_ptr<ThreadQuota> callback_threads = nullptr);
 
 /// The world, as its sessions see it. It is called on the control thread with no lock held.
 class SessionOwner {
@@ -57,10 +58,21 @@ class SessionOwner {
   virtual void review_closing() = 0;
 };
 
+/// The parts of a manager that its worlds' sessions use.
+struct SessionServices {
+  std::shared_ptr<Activity> activity;
+  std::shared_ptr<Log> log;
+  std::shared_ptr<ControlLoop> loop;
+  std::shared_ptr<MemoryBudget> budget;
+  std::shared_ptr<SpareBuffers> spares;
+  /// For the program's callbacks and deleters.
+  std::shared_ptr<ThreadQuota> callback_threads;
+  /// For `Context::retire_in_turn`.
+  std::shared_ptr<SerialQueue> retirements = std::make_shared<SerialQueue>();
+};
+
 struct Context {
-  Context(Settings checked, Communicator routes, std::shared_ptr<ControlLoop> control,
-          std::shared_ptr<Log> manager_log, std::shared_ptr<Activity> activity,
-          std::shared_ptr<MemoryBudget> manager_budget);
+  Context(Settings checked, Communicator routes, const SessionServices& services);
 
   [[nodiscard]] const std::string& name() const noexcept { return settings.options.name; }
 
@@ -84,6 +96,10 @@ struct Context {
 
   /// Drops `resource` on a worker, and holds the world's `leave` back until it has gone.
   static void retire(const std::shared_ptr<Context>& context, std::shared_ptr<void> resource);
+  /// The same for a resource that waits for no peer and no GPU. Thousands of those can go at once,
+  /// so they share one worker.
+  static void retire_in_turn(const std::shared_ptr<Context>& context,
+                             std::shared_ptr<void> resource);
   /// One of the `resources` has gone.
   void count_returned_resource();
 
@@ -93,7 +109,8 @@ struct Context {
   const std::shared_ptr<ControlLoop> loop;
   const std::shared_ptr<Log> log;
   const std::shared_ptr<SerialQueue> callbacks;
-  const std::shared_ptr<DeleterQueue> deleters = std::make_shared<DeleterQueue>();
+  const std::shared_ptr<DeleterQueue> deleters;
+  const std::shared_ptr<SerialQueue> retirements;
   const std::shared_ptr<UnreadRefusalWarning> unread_refusal_warning =
       std::make_shared<UnreadRefusalWarning>(log);
   const std::shared_ptr<MemoryBudget> budget;

@@ -706,7 +706,6 @@ void Session::keep_house(TimePoint now) {
       pause_detector_.has_just_paused(driver_.traffic(), now)) {
     driver_.trim();
   }
-  context_->memory.age(now);
   refill_memory_reserve();
 }
 
@@ -801,7 +800,7 @@ void Session::on_released() {
   if (!driver_.open()) return;
   driver_.close();
   if (death_watch_ && death_watch_->has_threads())
-    Context::retire(context_, std::move(death_watch_));
+    Context::retire_in_turn(context_, std::move(death_watch_));
   death_watch_.reset();
   context_->count_returned_resource();
 }
