@@ -40,7 +40,7 @@ class ManyWorlds : public ::testing::Test {
   /// Returns where the host received it. It has been dropped.
   const void* pass(std::size_t world, std::size_t bytes) {
     Work<void> sent =
-        theirs[world].send(Tensor::zeros({static_cast<std::int64_t>(bytes)}, DType::uint8), 0);
+        theirs[world].send(Tensor::zeros({static_cast<std::int64_t>(bytes)}, uint8), 0);
     const Message message = finish(ours[world].recv(1));
     finish(sent);
     return message.tensors[0].data();
@@ -111,8 +111,8 @@ TEST_F(ManyWorlds, OnlyCallbacksWaitForBlockedCallbacks) {
   for (const std::size_t world : {0, 3}) {
     pass(world, mebibyte);
     EXPECT_TRUE(is(failure(ours[world].recv(1, {.timeout = 1ms})), Errc::timeout));
-    Work<void> reduced = theirs[world].all_reduce(Tensor::zeros({1 << 18}, DType::float32));
-    finish(ours[world].all_reduce(Tensor::zeros({1 << 18}, DType::float32)));
+    Work<void> reduced = theirs[world].all_reduce(Tensor::zeros({1 << 18}, float32));
+    finish(ours[world].all_reduce(Tensor::zeros({1 << 18}, float32)));
     finish(reduced);
 
     const Latch woken;
@@ -122,7 +122,7 @@ TEST_F(ManyWorlds, OnlyCallbacksWaitForBlockedCallbacks) {
       woken.open();
       woken.pass();
     });
-    finish(theirs[world].send(Tensor::zeros({1}, DType::uint8), 0));
+    finish(theirs[world].send(Tensor::zeros({1}, uint8), 0));
     woken.await_arrival();
   }
   EXPECT_EQ(blocked, 2);
