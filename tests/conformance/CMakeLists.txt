@@ -5,6 +5,7 @@ manyworld_add_test(NAME manyworld_conformance_test
     suite.cpp
     addresses_test.cpp
     bad_input_test.cpp
+    blocks_test.cpp
     cut_off_test.cpp
     dropped_test.cpp
     inbox_test.cpp

@@ -21,6 +21,7 @@ manyworld_add_test(NAME manyworld_gpu_test
     driver.cpp
     suite.cpp
     bad_input_test.cpp
+    blocks_test.cpp
     collectives_test.cpp
     encryption_test.cpp
     faults_test.cpp

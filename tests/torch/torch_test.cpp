@@ -152,6 +152,8 @@ TEST_F(Torch, BadTensorsAreRefusedWithTheReason) {
   EXPECT_TRUE(contains(refused([&] { from_torch(grid.view(at::kBits16)); }), "Bits16"));
   EXPECT_TRUE(contains(refused([&] { torch_buffer(grid._neg_view()); }), "cannot be written"));
   EXPECT_TRUE(contains(refused([] { to_torch(Tensor()); }), "undefined"));
+  const Tensor some = blocks(Tensor::zeros({4}), std::vector<std::int64_t>{2, 0});
+  EXPECT_TRUE(contains(refused([&] { to_torch(some); }), "scattered blocks"));
   EXPECT_TRUE(contains(refused([] { to_torch(Tensor::zeros({4}).view({4}, {-1}, 3)); }), "stride"));
   const Tensor vectors = Tensor::zeros({2}, {DTypeCode::signed_int, 8, 4});
   EXPECT_TRUE(contains(refused([&] { to_torch(vectors); }), "int8x4"));

@@ -22,7 +22,7 @@ struct Default {
 };
 
 // In the order of the enumerations.
-constexpr std::array<Default, 14> defaults{{
+constexpr std::array<Default, 15> defaults{{
     {"devices", 8},
     {"memory_mib", 16384},
     {"peer_access", 1},
@@ -37,10 +37,13 @@ constexpr std::array<Default, 14> defaults{{
     {"nccl_budget", -1},
     {"init_budget", -1},
     {"connect_budget", -1},
+    {"batch_copies", 1},
 }};
-constexpr std::array<std::string_view, 9> gauge_names{
-    "held",         "streams",    "events",           "pinned_bytes",           "communicators",
-    "nccl_kernels", "nccl_bytes", "nccl_collectives", "encrypted_communicators"};
+constexpr std::array<std::string_view, 10> gauge_names{
+    "held",         "streams",          "events",
+    "pinned_bytes", "communicators",    "nccl_kernels",
+    "nccl_bytes",   "nccl_collectives", "encrypted_communicators",
+    "copy_calls"};
 
 struct Control {
   Control() {

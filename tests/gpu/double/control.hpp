@@ -35,6 +35,7 @@ enum class Setting {
   nccl_budget,
   init_budget,
   connect_budget,
+  batch_copies,
 };
 std::int64_t setting(Setting which);
 
@@ -48,7 +49,8 @@ enum class Gauge {
   nccl_kernels,
   nccl_bytes,
   nccl_collectives,
-  encrypted_communicators
+  encrypted_communicators,
+  copy_calls
 };
 void count(Gauge which, std::int64_t change);
 
