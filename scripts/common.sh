@@ -99,6 +99,21 @@ require_python_env() {
   say "Using torch $("$python" -c 'import importlib.metadata as m; print(m.version("torch"))')"
 }
 
+vllm_python=$root/build-vllm-env/bin/python
+
+# Makes build-vllm-env/, with the release of vLLM that the connector is tested with. The wheel is for
+# CUDA, so it goes in without the dependencies that only a GPU needs.
+require_vllm_env() {
+  local python=$vllm_python needed
+  local unneeded='extra ==|^(torchaudio|torchcodec|PyNv|flashinfer|tilelang|nvidia-|nvtx|fastsafe'
+  unneeded+='|instanttensor|quack-|tokenspeed-|humming-)'
+  "$python" -c 'import pip' 2>/dev/null || make_venv "$root/build-vllm-env"
+  pip_install --no-compile --no-deps vllm==0.36.0
+  mapfile -t needed < <("$python" -c 'import importlib.metadata as m; print(*m.requires("vllm"), sep="\n")' |
+    grep -Ev "$unneeded")
+  pip_install --no-compile --no-warn-conflicts pytest "${needed[@]}"
+}
+
 # One job per core, as far as memory allows: a compiler that reads Asio can take 1.5 GiB.
 job_count() {
   if [[ -n ${CMAKE_BUILD_PARALLEL_LEVEL:-} ]]; then
