@@ -161,6 +161,10 @@ TEST_F(ManyWorlds, LosingThemAllAtOnceStartsFewThreads) {
   };
   start({.on_event = block, .max_callback_threads = 8}, count);
   for (std::size_t i = 0; i < count; ++i) pass(i, (i % 8 + 8) << 14U);
+  // An accepted world closes once the program has been told of its member's going.
+  std::vector<Work<Message>> receives;
+  receives.reserve(count);
+  for (const World& world : ours) receives.push_back(world.recv(1));
   const std::size_t before = thread_count();
   std::vector<Work<void>> leaves;
   leaves.reserve(count);
