@@ -6,6 +6,7 @@ manyworld_add_test(NAME manyworld_conformance_test
     addresses_test.cpp
     bad_input_test.cpp
     blocks_test.cpp
+    budget_test.cpp
     cut_off_test.cpp
     dropped_test.cpp
     inbox_test.cpp

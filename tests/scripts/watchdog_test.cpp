@@ -23,6 +23,31 @@ int heartbeats_in(Duration span, const Liveness::Limits& limits) {
   return count;
 }
 
+TEST(Liveness, PacketsThatCannotBeReadYetCountAsASignOfLife) {
+  Liveness liveness(usual, start);
+  EXPECT_FALSE(liveness.overdue(start + 500ms));
+  ASSERT_TRUE(liveness.overdue(start + 1s));
+  liveness.saw_packets(7, start + 1s);
+  liveness.saw_packets(7, start + 1500ms);
+  EXPECT_EQ(liveness.health(start + 2s, false), Health::silent);
+  liveness.saw_packets(8, start + 2s);
+  EXPECT_EQ(liveness.health(start + 3500ms - 1ns, false), Health::alive);
+  EXPECT_EQ(liveness.health(start + 3500ms, false), Health::silent);
+}
+
+TEST(Liveness, ATransferStallsOnlyOnceItsLinkMovesNothingEitherWay) {
+  Liveness liveness(usual, start);
+  const auto look = [&](Duration at, Liveness::LinkProgress progress) {
+    liveness.heard(start + at);
+    liveness.saw_link(progress, start + at);
+    return liveness.health(start + at, true);
+  };
+  EXPECT_EQ(look(9s, {1, 5000}), Health::alive);
+  EXPECT_EQ(look(15s, {1, 4000}), Health::alive);
+  EXPECT_EQ(look(21s, {2, 4000}), Health::alive);
+  EXPECT_EQ(look(25s, {2, 4000}), Health::stalled);
+}
+
 TEST(Liveness, SilenceForTheTimeoutIsAFreezeAndAnyFrameRestartsIt) {
   Liveness liveness(usual, start);
   EXPECT_EQ(liveness.health(start + 2s - 1ns, false), Health::alive);

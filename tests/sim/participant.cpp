@@ -52,13 +52,15 @@ void Participant::start() {
   log("starts on machine ", process_.machine(), ", port ", port(), ", with a timeout of ",
       timeout());
   const WorldOptions options = options_for(process_, setup_);
+  Settings settings = check_options(options);
+  settings.max_window_extension = plan().prefetch_limit;
   const SessionServices services{.activity = nullptr,
                                  .log = process_.log,
                                  .loop = process_.loop,
                                  .budget = process_.budget,
                                  .spares = process_.spares,
                                  .callback_threads = nullptr};
-  context_ = std::make_shared<Context>(check_options(options), Communicator(options), services);
+  context_ = std::make_shared<Context>(std::move(settings), Communicator(options), services);
   context_->owner = weak_from_this();
   for (int other = 0; other < size_; ++other) {
     if (other != rank()) with(other).slot = Slot::make(context_, other);

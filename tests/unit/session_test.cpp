@@ -41,6 +41,18 @@ std::map<std::string, void (*)(const WirePeer&)> protocol_faults() {
       {"a message without a description", [](P p) { p.frame(Type::message); }},
       {"an offer of nothing", [](P p) { p.offer(id, Tensor::empty({0})); }},
       {"an offer on another route", [](P p) { p.offer(id, tensor, Route::gloo); }},
+      {"an offer whose id does not grow",
+       [](P p) {
+         for (int i = 0; i < 2; ++i) p.offer(id, tensor);
+       }},
+      {"a push without leave",
+       [](P p) {
+         ByteWriter body;
+         body.put(id, Route::tcp);
+         encode_description(body, 0, "", {&tensor, 1});
+         p.frame_with(Type::push, body);
+       }},
+      {"more credit returned than was given", [](P p) { p.frame(Type::returned, UINT64_MAX); }},
       {"data that was never accepted", [](P p) { p.data(id, tensor.bytes()); }},
       {"an accept of no offer", [](P p) { p.frame(Type::accept, id); }},
       {"a done for no offer", [](P p) { p.frame(Type::done, id); }},

@@ -582,7 +582,7 @@ void Receiver::deliver(IncomingMessage& first) {
 void Receiver::on_attached() {
   if (!state_.routes.distant) return;
   state_.frames.queue(FrameType::distant, std::uint64_t{state_.options.window});
-  sizer_.start(state_.options.prefetch_limit);
+  sizer_.start(state_.options.max_window_extension);
   matcher_.waiting().for_each(
       [&](const Receive& receive) { announce(static_cast<const ReceiveRequest&>(receive)); });
 }

@@ -19,6 +19,7 @@ struct SessionOptions {
   MessageSize limits;
   std::size_t inline_limit = 0;
   std::size_t window = 0;
+  std::size_t max_window_extension = 0;
   std::size_t max_pending_sends = 0;
   std::size_t max_pending_receives = 0;
   std::size_t prefetch_limit = 0;

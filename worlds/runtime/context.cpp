@@ -71,6 +71,7 @@ SessionOptions session_options_for(const Settings& settings, Device device) {
                      options.max_metadata_bytes},
           .inline_limit = options.inline_limit,
           .window = options.window,
+          .max_window_extension = settings.max_window_extension,
           .max_pending_sends = options.max_pending_sends,
           .max_pending_receives = options.max_pending_receives,
           .prefetch_limit = options.prefetch_limit,
@@ -97,6 +98,10 @@ Settings check_options(const WorldOptions& options, std::shared_ptr<ThreadQuota>
           ", not ", settings.timeout);
   require(settings.transfer_timeout >= shortest_timeout, "transfer_timeout must be at least ",
           shortest_timeout, ", not ", settings.transfer_timeout);
+
+  // A program that narrows the window wants its senders held back that soon.
+  if (options.window >= WorldOptions().window)
+    settings.max_window_extension = options.prefetch_limit;
 
   const std::optional<Address> address = optional_address(options.address, "address");
   const bool looked_up = !address && !trimmed(options.lookup).empty();

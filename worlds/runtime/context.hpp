@@ -27,6 +27,8 @@ struct Settings {
   WorldOptions options;
   Duration timeout{};
   Duration transfer_timeout{};
+  /// How far the window of a distant peer may grow.
+  std::size_t max_window_extension = 0;
   Address address;
   std::optional<Address> listen_address;
   std::optional<Address> advertise_address;
