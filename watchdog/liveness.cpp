@@ -17,9 +17,19 @@ void Liveness::looked(std::optional<TimePoint> claimed, TimePoint now) noexcept 
 }
 
 // Whatever has changed did so after the last look, which is all that is known of its time.
-void Liveness::saw_packets(std::uint64_t count, TimePoint now) noexcept {
-  if (std::exchange(packets_, count) != count) heard(packets_seen_);
-  packets_seen_ = now;
+void Liveness::saw_path(const PathReport& path, TimePoint process_heard, TimePoint now) noexcept {
+  const bool retransmitted = path_seen_ > heard_ && path.retransmissions != path_.retransmissions;
+  if (path.has_hole || retransmitted) loss_seen_ = now;
+  if (path.packets_received != path_.packets_received) heard(path_seen_);
+  path_ = path;
+  path_seen_ = now;
+
+  const TimePoint answered = now - path.unanswered_for;
+  // Answers are lost too, so they may be older if the process is known to run.
+  const TimePoint explained = std::max(std::min(loss_seen_, answered),
+                                       std::min(process_heard, later(answered, limits_.timeout)));
+  reprieved_until_ =
+      std::min(later(explained, limits_.timeout), later(heard_, limits_.transfer_timeout));
 }
 
 void Liveness::saw_link(const LinkProgress& progress, TimePoint now) noexcept {
@@ -33,7 +43,7 @@ void Liveness::excuse(Duration pause, TimePoint now) noexcept {
 }
 
 Liveness::Health Liveness::health(TimePoint now, bool transferring) const noexcept {
-  if (now >= expiry(heard_, limits_.timeout)) return Health::silent;
+  if (now >= silence_time()) return Health::silent;
   if (transferring && now >= stall_time()) return Health::stalled;
   return Health::alive;
 }
@@ -45,8 +55,7 @@ bool Liveness::take_heartbeat(TimePoint now) noexcept {
 }
 
 TimePoint Liveness::next_check(bool transferring) const noexcept {
-  return std::min(
-      {heartbeat_, expiry(heard_, limits_.timeout), transferring ? stall_time() : never});
+  return std::min({heartbeat_, silence_time(), transferring ? stall_time() : never});
 }
 
 // Heartbeats fall on multiples of the interval, so that those of many worlds share one wake-up. The

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/path_report.hpp"
 #include "core/time.hpp"
 
 namespace manyworld::detail {
@@ -40,13 +41,16 @@ class Liveness {
   void looked(std::optional<TimePoint> claimed, TimePoint now) noexcept;
   /// An incoming transfer has started or moved.
   void transferred(TimePoint now) noexcept { transferred_ = std::max(transferred_, now); }
-  /// A heartbeat is late, so `saw_packets` is worth its system call.
+  /// A heartbeat is late, so `saw_path` is worth its system calls.
   [[nodiscard]] bool overdue(TimePoint now) const noexcept {
     return silence(now) > limits_.timeout / 3;
   }
-  /// The kernel's count of the peer's packets of data. It also grows while nothing can be read,
-  /// because an earlier packet was lost or an encrypted record is not whole.
-  void saw_packets(std::uint64_t count, TimePoint now) noexcept;
+  /// Packets that cannot be read yet count as heard. And TCP can say nothing for seconds on a path
+  /// that drops many. So while the peer's machine answers, the silence may last up to
+  /// `transfer_timeout`, if packets are being lost or if its process was heard in another world, at
+  /// `process_heard`.
+  void saw_path(const PathReport& path, TimePoint process_heard, TimePoint now) noexcept;
+  [[nodiscard]] TimePoint last_heard() const noexcept { return heard_; }
   /// While the link moves anything but heartbeats, in either direction, no transfer on it has
   /// stalled.
   void saw_link(const LinkProgress& progress, TimePoint now) noexcept;
@@ -71,6 +75,9 @@ class Liveness {
   [[nodiscard]] TimePoint expiry(TimePoint since, Duration limit) const noexcept {
     return later(later(since, limit), limits_.clock_lag);
   }
+  [[nodiscard]] TimePoint silence_time() const noexcept {
+    return std::max(expiry(heard_, limits_.timeout), reprieved_until_);
+  }
   [[nodiscard]] TimePoint stall_time() const noexcept {
     return std::max(expiry(transferred_, limits_.transfer_timeout), patient_until_);
   }
@@ -82,8 +89,10 @@ class Liveness {
   TimePoint transferred_;
   TimePoint heartbeat_;
   TimePoint patient_until_{};
-  std::uint64_t packets_ = 0;
-  TimePoint packets_seen_{};
+  PathReport path_;
+  TimePoint path_seen_{};
+  TimePoint loss_seen_{};
+  TimePoint reprieved_until_{};
   LinkProgress link_;
   TimePoint link_seen_{};
 };

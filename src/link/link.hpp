@@ -5,6 +5,7 @@
 #include <string>
 
 #include "core/control_loop.hpp"
+#include "core/path_report.hpp"
 #include "link/byte_stream.hpp"
 #include "manyworld/backend.hpp"
 
@@ -58,8 +59,8 @@ class Link : public ByteStream {
 
   /// The most of a large payload that should go in one frame, since all else waits behind it.
   [[nodiscard]] virtual std::size_t chunk_limit() const { return max_socket_write; }
-  /// Grows whenever data from the peer reaches this machine, even if it cannot be read yet.
-  [[nodiscard]] virtual std::uint64_t packets_received() const { return 0; }
+  /// Unset if the link has no packets.
+  [[nodiscard]] virtual std::optional<PathReport> report_on_path() const { return {}; }
 
   /// Nothing but heartbeats has moved for a second or two: gives back the memory that traffic has
   /// made it take. It is called once for each such pause, with no thread in `read` or `write`.

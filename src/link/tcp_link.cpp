@@ -91,8 +91,8 @@ class TcpLink final : public Link {
   [[nodiscard]] std::size_t chunk_limit() const override {
     return path_ ? path_->chunk_limit() : max_socket_write;
   }
-  [[nodiscard]] std::uint64_t packets_received() const override {
-    return data_packets_received(socket_.get());
+  [[nodiscard]] std::optional<PathReport> report_on_path() const override {
+    return path_report_of(socket_.get());
   }
 
   std::optional<std::string> end_reason() override {

@@ -2,11 +2,14 @@
 #include "link/tcp_path.hpp"
 
 // The C library's tcp_info ends before the fields that are needed here, and clashes with this one.
+#include <linux/sock_diag.h>
 #include <linux/tcp.h>
 #include <netinet/in.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 
 namespace manyworld::detail {
@@ -50,8 +53,17 @@ void TcpPath::set_chunk_limit(std::size_t bytes) noexcept {
   set_option(socket_, TCP_NOTSENT_LOWAT, static_cast<int>(unsent_chunks * bytes));
 }
 
-std::uint64_t data_packets_received(int socket) noexcept {
-  return info_of(socket).tcpi_data_segs_in;
+PathReport path_report_of(int socket) noexcept {
+  const tcp_info info = info_of(socket);
+  std::array<std::uint32_t, SK_MEMINFO_VARS> memory{};
+  socklen_t size = sizeof memory;
+  getsockopt(socket, SOL_SOCKET, SO_MEMINFO, memory.data(), &size);
+  int readable = 0;
+  ioctl(socket, FIONREAD, &readable);
+  return {.packets_received = info.tcpi_data_segs_in,
+          .retransmissions = info.tcpi_total_retrans,
+          .has_hole = memory[SK_MEMINFO_RMEM_ALLOC] != 0 && readable == 0,
+          .unanswered_for = std::chrono::milliseconds(info.tcpi_last_ack_recv)};
 }
 
 }  // namespace manyworld::detail

@@ -2,7 +2,8 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
+
+#include "core/path_report.hpp"
 
 namespace manyworld::detail {
 
@@ -29,7 +30,6 @@ class TcpPath {
   std::size_t written_ = 0;
 };
 
-/// The packets with data that have reached the socket, in order or not.
-std::uint64_t data_packets_received(int socket) noexcept;
+PathReport path_report_of(int socket) noexcept;
 
 }  // namespace manyworld::detail

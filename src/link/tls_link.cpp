@@ -77,7 +77,9 @@ class TlsLink final : public Link {
   }
 
   [[nodiscard]] std::size_t chunk_limit() const override { return tcp_->chunk_limit(); }
-  [[nodiscard]] std::uint64_t packets_received() const override { return tcp_->packets_received(); }
+  [[nodiscard]] std::optional<PathReport> report_on_path() const override {
+    return tcp_->report_on_path();
+  }
 
   void trim() override {
     tcp_->trim();

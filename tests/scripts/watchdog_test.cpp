@@ -23,16 +23,58 @@ int heartbeats_in(Duration span, const Liveness::Limits& limits) {
   return count;
 }
 
-TEST(Liveness, PacketsThatCannotBeReadYetCountAsASignOfLife) {
+/// How long a silence lasts until the peer is given up, when `look(silence, path, process_heard)`
+/// fills in what the watchdog sees each time.
+template <class F>
+Duration silence_until_lost(F look) {
   Liveness liveness(usual, start);
-  EXPECT_FALSE(liveness.overdue(start + 500ms));
-  ASSERT_TRUE(liveness.overdue(start + 1s));
-  liveness.saw_packets(7, start + 1s);
-  liveness.saw_packets(7, start + 1500ms);
-  EXPECT_EQ(liveness.health(start + 2s, false), Health::silent);
-  liveness.saw_packets(8, start + 2s);
-  EXPECT_EQ(liveness.health(start + 3500ms - 1ns, false), Health::alive);
-  EXPECT_EQ(liveness.health(start + 3500ms, false), Health::silent);
+  for (TimePoint now = start;; now = liveness.next_check(false)) {
+    PathReport path;
+    TimePoint process_heard = start;
+    look(now - start, path, process_heard);
+    if (liveness.overdue(now)) liveness.saw_path(path, process_heard, now);
+    if (liveness.health(now, false) == Health::silent) return now - start;
+    liveness.take_heartbeat(now);
+  }
+}
+
+TEST(Liveness, AFrozenProcessIsLostInTimeThoughItsMachineAnswers) {
+  EXPECT_EQ(silence_until_lost([](Duration, PathReport& path, TimePoint&) { path = {7, 3}; }), 2s);
+}
+
+TEST(Liveness, APartitionIsLostInTimeThoughPacketsAreMissing) {
+  EXPECT_EQ(silence_until_lost([](Duration silence, PathReport& path, TimePoint&) {
+              path = {7, static_cast<std::uint64_t>(silence / 1ms), true, silence};
+            }),
+            2s);
+}
+
+TEST(Liveness, PacketsThatCannotBeReadYetCountAsHeard) {
+  EXPECT_EQ(silence_until_lost([](Duration silence, PathReport& path, TimePoint&) {
+              path.packets_received = std::min<Duration>(silence, 30s) / 500ms;
+            }),
+            31500ms);
+}
+
+TEST(Liveness, APathThatLosesPacketsMaySayNothingForTheTransferTimeout) {
+  EXPECT_EQ(
+      silence_until_lost([](Duration, PathReport& path, TimePoint&) { path.has_hole = true; }),
+      10s);
+  EXPECT_EQ(silence_until_lost([](Duration silence, PathReport& path, TimePoint&) {
+              path.retransmissions = silence < 1500ms ? 0 : 1;
+            }),
+            3500ms);
+}
+
+TEST(Liveness, AProcessThatIsHeardInAnotherWorldIsNotFrozenButItsConnectionCanBeDead) {
+  EXPECT_EQ(
+      silence_until_lost([](Duration silence, PathReport&, TimePoint& heard) { heard += silence; }),
+      10s);
+  EXPECT_EQ(silence_until_lost([](Duration silence, PathReport& path, TimePoint& heard) {
+              heard += silence;
+              path.unanswered_for = silence;
+            }),
+            4s);
 }
 
 TEST(Liveness, ATransferStallsOnlyOnceItsLinkMovesNothingEitherWay) {

@@ -140,6 +140,7 @@ Context::Context(Settings checked, Communicator routes, const SessionServices& s
       session_options(session_options_for(settings, communicator.device())),
       loop(services.loop),
       log(services.log),
+      peer_processes(services.peer_processes),
       callbacks(std::make_shared<SerialQueue>(
           services.activity,
           [log = log, name = name()](const std::string& what) {

@@ -16,6 +16,7 @@
 #include "link/lookup.hpp"
 #include "manyworld/options.hpp"
 #include "protocol/session_state.hpp"
+#include "watchdog/peer_processes.hpp"
 #include "worlds/membership/roster.hpp"
 #include "worlds/runtime/lost_sends.hpp"
 
@@ -71,6 +72,7 @@ struct SessionServices {
   std::shared_ptr<ThreadQuota> callback_threads;
   /// For `Context::retire_in_turn`.
   std::shared_ptr<SerialQueue> retirements = std::make_shared<SerialQueue>();
+  std::shared_ptr<PeerProcesses> peer_processes = std::make_shared<PeerProcesses>();
 };
 
 struct Context {
@@ -110,6 +112,7 @@ struct Context {
   const SessionOptions session_options;
   const std::shared_ptr<ControlLoop> loop;
   const std::shared_ptr<Log> log;
+  const std::shared_ptr<PeerProcesses> peer_processes;
   const std::shared_ptr<SerialQueue> callbacks;
   const std::shared_ptr<DeleterQueue> deleters;
   const std::shared_ptr<SerialQueue> retirements;

@@ -99,7 +99,7 @@ class LinkDriver {
   [[nodiscard]] Liveness::LinkProgress progress() const {
     return {traffic_, core_.undelivered_bytes(unacknowledged_bytes())};
   }
-  [[nodiscard]] std::uint64_t packets_received() const { return link_->packets_received(); }
+  [[nodiscard]] std::optional<PathReport> report_on_path() const { return link_->report_on_path(); }
   /// Gives back the memory that traffic has taken. No thread may be reading or writing.
   void trim() {
     core_.trim();

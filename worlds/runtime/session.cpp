@@ -484,6 +484,9 @@ void Session::attach(Connection connection) {
   liveness_ =
       Liveness({settings.timeout, connection.timeout, settings.transfer_timeout, coarse_lag()},
                Clock::now());
+  if (!connection.is_direct) {
+    process_heard_ = context_->peer_processes->last_heard(connection.remote.host(), connection.pid);
+  }
   death_watch_ = std::make_unique<DeathWatch>(
       settings.options.socket_directory,
       [loop = context_->loop, job = weakly(weak_from_this(), &Session::on_peer_died)] {
@@ -678,7 +681,11 @@ void Session::check_liveness(BareLock& lock, TimePoint now, Duration late) {
   liveness_.excuse(late, now);
   // If the kernel could not watch the link, a peer that pulses would otherwise never be read.
   if (pulse && !parking_.parked()) read(lock, {});
-  if (liveness_.overdue(now)) liveness_.saw_packets(driver_.packets_received(), now);
+  if (process_heard_) {
+    *process_heard_ = std::max(*process_heard_, liveness_.last_heard());
+    const auto path = liveness_.overdue(now) ? driver_.report_on_path() : std::nullopt;
+    if (path) liveness_.saw_path(*path, *process_heard_, now);
+  }
   // What a transfer on the link waits for, such as its accept, may be behind other bytes.
   if (core_.receiving_large() && !channels_.busy()) liveness_.saw_link(driver_.progress(), now);
   if (liveness_.health(now, core_.receiving_large()) != Health::alive) {

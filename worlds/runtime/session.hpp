@@ -256,6 +256,8 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   Parking parking_;
   Channels channels_ MW_SLOT_GUARDED;
   Liveness liveness_ MW_SLOT_GUARDED;
+  /// Null unless the peer is distant. See PeerProcesses.
+  std::shared_ptr<TimePoint> process_heard_ MW_SLOT_GUARDED;
   Burst burst_ MW_SLOT_GUARDED;
   /// Null while a step of it runs outside the lock.
   std::unique_ptr<DeathWatch> death_watch_ MW_SLOT_GUARDED;

@@ -1,0 +1,33 @@
+// PeerProcesses: when each distant process was last heard, in any of a manager's worlds.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "core/time_point.hpp"
+
+namespace manyworld::detail {
+
+/// It and the times that it gives out are for the control thread only.
+class PeerProcesses {
+ public:
+  /// The sessions with one process share the result.
+  std::shared_ptr<TimePoint> last_heard(std::string host, int pid) {
+    if (heard_.size() >= sweep_at_) {
+      std::erase_if(heard_, [](const auto& entry) { return entry.second.expired(); });
+      sweep_at_ = 2 * heard_.size() + 1;
+    }
+    std::weak_ptr<TimePoint>& entry = heard_[{std::move(host), pid}];
+    std::shared_ptr<TimePoint> time = entry.lock();
+    if (!time) entry = time = std::make_shared<TimePoint>();
+    return time;
+  }
+
+ private:
+  std::map<std::pair<std::string, int>, std::weak_ptr<TimePoint>> heard_;
+  std::size_t sweep_at_ = 0;
+};
+
+}  // namespace manyworld::detail
