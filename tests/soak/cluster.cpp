@@ -36,16 +36,22 @@ Cluster::Cluster(ClusterOptions options, const std::atomic<bool>& abandoned)
       processes_([this](int process, auto stream, const std::string& line) {
         handle_line(process, stream, line);
       }) {
-  options_.common.socket_directory = directory_.path();
+  if (options_.link == nullptr) options_.common.socket_directory = directory_.path();
   for (int world = 0; world < options_.worlds; ++world) {
-    options_.common.addresses.push_back(options_.first_host
-                                            ? Network::address(*options_.first_host + world)
-                                            : ports_.emplace_back().address());
+    options_.common.addresses.push_back(address_for(world));
   }
   // Workers come and go. A sanitizer keeps freed memory back, and finds leaks by itself.
   findings_.gauges = {{"descriptors", 2},
                       {"threads", 2},
                       {"resident bytes", std::size_t{test::sanitized ? 4096 : 16} << 20U}};
+}
+
+std::string Cluster::address_for(int world) {
+  if (options_.link != nullptr) {
+    return cat(tools::SlowLink::address(world % 2), ":", options_.first_port + world);
+  }
+  return options_.first_host ? Network::address(*options_.first_host + world)
+                             : ports_.emplace_back().address();
 }
 
 Findings Cluster::run_plan(const std::function<void()>& plan) {
@@ -64,8 +70,10 @@ Findings Cluster::run_plan(const std::function<void()>& plan) {
   return findings_;
 }
 
-Findings Cluster::soak(int faults) {
+Findings Cluster::soak(int faults, Duration calm) {
   return run_plan([&] {
+    if (calm > 0s) stay_calm(calm);
+    if (faults == 0) return;
     tools::EndlessSchedule schedule({.kinds = {FaultKind::kill, FaultKind::freeze},
                                      .victims = {1, 2},
                                      .seed = options_.seed + 1,
@@ -89,11 +97,14 @@ Findings Cluster::soak(int faults) {
 }
 
 Findings Cluster::idle(Duration duration) {
-  return run_plan([&] {
-    // Each probe shows that messages still flow.
-    for (const Clock::time_point end = Clock::now() + duration; Clock::now() < end;) probe();
-    if (findings_.losses != 0) report_violation(tools::count_of(findings_.losses, "false alarm"));
-  });
+  return run_plan([&] { stay_calm(duration); });
+}
+
+void Cluster::stay_calm(Duration duration) {
+  // Each probe shows that messages still flow.
+  for (const Clock::time_point end = Clock::now() + duration; Clock::now() < end;) probe();
+  findings_.false_alarms = findings_.losses;
+  if (findings_.losses != 0) report_violation(tools::count_of(findings_.losses, "false alarm"));
 }
 
 void Cluster::inject(const tools::Fault& fault) {
@@ -175,9 +186,14 @@ void Cluster::start(int process) {
   if (options_.first_host) argv = Network::on(*options_.first_host + process);
   argv.insert(argv.end(), {tools::own_executable(), "process"});
   for (const std::string& word : to_words(own)) argv.push_back(word);
-  processes_.add(process, tools::Child({.argv = argv,
-                                        .capture = tools::Capture::separately,
-                                        .own_process_group = true}));
+  const tools::ChildOptions child{
+      .argv = argv, .capture = tools::Capture::separately, .own_process_group = true};
+  if (options_.link == nullptr) {
+    processes_.add(process, tools::Child(child));
+  } else {
+    const auto visit = options_.link->visit(process % 2);
+    processes_.add(process, tools::Child(child));
+  }
 }
 
 void Cluster::handle_line(int process, tools::ProcessSet::Stream stream, const std::string& line) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "chaos/schedule.hpp"
+#include "chaos/slow_link.hpp"
 #include "process/process_set.hpp"
 #include "process/scratch.hpp"
 #include "soak/process.hpp"
@@ -21,6 +22,10 @@ struct ClusterOptions {
   int worlds = 0;
   /// Its processes' hosts in a tools::Network count from here. Unset means loopback.
   std::optional<int> first_host{};
+  /// In place of that: even processes are on host 0 of this link, and odd ones on host 1. The
+  /// worlds' ports count from `first_port`.
+  const tools::SlowLink* link = nullptr;
+  int first_port = 0;
   std::uint64_t seed = 0;
   /// A wait for progress that takes longer than this is a hang.
   Duration patience{};
@@ -43,6 +48,8 @@ struct Findings {
   /// The partitions that began with every world healed, and ended a session.
   std::uint64_t felt_partitions = 0;
   std::uint64_t messages = 0, bytes = 0, collectives = 0, losses = 0;
+  /// The losses before any fault was injected.
+  std::uint64_t false_alarms = 0;
   std::set<std::string> routes;
   std::vector<Gauge> gauges;
   std::vector<std::string> violations;
@@ -54,8 +61,9 @@ class Cluster {
   /// Once `abandoned` is set, each call returns soon, with a violation.
   Cluster(ClusterOptions options, const std::atomic<bool>& abandoned);
 
-  /// Injects this many kills and freezes, with partitions in between if there is a network.
-  Findings soak(int faults);
+  /// Injects this many kills and freezes, with partitions in between if there is a network. Before
+  /// them it injects nothing for `calm`, as `idle` does.
+  Findings soak(int faults, Duration calm = {});
   /// Injects nothing, and so counts any loss as a false alarm.
   Findings idle(Duration duration);
 
@@ -63,6 +71,7 @@ class Cluster {
   using Clock = std::chrono::steady_clock;
 
   Findings run_plan(const std::function<void()>& plan);
+  std::string address_for(int world);
   void start(int process);
   void handle_line(int process, tools::ProcessSet::Stream stream, const std::string& line);
   void poll(Duration timeout);
@@ -72,6 +81,7 @@ class Cluster {
   /// Waits until every process but `absent` has shown progress, and has seen `absent` as lost.
   void probe(int absent = -1);
 
+  void stay_calm(Duration duration);
   void inject(const tools::Fault& fault);
   void partition();
   void kill(int process);

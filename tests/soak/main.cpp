@@ -2,6 +2,7 @@
 #include <sched.h>
 
 #include <cstdlib>
+#include <deque>
 #include <future>
 #include <map>
 #include <random>
@@ -31,7 +32,15 @@ constexpr const char* usage =
     "usage: manyworld_soak faults [--faults 5000] [--seed N] [--timeout 0.25] [--backends LIST]\n"
     "                             [--sabotage corrupt|crash|hang|leak]\n"
     "       manyworld_soak load [--duration 10m] [--busy 8] [--bytes 64MiB] [--timeout TIME]\n"
-    "                           [--backends LIST]";
+    "                           [--backends LIST]\n"
+    "       manyworld_soak link [--duration 10m] [--faults 40] [--seed N] [--timeout 2] [--bytes "
+    "1MiB]\n"
+    "                           [--round-trip 20ms] [--mbit 20] [--loss-percent 1] [--backends "
+    "LIST]";
+
+constexpr int max_seed = 1'000'000'000;
+/// What ctest takes for a skip.
+constexpr int skipped_status = 77;
 
 #if defined(MANYWORLD_TEST_GLOO)
 constexpr const char* every_backend = "auto,tcp,tls,gloo";
@@ -58,16 +67,16 @@ std::vector<ProcessOptions> on_each_backend(const Flags& flags, const ProcessOpt
   return backends;
 }
 
-std::vector<Findings> run_clusters(const std::vector<ClusterOptions>& clusters,
-                                   const tools::Interrupts& interrupts,
-                                   const std::function<Findings(Cluster&)>& plan) {
+std::vector<Findings> run_clusters(
+    const std::vector<ClusterOptions>& clusters, const tools::Interrupts& interrupts,
+    const std::function<Findings(Cluster&, const ClusterOptions&)>& plan) {
   std::atomic<bool> abandoned{false};
   std::vector<std::future<Findings>> runs;
   runs.reserve(clusters.size());
   for (const ClusterOptions& options : clusters) {
     runs.push_back(std::async(std::launch::async, [&] {
       Cluster cluster(options, abandoned);
-      return plan(cluster);
+      return plan(cluster, options);
     }));
   }
   std::vector<Findings> findings;
@@ -106,7 +115,6 @@ int report(const std::vector<ClusterOptions>& clusters, const std::vector<Findin
 
 int run_faults(const Words& words, const tools::Interrupts& interrupts) {
   constexpr int size = 3;
-  constexpr int max_seed = 1'000'000'000;
   const Flags flags = read_flags(words, {{"--faults", "5000"},
                                          {"--seed", cat(std::random_device()() % max_seed)},
                                          {"--timeout", test::sanitized ? "1" : "0.25"},
@@ -139,9 +147,10 @@ int run_faults(const Words& words, const tools::Interrupts& interrupts) {
          .seed = static_cast<std::uint64_t>(seed) * 16 + static_cast<std::uint64_t>(index) * 2,
          .patience = sabotage == "hang" ? 8 * timeout : 2 * test::patience});
   }
-  const auto findings = run_clusters(clusters, interrupts, [&](Cluster& cluster) {
-    return cluster.soak((faults + count - 1) / count);
-  });
+  const auto findings =
+      run_clusters(clusters, interrupts, [&](Cluster& cluster, const ClusterOptions&) {
+        return cluster.soak((faults + count - 1) / count);
+      });
   return report(clusters, findings,
                 {"kills", "freezes", "overlapping", "partitions (felt)", "descriptors", "threads",
                  "resident"},
@@ -190,10 +199,82 @@ int run_load(const Words& words, const tools::Interrupts& interrupts) {
                                         .capture = tools::Capture::nothing}));
   }
   const auto findings =
-      run_clusters(clusters, interrupts, [&](Cluster& cluster) { return cluster.idle(duration); });
+      run_clusters(clusters, interrupts,
+                   [&](Cluster& cluster, const ClusterOptions&) { return cluster.idle(duration); });
   if (!busy_processes.poll(0s).empty()) throw std::runtime_error("a busy process ended early");
   return report(clusters, findings, {"false alarms"},
-                [](const Findings& found) { return tools::Row{cat(found.losses)}; });
+                [](const Findings& found) { return tools::Row{cat(found.false_alarms)}; });
+}
+
+/// Each backend has a link of its own. On it, three processes with the usual mix of messages
+/// compete with a pair that streams large ones. Only the three are struck, once the calm is over.
+int run_over_link(const Words& words, const tools::Interrupts& interrupts) {
+  const Flags flags = read_flags(words, {{"--duration", "10m"},
+                                         {"--faults", "40"},
+                                         {"--seed", cat(std::random_device()() % max_seed)},
+                                         {"--timeout", "2"},
+                                         {"--bytes", "1MiB"},
+                                         {"--round-trip", "20ms"},
+                                         {"--mbit", "20"},
+                                         {"--loss-percent", "1"}});
+  const Duration calm = tools::to_duration("--duration", flags.at("--duration"), "0.001");
+  const int faults = tools::to_integer("--faults", flags.at("--faults"), 0, max_seed);
+  const int seed = tools::to_integer("--seed", flags.at("--seed"), 0, max_seed);
+  const Duration timeout = tools::to_duration("--timeout", flags.at("--timeout"), "0.01");
+  const std::size_t bytes = tools::to_bytes("--bytes", flags.at("--bytes"));
+  const int megabits = tools::to_integer("--mbit", flags.at("--mbit"), 1, 1000);
+  const int loss_percent = tools::to_integer("--loss-percent", flags.at("--loss-percent"), 0, 100);
+  tools::LinkShape shape{
+      .round_trip = tools::to_duration("--round-trip", flags.at("--round-trip"), "0"),
+      .megabits_per_second = static_cast<double>(megabits),
+      .loss = loss_percent / 100.0};
+  const std::vector<ProcessOptions> backends =
+      on_each_backend(flags, {.size = 3, .timeout = timeout});
+  if (const std::optional<std::string> why = tools::SlowLink::why_unavailable()) {
+    print_line("SKIPPED: the link needs root: " + *why);
+    return skipped_status;
+  }
+
+  std::deque<tools::SlowLink> links;
+  std::vector<ClusterOptions> clusters;
+  for (const ProcessOptions& common : backends) {
+    shape.seed = static_cast<std::uint64_t>(seed) * 16 + links.size() * 2;
+    ClusterOptions cluster{.common = common,
+                           .worlds = common.size,
+                           .link = &links.emplace_back(shape),
+                           .first_port = 7000,
+                           .seed = shape.seed,
+                           .patience = 4 * test::patience};
+    clusters.push_back(cluster);
+    cluster.common.size = 2;
+    cluster.common.bytes = bytes;
+    cluster.worlds = 1;
+    cluster.first_port = 8000;
+    clusters.push_back(cluster);
+  }
+  print_line(cat(calm, " of calm and then ", faults,
+                 " kills and freezes on each backend from --seed ", seed, ", at ", megabits,
+                 " Mbit/s with a round trip of ", shape.round_trip, ", ", loss_percent,
+                 "% loss and a timeout of ", timeout));
+  const auto findings =
+      run_clusters(clusters, interrupts, [&](Cluster& cluster, const ClusterOptions& options) {
+        return cluster.soak(options.common.bytes == 0 ? faults : 0, calm);
+      });
+
+  tools::PacketCounts total;
+  for (const tools::SlowLink& link : links) {
+    for (const tools::PacketCounts& counts : {link.counts_from(0), link.counts_from(1)}) {
+      total.delivered += counts.delivered;
+      total.lost += counts.lost;
+      total.overflowed += counts.overflowed;
+    }
+  }
+  print_line(cat(total.delivered, " packets were delivered, ", total.lost, " lost at random, and ",
+                 total.overflowed, " dropped from a full queue"));
+  return report(clusters, findings, {"false alarms", "kills", "freezes"},
+                [](const Findings& found) {
+                  return tools::Row{cat(found.false_alarms), cat(found.kills), cat(found.freezes)};
+                });
 }
 
 int run(const std::string& mode, const Words& words) {
@@ -204,6 +285,7 @@ int run(const std::string& mode, const Words& words) {
   const tools::Interrupts interrupts;
   if (mode == "faults") return run_faults(words, interrupts);
   if (mode == "load") return run_load(words, interrupts);
+  if (mode == "link") return run_over_link(words, interrupts);
   throw tools::BadArgument(usage);
 }
 
