@@ -170,8 +170,7 @@ void declare_options(CLI::App& app, Options& options) {
 
   app.add_flag("--gpu", options.gpu, "Tensors on GPUs: the routes nccl and cuda_ipc, and raw NCCL");
   app.add_flag("--json", options.json, "Print one JSON object per line instead of a table");
-  app.add_flag("--quick", options.quick,
-               "Fewer and shorter runs: without --gpu, about three minutes in all");
+  app.add_flag("--quick", options.quick, "Fewer and shorter samples");
   add_list("--case", options.cases, "Only these cases")->check(CLI::IsMember(cases));
   add_list("--system", options.systems, "Only these systems")->check(CLI::IsMember(systems));
   add_list("--route", options.routes, "Only these routes, and raw Gloo or NCCL to compare with")

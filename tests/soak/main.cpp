@@ -95,14 +95,16 @@ std::vector<Findings> run_clusters(
 /// `row_of` gives the columns that follow those which both modes share.
 int report(const std::vector<ClusterOptions>& clusters, const std::vector<Findings>& findings,
            const tools::Row& heading, const std::function<tools::Row(const Findings&)>& row_of) {
-  std::vector<tools::Row> rows{{"backend", "routes", "messages", "bytes", "collectives"}};
+  std::vector<tools::Row> rows{{"backend", "routes", "sizes", "messages", "bytes", "collectives"}};
   rows.back().insert(rows.back().end(), heading.begin(), heading.end());
   Words violations;
   for (std::size_t i = 0; i < clusters.size(); ++i) {
     const Findings& found = findings[i];
     std::string routes;
     for (const std::string& route : found.routes) routes += (routes.empty() ? "" : "+") + route;
-    rows.push_back({backend_name(clusters[i].common), routes, cat(found.messages),
+    const std::size_t bytes = clusters[i].common.bytes;
+    const std::string sizes = bytes == 0 ? "mixed" : tools::format_size(bytes);
+    rows.push_back({backend_name(clusters[i].common), routes, sizes, cat(found.messages),
                     tools::format_size(found.bytes), cat(found.collectives)});
     for (const std::string& text : row_of(found)) rows.back().push_back(text);
     violations.insert(violations.end(), found.violations.begin(), found.violations.end());
