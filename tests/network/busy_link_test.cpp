@@ -59,7 +59,8 @@ TEST_F(BusyLink, MessagesThatTakeTurnsEndInTheOrderOfTheirTag) {
 
 TEST_F(BusyLink, ManyWorldsAreNotLostButAFrozenPeerIs) {
   const bool full = std::getenv("MANYWORLD_TEST_FULL") != nullptr;
-  connect({.round_trip = 20ms, .megabits_per_second = 10, .queue = 100ms});
+  // The queue holds all that TCP sends. One that overflows can silence a connection for seconds.
+  connect({.round_trip = 20ms, .megabits_per_second = full ? 30.0 : 10.0, .queue = 400ms});
   const auto watched = [](std::string name) {
     WorldOptions chosen = options(std::move(name));
     chosen.timeout = 2s;
@@ -102,7 +103,7 @@ TEST_F(BusyLink, ManyWorldsAreNotLostButAFrozenPeerIs) {
     finish(sends);
   };
   for (Tag round = 0; round < (full ? 8 : 1); ++round) send_upstream(round);
-  EXPECT_EQ(losses(), 0);
+  EXPECT_EQ(losses(), "");
 
   // Its kernel goes on acknowledging this send, which is no sign of life.
   victim.freeze();

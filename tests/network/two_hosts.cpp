@@ -1,10 +1,22 @@
 // Implements TwoHosts.
 #include "network/two_hosts.hpp"
 
+#include <iostream>
+
 namespace manyworld::test {
 
 void TwoHosts::SetUp() {
   if (const auto why = tools::SlowLink::why_unavailable()) GTEST_SKIP() << *why;
+}
+
+void TwoHosts::TearDown() {
+  if (HasFailure()) std::cerr << losses();
+  cut_off();
+}
+
+std::string TwoHosts::losses() const {
+  const std::lock_guard lock(mutex_);
+  return losses_;
 }
 
 void TwoHosts::cut_off() {
@@ -15,13 +27,15 @@ void TwoHosts::cut_off() {
 
 void TwoHosts::connect(const tools::LinkShape& shape) {
   link_.emplace(shape);
-  const auto count_loss = [this](const Event& event) {
-    if (event.kind == EventKind::peer_lost) ++losses_;
+  const auto record_loss = [this](const Event& event) {
+    if (event.kind != EventKind::peer_lost || !event.error) return;
+    const std::lock_guard lock(mutex_);
+    losses_ += event.error->message() + "\n";
   };
   for (const int host : {0, 1}) {
     const auto visit = link().visit(host);
     managers_.at(host).emplace(
-        ManagerOptions{.on_event = count_loss, .log_level = LogLevel::error, .token = token});
+        ManagerOptions{.on_event = record_loss, .log_level = LogLevel::error, .token = token});
   }
 }
 

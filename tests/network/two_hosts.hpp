@@ -2,7 +2,7 @@
 #pragma once
 
 #include <array>
-#include <atomic>
+#include <mutex>
 #include <optional>
 
 #include "chaos/slow_link.hpp"
@@ -16,7 +16,8 @@ class TwoHosts : public ::testing::Test {
   static constexpr const char* token = "a secret";
 
   void SetUp() override;
-  void TearDown() override { cut_off(); }
+  /// Prints the losses if the test has failed.
+  void TearDown() override;
 
   /// Makes the link and the managers. It comes before the calls below.
   void connect(const tools::LinkShape& shape);
@@ -33,11 +34,12 @@ class TwoHosts : public ::testing::Test {
   /// Closes both managers at once. To drop a huge transfer that still runs would take a copy of it.
   void cut_off();
 
-  /// The `peer_lost` events of both managers.
-  [[nodiscard]] int losses() const { return losses_; }
+  /// The errors of both managers' `peer_lost` events, a line for each.
+  [[nodiscard]] std::string losses() const;
 
  private:
-  std::atomic<int> losses_{0};
+  mutable std::mutex mutex_;
+  std::string losses_;
   std::optional<tools::SlowLink> link_;
   std::array<std::optional<WorldManager>, 2> managers_;
 };
