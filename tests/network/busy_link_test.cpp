@@ -85,9 +85,12 @@ TEST_F(BusyLink, ManyWorldsAreNotLostButAFrozenPeerIs) {
   std::vector<Work<void>> bulk_sends;
   std::vector<Work<Message>> bulk_receives;
   for (const auto& [host, member] : pairs) {
-    bulk_receives.push_back(member.recv_into(mapped(bulk.nbytes()), 0));
-    bulk_sends.push_back(host.send(bulk, 1));
+    const Tensor buffer = mapped(bulk.nbytes());
+    // On a busy virtual machine, to fault huge pages in could stop the receiver for seconds.
+    std::ranges::fill(buffer.bytes().first(4 * mib), std::byte{0});
+    bulk_receives.push_back(member.recv_into(buffer, 0));
   }
+  for (const auto& [host, member] : pairs) bulk_sends.push_back(host.send(bulk, 1));
   // Each is offered before its receive is posted, and the answer must cross the busy direction.
   const auto send_upstream = [&](Tag tag) {
     std::vector<Work<void>> sends;
