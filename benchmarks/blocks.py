@@ -186,7 +186,7 @@ def sample(
         ended = multiprocessing.connection.wait(list(running), timeout=120)
         if not ended:
             sys.exit(f"{system} did not finish")
-        process = running.pop(ended[0])  # type: ignore[call-overload]
+        process = running.pop(ended[0])  # type: ignore[arg-type]
         process.join()
         if process.exitcode != 0:
             sys.exit(f"{system} failed")
