@@ -28,8 +28,8 @@ struct Transfer {
   std::vector<std::span<std::byte>> pieces;
 };
 
-/// The session, as its channel sees it. The channel calls it only from workers, with none of its
-/// own locks held.
+/// The session, as its channel sees it. The channel calls it only from workers or a thread of
+/// its own, with none of its own locks held.
 class ChannelHost {
  public:
   virtual ~ChannelHost() = default;

@@ -7,12 +7,15 @@
 
 #include <gloo/transport/tcp/context.h>
 #include <gloo/transport/tcp/pair.h>
+#include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 
+#include <array>
 #include <cerrno>
 #include <future>
 #include <stdexcept>
+#include <string_view>
 #include <system_error>
 
 namespace manyworld::detail {
@@ -20,11 +23,29 @@ namespace {
 
 namespace tcp = gloo::transport::tcp;
 
+/// The IP address of the end that `name_of` gives, or an empty string.
+std::string host_of(const OwnedSocket& socket, decltype(&getsockname) name_of) {
+  sockaddr_storage storage{};
+  auto* address = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
+  std::array<char, NI_MAXHOST> host{};
+  if (name_of(socket.get(), address, &size) != 0) return {};
+  getnameinfo(address, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
+  return host.data();
+}
+
+/// As on a TCP link: nothing is congested within one machine, and BBR would pace it even so.
+void stop_pacing_if_local(const OwnedSocket& socket) {
+  if (host_of(socket, getsockname) != host_of(socket, getpeername)) return;
+  constexpr std::string_view unpaced = "reno";
+  setsockopt(socket.get(), IPPROTO_TCP, TCP_CONGESTION, unpaced.data(), unpaced.size());
+}
+
 class AdoptedPair final : public tcp::Pair {
  public:
   /// Only on the device's thread.
-  AdoptedPair(tcp::Device& device, tcp::Context& context, int peer_rank, OwnedSocket socket)
-      : tcp::Pair(&context, &device, peer_rank, context.getTimeout()) {
+  AdoptedPair(tcp::Device& device, tcp::Context& context, int peer_rank, OwnedSocket socket, PairProgress* progress)
+      : tcp::Pair(&context, &device, peer_rank, context.getTimeout()), progress_(progress) {
     const std::lock_guard lock(m_);
     if (const OwnedSocket port(std::exchange(fd_, -1)); port) {
       device.unregisterDescriptor(port.get(), this);
@@ -33,6 +54,7 @@ class AdoptedPair final : public tcp::Pair {
     if (setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) != 0) {
       throw std::system_error(errno, std::generic_category(), "cannot set TCP_NODELAY");
     }
+    stop_pacing_if_local(socket);
     self_ = tcp::Address::fromSockName(socket.get());
     peer_ = tcp::Address::fromPeerName(socket.get());
     device.registerDescriptor(socket.get(), EPOLLIN, this);
@@ -56,14 +78,38 @@ class AdoptedPair final : public tcp::Pair {
     } catch (const std::exception& error) {
       if (!ex_) signalException(std::string(error.what()));
     }
+    if (progress_ == nullptr || !ex_) return;
+    progress_->failure = ex_;
+    progress_->on_change();
   }
+
+  bool write(tcp::Op& op) override {
+    if (!tcp::Pair::write(op)) return false;
+    if (progress_ != nullptr && op.getOpcode() == tcp::Op::SEND_UNBOUND_BUFFER) {
+      --progress_->unfinished_sends;
+      progress_->on_change();
+    }
+    return true;
+  }
+
+  bool read() override {
+    if (!tcp::Pair::read()) return false;
+    // A receive leaves that table when its bytes start to come, and just now none is half done.
+    if (progress_ != nullptr && progress_->unfinished_receives != localPendingRecv_.size()) {
+      progress_->unfinished_receives = localPendingRecv_.size();
+      progress_->on_change();
+    }
+    return true;
+  }
+
+  PairProgress* const progress_;
 };
 
 /// Runs on the device's thread as soon as its socket is writable or broken, which is at once.
 class Adoption final : public tcp::Handler {
  public:
-  Adoption(tcp::Device& device, tcp::Context& context, int peer, OwnedSocket socket)
-      : device_(device), context_(context), peer_(peer), socket_(std::move(socket)) {}
+  Adoption(tcp::Device& device, tcp::Context& context, int peer, OwnedSocket socket, PairProgress* progress)
+      : device_(device), context_(context), peer_(peer), socket_(std::move(socket)), progress_(progress) {}
 
   void run() {
     std::future<Failure> outcome = promise_.get_future();
@@ -78,7 +124,7 @@ class Adoption final : public tcp::Handler {
     try {
       device_.unregisterDescriptor(socket_.get(), this);
       context_.getPair(peer_) =
-          std::make_unique<AdoptedPair>(device_, context_, peer_, std::move(socket_));
+          std::make_unique<AdoptedPair>(device_, context_, peer_, std::move(socket_), progress_);
     } catch (const std::exception& error) {
       failure = error.what();
     }
@@ -93,16 +139,16 @@ class Adoption final : public tcp::Handler {
   tcp::Context& context_;
   const int peer_;
   OwnedSocket socket_;
+  PairProgress* const progress_;
   std::promise<Failure> promise_;
 };
 
 }  // namespace
 
 void adopt_connection(gloo::transport::Device& device, gloo::transport::Context& context, int peer,
-                      OwnedSocket socket) {
+OwnedSocket socket, PairProgress* progress) {
   Adoption(dynamic_cast<tcp::Device&>(device), dynamic_cast<tcp::Context&>(context), peer,
-           std::move(socket))
-      .run();
+std::move(socket), progress).run();
 }
 
 }  // namespace manyworld::detail

@@ -1,19 +1,22 @@
 // The channel over one Gloo pair.
 //
 // Four properties of Gloo shape it. A timeout closes every pair of a context, so each session has
-// its own context and Gloo's waits get no real deadline. Its calls block and raise SIGPIPE, so they
-// run on workers. It goes on writing to a buffer after an aborted wait, so memory counts as
-// released only once the buffer is destroyed. It trusts whoever connects to its port, so it is
-// given a connection that has been checked.
+// its own context. Its calls can block and raise SIGPIPE, so they run on the device's own thread,
+// which also sees each chunk end, and so needs no worker to wait for that. It goes on writing to a
+// buffer until that is destroyed, so only then does memory count as released. It trusts whoever
+// connects to its port, so it is given a connection that has been checked.
 #include "channel/gloo/gloo_channel.hpp"
 
 #include <gloo/transport/context.h>
+#include <gloo/transport/tcp/device.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
 
 #include <algorithm>
-#include <array>
-
+#include <cerrno>
 #include <deque>
 #include <optional>
+#include <system_error>
 #include <utility>
 
 #include "channel/gloo/adopted_pair.hpp"
@@ -22,15 +25,80 @@
 namespace manyworld::detail {
 namespace {
 
-using Buffer = gloo::transport::UnboundBuffer;
+/// The device's thread moves all that is posted before it turns to another session, or to an abort.
+constexpr std::size_t max_posted_bytes = 4 * gloo_chunk_bytes;
+constexpr std::size_t max_posted_chunks = 64;
 
-/// Each chunk that arrives tells the watchdog that the transfer is alive.
-constexpr std::size_t chunks_in_flight = 4;
+/// The transfers of one direction, cut into chunks. It belongs to the device's thread.
+class ChunkQueue {
+ public:
+  /// `unfinished` is that direction's count in the PairProgress.
+  ChunkQueue(Direction direction, std::size_t& unfinished)
+      : direction_(direction), unfinished_(unfinished) {}
 
-class GlooChannel final : public ThreadedChannel {
+  void add(const Transfer& transfer) {
+    for (Bytes rest : transfer.pieces) {
+      while (!rest.empty()) {
+        const std::size_t size = std::min(rest.size(), gloo_chunk_bytes);
+        chunks_.push_back({.memory = rest.first(size)});
+        rest = rest.subspan(size);
+      }
+    }
+    chunks_.back().ends_transfer = transfer.id;
+  }
+
+  /// Each chunk that arrives tells the watchdog that the transfer is alive.
+  void report_finished(ChannelHost& host) {
+    for (; posted_ > unfinished_; --posted_) {
+      const std::optional<std::uint64_t> ended = chunks_.front().ends_transfer;
+      posted_bytes_ -= chunks_.front().memory.size();
+      chunks_.pop_front();
+      ended ? host.finished(direction_, *ended) : host.progressed(direction_);
+    }
+  }
+
+  void post_more(gloo::transport::Context& context, int peer) {
+    while (posted_ < std::min(chunks_.size(), max_posted_chunks) &&
+           posted_bytes_ < max_posted_bytes) {
+      Chunk& chunk = chunks_[posted_];
+      chunk.buffer = context.createUnboundBuffer(chunk.memory.data(), chunk.memory.size());
+      ++posted_;
+      ++unfinished_;
+      posted_bytes_ += chunk.memory.size();
+      if (direction_ == Direction::outgoing) {
+        chunk.buffer->send(peer, next_slot_++);
+      } else {
+        chunk.buffer->recv(peer, next_slot_++);
+      }
+    }
+  }
+
+  /// Lets go of all memory. Nothing else may be called after it.
+  void abandon() noexcept { chunks_.clear(); }
+  [[nodiscard]] bool empty() const noexcept { return chunks_.empty(); }
+
+ private:
+  struct Chunk {
+    Bytes memory;
+    std::optional<std::uint64_t> ends_transfer{};
+    std::unique_ptr<gloo::transport::UnboundBuffer> buffer{};
+  };
+
+  const Direction direction_;
+  std::size_t& unfinished_;
+  /// The first `posted_` of them have buffers, and end in their order.
+  std::deque<Chunk> chunks_;
+  std::size_t posted_ = 0;
+  std::size_t posted_bytes_ = 0;
+  /// Both sides count chunks alike, and the count is the chunk's Gloo slot.
+  std::uint64_t next_slot_ = 0;
+};
+
+class GlooChannel final : public ThreadedChannel, private gloo::transport::tcp::Handler {
  public:
   GlooChannel(ChannelSetup channel_setup, std::shared_ptr<GlooDevices> devices)
       : ThreadedChannel(std::move(channel_setup)), devices_(std::move(devices)) {
+    progress_.on_change = [this] { ring_doorbell(); };
     const std::lock_guard lock(mutex);
     spawn([this](UniqueLock& worker_lock) { connect(worker_lock); });
   }
@@ -40,12 +108,14 @@ class GlooChannel final : public ThreadedChannel {
   ~GlooChannel() override {
     abort();
     join_workers();
+    UniqueLock lock(mutex);
+    changed.wait(lock, [&] { return !served_; });
   }
 
   void start(Direction direction, Transfer transfer) override {
     const std::lock_guard lock(mutex);
-    queue(direction).transfers.push_back(std::move(transfer));
-    ensure_worker(direction);
+    started_.emplace_back(direction, std::move(transfer));
+    if (served_) ring_doorbell();
   }
 
   bool on_control(ByteReader& control) override {
@@ -58,22 +128,13 @@ class GlooChannel final : public ThreadedChannel {
   }
 
  private:
-  struct GlooQueue {
-    std::deque<Transfer> transfers;
-    bool has_worker = false;
-    Buffer* awaited = nullptr;
-    /// Both sides count chunks alike, and the count is the chunk's Gloo slot.
-    std::uint64_t chunks = 0;
-  };
+  using Started = std::vector<std::pair<Direction, Transfer>>;
 
-  GlooQueue& queue(Direction direction) {
-    return queues_[direction == Direction::outgoing ? 0 : 1];
-  }
   [[nodiscard]] int peer() const { return setup.lower_rank ? 1 : 0; }
+  void ring_doorbell() const { eventfd_write(doorbell_.get(), 1); }
 
   void interrupt() override {
-    if (Buffer* buffer = queue(Direction::outgoing).awaited) buffer->abortWaitSend();
-    if (Buffer* buffer = queue(Direction::incoming).awaited) buffer->abortWaitRecv();
+    if (served_) ring_doorbell();
   }
 
   /// It blocks, and needs the mutex not to be held.
@@ -96,90 +157,76 @@ class GlooChannel final : public ThreadedChannel {
       unlocked(lock, [&] { send_control(true); });
       if (!await(lock, [&] { return invitation_.has_value(); })) return;
     }
-    connected_ = unlocked(lock, [&] {
-      const auto device = devices_->at(setup.local_host);
-      context_ = device->createContext(1 - peer(), 2);
-      adopt_connection(*device, *context_, peer(), meet_peer());
-      setup.host->connected();
-    });
-    ensure_worker(Direction::outgoing);
-    ensure_worker(Direction::incoming);
-  }
-
-  void ensure_worker(Direction direction) {
-    GlooQueue& own = queue(direction);
-    if (own.has_worker || own.transfers.empty() || !connected_ || failed()) return;
-    own.has_worker = true;
-    start_using_memory();
-    spawn([this, direction](UniqueLock& lock) { serve(lock, direction); });
-  }
-
-  void serve(UniqueLock& lock, Direction direction) {
-    GlooQueue& own = queue(direction);
-    while (!failed() && !own.transfers.empty()) {
-      const Transfer transfer = std::move(own.transfers.front());
-      own.transfers.pop_front();
-      unlocked(lock, [&] {
-        if (move(direction, transfer)) setup.host->finished(direction, transfer.id);
-      });
-    }
-    own.has_worker = false;
-    stop_using_memory(lock);
-  }
-
-  /// False if it was aborted. Either way its buffers are destroyed when it returns.
-  bool move(Direction direction, const Transfer& transfer) {
-    std::deque<std::unique_ptr<Buffer>> posted;
-    const auto finish_oldest = [&] {
-      if (!wait_for_chunk(direction, *posted.front())) return false;
-      posted.pop_front();
-      if (!posted.empty()) setup.host->progressed(direction);
-      return true;
-    };
-    for (std::span<std::byte> piece : transfer.pieces) {
-      while (!piece.empty()) {
-        if (posted.size() == chunks_in_flight && !finish_oldest()) return false;
-        const std::size_t size = std::min(piece.size(), gloo_chunk_bytes);
-        Buffer& buffer = *posted.emplace_back(context_->createUnboundBuffer(piece.data(), size));
-        if (direction == Direction::outgoing) {
-          buffer.send(peer(), queue(direction).chunks++);
-        } else {
-          buffer.recv(peer(), queue(direction).chunks++);
-        }
-        piece = piece.subspan(size);
+    unlocked(lock, [&] {
+      doorbell_ = OwnedSocket(eventfd(1, EFD_CLOEXEC | EFD_NONBLOCK));
+      if (!doorbell_) {
+        throw std::system_error(errno, std::generic_category(), "cannot make an eventfd");
       }
-    }
-    while (!posted.empty()) {
-      if (!finish_oldest()) return false;
-    }
-    return true;
+      device_ =
+          std::static_pointer_cast<gloo::transport::tcp::Device>(devices_->at(setup.local_host));
+      context_ = device_->createContext(1 - peer(), 2);
+      adopt_connection(*device_, *context_, peer(), meet_peer(), &progress_);
+      setup.host->connected();
+      // The doorbell starts out rung, for whatever has been started or aborted so far.
+      const std::lock_guard guard(mutex);
+      device_->registerDescriptor(doorbell_.get(), EPOLLIN, this);
+      served_ = true;
+    });
   }
 
-  bool wait_for_chunk(Direction direction, Buffer& buffer) {
-    const auto show = [&](Buffer* awaited) {
-      const std::lock_guard lock(mutex);
-      queue(direction).awaited = failed() ? nullptr : awaited;
-      return !failed();
-    };
-    if (!show(&buffer)) return false;
-    try {
-      const bool done = direction == Direction::outgoing ? buffer.waitSend(gloo_no_deadline)
-                                                         : buffer.waitRecv(gloo_no_deadline);
-      show(nullptr);
-      return done;
-    } catch (...) {
-      show(nullptr);
-      throw;
+  /// On the device's thread, when the doorbell has rung.
+  void handleEvents(int /*events*/) override {
+    UniqueLock lock(mutex);
+    eventfd_t rings = 0;
+    eventfd_read(doorbell_.get(), &rings);
+    if (!failed()) {
+      if (!std::exchange(uses_memory_, true)) start_using_memory();
+      const Started started = std::exchange(started_, {});
+      unlocked(lock, [&] { move_chunks(started); });
     }
+    const bool over = failed();
+    if (over) {
+      incoming_.abandon();
+      outgoing_.abandon();
+      device_->unregisterDescriptor(doorbell_.get(), this);
+    }
+    if (incoming_.empty() && outgoing_.empty() && std::exchange(uses_memory_, false)) {
+      stop_using_memory(lock);
+    }
+    if (!over) return;
+    served_ = false;
+    changed.notify_all();
+  }
+
+  void move_chunks(const Started& started) {
+    for (const auto& [direction, transfer] : started) {
+      (direction == Direction::incoming ? incoming_ : outgoing_).add(transfer);
+    }
+    incoming_.report_finished(*setup.host);
+    outgoing_.report_finished(*setup.host);
+    if (incoming_.empty() && outgoing_.empty()) return;
+    if (progress_.failure) std::rethrow_exception(progress_.failure);
+    incoming_.post_more(*context_, peer());
+    outgoing_.post_more(*context_, peer());
   }
 
   const std::shared_ptr<GlooDevices> devices_;
   bool heard_peer_ = false;
   /// Only the higher rank gets one.
   std::optional<Invitation> invitation_;
+  /// The transfers that the device's thread has not seen yet.
+  Started started_;
+  /// The device's thread listens for the doorbell.
+  bool served_ = false;
+  bool uses_memory_ = false;
+
+  // `connect` sets these up, and then they belong to the device's thread.
+  OwnedSocket doorbell_;
+  PairProgress progress_;
+  std::shared_ptr<gloo::transport::tcp::Device> device_;
   std::shared_ptr<gloo::transport::Context> context_;
-  bool connected_ = false;
-  std::array<GlooQueue, 2> queues_;
+  ChunkQueue incoming_{Direction::incoming, progress_.unfinished_receives};
+  ChunkQueue outgoing_{Direction::outgoing, progress_.unfinished_sends};
 };
 
 }  // namespace
