@@ -1,4 +1,5 @@
-// Makes batches of 4 B round trips, whose instructions scripts/count-instructions counts.
+// Makes batches of 4 B round trips, whose instructions scripts/count-instructions counts. For
+// all_reduce, one call on each of the two ranks stands for a round trip.
 //
 // One thread drives both ends of a world over shared memory, so a message has always arrived before
 // its receiver waits, and nothing spins. The file uses only the public API and no other file of the
@@ -41,6 +42,18 @@ class Rank {
     world_.send(out_, other_).wait().value();
   }
 
+  mw::Work<void> start_sum(std::int32_t number) {
+    *static_cast<std::int32_t*>(out_.data()) = number;
+    return world_.all_reduce(out_);
+  }
+
+  void expect_sum(mw::Work<void>& sum, std::int32_t expected) const {
+    sum.wait().value();
+    if (*static_cast<const std::int32_t*>(out_.data()) != expected) {
+      throw std::runtime_error("a sum came out wrong");
+    }
+  }
+
  private:
   mw::WorldManager manager_;
   mw::Inbox inbox_ = manager_.inbox();
@@ -73,37 +86,50 @@ void pass_by_polling(Rank& from, Rank& to, std::int32_t number) {
   expect_number(receive, number);
 }
 
+void sum_on_both(Rank& first, Rank& second, std::int32_t number, bool polling) {
+  mw::Work<void> one = first.start_sum(number);
+  mw::Work<void> other = second.start_sum(number);
+  while (polling && !(one.done() && other.done())) std::this_thread::yield();
+  first.expect_sum(one, 2 * number);
+  second.expect_sum(other, 2 * number);
+}
+
 }  // namespace
 
 /// Callgrind finds this function by its name, and counts only what the calling thread does in it.
-extern "C" [[gnu::noinline]] void counted_round_trips(void* first, void* second, int round_trips) {
+extern "C" [[gnu::noinline]] void counted_round_trips(void* first, void* second, int round_trips, bool sums) {
   for (std::int32_t number = 0; number < round_trips; ++number) {
+    if (sums) {
+      sum_on_both(*static_cast<Rank*>(first), *static_cast<Rank*>(second), number, false);
+      continue;
+    }
     pass_by_waiting(*static_cast<Rank*>(first), *static_cast<Rank*>(second), number);
     pass_by_waiting(*static_cast<Rank*>(second), *static_cast<Rank*>(first), number);
   }
 }
 
 int main(int argc, char** argv) try {
-  const std::string_view receive = argc == 4 ? argv[1] : "";
-  if (receive != "recv_into" && receive != "recv_any") {
-    std::cerr << "Usage: round_trip_instructions recv_into|recv_any BATCHES ROUND_TRIPS\n";
+  const std::string_view call = argc == 4 ? argv[1] : "";
+  if (call != "recv_into" && call != "recv_any" && call != "all_reduce") {
+    std::cerr << "Usage: round_trip_instructions recv_into|recv_any|all_reduce BATCHES ROUND_TRIPS\n";
     return 2;
   }
   const int batches = std::stoi(argv[2]);
   const int round_trips = std::stoi(argv[3]);
 
-  Rank first(0, "127.0.0.1:0", receive == "recv_any");
-  Rank second(1, first.world().address(), receive == "recv_any");
+  Rank first(0, "127.0.0.1:0", call == "recv_any");
+  Rank second(1, first.world().address(), call == "recv_any");
   first.world().wait_ready({.timeout = timeout}).wait().value();
   second.world().wait_ready({.timeout = timeout}).wait().value();
 
   for (int batch = 0; batch < batches; ++batch) {
     // The control threads may have taken the links over while callgrind wrote the last count.
     for (std::int32_t number = 0; number < warm_up_round_trips; ++number) {
+      if (call == "all_reduce") sum_on_both(first, second, number, true);
       pass_by_polling(first, second, number);
       pass_by_polling(second, first, number);
     }
-    counted_round_trips(&first, &second, round_trips);
+    counted_round_trips(&first, &second, round_trips, call == "all_reduce");
   }
   if (!first.world().status().peers.at(0).counters.bytes.contains(mw::Route::shm)) {
     throw std::runtime_error("the messages did not go through shared memory");
