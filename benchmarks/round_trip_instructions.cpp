@@ -97,7 +97,8 @@ void sum_on_both(Rank& first, Rank& second, std::int32_t number, bool polling) {
 }  // namespace
 
 /// Callgrind finds this function by its name, and counts only what the calling thread does in it.
-extern "C" [[gnu::noinline]] void counted_round_trips(void* first, void* second, int round_trips, bool sums) {
+extern "C" [[gnu::noinline]] void counted_round_trips(void* first, void* second, int round_trips,
+                                                      bool sums) {
   for (std::int32_t number = 0; number < round_trips; ++number) {
     if (sums) {
       sum_on_both(*static_cast<Rank*>(first), *static_cast<Rank*>(second), number, false);
@@ -111,7 +112,8 @@ extern "C" [[gnu::noinline]] void counted_round_trips(void* first, void* second,
 int main(int argc, char** argv) try {
   const std::string_view call = argc == 4 ? argv[1] : "";
   if (call != "recv_into" && call != "recv_any" && call != "all_reduce") {
-    std::cerr << "Usage: round_trip_instructions recv_into|recv_any|all_reduce BATCHES ROUND_TRIPS\n";
+    std::cerr
+        << "Usage: round_trip_instructions recv_into|recv_any|all_reduce BATCHES ROUND_TRIPS\n";
     return 2;
   }
   const int batches = std::stoi(argv[2]);

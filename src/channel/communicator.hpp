@@ -39,6 +39,7 @@ class Communicator {
   [[nodiscard]] bool inlines(std::size_t payload_bytes) const noexcept {
     return payload_bytes <= inline_limit_;
   }
+  [[nodiscard]] std::size_t inline_limit() const noexcept { return inline_limit_; }
   /// Null for a world without one.
   [[nodiscard]] Gpu* gpu() const noexcept { return gpu_; }
   [[nodiscard]] Device device() const noexcept { return device_; }

@@ -215,6 +215,30 @@ void Gate::enter(const Signature& signature, RouteOptions route_options,
   for (int rank = 0; rank < size(); ++rank) compare(rank, actions);
 }
 
+bool Gate::can_enter_at_once() const noexcept {
+  for (int rank = 0; rank < size(); ++rank) {
+    if (rank != rank_ && (!other(rank).in_epoch || has_entered(rank))) return false;
+  }
+  return state_ == State::open;
+}
+
+void Gate::enter_at_once(const Signature& signature) noexcept {
+  entry_.emplace(GateEntry{signature, EntryFrame::route_options});
+  for (Other& each : others_) each.share = {};
+}
+
+Bytes Gate::room_for_payload(int rank, std::size_t bytes) {
+  std::vector<std::byte>& payload = other(rank).received_entries[finished_ % 2].payload;
+  if (payload.size() != bytes) payload.resize(bytes);
+  return payload;
+}
+
+void Gate::on_same_entry(int rank) noexcept {
+  ReceivedEntry& received = other(rank).received_entries[finished_ % 2];
+  received.position = position();
+  received.entry = *entry_;
+}
+
 const Gate::ReceivedEntry* Gate::entry_from(int rank) const {
   const ReceivedEntry& received = other(rank).received_entries[finished_ % 2];
   return received.position == position() ? &received : nullptr;

@@ -9,7 +9,7 @@
 #include <array>
 #include <vector>
 
-#include "collective/gate_note.hpp"
+#include "collective/entry_frame.hpp"
 
 namespace manyworld::detail {
 
@@ -66,6 +66,21 @@ class Gate {
   /// Moves on to the next collective. The gate breaks if another rank has said that it will not
   /// make that one.
   void finish(Actions& actions);
+
+  // The short cuts for `enter` and `on_note`, for entries that are an EntryFrame.
+
+  /// It is open, and no other rank has entered the current collective or left the epoch.
+  [[nodiscard]] bool can_enter_at_once() const noexcept;
+  /// The caller sends `entry_frame` to every other rank.
+  void enter_at_once(const Signature& signature) noexcept;
+  [[nodiscard]] EntryFrame entry_frame(const Signature& signature) const noexcept {
+    return {epoch_, finished_, signature};
+  }
+  [[nodiscard]] bool has_entered(int rank) const noexcept { return entry_from(rank) != nullptr; }
+  /// Memory for the payload of a rank that has not entered yet.
+  Bytes room_for_payload(int rank, std::size_t bytes);
+  /// That rank's next note was the same entry as this rank's, and its payload is in that memory.
+  void on_same_entry(int rank) noexcept;
 
   [[nodiscard]] State state() const noexcept { return state_; }
   /// The open epoch, or else the last one; 0 before the first.

@@ -63,10 +63,10 @@ void encode_gate_note(ByteWriter& out, const GateNote& note) {
   out.put(note.kind, note.epoch, note.number);
   if (note.kind == Kind::enter) {
     const GateEntry& entry = note.entry;
-    const Signature& call = entry.signature;
-    out.put(call.kind, call.dtype.code, call.dtype.bits, call.dtype.lanes, call.op, call.root,
-            call.count, entry.route_options.inlined, entry.route_options.nccl);
-    if (call.kind == CollectiveKind::all_to_all) out.put(entry.sends, entry.expects, entry.balance);
+    encode_call(out, entry.signature, entry.route_options);
+    if (entry.signature.kind == CollectiveKind::all_to_all) {
+      out.put(entry.sends, entry.expects, entry.balance);
+    }
   } else if (note.kind == Kind::end) {
     const Cause& cause = note.cause;
     out.put(static_cast<std::uint8_t>(cause.code), cause.rank, cause.witness,

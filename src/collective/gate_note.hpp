@@ -90,6 +90,13 @@ struct GateNote {
 
 inline constexpr std::size_t max_gate_payload_bytes = std::size_t{32} << 10U;
 
+/// The part of an `enter` note that every kind of collective has.
+template <class Sink>
+void encode_call(FieldWriter<Sink>& out, const Signature& call, RouteOptions route_options) {
+  out.put(call.kind, call.dtype.code, call.dtype.bits, call.dtype.lanes, call.op, call.root,
+          call.count, route_options.inlined, route_options.nccl);
+}
+
 void encode_gate_note(ByteWriter& out, const GateNote& note);
 /// Empty if the bytes are malformed, or name a rank that a world of `size` lacks.
 std::optional<GateNote> decode_gate_note(ConstBytes bytes, int size);

@@ -69,9 +69,14 @@ void Operation::publish() {
 
 bool Operation::await(Duration timeout) {
   if (inherited()) return true;
-  const Poll first = poll();
+  Poll first = poll();
   if (ended()) return true;
   if (timeout <= Duration::zero()) return false;
+  // A look at the clock takes as long as a poll, and the answer may be that close.
+  for (int round = 0; round < 4 && first == Poll::idle && !history.core_shared; ++round) {
+    first = poll();
+    if (ended()) return true;
+  }
 
   TimePoint now = Clock::now();
   const TimePoint deadline = later(now, timeout);
@@ -112,7 +117,7 @@ Operation::SpinResult Operation::spin(TimePoint start, TimePoint deadline) {
     if (spun.last == Poll::pointless) return spun;
     if (spun.last == Poll::idle && round % 16 != 0 && !history.core_shared) {
       // Most answers come within the first polls, which a pause would only space out.
-      if (round > 16) relax();
+      if (round > 64) relax();
       continue;
     }
     const TimePoint now = Clock::now();

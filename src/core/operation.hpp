@@ -1,9 +1,11 @@
 // The state behind a Work: it ends once, and wakes whoever waits or asked to be called.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <new>
 #include <type_traits>
 #include <utility>
 #include <variant>
@@ -30,6 +32,10 @@ class Operation {
   virtual ~Operation() = default;
 
   void add_reference() noexcept { references_.fetch_add(1, std::memory_order_relaxed); }
+  /// The same, before any other thread can know of the operation.
+  void add_reference_unshared() noexcept {
+    references_.store(references_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  }
   void drop_reference() noexcept {
     // The last holder has nobody to race with, and can spare the locked instruction.
     if (references_.load(std::memory_order_acquire) == 1 ||
@@ -124,6 +130,14 @@ class Ref {
   T* operation_ = nullptr;
 };
 
+/// A copy of this is quicker to make than a new one, which fills the room for an Error with zeros.
+inline const Result<void>& plain_success() noexcept {
+  // It is never destroyed, since threads may still wait while the process exits.
+  alignas(Result<void>) static std::array<std::byte, sizeof(Result<void>)> memory;
+  static const auto* const success = new (memory.data()) Result<void>;
+  return *success;
+}
+
 /// An operation with a result of type T. A new one has one reference, which its Work takes over.
 template <class T>
 class OperationOf : public Operation, public Source<T> {
@@ -147,10 +161,10 @@ class OperationOf : public Operation, public Source<T> {
     return !(setting_wake_up() ? has_wake_up_ : has_callback_).exchange(true);
   }
   Result<T> take() override {
-    if (!ended()) return forked_error();
-    if (error_) return *error_;
+    if (!ended() || error_) [[unlikely]]
+      return take_error();
     if constexpr (std::is_void_v<T>) {
-      return {};
+      return plain_success();
     } else {
       return std::move(value);
     }
@@ -168,6 +182,8 @@ class OperationOf : public Operation, public Source<T> {
   std::conditional_t<std::is_void_v<T>, std::monostate, T> value;
 
  private:
+  [[gnu::noinline]] Result<T> take_error() const { return ended() ? *error_ : forked_error(); }
+
   std::atomic<bool> claimed_{false};
   std::atomic<bool> has_callback_{false};
   std::atomic<bool> has_wake_up_{false};

@@ -2,8 +2,6 @@
 // link.
 #pragma once
 
-#include <optional>
-
 #include "link/description.hpp"
 #include "link/frame.hpp"
 
@@ -14,16 +12,18 @@ class PlainFrame {
  public:
   static constexpr std::size_t max_bytes = 4096;
 
-  /// Empty unless there is one tensor, and it is contiguous, on the CPU and small. It refers to its
-  /// arguments.
-  static std::optional<PlainFrame> of(std::string_view metadata,
-                                      std::span<const Tensor> tensors) noexcept {
-    if (tensors.size() != 1) return {};
+  /// Whether there is one tensor, and it is contiguous, on the CPU and small.
+  static bool fits(std::string_view metadata, std::span<const Tensor> tensors) noexcept {
+    if (tensors.size() != 1) return false;
     const Tensor& tensor = tensors[0];
-    if (!tensor.defined() || !tensor.is_contiguous() || !on_cpu(tensor)) return {};
-    const PlainFrame frame(metadata, tensor);
-    return frame.content_bytes() <= max_bytes ? std::optional(frame) : std::nullopt;
+    return tensor.defined() && tensor.is_contiguous() && on_cpu(tensor) &&
+           PlainFrame(metadata, tensor).content_bytes() <= max_bytes;
   }
+  /// The arguments must fit, and it refers to them.
+  PlainFrame(std::string_view metadata, const Tensor& tensor) noexcept
+      : metadata_(metadata),
+        tensor_(&tensor),
+        body_bytes_(description_bytes(metadata, {tensor_, 1})) {}
 
   [[nodiscard]] MessageSize size() const noexcept { return size_of(metadata_, {tensor_, 1}); }
   /// Those of the description and the payload.
@@ -38,14 +38,14 @@ class PlainFrame {
     if (tensor_->nbytes() != 0) out.put_raw(tensor_->data(), tensor_->nbytes());
   }
 
-  /// The tag of the frame that `stream` starts with, if all of it is there and describes exactly
-  /// this tensor. It compares bytes and decodes nothing, so malformed input just fails to match.
-  [[nodiscard]] std::optional<Tag> recognise(ConstBytes stream) const noexcept {
-    if (stream.size() < bytes()) return {};
-    const Tag tag = ByteReader(stream.subspan(sizeof(FrameHeader))).get<Tag>();
+  /// Whether `stream` starts with all of a frame that describes exactly this tensor, and if so its
+  /// tag. It compares bytes and decodes nothing, so malformed input just fails to match.
+  [[nodiscard]] bool recognise(ConstBytes stream, Tag& tag) const noexcept {
+    if (stream.size() < bytes()) return false;
+    std::memcpy(&tag, stream.data() + sizeof(FrameHeader), sizeof tag);
     FieldComparer found(stream.data());
     describe(found, tag);
-    return found.equal() ? std::optional(tag) : std::nullopt;
+    return found.equal();
   }
   /// Copies the payload of a recognised frame to the tensor.
   void read(ConstBytes stream) const noexcept {
@@ -54,11 +54,6 @@ class PlainFrame {
   }
 
  private:
-  PlainFrame(std::string_view metadata, const Tensor& tensor) noexcept
-      : metadata_(metadata),
-        tensor_(&tensor),
-        body_bytes_(description_bytes(metadata, {tensor_, 1})) {}
-
   template <class Sink>
   void describe(FieldWriter<Sink>& out, Tag tag) const noexcept {
     out.put(FrameType::message, static_cast<std::uint32_t>(body_bytes_),

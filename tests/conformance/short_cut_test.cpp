@@ -1,4 +1,5 @@
 // Small messages in bursts and into waiting buffers, where the library takes its short cuts.
+#include <array>
 #include <atomic>
 #include <random>
 
@@ -110,6 +111,52 @@ TEST_P(Conformance, WaitingBuffersGetExactlyTheirMessagesAndKeepTheCreditFlowing
   EXPECT_EQ(sent.counters.messages_sent, count);
   EXPECT_EQ(received.counters.messages_received, count);
   EXPECT_EQ(sent.counters.bytes.at(sent.link).sent, bytes);
+  EXPECT_EQ(received.counters.bytes.at(received.link).received, bytes);
+}
+
+// Most messages have the size of the one before, so memory has been made ready for them.
+TEST_P(Conformance, MessagesOfARepeatedShapeGetTheirOwnTensorsAndGoBackInOrder) {
+  WorldOptions narrow = inline_options();
+  narrow.window = 16 * kib;
+  put_payloads_on({});
+  const auto [host, member] = form_pair(narrow);
+  const Inbox inbox = owner(host).manager().inbox();
+  std::mt19937 random(9);
+  const auto post = [&, receiver = host] {
+    return random() % 3 == 0 ? receiver.recv(1, {.tag = any_tag}) : inbox.recv_any();
+  };
+  std::vector<Message> messages;
+  std::size_t size = 4;
+  std::size_t bytes = 0;
+  for (int i = 0; i < 1000; i += 2) {
+    SCOPED_TRACE(i);
+    if (random() % 8 == 0) size = 4 + random() % 200;
+    const std::string metadata = random() % 16 == 0 ? "note" : "";
+    std::array<Work<Message>, 2> receives;
+    for (int k = 0; k < 2; ++k) {
+      receives[k] = post();
+      ASSERT_FALSE(receives[k].done());
+      finish(member.send(numbered(i + k, size), 0, {.tag = Tag(i + k), .metadata = metadata}));
+      ASSERT_TRUE(receives[k].wait_for(patience));
+    }
+    if (random() % 8 == 0) {
+      const std::size_t first = random() % 2;
+      receives[first] = {};
+      receives[1 - first] = {};
+      for (Work<Message>& receive : receives) receive = inbox.recv_any();
+    }
+    for (Work<Message>& receive : receives) {
+      const Message& message = messages.emplace_back(finish(receive));
+      ASSERT_EQ(message.tag, messages.size() - 1);
+      ASSERT_EQ(message.tensors.at(0).nbytes(), size);
+      ASSERT_EQ(message.metadata, metadata);
+      ASSERT_TRUE(message.from == host.peer(1));
+      bytes += size;
+    }
+  }
+  for (int i = 0; i < std::ssize(messages); ++i) ASSERT_EQ(number_in(messages[i]), i);
+  const PeerStatus received = status_of(host, 1);
+  EXPECT_EQ(received.counters.messages_received, messages.size());
   EXPECT_EQ(received.counters.bytes.at(received.link).received, bytes);
 }
 

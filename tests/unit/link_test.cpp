@@ -4,6 +4,7 @@
 #include <array>
 
 #include "buffers.hpp"
+#include "collective/entry_frame.hpp"
 #include "link/address.hpp"
 #include "link/description.hpp"
 #include "link/frame.hpp"
@@ -156,23 +157,26 @@ TEST(PlainFrame, HasTheBytesOfAnyMessageFrameAndRecognisesNoOthers) {
   writer.advance(link.write(writer.batch()));
   link.read(usual);
 
-  const PlainFrame frame = PlainFrame::of({}, sent).value();
+  ASSERT_TRUE(PlainFrame::fits({}, sent));
+  const PlainFrame frame({}, sent[0]);
   Buffer written(frame.bytes());
   frame.write(written.data(), tag);
   ASSERT_TRUE(written == usual);
 
   const std::vector buffers{Tensor::zeros({2, 4})};
-  const PlainFrame wanted = PlainFrame::of({}, buffers).value();
-  ASSERT_EQ(wanted.recognise(usual), tag);
+  const PlainFrame wanted({}, buffers[0]);
+  Tag found = 0;
+  ASSERT_TRUE(wanted.recognise(usual, found));
+  EXPECT_EQ(found, tag);
   wanted.read(usual);
   EXPECT_TRUE(std::ranges::equal(buffers[0].bytes(), sent[0].bytes()));
 
   for (std::size_t i = 0; i < usual.size(); ++i) {
-    EXPECT_FALSE(wanted.recognise(ConstBytes(usual).first(i))) << i;
+    EXPECT_FALSE(wanted.recognise(ConstBytes(usual).first(i), found)) << i;
     Buffer changed = usual;
     changed[i] ^= std::byte{1};
     const bool in_tag = i >= sizeof(FrameHeader) && i < sizeof(FrameHeader) + sizeof tag;
-    EXPECT_EQ(wanted.recognise(changed).has_value(), in_tag || i >= usual.size() - 32) << i;
+    EXPECT_EQ(wanted.recognise(changed, found), in_tag || i >= usual.size() - 32) << i;
   }
 }
 
@@ -180,11 +184,37 @@ TEST(PlainFrame, IsOnlyForOneSmallContiguousTensorOnTheCpu) {
   const Tensor square = Tensor::zeros({2, 2});
   for (const Tensor& tensor : {Tensor(), Tensor::empty({1024}), square.view({2, 2}, {1, 2}),
                                Tensor::borrow(square.data(), {4}, float32, {}, cuda())}) {
-    EXPECT_FALSE(PlainFrame::of({}, std::span(&tensor, 1)));
+    EXPECT_FALSE(PlainFrame::fits({}, std::span(&tensor, 1)));
   }
-  EXPECT_FALSE(PlainFrame::of(std::string(PlainFrame::max_bytes, 'x'), std::span(&square, 1)));
-  EXPECT_FALSE(PlainFrame::of({}, std::array{square, square}));
-  EXPECT_FALSE(PlainFrame::of({}, {}));
+  EXPECT_FALSE(PlainFrame::fits(std::string(PlainFrame::max_bytes, 'x'), std::span(&square, 1)));
+  EXPECT_FALSE(PlainFrame::fits({}, std::array{square, square}));
+  EXPECT_FALSE(PlainFrame::fits({}, {}));
+}
+
+TEST(EntryFrame, HasTheBytesOfAnyEntryAndRecognisesNoOthers) {
+  const Signature signature{CollectiveKind::reduce, int32, ReduceOp::max, 2, 1};
+  const EntryFrame frame(0x0102030405060708, 9, signature);
+  const Buffer payload{std::byte{1}, std::byte{2}, std::byte{3}, std::byte{4}};
+  FrameWriter writer;
+  encode_gate_note(writer.begin(FrameType::gate, 0), frame.note(payload));
+  writer.end();
+  writer.load();
+  const Buffer usual(writer.batch()[0].begin(), writer.batch()[0].end());
+
+  Buffer written(EntryFrame::header_bytes + payload.size());
+  frame.write(written.data(), payload);
+  ASSERT_TRUE(written == usual);
+  Buffer found(payload.size());
+  ASSERT_TRUE(frame.read(usual, found));
+  EXPECT_TRUE(found == payload);
+
+  EXPECT_FALSE(frame.read(usual, Bytes(found).first(3)));
+  for (std::size_t i = 0; i < usual.size(); ++i) {
+    EXPECT_FALSE(frame.read(ConstBytes(usual).first(i), found)) << i;
+    Buffer changed = usual;
+    changed[i] ^= std::byte{1};
+    EXPECT_EQ(frame.read(changed, found), i >= EntryFrame::header_bytes) << i;
+  }
 }
 
 Buffer describe(const std::string& metadata, const std::vector<Tensor>& tensors) {

@@ -50,7 +50,7 @@ Work<void> start_collective(const std::shared_ptr<WorldImpl>& world,
   return world->start_collective(request, options);
 }
 
-Work<Message> receive(const std::shared_ptr<Session>& session, Buffers buffers,
+Work<Message> receive(const std::shared_ptr<Session>& session, const Buffers& buffers,
                       const RecvOptions& options) {
   if (!usable(session)) return failed_work<Message>(unusable(session));
   return session->receive(

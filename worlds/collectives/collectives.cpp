@@ -42,6 +42,32 @@ GroupSetup::Sender Collectives::make_group_sender(std::uint64_t epoch, Route rou
 
 Work<void> Collectives::start(const CollectiveRequest& request, const CollectiveOptions& options) {
   auto op = std::make_unique<Op>(shared_from_this(), options.timeout);
+  if (enter_at_once(*op, request)) return Work<void>(op.release());
+  return check_and_post(std::move(op), request, options);
+}
+
+bool Collectives::enter_at_once(Op& op, const CollectiveRequest& request) {
+  const Lock lock(mutex_);
+  if (closed_ || !queue_.empty() || !PlainCall::fits(request, size_, gate_.max_inlined_bytes()) ||
+      !gate_.can_enter_at_once()) {
+    return false;
+  }
+  try {
+    context_->deleters->claim(request.inputs);
+    op.plain.emplace(request, rank_);
+  } catch (const Exception&) {
+    return false;  // The long way meets the same error, and reports it.
+  }
+  queue_.emplace_back(op);
+  op.stage = Op::Stage::entered;
+  gate_.enter_at_once(*op.plain);
+  wake_at(op.deadline);
+  return true;
+}
+
+[[gnu::noinline]] Work<void> Collectives::check_and_post(std::unique_ptr<Op> op,
+                                                         const CollectiveRequest& request,
+                                                         const CollectiveOptions& options) {
   try {
     const CollectiveCall& call = op->call.emplace(request, rank_, size_);
     if (call.gpu != nullptr) op->written = call.gpu->mark(options.stream);
@@ -94,13 +120,34 @@ Poll Collectives::poll(Op& op) {
     // A worker has the next step, and does its own polling.
     const Op::Stage stage = queue_.empty() ? Op::Stage::running : queue_.front()->stage;
     if (stage == Op::Stage::running || stage == Op::Stage::awaiting_stream) return Poll::pointless;
+    if (Op& first = *queue_.front(); first.plain && stage == Op::Stage::entered) {
+      if (const Poll outcome = poll_at_once(first); outcome != Poll::pointless) return outcome;
+    }
     sessions = gate_.snapshot();
   }
+  return poll_the_long_way(op, *sessions);
+}
+
+Poll Collectives::poll_at_once(Op& first) {
+  using Entries = GateDriver::Entries;
+  const Entries entries = gate_.receive_at_once(*first.plain);
+  if (entries == Entries::not_possible) return Poll::pointless;
+  if (entries == Entries::awaited) return Poll::idle;
+  if (entries == Entries::all_the_same) {
+    gate_.finish_inline(*first.plain);
+    first.succeed();
+    pop_first();
+  }
+  if (!queue_.empty()) advance();
+  return Poll::progressed;
+}
+
+[[gnu::noinline]] Poll Collectives::poll_the_long_way(Op& op, const SessionsByRank& sessions) {
   polled_here = this;
-  const Poll outcome = poll_all(*sessions, op);
+  const Poll outcome = poll_all(sessions, op);
   polled_here = nullptr;
   const auto has_notes = [](const auto& session) { return session && session->has_gate_notes(); };
-  if (std::ranges::any_of(*sessions, has_notes)) on_notes();
+  if (std::ranges::any_of(sessions, has_notes)) on_notes();
   return outcome;
 }
 
@@ -179,7 +226,7 @@ void Collectives::give_up_for(const Op& op, const Error& failure) {
 std::size_t Collectives::close(const Error& error) {
   const Lock lock(mutex_);
   std::size_t dropped = 0;
-  for (const Ref<Op>& op : queue_) dropped += op->call && op->abandoned ? 1 : 0;
+  for (const Ref<Op>& op : queue_) dropped += !op->is_regroup() && op->abandoned ? 1 : 0;
   closed_ = error;
   timer_.reset();
   give_up(error, error.code == Errc::closed ? Errc::peer_left : Errc::peer_lost, "left the world");
@@ -224,18 +271,22 @@ void Collectives::advance() {
     const auto before = std::pair(op.stage, gate_.state());
     step(op);
     if (op.ended()) {
-      sleeping_ops_ -= op.sleeping ? 1 : 0;
-      queue_.pop_front();
+      pop_first();
     } else if (before == std::pair(op.stage, gate_.state())) {
       return;
     }
   }
 }
 
+void Collectives::pop_first() {
+  sleeping_ops_ -= queue_.front()->sleeping ? 1 : 0;
+  queue_.pop_front();
+}
+
 void Collectives::step(Op& op) {
   if (op.stage == Op::Stage::running) return;
   if (op.forced_error) return fail(op);
-  if (!op.call) {
+  if (op.is_regroup()) {
     if (std::exchange(op.stage, Op::Stage::entered) == Op::Stage::queued) {
       gate_.regroup();
     } else if (gate_.state() != Gate::State::asking) {
@@ -260,11 +311,16 @@ void Collectives::step_in_epoch(Op& op) {
   if (op.stage == Stage::entered) {
     const std::optional<RouteOptions> common = gate_.passed();
     if (!common) return;
+    if (common->inlined && op.plain) {
+      gate_.finish_inline(*op.plain);
+      return op.succeed();
+    }
     if (common->inlined) {
       gate_.complete_inline(op.inlined->memory());
       op.inlined->write_back();
       return finish(op);
     }
+    if (op.plain) op.call.emplace(op.plain->request(), rank_, size_);
     // One rank has nobody to run a group with.
     const std::optional<Route> host =
         size_ > 1 ? context_->communicator.host_group() : std::nullopt;

@@ -7,6 +7,7 @@
 #include <deque>
 
 #include "core/operation.hpp"
+#include "core/recycled.hpp"
 #include "gpu/job_queue.hpp"
 #include "worlds/collectives/gate_driver.hpp"
 
@@ -36,9 +37,15 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
 
   // The inputs. Each takes the lock, and those that change something end with `advance`.
 
+  /// The short cut for `post`, if nothing is ahead of the call. False if it has done nothing.
+  bool enter_at_once(Op& op, const CollectiveRequest& request) MW_EXCLUDES(mutex_);
+  /// The long way of `start`.
+  Work<void> check_and_post(std::unique_ptr<Op> op, const CollectiveRequest& request,
+                            const CollectiveOptions& options) MW_EXCLUDES(mutex_);
   /// With a `refusal`, the op fails with that and ends the epoch.
   Work<void> post(std::unique_ptr<Op> owned, const Error* refusal = nullptr) MW_EXCLUDES(mutex_);
   Poll poll(Op& op) MW_EXCLUDES(mutex_);
+  Poll poll_the_long_way(Op& op, const SessionsByRank& sessions) MW_EXCLUDES(mutex_);
   void mark_sleeping(Op& op) MW_EXCLUDES(mutex_);
   void cancel(Op& op) MW_EXCLUDES(mutex_);
   void abandon(Op& op) MW_EXCLUDES(mutex_);
@@ -53,6 +60,11 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
 
   /// Reads the gate notes, and then steps through the queue for as long as that changes anything.
   void advance() MW_REQUIRES(mutex_);
+  /// The short cut for `poll`, while the first op waits for entries. `pointless` means
+  /// that it takes the long way.
+  Poll poll_at_once(Op& first) MW_REQUIRES(mutex_);
+  /// The first op has ended.
+  void pop_first() MW_REQUIRES(mutex_);
   /// Takes the first op one stage further if it can, which may end it.
   void step(Op& op) MW_REQUIRES(mutex_);
   void step_in_epoch(Op& op) MW_REQUIRES(mutex_);
@@ -86,7 +98,7 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
   TimePoint next_deadline_ MW_GUARDED_BY(mutex_) = never;
 };
 
-class Collectives::Op final : public OperationOf<void> {
+class Collectives::Op final : public OperationOf<void>, public Recycled<Op> {
  public:
   enum class Stage {
     queued,
@@ -98,14 +110,17 @@ class Collectives::Op final : public OperationOf<void> {
     cut_off,  ///< Its group failed. It waits a moment, in case a link reports the real cause.
   };
 
-  Op(std::shared_ptr<Collectives> collectives, std::optional<Duration> limit)
+  Op(std::shared_ptr<Collectives> collectives, const std::optional<Duration>& limit)
       : timeout(limit), deadline(deadline_after(limit)), owner_(std::move(collectives)) {}
 
   [[nodiscard]] std::string_view name() const {
-    return call ? name_of(call->signature.kind) : "regroup";
+    if (is_regroup()) return "regroup";
+    return name_of(plain ? plain->signature().kind : call->signature.kind);
   }
+  [[nodiscard]] bool is_regroup() const noexcept { return !plain && !call; }
 
-  /// Unset for a regroup.
+  /// Set if it took the short cut into the gate. It then gets a `call` only if a group must run it.
+  std::optional<PlainCall> plain;
   std::optional<CollectiveCall> call;
   /// When the GPU has finished with its tensors; null if it had at the start.
   std::shared_ptr<const GpuEvent> written;

@@ -17,9 +17,13 @@ GateDriver::GateDriver(std::shared_ptr<Context> context, std::uint64_t incarnati
     : context_(std::move(context)),
       rank_(context_->settings.options.rank),
       size_(context_->settings.options.size),
+      max_inlined_bytes_(std::min({context_->communicator.inline_limit(), max_gate_payload_bytes,
+                                   max_inline_total / static_cast<std::size_t>(size_)})),
       make_group_sender_(std::move(make_group_sender)),
       gate_(rank_, size_, incarnation),
-      sessions_(std::make_shared<SessionsByRank>(static_cast<std::size_t>(size_))) {}
+      sessions_(std::make_shared<SessionsByRank>(static_cast<std::size_t>(size_))),
+      brought_at_once_(sessions_->size()),
+      payloads_(sessions_->size()) {}
 
 void GateDriver::on_joined(const std::shared_ptr<Session>& session) {
   replace_session(session->rank(), session);
@@ -114,11 +118,7 @@ void GateDriver::confirm() {
 
 RouteOptions GateDriver::route_options_for(const CollectiveCall& call) const {
   const Communicator& communicator = context_->communicator;
-  if (call.gpu == nullptr) {
-    const std::size_t largest = largest_piece(call.sizes);
-    return {.inlined = communicator.inlines(largest) && largest <= max_gate_payload_bytes &&
-                       largest * sessions_->size() <= max_inline_total};
-  }
+  if (call.gpu == nullptr) return {.inlined = largest_piece(call.sizes) <= max_inlined_bytes_};
   const auto allows_nccl = [](const std::shared_ptr<Session>& session) {
     return !session || session->routes().nccl_possible;
   };
@@ -129,6 +129,7 @@ RouteOptions GateDriver::route_options_for(const CollectiveCall& call) const {
 
 void GateDriver::enter(const CollectiveCall& call, RouteOptions route_options,
                        const GroupCall* inlined) {
+  ++entered_;
   shares_.assign(sessions_->size(), {});
   for (int rank = 0; rank < size_; ++rank) {
     const auto index = static_cast<std::size_t>(rank);
@@ -141,27 +142,81 @@ void GateDriver::enter(const CollectiveCall& call, RouteOptions route_options,
   carry_out_actions();
 }
 
+const std::byte* GateDriver::checked_payload(int rank, std::size_t bytes) const {
+  const ConstBytes payload = gate_.payload(rank);
+  if (payload.size() != bytes) {
+    throw_error(Errc::peer_lost, "rank ", rank, " broke the protocol of the collectives");
+  }
+  return payload.data();
+}
+
 void GateDriver::complete_inline(const GroupCall& memory) {
-  payloads_.clear();
   for (int rank = 0; rank < size_; ++rank) {
-    const ConstBytes payload = rank == rank_ ? outgoing(memory, rank) : gate_.payload(rank);
-    if (rank != rank_ && payload.size() != incoming(memory, rank).size()) {
-      throw_error(Errc::peer_lost, "rank ", rank, " broke the protocol of the collectives");
-    }
-    payloads_.push_back(payload.data());
+    payloads_[static_cast<std::size_t>(rank)] =
+        rank == rank_ ? outgoing(memory, rank).data()
+                      : checked_payload(rank, incoming(memory, rank).size());
   }
   complete_from(memory, payloads_);
 }
 
 void GateDriver::finish(const GroupCall& sizes, std::optional<Route> route) {
   for (const std::shared_ptr<Session>& session : *sessions_) {
-    if (!session) continue;
+    if (!session || (!route && was_brought_at_once(session->rank()))) continue;
     session->count_collective_bytes(
         route.value_or(session->routes().link),
         {outgoing(sizes, session->rank()).size(), incoming(sizes, session->rank()).size()});
   }
   gate_.finish(actions_);
   carry_out_actions();
+}
+
+void GateDriver::enter_at_once(const PlainCall& call) {
+  const EntryFrame frame = gate_.entry_frame(call.signature());
+  for (const std::shared_ptr<Session>& session : *sessions_) {
+    if (session) session->send_entry(frame, call.outgoing(session->rank()));
+  }
+  ++entered_;
+  gate_.enter_at_once(call.signature());
+}
+
+GateDriver::Entries GateDriver::receive_at_once(const PlainCall& call) {
+  const EntryFrame frame = gate_.entry_frame(call.signature());
+  Entries entries = Entries::all_the_same;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (rank == rank_ || was_brought_at_once(rank)) continue;
+    if (gate_.has_entered(rank)) {
+      if (entries == Entries::all_the_same) entries = Entries::all_in;
+      continue;
+    }
+    Session* session = (*sessions_)[static_cast<std::size_t>(rank)].get();
+    if (session == nullptr) return Entries::not_possible;
+    const ShortCut outcome = session->receive_entry_at_once(
+        frame, gate_.room_for_payload(rank, call.incoming_bytes(rank)), call.outgoing(rank).size());
+    if (outcome == ShortCut::not_possible) return Entries::not_possible;
+    if (outcome == ShortCut::link_empty) {
+      entries = Entries::awaited;
+      continue;
+    }
+    gate_.on_same_entry(rank);
+    brought_at_once_[static_cast<std::size_t>(rank)] = entered_;
+  }
+  return entries;
+}
+
+void GateDriver::finish_inline(const PlainCall& call) {
+  for (int rank = 0; rank < size_; ++rank) {
+    payloads_[static_cast<std::size_t>(rank)] =
+        rank == rank_ ? call.outgoing(rank).data()
+                      : checked_payload(rank, call.incoming_bytes(rank));
+  }
+  call.complete(payloads_);
+  for (const std::shared_ptr<Session>& session : *sessions_) {
+    if (!session || was_brought_at_once(session->rank())) continue;
+    session->count_collective_bytes(session->routes().link, {call.outgoing(session->rank()).size(),
+                                                             call.incoming_bytes(session->rank())});
+  }
+  gate_.finish(actions_);
+  if (gate_.state() != Gate::State::open) carry_out_actions();
 }
 
 std::shared_ptr<Group> GateDriver::group_on(std::optional<Route> route) {

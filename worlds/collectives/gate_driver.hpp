@@ -7,8 +7,8 @@
 #include <functional>
 #include <map>
 
-#include "collective/call.hpp"
 #include "collective/gate.hpp"
+#include "collective/plain_call.hpp"
 #include "worlds/collectives/link_group.hpp"
 
 namespace manyworld::detail {
@@ -60,6 +60,26 @@ class GateDriver {
   /// Null if this world has no such route.
   std::shared_ptr<Group> group_on(std::optional<Route> route);
 
+  // The short cut, which skips the queues of frames and of notes. Whatever it does not expect is
+  // left in the link for the long way, and the two can be mixed in one collective.
+
+  /// The most that a call's tensor may hold, if its payloads are to go with its entries.
+  [[nodiscard]] std::size_t max_inlined_bytes() const noexcept { return max_inlined_bytes_; }
+  [[nodiscard]] bool can_enter_at_once() const noexcept {
+    return size_ > 1 && gate_.can_enter_at_once();
+  }
+  void enter_at_once(const PlainCall& call);
+  enum class Entries {
+    awaited,       ///< The links that they will come on are empty.
+    all_the_same,  ///< The short cut has brought them all, so the call has passed the gate.
+    all_in,        ///< Some came the long way, so `passed` must judge them.
+    not_possible,
+  };
+  /// Reads the entries that are missing straight from the links.
+  Entries receive_at_once(const PlainCall& call);
+  /// `complete_inline` and `finish`.
+  void finish_inline(const PlainCall& call);
+
   /// The current sessions. The list never changes, so it can be polled without the owner's mutex.
   [[nodiscard]] std::shared_ptr<const SessionsByRank> snapshot() const { return sessions_; }
   /// Hands each link back to the control thread.
@@ -82,10 +102,16 @@ class GateDriver {
   void replace_session(int rank, std::shared_ptr<Session> session);
   void find_blamed_session();
   void drop_groups();
+  [[nodiscard]] bool was_brought_at_once(int rank) const noexcept {
+    return brought_at_once_[static_cast<std::size_t>(rank)] == entered_;
+  }
+  /// Throws Exception unless what came with that rank's entry has that many bytes.
+  [[nodiscard]] const std::byte* checked_payload(int rank, std::size_t bytes) const;
 
   const std::shared_ptr<Context> context_;
   const int rank_;
   const int size_;
+  const std::size_t max_inlined_bytes_;
   const MakeGroupSender make_group_sender_;
 
   Gate gate_;
@@ -95,6 +121,11 @@ class GateDriver {
   std::shared_ptr<Session> blamed_;
   std::uint64_t blame_epoch_ = 0;
   bool blame_found_ = false;
+
+  /// By rank: the last collective whose entry the short cut brought, and whose bytes it counted.
+  std::vector<std::uint64_t> brought_at_once_;
+  /// Numbers the collectives that this rank enters, across all epochs.
+  std::uint64_t entered_ = 0;
 
   // These are fields only so that their memory is reused.
   Gate::Actions actions_;

@@ -80,10 +80,14 @@ class Matcher {
   [[nodiscard]] Receive* next_in_line() const noexcept {
     return has_credit() && matched().empty() ? waiting().first() : nullptr;
   }
-  /// All the steps from `arrive` to `finish`, for a whole message and that receive.
-  void pass(Receive& receive, std::size_t cost) {
+  /// Whether the next message may go to the inbox without being queued.
+  [[nodiscard]] bool next_is_for_inbox() const noexcept {
+    return has_credit() && queued().empty() && waiting().empty() && matched().empty();
+  }
+  /// The steps from `arrive` on for a whole message that is never queued. Returns its sequence.
+  std::uint64_t pass(std::size_t cost) noexcept {
     credit_ -= static_cast<std::int64_t>(cost);
-    stop_waiting(receive);
+    return ++sequence_;
   }
 
   /// Whether no earlier message of its tag is matched and unfinished.

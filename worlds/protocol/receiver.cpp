@@ -33,6 +33,7 @@ Receiver::~Receiver() {
 }
 
 void Receiver::trim() noexcept {
+  spare_tensor_.forget();
   while (Arrival* arrival = spares_.pop_front()) delete &message_of(*arrival);
 }
 
@@ -301,6 +302,7 @@ void Receiver::on_inlined(IncomingMessage& message) {
   message.stage = Stage::moving;
   match_waiting(message);
   place_at_once(message);
+  if (message.into_request() == nullptr) spare_tensor_.saw(message.description);
   if (refusing_) throw_away(message, FrameType::declined);
   filling_ = &message;
   payload_left_ = bytes;
@@ -669,6 +671,7 @@ void Receiver::refuse_all(const Error& error) {
 }
 
 void Receiver::end() {
+  spare_tensor_.forget();
   while (Receive* receive = matcher_.waiting().first()) {
     matcher_.stop_waiting(*receive);
     state_.fail_with_loss(static_cast<ReceiveRequest&>(*receive));

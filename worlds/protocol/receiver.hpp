@@ -14,6 +14,7 @@
 #include "manyworld/result.hpp"
 #include "protocol/incoming_message.hpp"
 #include "protocol/session_state.hpp"
+#include "protocol/spare_tensor.hpp"
 #include "protocol/window_sizer.hpp"
 
 namespace manyworld::detail {
@@ -75,24 +76,45 @@ class Receiver {
                                       runs);
   }
   void on_payload(std::size_t bytes);
-  /// The short cut for all those, if `stream` starts with a whole small message for the next
-  /// `recv_into`. Returns that receive, which has finished, and sets `bytes` to what it took.
-  /// Otherwise it returns null and changes nothing.
+
+  // The short cuts for all those, if `stream` starts with a whole small message of the shape that
+  // is expected. Each sets `bytes` to what it took, or else returns null and changes nothing.
+
+  /// For the next receive. Returns it, and it has finished.
   ReceiveRequest* receive_at_once(ConstBytes stream, std::size_t& bytes) {
     auto* request = static_cast<ReceiveRequest*>(matcher_.next_in_line());
-    if (request == nullptr || !request->into || next_uses_want_ != 0) return nullptr;
-    const std::optional<PlainFrame> frame = PlainFrame::of({}, request->message.tensors);
-    const std::optional<Tag> tag = frame ? frame->recognise(stream) : std::nullopt;
-    if (!tag || !takes(request->tag, *tag)) return nullptr;
+    if (request == nullptr || next_uses_want_ != 0) return nullptr;
+    std::vector<Tensor>* tensors = &request->message.tensors;
+    if (!request->into) tensors = request->allocator ? nullptr : spare_tensor_.prepare();
+    if (tensors == nullptr || !PlainFrame::fits({}, *tensors)) return nullptr;
+    const PlainFrame frame({}, tensors->front());
+    Tag tag = 0;
+    if (!frame.recognise(stream, tag) || !takes(request->tag, tag)) return nullptr;
 
-    matcher_.pass(*request, message_overhead + frame->content_bytes());
-    frame->read(stream);
-    request->message.tag = *tag;
+    matcher_.stop_waiting(*request);
+    bytes = pass(frame, stream, request->provenance);
+    if (!request->into) request->message.tensors.swap(*tensors);
+    request->message.tag = tag;
     request->finished = true;
-    count_received(state_.routes.link, frame->size().bytes);
-    bytes = frame->bytes();
     return request;
   }
+  /// For the inbox. `take_pending(fill)` calls `fill(Message&, Provenance&)` if a call waits there,
+  /// and this returns what it does.
+  template <class F>
+  auto* receive_for_inbox_at_once(ConstBytes stream, std::size_t& bytes, F&& take_pending) {
+    std::vector<Tensor>* tensors = next_is_for_inbox() ? spare_tensor_.prepare() : nullptr;
+    Tag tag = 0;
+    const auto fill = [&](Message& message, Provenance& provenance) {
+      bytes = pass(PlainFrame({}, tensors->front()), stream, provenance);
+      message.tensors.swap(*tensors);
+      message.tag = tag;
+    };
+    const bool found =
+        tensors != nullptr && PlainFrame({}, tensors->front()).recognise(stream, tag);
+    return found ? take_pending(fill) : nullptr;
+  }
+  /// The link is empty, so there is time to make the memory that a short cut is likely to need.
+  void prepare_to_receive() noexcept { spare_tensor_.prepare(); }
 
   void on_transfer_finished(std::uint64_t offer);
   /// Whether the message of a PlacementJob is still here.
@@ -183,6 +205,19 @@ class Receiver {
     state_.counters.on(route).received += bytes;
   }
 
+  [[nodiscard]] bool next_is_for_inbox() const noexcept {
+    return matcher_.next_is_for_inbox() && next_uses_want_ == 0 && !refusing_ &&
+           !state_.options.allocator;
+  }
+  /// Takes in a recognised frame, and returns its length.
+  std::size_t pass(const PlainFrame& frame, ConstBytes stream, Provenance& provenance) noexcept {
+    provenance.cost = message_overhead + frame.content_bytes();
+    provenance.sequence = matcher_.pass(provenance.cost);
+    count_received(state_.routes.link, frame.size().bytes);
+    frame.read(stream);
+    return frame.bytes();
+  }
+
   bool on_header(const FrameHeader& header, ByteReader& body, TimePoint timed_from);
   /// False if the header is malformed.
   bool decode_header(IncomingMessage& message, const FrameHeader& header, ByteReader& body);
@@ -257,6 +292,7 @@ class Receiver {
   /// Messages that will never be delivered, but whose memory the link or a channel may still write.
   List<Arrival> undeliverable_;
   List<Arrival> spares_;
+  SpareTensor spare_tensor_;
 };
 
 }  // namespace manyworld::detail

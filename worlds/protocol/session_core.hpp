@@ -155,6 +155,11 @@ class SessionCore {
   ReceiveRequest* receive_at_once(ConstBytes stream, std::size_t& bytes) {
     return receiver_.receive_at_once(stream, bytes);
   }
+  template <class F>
+  auto* receive_for_inbox_at_once(ConstBytes stream, std::size_t& bytes, F&& take_pending) {
+    return receiver_.receive_for_inbox_at_once(stream, bytes, std::forward<F>(take_pending));
+  }
+  void prepare_to_receive() noexcept { receiver_.prepare_to_receive(); }
   [[nodiscard]] bool expects_more() const noexcept { return receiver_.expects_more(); }
 
   // ---- Reading. One thread at a time may read, and may fill `payload_space` without the lock.

@@ -46,7 +46,7 @@ Work<Message> InboxImpl::recv_any(const WaitOptions& options) {
   auto& op = *new InboxOp(shared_from_this(), deadline_after(options.timeout));
   Work<Message> work(&op);
   Lock lock(mutex_);
-  op.add_reference();
+  op.add_reference_unshared();
   pending_.push_back(op);
   if (closed_) {
     fail(op, Errc::closed, "the inbox is closed");

@@ -17,7 +17,9 @@ namespace manyworld::detail {
 
 class Slot;
 
-class InboxOp final : public OperationOf<Message>, public ListNode<InboxOp> {
+class InboxOp final : public OperationOf<Message>,
+                      public ListNode<InboxOp>,
+                      public Recycled<InboxOp> {
  public:
   InboxOp(std::shared_ptr<InboxImpl> inbox, TimePoint due)
       : deadline(due), inbox_(std::move(inbox)) {}
@@ -72,6 +74,15 @@ class InboxImpl : public std::enable_shared_from_this<InboxImpl> {
       enlist(slot);
       return nullptr;
     }
+    InboxOp& op = take(*pending_.first());
+    std::forward<F>(fill)(op);
+    return &op;
+  }
+  /// The same for a message that is still in its link, and so calls for no place in the list.
+  template <class F>
+  InboxOp* take_pending(F&& fill) MW_EXCLUDES(mutex_) {
+    const Lock lock(mutex_);
+    if (pending_.empty()) return nullptr;
     InboxOp& op = take(*pending_.first());
     std::forward<F>(fill)(op);
     return &op;

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "collective/entry_frame.hpp"
 #include "core/lock.hpp"
 #include "link/link.hpp"
 #include "protocol/session_core.hpp"
@@ -13,6 +14,9 @@
 #include "worlds/runtime/slot_lock.hpp"
 
 namespace manyworld::detail {
+
+/// What came of trying to read something where it lies in the link.
+enum class ShortCut { link_empty, received, not_possible };
 
 /// Its calls need the slot's lock. Those that take a BareLock release it for large copies.
 class LinkDriver {
@@ -58,17 +62,49 @@ class LinkDriver {
     return true;
   }
 
-  enum class ShortCut { link_empty, received, not_possible };
-  /// The short cut for small messages that `recv_into`s wait for: copies them straight out of the
-  /// link, and calls `on_received(ReceiveRequest&)` for each.
-  template <class F>
-  [[gnu::always_inline]] ShortCut receive_at_once(F&& on_received) MW_UNDER_SLOT_LOCK {
-    constexpr int max_messages = 256;
-    if (!core_.can_receive_at_once() || !reader_.between_frames() || !core_.nothing_to_write()) {
-      return ShortCut::not_possible;
-    }
-    ConstBytes stream = link_->peek();
+  /// The same for a rank's entry into a collective.
+  [[gnu::always_inline]] bool send_at_once(const EntryFrame& frame, ConstBytes payload) {
+    if (!core_.live() || core_.writing() || !core_.nothing_to_write()) return false;
+    const std::size_t bytes = EntryFrame::header_bytes + payload.size();
+    std::byte* place = link_->reserve(bytes);
+    if (place == nullptr) return false;
+    frame.write(place, payload);
+    link_->commit(bytes);
+    return true;
+  }
+
+  /// The short cut for the peer's entry into a collective, if it is the same as `frame`.
+  [[gnu::always_inline]] ShortCut receive_at_once(const EntryFrame& frame, Bytes payload) {
+    if (!can_receive_at_once()) return ShortCut::not_possible;
+    const ConstBytes stream = link_->peek();
     if (stream.empty()) return ShortCut::link_empty;
+    if (!frame.read(stream, payload)) return ShortCut::not_possible;
+    link_->skip(EntryFrame::header_bytes + payload.size());
+    ++traffic_;
+    return ShortCut::received;
+  }
+
+  /// The short cut for small messages that receives wait for: copies them straight out of the link,
+  /// and calls `on_received(ReceiveRequest&)` for each. One that no receive waits for may go to the
+  /// inbox, through `take_pending`: see Receiver.
+  template <class F, class G>
+  [[gnu::always_inline]] ShortCut receive_at_once(F&& on_received,
+                                                  G&& take_pending) MW_UNDER_SLOT_LOCK {
+    constexpr int max_messages = 256;
+    if (!can_receive_at_once()) return ShortCut::not_possible;
+    ConstBytes stream = link_->peek();
+    if (stream.empty()) {
+      core_.prepare_to_receive();
+      return ShortCut::link_empty;
+    }
+    if (std::size_t bytes = 0; !core_.expects_more()) {
+      if (core_.receive_for_inbox_at_once(stream, bytes, take_pending) == nullptr) {
+        return ShortCut::not_possible;
+      }
+      link_->skip(bytes);
+      ++traffic_;
+      return ShortCut::received;
+    }
     int count = 0;
     for (std::size_t bytes = 0; ReceiveRequest* request = core_.receive_at_once(stream, bytes);) {
       const TimePoint timed_from = latencies_.start_delivery();
@@ -108,6 +144,9 @@ class LinkDriver {
   }
 
  private:
+  [[nodiscard]] bool can_receive_at_once() const noexcept {
+    return core_.can_receive_at_once() && reader_.between_frames() && core_.nothing_to_write();
+  }
   std::size_t read_payload(BareLock& lock, Bytes space);
 
   SessionCore& core_;

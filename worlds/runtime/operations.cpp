@@ -202,8 +202,8 @@ void SendOp::abandon(bool /*detached*/) {
 }
 SerialQueue* SendOp::callback_queue() const { return session->context().callbacks.get(); }
 
-RecvOp::RecvOp(const Context& context, int rank, std::optional<std::span<const Tensor>> buffers,
-               const RecvOptions& options)
+RecvOp::RecvOp(const Context& context, int rank,
+               const std::optional<std::span<const Tensor>>& buffers, const RecvOptions& options)
     : ReceiveRequest(value) {
   into = buffers.has_value();
   tag = options.tag;
@@ -220,7 +220,8 @@ RecvOp::RecvOp(const Context& context, int rank, std::optional<std::span<const T
     }
     if (is_one_plain_buffer(*buffers, context)) {
       context.deleters->claim(buffers->first(1));
-      value.tensors = std::vector<Tensor>(1, buffers->front());
+      value.tensors.reserve(1);
+      value.tensors.push_back(buffers->front());
       return;
     }
     check_size(size_of({}, *buffers), context);

@@ -92,7 +92,7 @@ class RecvOp final : public OperationOf<Message>,
                      public Recycled<RecvOp> {
  public:
   /// With `buffers` it is a `recv_into`.
-  RecvOp(const Context& context, int rank, std::optional<std::span<const Tensor>> buffers,
+  RecvOp(const Context& context, int rank, const std::optional<std::span<const Tensor>>& buffers,
          const RecvOptions& options);
 
   /// When the GPU has finished with the buffers; null if it had at the start.

@@ -67,9 +67,10 @@ void Session::transact(F&& input) {
 
 [[gnu::flatten]] Work<void> Session::send(std::span<const Tensor> tensors,
                                           const SendOptions& options) {
-  if (const std::optional<PlainFrame> frame = PlainFrame::of(options.metadata, tensors)) {
+  if (PlainFrame::fits(options.metadata, tensors)) {
+    const PlainFrame frame(options.metadata, tensors[0]);
     const auto send_at_once = [&]() MW_UNDER_SLOT_LOCK {
-      return driver_.send_at_once(*frame, options.tag);
+      return driver_.send_at_once(frame, options.tag);
     };
     if (slot_->locked(send_at_once)) return sent_work(*context_);
   }
@@ -148,14 +149,16 @@ Poll Session::poll(const Request* awaited) { return poll(awaited, nullptr); }
 Poll Session::poll_link(const Operation& awaited) { return poll(nullptr, &awaited); }
 
 [[gnu::flatten]] Poll Session::poll(const Request* request, const Operation* collective) {
-  using ShortCut = LinkDriver::ShortCut;
   const auto complete = [&](ReceiveRequest& received) MW_UNDER_SLOT_LOCK {
     slot_->complete_at_once(static_cast<RecvOp&>(received));
+  };
+  const auto hand_over = [&](auto&& fill) MW_THREAD_SAFETY(no_thread_safety_analysis) {
+    return slot_->hand_over_at_once(fill);
   };
   Poll outcome = Poll::pointless;
   slot_->transact(nullptr, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
     if (!core_.live()) return false;
-    const ShortCut short_cut = driver_.receive_at_once(complete);
+    const ShortCut short_cut = driver_.receive_at_once(complete, hand_over);
     bool progressed = short_cut == ShortCut::received;
     if (progressed) liveness_.heard(coarse_now());
     // All that the short cut can have changed is the credit that is owed.
@@ -379,9 +382,30 @@ void Session::take_gate_notes(ByteWriter& notes) {
   });
 }
 
-void Session::send_gate_note(const GateNote& note) {
+[[gnu::noinline]] void Session::send_gate_note(const GateNote& note) {
   transact([&]() MW_UNDER_SLOT_LOCK {
     core_.queue_frame(FrameType::gate, [&](ByteWriter& body) { encode_gate_note(body, note); });
+  });
+}
+
+[[gnu::flatten]] void Session::send_entry(const EntryFrame& frame, ConstBytes payload) {
+  const auto send_at_once = [&]()
+                                MW_UNDER_SLOT_LOCK { return driver_.send_at_once(frame, payload); };
+  if (!slot_->locked(send_at_once)) send_gate_note(frame.note(payload));
+}
+
+[[gnu::flatten]] ShortCut Session::receive_entry_at_once(const EntryFrame& frame, Bytes payload,
+                                                         std::size_t sent_bytes) {
+  return slot_->locked([&]() MW_UNDER_SLOT_LOCK {
+    // Only the long way parks a session, and earlier notes must be taken first.
+    if (!core_.live() || !idle() || has_gate_notes()) return ShortCut::not_possible;
+    const ShortCut outcome = driver_.receive_at_once(frame, payload);
+    if (outcome != ShortCut::received) return outcome;
+    liveness_.heard(coarse_now());
+    parking_.on_polled();
+    counters_.on(routes().link).sent += sent_bytes;
+    counters_.on(routes().link).received += payload.size();
+    return outcome;
   });
 }
 

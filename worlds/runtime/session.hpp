@@ -145,6 +145,12 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   /// Swaps the notes that have come, each after its length, with the empty `notes`.
   void take_gate_notes(ByteWriter& notes) MW_TAKES_SLOT_LOCK;
   void send_gate_note(const GateNote& note) MW_TAKES_SLOT_LOCK;
+  /// The same for an entry, which is encoded straight into the link if it can be.
+  void send_entry(const EntryFrame& frame, ConstBytes payload) MW_TAKES_SLOT_LOCK;
+  /// Takes the peer's next note straight from the link, if that is the same entry. It then counts
+  /// the `payload` and this side's `sent_bytes`.
+  ShortCut receive_entry_at_once(const EntryFrame& frame, Bytes payload,
+                                 std::size_t sent_bytes) MW_TAKES_SLOT_LOCK;
   /// See CollectiveStream.
   void open_stream(std::uint64_t epoch) MW_TAKES_SLOT_LOCK;
   void close_stream() MW_TAKES_SLOT_LOCK;

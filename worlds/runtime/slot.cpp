@@ -3,8 +3,6 @@
 
 #include <algorithm>
 
-#include "worlds/runtime/inbox.hpp"
-
 namespace manyworld::detail {
 namespace {
 
@@ -240,9 +238,10 @@ void Slot::review_ended_sessions() {
 
 [[gnu::flatten]] Work<void> Slot::send(std::span<const Tensor> tensors,
                                        const SendOptions& options) {
-  if (const std::optional<PlainFrame> frame = PlainFrame::of(options.metadata, tensors)) {
+  if (PlainFrame::fits(options.metadata, tensors)) {
+    const PlainFrame frame(options.metadata, tensors[0]);
     const auto send_at_once = [&]() MW_UNDER_SLOT_LOCK {
-      if (!undisturbed() || !current_->driver_.send_at_once(*frame, options.tag)) return false;
+      if (!undisturbed() || !current_->driver_.send_at_once(frame, options.tag)) return false;
       router_.reach_current();
       return true;
     };
@@ -291,7 +290,7 @@ void Slot::review_ended_sessions() {
     if (!undisturbed() || !current_->wait_at_once(*op)) return false;
     router_.reach_current();
     op->session = current_;
-    op->add_reference();
+    op->add_reference_unshared();
     return true;
   };
   if (!op->refusal && locked(wait_at_once)) return Work<Message>(op.release());

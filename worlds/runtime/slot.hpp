@@ -11,13 +11,12 @@
 
 #include "core/access.hpp"
 #include "protocol/rank_router.hpp"
+#include "worlds/runtime/inbox.hpp"
 #include "worlds/runtime/outbox.hpp"
 #include "worlds/runtime/session.hpp"
 #include "worlds/runtime/withheld_sends.hpp"
 
 namespace manyworld::detail {
-
-class InboxOp;
 
 class Slot : public std::enable_shared_from_this<Slot> {
  public:
@@ -180,6 +179,24 @@ class Slot : public std::enable_shared_from_this<Slot> {
   /// Hands messages and losses to pending `recv_any` calls, or joins the inbox's ready list.
   void serve_inbox() MW_UNDER_SLOT_LOCK {
     if (!enlisted_) offer_to_inbox(SIZE_MAX);
+  }
+  /// The short cut for that, for the current session's next message. If a call is pending, has
+  /// `fill(Message&, Provenance&)` store the message in it, and returns it.
+  template <class F>
+  InboxOp* hand_over_at_once(F&& fill) MW_UNDER_SLOT_LOCK {
+    if (enlisted_ || !undisturbed()) return nullptr;
+    InboxOp* op =
+        inbox_.take_pending([&](InboxOp& pending) MW_THREAD_SAFETY(no_thread_safety_analysis) {
+          pending.session = current_;
+          pending.value.from = Access::handle<Peer>(current_);
+          const TimePoint timed_from = latencies_.start_delivery();
+          fill(pending.value, pending.provenance);
+          latencies_.record(&Latencies::delivery, timed_from);
+        });
+    if (op == nullptr) return nullptr;
+    router_.on_message_for_inbox(current_->ordinal());
+    outbox_.add(*op);
+    return op;
   }
   void offer_to_inbox(std::size_t limit) MW_UNDER_SLOT_LOCK;
   void hand_over(InboxOp& op, const std::shared_ptr<Session>& source, bool loss) MW_UNDER_SLOT_LOCK;

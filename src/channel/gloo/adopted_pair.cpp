@@ -44,7 +44,8 @@ void stop_pacing_if_local(const OwnedSocket& socket) {
 class AdoptedPair final : public tcp::Pair {
  public:
   /// Only on the device's thread.
-  AdoptedPair(tcp::Device& device, tcp::Context& context, int peer_rank, OwnedSocket socket, PairProgress* progress)
+  AdoptedPair(tcp::Device& device, tcp::Context& context, int peer_rank, OwnedSocket socket,
+              PairProgress* progress)
       : tcp::Pair(&context, &device, peer_rank, context.getTimeout()), progress_(progress) {
     const std::lock_guard lock(m_);
     if (const OwnedSocket port(std::exchange(fd_, -1)); port) {
@@ -108,8 +109,13 @@ class AdoptedPair final : public tcp::Pair {
 /// Runs on the device's thread as soon as its socket is writable or broken, which is at once.
 class Adoption final : public tcp::Handler {
  public:
-  Adoption(tcp::Device& device, tcp::Context& context, int peer, OwnedSocket socket, PairProgress* progress)
-      : device_(device), context_(context), peer_(peer), socket_(std::move(socket)), progress_(progress) {}
+  Adoption(tcp::Device& device, tcp::Context& context, int peer, OwnedSocket socket,
+           PairProgress* progress)
+      : device_(device),
+        context_(context),
+        peer_(peer),
+        socket_(std::move(socket)),
+        progress_(progress) {}
 
   void run() {
     std::future<Failure> outcome = promise_.get_future();
@@ -146,9 +152,10 @@ class Adoption final : public tcp::Handler {
 }  // namespace
 
 void adopt_connection(gloo::transport::Device& device, gloo::transport::Context& context, int peer,
-OwnedSocket socket, PairProgress* progress) {
+                      OwnedSocket socket, PairProgress* progress) {
   Adoption(dynamic_cast<tcp::Device&>(device), dynamic_cast<tcp::Context&>(context), peer,
-std::move(socket), progress).run();
+           std::move(socket), progress)
+      .run();
 }
 
 }  // namespace manyworld::detail

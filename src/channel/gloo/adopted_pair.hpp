@@ -11,8 +11,8 @@
 
 namespace manyworld::detail {
 
-/// Tells how far a pair's transfers are, which Gloo itself tells only to a thread that blocks. It is
-/// for a user that posts on the device's thread, and gives each transfer a slot of its own.
+/// Tells how far a pair's transfers are, which Gloo itself tells only to a thread that blocks. It
+/// is for a user that posts on the device's thread, and gives each transfer a slot of its own.
 struct PairProgress {
   /// The user counts these up before it posts, and the pair counts them down.
   std::size_t unfinished_sends = 0;
