@@ -111,7 +111,10 @@ void send_and_let_go(const World& from, const World& to, Tensor tensor) {
 
 TEST_P(Conformance, ABlockedDeleterHoldsUpOnlyItsWorldsLaterDeleters) {
   TestManager& leader = start();
-  const auto [host, member] = form_pair(leader, options(2, "slow"));
+  // A send that went early would end inside the call, and leave the last reference to the test.
+  WorldOptions offering = options(2, "slow");
+  offering.prefetch_limit = 0;
+  const auto [host, member] = form_pair(leader, offering);
   const auto [other_host, other_member] = form_pair(leader, options(2, "healthy"));
   const Latch latch;
   const auto later_ran = std::make_shared<std::atomic<bool>>();
