@@ -51,9 +51,9 @@ class Side:
         self.start(hold, index)
         return hold.key
 
-    def pull(self, address, keys, indexes):
+    def pull(self, address, keys, indexes, timeout):
         for key, index in zip(keys, indexes, strict=True):
-            self.start(self.side.pull(address, key, index), index)
+            self.start(self.side.pull(address, key, index, timeout=timeout), index)
 
     def state(self):
         worlds = self.side.manager.status().worlds
@@ -78,4 +78,5 @@ if __name__ == "__main__":
     side = Side(*sys.argv[1:])
     for line in sys.stdin:
         method, *arguments = json.loads(line)
-        print(json.dumps(getattr(side, method)(*arguments)), flush=True)
+        if (answer := getattr(side, method)(*arguments)) is not None:
+            print(json.dumps(answer), flush=True)

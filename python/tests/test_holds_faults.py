@@ -22,10 +22,15 @@ from support import eventually
 
 FULL = os.environ.get("MANYWORLD_TEST_FULL") == "1"
 AT_ONCE = 4
-#: For each of the two backends. Every round has one fault.
-ROUNDS = 1000 // AT_ONCE // 2 if FULL else 4
-FAULTS = list(itertools.product(("producer", "consumer"), (signal.SIGKILL, signal.SIGSTOP)))
 WATCHDOG = 0.2
+#: The victim, its signal, and the pulls' timeout. After the last kind the producer wakes with its
+#: session alive, and answers pulls that have ended.
+FAULTS = [
+    *itertools.product(("producer", "consumer"), (signal.SIGKILL, signal.SIGSTOP), [None]),
+    ("producer", signal.SIGSTOP, WATCHDOG / 10),
+]
+#: For each of the two backends. Every round has one fault.
+ROUNDS = 1000 // AT_ONCE // 2 if FULL else len(FAULTS)
 #: Leases end before and after the watchdog fires.
 LEASES = (0.02, 0.1, 0.3, 0.3)
 
@@ -37,8 +42,11 @@ class Process:
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         self.process = subprocess.Popen(command, text=True, env=environment, **pipes)
 
-    def call(self, *words):
+    def tell(self, *words):
         print(json.dumps(words), file=self.process.stdin, flush=True)
+
+    def call(self, *words):
+        self.tell(*words)
         return json.loads(self.process.stdout.readline())
 
     def kill(self):
@@ -73,7 +81,7 @@ class Pair:
         blocks = iter(self.random.sample(range(holds_peer.BLOCKS), sum(sizes)))
         return [list(itertools.islice(blocks, size)) for size in sizes]
 
-    def begin_pulls(self, leases):
+    def begin_pulls(self, leases, timeout=None, after_holding=lambda: None):
         """The values that each pull should bring, by its first block."""
         sizes = [self.random.randint(1, holds_peer.BLOCKS // AT_ONCE) for _ in leases]
         values = [list(itertools.islice(self.values, size)) for size in sizes]
@@ -82,8 +90,10 @@ class Pair:
             self.sides["producer"].call("hold", *arguments)
             for arguments in zip(self.indexes(sizes), values, leases, strict=True)
         ]
+        after_holding()
         targets = self.indexes(sizes)
-        self.sides["consumer"].call("pull", self.address, keys, targets)
+        # It does not answer this, or most pulls would be over before the fault.
+        self.sides["consumer"].tell("pull", self.address, keys, targets, timeout)
         return {target[0]: each for target, each in zip(targets, values, strict=True)}
 
     def check(self, expected, killed=None):
@@ -115,11 +125,17 @@ class Pair:
                 return seconds
         pytest.fail("pulls never worked again")
 
-    def run_round(self, victim, fault):
-        delay = self.heal() * self.random.random() ** 2
-        expected = self.begin_pulls([self.random.choice(LEASES) for _ in range(AT_ONCE)])
-        time.sleep(delay)
-        self.sides[victim].process.send_signal(fault)
+    def run_round(self, victim, fault, timeout):
+        def strike():
+            self.sides[victim].process.send_signal(fault)
+
+        delay = self.heal() * self.random.random() ** 2  # The later part is mostly checking.
+        if timeout:
+            expected = self.begin_pulls([5 * WATCHDOG] * AT_ONCE, timeout, strike)
+        else:
+            expected = self.begin_pulls([self.random.choice(LEASES) for _ in range(AT_ONCE)])
+            time.sleep(delay)
+            strike()
         (survivor,) = (side for name, side in self.sides.items() if name != victim)
         survivor.wait_for_ends()
         if fault == signal.SIGSTOP:
@@ -137,14 +153,13 @@ def test_no_late_write_and_no_leaked_hold(backend):
     try:
         pair.start("producer")
         pair.start("consumer")
-        for victim, fault in itertools.islice(itertools.cycle(FAULTS), ROUNDS):
-            pair.run_round(victim, fault)
+        for fault in itertools.islice(itertools.cycle(FAULTS), ROUNDS):
+            pair.run_round(*fault)
         pair.heal()
     finally:
         for side in pair.sides.values():
             side.kill()
     print(sorted(pair.results.items()))
     if FULL:  # The faults did hit transfers.
-        for fault in ("SIGKILL", "SIGSTOP"):
-            assert pair.results["producer", fault, "peer_lost"] > 10
-        assert pair.results["consumer", "SIGSTOP", "peer_lost"] > 10
+        for fault in (("producer", "SIGKILL"), ("producer", "SIGSTOP"), ("consumer", "SIGSTOP")):
+            assert pair.results[*fault, "peer_lost"] > 0

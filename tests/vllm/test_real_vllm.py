@@ -7,11 +7,13 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import vllm_servers as servers
 from vllm_servers import BLOCK_TOKENS, EVEN_MODEL, WATCHDOG, eventually
 
 import manyworld as mw
+from manyworld import holds
 
 PREFILLER, EVEN_PREFILLER = "127.0.0.1:29600", "127.0.0.1:29610"
 #: Longer than any test waits, so that only a pull or a decline releases a hold.
@@ -253,7 +255,7 @@ def test_a_restarted_decoder_that_has_to_preempt(trio, undivided, expected):
     assert expiries(prefiller) > 0
 
 
-def test_tensor_parallelism_of_two(folder, trio, expected):
+def test_tensor_parallelism_of_two(folder):
     split = {"model": EVEN_MODEL}
     flags = ("--tensor-parallel-size=2", "--distributed-executor-backend=mp")
     as_producer = {"role": "kv_producer", "address": EVEN_PREFILLER, "lease": ENDLESS}
@@ -269,21 +271,25 @@ def test_tensor_parallelism_of_two(folder, trio, expected):
         assert_pulled(router, decoder, own)
         assert_nothing_pinned(prefiller, decoder)
 
-        # A decoder of another model refuses its blocks.
-        other, salt = trio[1], next(salts)
-        assert texts(other, salt, prefill(prefiller, salt)) == expected
-        assert "mismatch" in other.log and EVEN_MODEL in other.log
+        # A stranger to its layout is refused, and told what it is.
+        with (
+            holds.Consumer(np.zeros((1, 1)), timeout=WATCHDOG) as other,
+            pytest.raises(mw.MismatchError) as refusal,
+        ):
+            other.pull(EVEN_PREFILLER, holds.new_key(), [0]).wait()
+        for fact in ("distilgpt2", "CPU_ATTN", "'block_size' is '32'", "'kv_cache_layout' is 'L"):
+            assert fact in str(refusal.value)
 
         salt = next(salts)
         params = prefill(prefiller, salt)
         prefiller.kill()
         assert_recomputed_in_time("split and killed", decoder, own, decoder, salt, params)
-        assert_nothing_pinned(decoder, other)
+        assert_nothing_pinned(decoder)
 
 
 def test_what_is_not_supported_is_refused_by_name(folder):
     settings = {"role": "kv_producer", "address": EVEN_PREFILLER, "model": EVEN_MODEL}
     flags = ("--pipeline-parallel-size=2", "--distributed-executor-backend=mp")
     with servers.serve(folder, 8102, *flags, **settings) as server:
-        eventually(lambda: "does not support" in server.log or server.process.poll() is not None)
+        eventually(lambda: server.process.poll() is not None)
         assert "ManyworldConnector does not support pipeline parallelism" in server.log
