@@ -98,7 +98,13 @@ Errc errno_code(int number, Errc fallback) {
 }
 
 void require_system(bool succeeded, std::string_view what) {
-  if (!succeeded) throw_error(Errc::unavailable, what, ": ", errno_text(errno));
+  if (succeeded) return;
+  const int number = errno;
+  // The last is for descriptors that are on their way through Unix sockets.
+  if (number == EMFILE || number == ENFILE || number == ETOOMANYREFS) {
+    throw OutOfDescriptors(cat(what, ": ", errno_text(number)));
+  }
+  throw_error(Errc::unavailable, what, ": ", errno_text(number));
 }
 
 bool matches_pattern(std::string_view pattern, std::string_view text) {

@@ -53,7 +53,15 @@ template <class... Parts>
   throw Exception(Error{.code = code, .cause = cat(parts...)});
 }
 
-/// Throws `unavailable`, with `what` and errno's text, unless a system call has `succeeded`.
+/// A failure that says nothing about what was tried, which may work a moment later.
+class OutOfDescriptors : public Exception {
+ public:
+  explicit OutOfDescriptors(std::string cause)
+      : Exception(Error{.code = Errc::resource_exhausted, .cause = std::move(cause)}) {}
+};
+
+/// Throws with `what` and errno's text, unless a system call has `succeeded`: OutOfDescriptors if
+/// that is the cause, and otherwise `unavailable`.
 void require_system(bool succeeded, std::string_view what);
 
 }  // namespace manyworld::detail

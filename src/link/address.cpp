@@ -169,18 +169,34 @@ Endpoint Endpoint::with_port(std::uint16_t port) const noexcept {
 }
 
 bool Endpoint::is_wildcard() const {
-  const std::string name = host();
-  return name == "::" || name == "0.0.0.0";
+  if (family() == AF_INET) return as<sockaddr_in>(storage_).sin_addr.s_addr == INADDR_ANY;
+  const auto six = as<sockaddr_in6>(storage_);
+  return IN6_IS_ADDR_UNSPECIFIED(&six.sin6_addr);
 }
 
 bool Endpoint::is_loopback() const {
-  const std::string name = host();
-  return name == "::1" || name.starts_with("127.");
+  if (family() == AF_INET) {
+    return ntohl(as<sockaddr_in>(storage_).sin_addr.s_addr) >> 24U == IN_LOOPBACKNET;
+  }
+  const auto six = as<sockaddr_in6>(storage_);
+  return IN6_IS_ADDR_LOOPBACK(&six.sin6_addr);
+}
+
+bool Endpoint::has_host_of(const Endpoint& other) const {
+  if (family() != other.family()) return false;
+  if (family() == AF_INET) {
+    return as<sockaddr_in>(storage_).sin_addr.s_addr ==
+           as<sockaddr_in>(other.storage_).sin_addr.s_addr;
+  }
+  const auto own = as<sockaddr_in6>(storage_);
+  const auto theirs = as<sockaddr_in6>(other.storage_);
+  return IN6_ARE_ADDR_EQUAL(&own.sin6_addr, &theirs.sin6_addr) &&
+         own.sin6_scope_id == theirs.sin6_scope_id;
 }
 
 bool Endpoint::covers(const Endpoint& other) const {
   if (port() != other.port()) return false;
-  if (!is_wildcard()) return host() == other.host();
+  if (!is_wildcard()) return has_host_of(other);
   return family() == AF_INET6 || other.family() == AF_INET;
 }
 

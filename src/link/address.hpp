@@ -18,6 +18,8 @@ struct Address {
 
   /// `host:port`, with brackets where they are needed.
   [[nodiscard]] std::string text() const;
+
+  friend bool operator==(const Address&, const Address&) = default;
 };
 
 /// Throws Exception, naming `option` and what is wrong with it.
@@ -44,10 +46,14 @@ class Endpoint {
 
   [[nodiscard]] bool is_wildcard() const;
   [[nodiscard]] bool is_loopback() const;
+  /// Whether the two have the same IP address, whatever their ports.
+  [[nodiscard]] bool has_host_of(const Endpoint& other) const;
   /// Whether a socket that listens here takes connections to `other`.
   [[nodiscard]] bool covers(const Endpoint& other) const;
 
-  friend bool operator==(const Endpoint& a, const Endpoint& b) { return a.text() == b.text(); }
+  friend bool operator==(const Endpoint& a, const Endpoint& b) {
+    return a.port() == b.port() && a.has_host_of(b);
+  }
 
  private:
   sockaddr_storage storage_{};

@@ -53,6 +53,7 @@ bool DeathWatch::on_step(ByteReader& body, ByteWriter& answer) {
     // Another network namespace, an old kernel, or a lack of descriptors or threads.
     if (step == Step::ask) answer.put(Step::delivered, false);
   }
+  claim_.set(0);
   if (step == Step::delivered) rendezvous_.reset();
   return true;
 }

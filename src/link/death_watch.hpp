@@ -10,6 +10,7 @@
 #include <string>
 
 #include "core/workers.hpp"
+#include "link/descriptor_budget.hpp"
 #include "link/rendezvous.hpp"
 #include "link/wire.hpp"
 
@@ -53,6 +54,8 @@ class DeathWatch {
   Job on_death_;
   /// Each step is taken at most once, and in order.
   std::optional<Step> last_step_;
+  /// For the rendezvous, until the peer's first step.
+  DescriptorClaim claim_{1};
   std::optional<Rendezvous> rendezvous_;
   std::shared_ptr<const Beacon> beacon_;
   std::unique_ptr<DeathWatcher> watcher_;

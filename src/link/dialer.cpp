@@ -9,6 +9,8 @@
 namespace manyworld::detail {
 namespace {
 
+constexpr int timeouts_for_admit = 5;
+
 class Dial final : public OutgoingExchange {
  public:
   Dial(ControlLoop& loop, Resolver& resolver, DialPlan plan)
@@ -16,6 +18,8 @@ class Dial final : public OutgoingExchange {
 
  private:
   void on_given_up(const Refusal& refusal) override { plan_.on_failed(refusal); }
+
+  void on_answered() override { plan_.on_answered(); }
 
   void on_reached() override {
     shm_link_.reset();
@@ -68,11 +72,17 @@ class Dial final : public OutgoingExchange {
     if (!plan_.terms.shm_veto.empty()) shm = {false, plan_.terms.shm_veto};
     try {
       if (shm.shared) shm_link_ = offer_shared_memory(welcome.ticket, plan_.terms.socket_directory);
+    } catch (const OutOfDescriptors& shortage) {
+      return fail(shortage.error().cause);
     } catch (const Exception& error) {
       shm = {false, error.error().cause};
     }
     welcome_ = std::move(welcome);
-    ask(Confirm{shm});
+    now_holds(shm_link_ ? 2 : 1);
+    // From the confirm on, giving up is a loss to the other side, which may have admitted this one.
+    hurry();
+    allow(timeouts_for_admit * plan_.target.timeout);
+    send(Confirm{shm});
   }
 
   DialPlan plan_;

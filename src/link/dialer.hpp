@@ -15,6 +15,8 @@ struct DialPlan {
   std::function<Hello(const Endpoint& local)> hello;
   /// Returns a refusal if this member must not connect to the incarnation that answered.
   std::function<std::optional<Refusal>(std::uint64_t incarnation)> check_peer;
+  /// A listener has answered, though perhaps only to refuse.
+  std::function<void()> on_answered;
   /// Exactly one of these two is called, later, unless the attempt is dropped first. A failure that
   /// is not the peer's refusal has the code `not_yet`.
   std::function<void(Connection)> on_connected;

@@ -2,6 +2,7 @@
 #include "link/exchange.hpp"
 
 #include <netinet/tcp.h>
+#include <poll.h>
 
 #include <cerrno>
 
@@ -14,7 +15,9 @@ namespace manyworld::detail {
 
 void Exchange::open(Fd socket, bool connecting, Duration timeout) {
   socket_ = std::move(socket);
+  now_holds(1);
   connecting_ = connecting;
+  untouched_ = !connecting;
   reader_ = HandshakeReader();
   locality_ = {};
   const int on = 1;
@@ -26,8 +29,27 @@ void Exchange::open(Fd socket, bool connecting, Duration timeout) {
 
 void Exchange::allow(Duration timeout) {
   allowed_ = timeout;
-  timer_.emplace(loop_, weakly(weak_from_this(), &Exchange::on_deadline));
-  timer_->arm(deadline_after(timeout));
+  deadline_ = deadline_after(timeout);
+  overdue_ = false;
+  if (!timer_) timer_.emplace(loop_, weakly(weak_from_this(), &Exchange::on_deadline));
+  timer_->arm(deadline_);
+}
+
+void Exchange::pace(Pacer::Step order, Job step) {
+  security_.pacer->run(loop_, order,
+                       [weak = weak_from_this(), closings = closings_, step = std::move(step)] {
+                         const auto self = weak.lock();
+                         if (self && self->closings_ == closings) self->run_or_fail(step);
+                       });
+}
+
+// A step that is left half done may have no deadline running, and so would never end.
+void Exchange::run_or_fail(const Job& step) {
+  try {
+    step();
+  } catch (const std::exception& error) {
+    fail(printable(error.what()));
+  }
 }
 
 void Exchange::secure(TlsSession::Side side, const Locality& locality) {
@@ -80,6 +102,8 @@ void Exchange::close() {
   tls_.reset();
   incoming_records_.clear();
   outgoing_records_.clear();
+  claim_.set(0);
+  step_queued_ = overdue_ = hurried_ = false;
   ++closings_;
 }
 
@@ -102,7 +126,22 @@ Connection Exchange::conclude(std::unique_ptr<Link> shm_link, const ShmChoice& c
 }
 
 void Exchange::on_ready() {
-  if (!socket_) return;
+  if (!socket_ || step_queued_) return;
+  if (hurried_) return run_or_fail([this] { take_step(); });
+  pace(std::exchange(untouched_, false) ? Pacer::Step::first : Pacer::Step::later,
+       [this] { take_step(); });
+  step_queued_ = true;
+}
+
+void Exchange::take_step() {
+  step_queued_ = false;
+  pollfd connected{socket_.get(), POLLOUT, 0};
+  if (!overdue_ || !connecting_ || poll(&connected, 1, 0) > 0) read_socket();
+  if (!overdue_) return;
+  fail(cat(connecting_ ? "no connection after " : "no answer to the handshake after ", allowed_));
+}
+
+void Exchange::read_socket() {
   if (std::exchange(connecting_, false)) {
     if (const int error = connect_error(socket_); error != 0) return fail(errno_text(error));
     watch_->arm(true, false);
@@ -134,13 +173,11 @@ void Exchange::deliver(HandshakePacket packet) {
 
 void Exchange::pace_handshake() {
   // The wait for this side's own turn is no fault of the peer's.
-  timer_.reset();
-  const Pacer::Step step = std::exchange(next_step_, Pacer::Step::later);
-  security_.pacer->run(loop_, step, [weak = weak_from_this(), closings = closings_] {
-    const auto self = weak.lock();
-    if (!self || self->closings_ != closings) return;
-    self->allow(self->allowed_);
-    self->unseal();
+  deadline_ = never;
+  overdue_ = false;
+  pace(std::exchange(next_step_, Pacer::Step::later), [this] {
+    allow(allowed_);
+    unseal();
   });
 }
 
@@ -163,7 +200,11 @@ void Exchange::unseal() {
 }
 
 void Exchange::on_deadline() {
-  fail(cat(connecting_ ? "no connection after " : "no answer to the handshake after ", allowed_));
+  if (!timer_) return;
+  if (Clock::now() < deadline_) return timer_->arm(deadline_);
+  // It may be this side that is late, with the answer waiting in the socket.
+  overdue_ = true;
+  on_ready();
 }
 
 }  // namespace manyworld::detail

@@ -8,6 +8,7 @@
 
 #include "core/control_loop.hpp"
 #include "link/address.hpp"
+#include "link/descriptor_budget.hpp"
 #include "link/handshake.hpp"
 #include "link/link.hpp"
 #include "link/security.hpp"
@@ -65,6 +66,15 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   void open(Fd socket, bool connecting, Duration timeout);
   /// Sets the deadline to `timeout` from now.
   void allow(Duration timeout);
+  /// The peer may start its session, and its watchdog, at any moment. So from now on its packets
+  /// do not wait for the Pacer.
+  void hurry() noexcept { hurried_ = true; }
+  /// Has the Pacer run `step`, unless the socket is closed first. If it throws, the exchange fails.
+  void pace(Pacer::Step order, Job step);
+  /// How many descriptors it holds until its next step. The rest of what it may need is claimed.
+  void now_holds(std::size_t descriptors) noexcept {
+    claim_.set(descriptors_per_handshake - descriptors);
+  }
   /// False if it failed, in which case `on_failure` has been called.
   bool send(const HandshakePacket& packet);
   /// For a refusal that somebody with another token must be able to read.
@@ -91,7 +101,11 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   [[nodiscard]] ControlLoop& loop() const noexcept { return loop_; }
 
  private:
+  void run_or_fail(const Job& step);
   void on_ready();
+  /// Takes what the socket has. Only then is an exchange that is overdue given up.
+  void take_step();
+  void read_socket();
   /// Has the Pacer call `unseal`, and starts the deadline anew then.
   void pace_handshake();
   void unseal();
@@ -103,6 +117,8 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   std::optional<FdWatch> watch_;
   std::optional<Timer> timer_;
   Duration allowed_{};
+  TimePoint deadline_ = never;
+  DescriptorClaim claim_{descriptors_per_handshake};
   HandshakeReader reader_;
   Locality locality_;
   std::unique_ptr<TlsSession> tls_;
@@ -113,6 +129,11 @@ class Exchange : public std::enable_shared_from_this<Exchange> {
   /// Counts the calls of `close`, so that a paced job can tell that its connection is gone.
   std::uint64_t closings_ = 0;
   bool connecting_ = false;
+  /// It is an incoming one, and nothing has been read.
+  bool untouched_ = false;
+  bool step_queued_ = false;
+  bool overdue_ = false;
+  bool hurried_ = false;
 };
 
 }  // namespace manyworld::detail

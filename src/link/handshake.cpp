@@ -25,7 +25,7 @@ void put(ByteWriter& out, const Opening& opening) {
 void put(ByteWriter& out, const Hello& hello) {
   out.put(hello.features, hello.world, hello.size, hello.backend, hello.timeout.count(), hello.rank,
           hello.incarnation, hello.pid, hello.to_rank, hello.to_incarnation, hello.address,
-          hello.profile, hello.encrypts, hello.job);
+          hello.profile, hello.encrypts, hello.job, hello.has_moved);
 }
 
 void put(ByteWriter& out, const Refusal& refusal) { out.put(refusal.code, clipped(refusal.text)); }
@@ -71,6 +71,7 @@ Hello get_hello(ByteReader& in) {
   hello.profile = in.text();
   hello.encrypts = in.get<bool>();
   hello.job = in.text();
+  hello.has_moved = in.get<bool>();
   return hello;
 }
 

@@ -64,6 +64,8 @@ struct Hello {
   bool encrypts = false;
   /// The dialer's job id. Empty if it has none.
   std::string job{};
+  /// The dialer has a session with the host already, and only brings its new `address`.
+  bool has_moved = false;
 };
 
 struct Sealed {
@@ -113,10 +115,13 @@ enum class RefusalCode : std::uint8_t {
   not_yet = 6,
   unauthorized = 7,
   too_large = 8,
-  /// Too many handshakes, status queries or accepted worlds at once. A later attempt may succeed.
+  /// Too many handshakes, status queries, accepted worlds or descriptors at once. A later attempt
+  /// may succeed.
   busy = 9,
   /// Both sides have a job id, and they differ.
   other_job = 10,
+  /// The host has taken the new address of a member that has moved, so no session needs to start.
+  move_noted = 11,
 };
 
 /// What a program is told if the refusal is final.

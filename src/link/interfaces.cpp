@@ -5,12 +5,14 @@
 #include <net/if.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <fstream>
 #include <limits>
 #include <memory>
 #include <tuple>
 
 #include "core/environment.hpp"
+#include "core/process.hpp"
 #include "core/text.hpp"
 
 namespace manyworld::detail {
@@ -76,6 +78,14 @@ std::vector<Endpoint> addresses_under(const Endpoint& wildcard) {
     if (wildcard.covers(address)) result.push_back(address);
   }
   return result;
+}
+
+// A tenth of the cost of listing the interfaces.
+bool is_gone(const Endpoint& endpoint) {
+  if (endpoint.is_loopback()) return false;
+  const Endpoint any_port = endpoint.with_port(0);
+  const Fd fd = Fd::open([&] { return socket(endpoint.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0); });
+  return fd && bind(fd.get(), any_port.data(), any_port.size()) != 0 && errno == EADDRNOTAVAIL;
 }
 
 }  // namespace manyworld::detail

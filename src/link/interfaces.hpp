@@ -16,4 +16,7 @@ Endpoint interface_address(std::string_view names);
 /// the default route, then the others, then loopback.
 std::vector<Endpoint> addresses_under(const Endpoint& wildcard);
 
+/// Whether this machine is known not to have the IP address of `endpoint`.
+bool is_gone(const Endpoint& endpoint);
+
 }  // namespace manyworld::detail

@@ -17,6 +17,9 @@ using namespace std::chrono_literals;
 
 constexpr Duration hello_timeout = 5s;
 constexpr Duration starved_pause = 50ms;
+/// While descriptors are short, a dialer has only this long for its opening, and for its hello.
+constexpr Duration starved_opening_timeout = 100ms;
+constexpr Duration starved_hello_timeout = 1s;
 /// At most one refusal is logged in this time, or anybody could fill the log.
 constexpr Duration refusal_log_interval = 10s;
 /// Each query holds a whole status in memory.
@@ -30,9 +33,10 @@ constexpr std::size_t status_part_bytes = HandshakeReader::max_packet_bytes - 25
 
 class Listener::IncomingExchange final : public Exchange {
  public:
-  explicit IncomingExchange(Listener& listener)
+  IncomingExchange(Listener& listener, std::shared_ptr<int> margin_permit)
       : Exchange(*listener.loop_, listener.settings_.security),
-        listener_(listener.weak_from_this()) {}
+        listener_(listener.weak_from_this()),
+        margin_permit_(std::move(margin_permit)) {}
 
   void start(Fd fd, std::list<std::shared_ptr<IncomingExchange>>::iterator place) {
     place_ = place;
@@ -40,8 +44,14 @@ class Listener::IncomingExchange final : public Exchange {
     open(std::move(fd), false, hello_timeout);
   }
 
-  [[nodiscard]] bool silent_for(Duration duration) const {
-    return !hello_ && !status_permit_ && Clock::now() - accepted_at_ >= duration;
+  [[nodiscard]] Duration age() const { return Clock::now() - accepted_at_; }
+  /// Whether to close it when descriptors are short.
+  [[nodiscard]] bool dawdles() const {
+    if (known() || age() < (opening_ ? starved_hello_timeout : starved_opening_timeout))
+      return false;
+    // What it has sent may only be waiting for this side's turn.
+    char next = 0;
+    return recv(socket(), &next, 1, MSG_PEEK) <= 0;
   }
 
   /// Whether the dialer has been let far enough to say what it wants.
@@ -64,8 +74,10 @@ class Listener::IncomingExchange final : public Exchange {
 
   void finish() {
     close();
-    if (const auto listener = std::exchange(listener_, {}).lock())
-      listener->exchanges_.erase(place_);
+    const auto listener = std::exchange(listener_, {}).lock();
+    if (!listener) return;
+    if (listener->starved_) listener->retry_->arm(Clock::now());
+    listener->exchanges_.erase(place_);
   }
 
   void on_packet(HandshakePacket packet) override {
@@ -77,10 +89,14 @@ class Listener::IncomingExchange final : public Exchange {
     if (std::holds_alternative<StatusQuery>(packet) && !hello_) return on_status_query(*listener);
     if (auto* hello = std::get_if<Hello>(&packet); hello != nullptr && !hello_ && !status_permit_) {
       hello_ = std::move(*hello);
-      if (const std::optional<Terms> terms = evaluate_hello(*handler)) welcome(*terms);
-      return;
+      const std::optional<Terms> terms = evaluate_hello(*handler);
+      if (!terms) return;
+      const std::optional<Refusal> no_room = handler->check_room(*hello_);
+      return no_room ? refuse(*no_room) : welcome(*terms);
     }
     if (const auto* confirm = std::get_if<Confirm>(&packet); confirm != nullptr && hello_) {
+      // A session with a dialer that has given up would only be reported as lost.
+      if (has_hung_up()) return finish();
       if (const std::optional<Terms> terms = evaluate_hello(*handler)) {
         admit(*handler, *terms, confirm->shm);
       }
@@ -123,6 +139,7 @@ class Listener::IncomingExchange final : public Exchange {
       // A local dialer that has given up, as on a frozen host, has taken its probe with it.
       return has_hung_up() ? finish() : deny(*objection);
     }
+    now_holds(visit_->holds_descriptor() ? 2 : 1);
     send(Invitation{});
   }
 
@@ -134,6 +151,7 @@ class Listener::IncomingExchange final : public Exchange {
   void on_visit_answered(HandshakePacket packet) {
     const Locality locality = visit_->conclude(socket());
     visit_.reset();
+    now_holds(1);
     const auto* refusal = std::get_if<Refusal>(&packet);
     if (refusal != nullptr) return deny(cat("it will not talk to this process: ", refusal->text));
     if (const std::optional<std::string> objection = security().objection_to(locality.peer)) {
@@ -220,6 +238,9 @@ class Listener::IncomingExchange final : public Exchange {
       try {
         packet.ticket = rendezvous_.emplace(terms.socket_directory).ticket();
         packet.shm.shared = true;
+        now_holds(2);
+      } catch (const OutOfDescriptors& shortage) {
+        return refuse({RefusalCode::busy, shortage.error().cause});
       } catch (const Exception& error) {
         packet.shm.reason = error.error().cause;
       }
@@ -233,6 +254,8 @@ class Listener::IncomingExchange final : public Exchange {
     try {
       if (shm.shared && !rendezvous_) return;
       if (shm.shared) shm_link = take_shared_memory(*rendezvous_);
+    } catch (const OutOfDescriptors& shortage) {
+      return refuse({RefusalCode::busy, shortage.error().cause});
     } catch (const Exception& error) {
       shm = {false, error.error().cause};
     }
@@ -252,6 +275,7 @@ class Listener::IncomingExchange final : public Exchange {
   }
 
   std::weak_ptr<Listener> listener_;
+  std::shared_ptr<int> margin_permit_;
   std::list<std::shared_ptr<IncomingExchange>>::iterator place_;
   TimePoint accepted_at_ = Clock::now();
   Endpoint local_;
@@ -292,7 +316,10 @@ std::shared_ptr<Listener> Listener::open(const Endpoint& endpoint,
 
 void Listener::on_ready() {
   constexpr int batch = 32;
+  starved_ = false;
   for (int i = 0; i < batch; ++i) {
+    const bool has_room = settings_.descriptors.has_room(descriptors_per_handshake);
+    if (!has_room && !may_use_margin()) return wait_for_descriptors();
     Fd fd = Fd::open(
         [&] { return accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
     if (!fd && errno == EAGAIN) break;
@@ -303,19 +330,41 @@ void Listener::on_ready() {
         log_->write(LogLevel::warning, "cannot accept on ", endpoint_.text(), ": ", cause,
                     "; newcomers wait");
       }
-      // The socket stays readable, so watching it would spin. Meanwhile, close the connections that
-      // have sent nothing, to free their descriptors.
-      retry_->arm(deadline_after(starved_pause));
-      exchanges_.remove_if([](const auto& each) { return each->silent_for(starved_pause); });
-      return;
+      return wait_for_descriptors();
     }
     if (!fd) continue;
-    if (exchanges_.size() >= settings_.max_handshakes) drop_oldest_exchange();
-    const auto place =
-        exchanges_.insert(exchanges_.end(), std::make_shared<IncomingExchange>(*this));
-    (*place)->start(std::move(fd), place);
+    try {
+      if (exchanges_.size() >= settings_.max_handshakes) drop_oldest_exchange();
+      const auto place = exchanges_.insert(
+          exchanges_.end(),
+          std::make_shared<IncomingExchange>(*this, has_room ? nullptr : margin_permits_));
+      (*place)->start(std::move(fd), place);
+    } catch (const std::bad_alloc&) {
+      return wait_for_descriptors();
+    }
   }
   watch_->arm(true, false);
+}
+
+// A crowd of handshakes gives descriptors back as it goes through, so that is waited for. Otherwise
+// newcomers would be refused for whom there is room a moment later.
+bool Listener::may_use_margin() const {
+  const std::size_t most = DescriptorBudget::handshakes_in_margin();
+  if (static_cast<std::size_t>(margin_permits_.use_count()) > most) return false;
+  if (exchanges_.size() < most) return true;
+  return (*std::prev(exchanges_.end(), static_cast<std::ptrdiff_t>(most)))->age() >=
+         starved_hello_timeout;
+}
+
+// The socket stays readable, so watching it would spin.
+void Listener::wait_for_descriptors() {
+  starved_ = true;
+  retry_->arm(deadline_after(starved_pause));
+  if (Clock::now() < next_sweep_) return;
+  next_sweep_ = deadline_after(starved_pause);
+  if (exchanges_.remove_if([](const auto& each) { return each->dawdles(); }) != 0) {
+    retry_->arm(Clock::now());
+  }
 }
 
 // Refusing the new connection instead would let a few idle ones keep every member out.

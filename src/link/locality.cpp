@@ -58,7 +58,7 @@ std::string hear(const Fd& socket) {
 /// Empty if nothing of that name is there.
 Fd visit(const ProbeName& name, const std::string& directory) {
   Fd socket = connect_unix(socket_name(name), directory);
-  const bool is_shortage = errno == EAGAIN || errno == ENOMEM || errno == EMFILE || errno == ENFILE;
+  const bool is_shortage = errno_code(errno, Errc::unavailable) == Errc::resource_exhausted;
   require_system(socket || !is_shortage, "cannot connect to a Unix socket");
   return socket;
 }

@@ -61,6 +61,7 @@ class LocalityVisit {
 
   /// Who listens at that name. It need not be who dialled.
   [[nodiscard]] Locality::Peer owner() const noexcept { return owner_; }
+  [[nodiscard]] bool holds_descriptor() const noexcept { return static_cast<bool>(socket_); }
   /// Once the dialer's next packet has come.
   [[nodiscard]] Locality conclude(int tcp_socket) const;
 

@@ -45,7 +45,9 @@ void OutgoingExchange::on_resolved(const Resolution& resolution) {
   records_ = target_.last_listing ? *target_.last_listing : resolution;
   next_ = 0;
   failure_ = {RefusalCode::not_yet, resolution.failure};
-  try_next();
+  close();
+  now_holds(0);
+  pace(Pacer::Step::first, [this] { try_next(); });
 }
 
 void OutgoingExchange::try_next() {
@@ -64,7 +66,8 @@ void OutgoingExchange::try_next() {
 }
 
 std::string OutgoingExchange::located(const std::string& text) const {
-  return target_.lookup ? cat(records_.endpoints[next_ - 1].text(), ": ", text) : text;
+  return target_.lookup && next_ != 0 ? cat(records_.endpoints[next_ - 1].text(), ": ", text)
+                                      : text;
 }
 
 // The first address is the likeliest, so its failure is the one reported, unless a later address
@@ -77,6 +80,7 @@ void OutgoingExchange::on_failure(const std::string& reason) {
 void OutgoingExchange::on_connected() {
   try {
     probe_.emplace(target_.socket_directory);
+    now_holds(2);
   } catch (const Exception& error) {
     return fail(error.error().cause);
   }
@@ -94,6 +98,7 @@ void OutgoingExchange::on_invited() {
       return;
     }
     probe_.reset();
+    now_holds(1);
     allow(target_.timeout);
     secure(TlsSession::Side::dialer, locality);
   } catch (const Exception& error) {
@@ -108,8 +113,10 @@ bool OutgoingExchange::ask(const HandshakePacket& packet) {
 }
 
 void OutgoingExchange::on_packet(HandshakePacket packet) {
-  if (probe_)
+  if (probe_) {
+    on_answered();
     return std::holds_alternative<Invitation>(packet) ? on_invited() : on_unproven(packet);
+  }
   if (auto* refusal = std::get_if<Refusal>(&packet)) return refused(std::move(*refusal));
   on_reply(std::move(packet));
 }

@@ -34,6 +34,8 @@ class OutgoingExchange : public Exchange {
   /// An address has accepted the connection, and what answers there may be trusted. If that
   /// connection fails, this is called again for the next address.
   virtual void on_reached() = 0;
+  /// A listener has answered, though perhaps only to refuse. It may be called more than once.
+  virtual void on_answered() {}
   /// Any packet but a refusal.
   virtual void on_reply(HandshakePacket packet) = 0;
   /// No address is left to try. A failure that is not the peer's refusal has the code `not_yet`.

@@ -1,6 +1,7 @@
-// Pacer: runs costly jobs on the control thread one at a time, with everything else in between.
+// Pacer: runs the steps of handshakes on the control thread, with everything else in between.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <memory>
 
@@ -8,8 +9,8 @@
 
 namespace manyworld::detail {
 
-/// A step of a TLS handshake takes a hundred times as long as a heartbeat, and thousands can be due
-/// at once. For the control thread only.
+/// A step of a handshake takes ten to a hundred times as long as a heartbeat, and thousands can be
+/// due at once. For the control thread only.
 class Pacer : public std::enable_shared_from_this<Pacer> {
  public:
   /// Later steps go before all first steps. If they queued behind them, a crowd could keep every
@@ -22,22 +23,39 @@ class Pacer : public std::enable_shared_from_this<Pacer> {
   }
 
  private:
+  static constexpr Duration shortest_turn = std::chrono::microseconds(200);
+  static constexpr Duration longest_turn = std::chrono::milliseconds(5);
+
+  [[nodiscard]] bool idle() const noexcept { return first_steps_.empty() && later_steps_.empty(); }
+
   void post(ControlLoop& loop) {
-    if (posted_ || (first_steps_.empty() && later_steps_.empty())) return;
-    loop.post([self = shared_from_this(), &loop] {
-      std::deque<Job>& jobs = self->later_steps_.empty() ? self->first_steps_ : self->later_steps_;
+    if (posted_ || idle()) return;
+    loop.post([self = shared_from_this(), &loop] { self->take_turn(loop); });
+    posted_ = true;
+    waiting_since_ = Clock::now();
+  }
+
+  /// A turn lasts as long as the wait for it, so that busy links cannot starve the handshakes.
+  void take_turn(ControlLoop& loop) {
+    const TimePoint now = Clock::now();
+    const TimePoint end = now + std::clamp(now - waiting_since_, shortest_turn, longest_turn);
+    posted_ = false;
+    while (!idle()) {
+      std::deque<Job>& jobs = later_steps_.empty() ? first_steps_ : later_steps_;
       const Job job = std::move(jobs.front());
       jobs.pop_front();
-      self->posted_ = false;
-      self->post(loop);
+      // Before the job, which may throw.
+      post(loop);
       job();
-    });
-    posted_ = true;
+      waiting_since_ = Clock::now();
+      if (waiting_since_ >= end) return;
+    }
   }
 
   std::deque<Job> first_steps_;
   std::deque<Job> later_steps_;
   bool posted_ = false;
+  TimePoint waiting_since_{};
 };
 
 }  // namespace manyworld::detail

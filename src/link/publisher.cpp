@@ -16,7 +16,7 @@ void Publisher::start(ControlLoop& loop, Report report) {
       [weak = weak_from_this(), report = std::move(report)](const Resolution& outcome) {
         const auto self = weak.lock();
         if (!self) return;
-        self->published_ = self->published_ || outcome.failure.empty();
+        self->published_ = !self->outdated_ && (self->published_ || outcome.failure.empty());
         self->set_needed(self->needed_);
         report(outcome.failure);
       });
@@ -28,8 +28,16 @@ void Publisher::set_needed(bool needed) {
   if (needed_) timer_->arm(deadline_after(publishing_interval));
 }
 
+void Publisher::set_addresses(std::vector<Address> addresses) {
+  if (addresses == listing_.addresses) return;
+  listing_.addresses = std::move(addresses);
+  published_ = false;
+  outdated_ = true;
+}
+
 void Publisher::publish() {
   if (!needed_) return;
+  outdated_ = false;
   const auto attempt = [lookup = lookup_, listing = listing_, again = published_]() -> Resolution {
     try {
       lookup.publish(listing, again);

@@ -24,6 +24,8 @@ class Publisher : public std::enable_shared_from_this<Publisher> {
   void start(ControlLoop& loop, Report report);
   /// Whether any member is missing, as all are at first.
   void set_needed(bool needed);
+  /// Publishes these from now on, if they are not those of the listing already.
+  void set_addresses(std::vector<Address> addresses);
 
  private:
   void publish();
@@ -36,6 +38,8 @@ class Publisher : public std::enable_shared_from_this<Publisher> {
   bool needed_ = true;
   /// `join` has already written to a file.
   bool published_ = lookup_.is_file();
+  /// The addresses have changed since the last attempt began.
+  bool outdated_ = false;
 };
 
 }  // namespace manyworld::detail

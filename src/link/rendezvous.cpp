@@ -53,6 +53,9 @@ Rendezvous::Delivery Rendezvous::collect() {
     }
     return fd;
   });
+  if (!descriptor && (envelope.message.msg_flags & MSG_CTRUNC) != 0) {
+    throw OutOfDescriptors(cat("cannot receive a descriptor: ", errno_text(EMFILE)));
+  }
   if (!descriptor) throw_error(Errc::unavailable, "the descriptor could not be received");
   if (envelope.secret != ticket_.secret) {
     throw_error(Errc::unavailable, "another process came to the Unix socket first");

@@ -18,6 +18,14 @@ std::vector<Endpoint> without_look_up(const std::string& host) {
   return {*Endpoint::numeric("127.0.0.1", 0), *Endpoint::numeric("::1", 0)};
 }
 
+Resolution answer_to(const std::function<Resolution()>& question) {
+  try {
+    return question();
+  } catch (const std::bad_alloc&) {
+    return {{}, "out of memory"};
+  }
+}
+
 }  // namespace
 
 Resolution resolve(const std::string& host) {
@@ -69,19 +77,26 @@ void Resolver::look_up(const std::string& host, const std::shared_ptr<Reply>& re
 void Resolver::run(const std::string& key, std::function<Resolution()> question,
                    const std::shared_ptr<Reply>& reply, bool blocks) {
   const auto [entry, first] = waiting_.try_emplace(key);
-  std::erase_if(entry->second, [](const auto& waiter) { return waiter.expired(); });
-  entry->second.push_back(reply);
+  auto& waiters = entry->second;
+  // Only now and then, since thousands of worlds can ask at once.
+  if (waiters.size() == waiters.capacity()) {
+    std::erase_if(waiters, [](const auto& waiter) { return waiter.expired(); });
+    waiters.reserve(2 * waiters.size());
+  }
+  waiters.push_back(reply);
   if (!first) return;
 
-  Job job = [weak = weak_from_this(), loop = loop_, key, question = std::move(question)] {
-    loop->post([weak, key, resolution = question()] {
-      if (const auto self = weak.lock()) self->answer(key, resolution);
-    });
-  };
-  if (blocks) {
-    run_on_worker(std::move(job));
-  } else {
-    job();
+  try {
+    Job job = [weak = weak_from_this(), loop = loop_, key, question = std::move(question)] {
+      loop->post([weak, key, resolution = answer_to(question)] {
+        if (const auto self = weak.lock()) self->answer(key, resolution);
+      });
+    };
+    blocks ? run_on_worker(std::move(job)) : job();
+  } catch (...) {
+    // Or all who ask later would wait for an answer that nobody is getting.
+    waiting_.erase(entry);
+    throw;
   }
 }
 

@@ -354,6 +354,18 @@ TEST(MembershipView, BackoffDoublesUpToItsCap) {
   }
 }
 
+TEST(MembershipView, AFullHostIsAskedLessOftenButOneThatDiesAsOftenAsEver) {
+  MemberScript script(1, 2);
+  for (int attempt = 0; attempt < 20; ++attempt) {
+    script.pass(MembershipView::longest_backoff_if_busy);
+    script.refuse(0, RefusalCode::busy);
+  }
+  EXPECT_EQ(script.member.next_tick(), script.now + MembershipView::longest_backoff_if_busy);
+  EXPECT_EQ(script.pass(MembershipView::longest_backoff_if_busy), dial_host);
+  script.refuse(0, RefusalCode::not_yet);
+  EXPECT_EQ(script.member.next_tick(), script.now + MembershipView::longest_backoff);
+}
+
 TEST(MembershipView, SessionsThatEndAtOnceBackOffButALastingOneStartsAfresh) {
   MemberScript script(1, 2);
   for (int attempt = 0; attempt < 20; ++attempt) {

@@ -21,6 +21,7 @@
 #include "support/every_collective.hpp"
 #include "support/gpus.hpp"
 #include "support/payloads.hpp"
+#include "support/sockets.hpp"
 #include "support/usage.hpp"
 
 namespace manyworld::test {
@@ -62,6 +63,13 @@ std::int64_t count_fetched_worlds(std::istream& arguments) {
   return std::ssize(fetch_status(address, options).value().worlds);
 }
 
+/// Opens connections to a loopback port, which stay until the process ends and say nothing.
+void connect_idly(std::istream& arguments) {
+  static std::vector<Socket> idle;
+  const int port = read<int>(arguments);
+  for (int count = read<int>(arguments); count > 0; --count) idle.push_back(Socket::dial(port));
+}
+
 class Interpreter {
  public:
   /// Returns the answer, or throws Exception with the error of an operation.
@@ -81,6 +89,7 @@ class Interpreter {
                                                 std::istream& arguments) {
     if (command == "gpu_route_encrypted")
       return world_.status().peers.at(0).gpu_route_encrypted ? 1 : 0;
+    if (command == "losses") return count_losses();
     if (command == "link") return static_cast<int>(peer_status(arguments).link);
     if (command == "link_encrypted") return peer_status(arguments).link_encrypted ? 1 : 0;
 
@@ -90,6 +99,8 @@ class Interpreter {
       world_ = manager_.find(read<std::string>(arguments));
     } else if (command == "ready") {
       world_.wait_ready().wait().value();
+    } else if (command == "await_reason") {
+      await_reason(arguments);
     } else if (command == "evict") {
       world_.evict(read<int>(arguments)).value();
     } else if (command == "leave") {
@@ -130,6 +141,8 @@ class Interpreter {
 
     if (command == "every_collective") {
       check_every_collective(world_, device_);
+    } else if (command == "every_collective_of") {
+      check_every_collective(world_, device_, read<std::int64_t>(arguments));
     } else if (command == "post_sum") {
       const auto value = read<float>(arguments);
       summand_ = on_device(Tensor::full({read<std::int64_t>(arguments)}, value));
@@ -159,6 +172,8 @@ class Interpreter {
       set_double(setting, read<std::int64_t>(arguments));
     } else if (command == "become_user") {
       if (::setuid(read<uid_t>(arguments)) != 0) give_up("cannot become another user");
+    } else if (command == "connect_idly") {
+      connect_idly(arguments);
     } else if (command == "warm_up") {
       warm_up(cuda(read<int>(arguments))).value();
     } else if (command == "exit") {
@@ -184,6 +199,19 @@ class Interpreter {
       if (peer.rank == rank) return peer;
     }
     give_up("status() does not list that rank");
+  }
+
+  [[nodiscard]] std::int64_t count_losses() const {
+    std::uint64_t losses = 0;
+    for (const PeerStatus& peer : world_.status().peers) losses += peer.counters.losses;
+    return static_cast<std::int64_t>(losses);
+  }
+
+  /// Waits until the current world is not ready for a reason that contains the text.
+  void await_reason(std::istream& arguments) const {
+    std::string text;
+    arguments >> std::quoted(text);
+    until([&] { return world_.status().reason.find(text) != std::string::npos; });
   }
 
   void join(std::istream& arguments) {

@@ -104,12 +104,14 @@ class Checker {
 }  // namespace
 
 void check_every_collective(const World& world, Device device) {
-  for (const std::int64_t count : {0, 3, 70'001}) {
-    const Checker checker(world, device, count);
-    checker.check_rooted();
-    checker.check_rootless();
-    checker.check_all_to_all();
-  }
+  for (const std::int64_t count : {0, 3, 70'001}) check_every_collective(world, device, count);
+}
+
+void check_every_collective(const World& world, Device device, std::int64_t count) {
+  const Checker checker(world, device, count);
+  checker.check_rooted();
+  checker.check_rootless();
+  checker.check_all_to_all();
 }
 
 }  // namespace manyworld::test

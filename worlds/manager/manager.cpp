@@ -3,7 +3,6 @@
 
 #include "core/access.hpp"
 #include "core/memory_reserve.hpp"
-#include "link/interfaces.hpp"
 #include "worlds/runtime/inbox.hpp"
 
 namespace manyworld::detail {
@@ -27,22 +26,8 @@ ListenerSettings listener_settings_for(const ManagerOptions& options) {
   // A name must fit into a hello.
   require_range("max_name_bytes", options.max_name_bytes, 1, HandshakeReader::max_packet_bytes / 2);
   require_range("max_handshakes", options.max_handshakes, 1, std::size_t{1} << 20U);
-  return {Security::from(options), random_id(), options.max_name_bytes, options.max_handshakes};
-}
-
-/// Where members can dial a host that listens at `endpoint`.
-std::vector<Address> addresses_to_publish(const Settings& settings, const Endpoint& endpoint) {
-  if (const auto& chosen = settings.advertise_address) {
-    return {{chosen->host, chosen->port.value_or(endpoint.port())}};
-  }
-  std::vector<Endpoint> endpoints;
-  if (endpoint.is_wildcard() && !settings.interface) endpoints = addresses_under(endpoint);
-  if (endpoints.empty())
-    endpoints = {endpoint.is_wildcard() ? settings.interface.value_or(endpoint) : endpoint};
-  std::vector<Address> addresses;
-  addresses.reserve(endpoints.size());
-  for (const Endpoint& each : endpoints) addresses.push_back({each.host(), endpoint.port()});
-  return addresses;
+  return {Security::from(options), random_id(), options.max_name_bytes, options.max_handshakes,
+          DescriptorBudget(options.descriptor_reserve)};
 }
 
 }  // namespace
@@ -71,12 +56,18 @@ std::shared_ptr<ManagerImpl> ManagerImpl::start(ManagerOptions options) {
   services.listener_pool = std::make_shared<ListenerPool>(services.loop, manager, services.log,
                                                           std::move(listener_settings));
   services.evictions = std::make_shared<Evictions>();
+  services.places = std::make_shared<Places>(services.listener_pool->settings().descriptors);
+  services.dial_queues = std::make_shared<DialQueue::ByAddress>();
+  services.dial_warnings = std::make_shared<WarningLimit>();
   services.budget = std::make_shared<MemoryBudget>(options.memory_limit);
   services.spares = make_ageing_spares(*services.loop, services.budget);
   services.callback_threads = std::make_shared<ThreadQuota>(options.max_callback_threads);
   if (options.on_event) services.on_event = share_user_value(std::move(options.on_event));
   services.forget_world = [weak = std::weak_ptr(manager)](const std::string& name) {
     if (const auto self = weak.lock()) self->forget_world(name);
+  };
+  services.on_deserted = [weak = std::weak_ptr(manager)](const std::string& name) {
+    if (const auto self = weak.lock()) self->on_deserted(name);
   };
   manager->inbox_ = manager->make_inbox();
   return manager;
@@ -85,8 +76,51 @@ std::shared_ptr<ManagerImpl> ManagerImpl::start(ManagerOptions options) {
 void ManagerImpl::forget_world(const std::string& name) {
   const Lock lock(mutex_);
   const auto entry = worlds_.extract(name);
-  const auto count = accepted_counts_.find(entry.mapped().acceptor.get());
-  if (count != accepted_counts_.end() && --count->second == 0) accepted_counts_.erase(count);
+  stop_counting(name, entry.mapped());
+}
+
+void ManagerImpl::stop_counting(const std::string& name, Entry& entry) {
+  const std::shared_ptr<Accepted> accepted = std::move(entry.accepted);
+  if (!accepted) return;
+  --accepted->count;
+  accepted->deserted.file(name, {});
+}
+
+void ManagerImpl::on_deserted(const std::string& name) {
+  if (const auto accepted = review_remains(name)) close_deserted(*accepted, false);
+}
+
+std::shared_ptr<ManagerImpl::Accepted> ManagerImpl::review_remains(const std::string& name) {
+  const auto world = find(name);
+  const std::optional<Remains> remains = world ? world->remains() : std::nullopt;
+  const Lock lock(mutex_);
+  const auto found = worlds_.find(name);
+  if (found == worlds_.end() || !found->second.accepted) return nullptr;
+  found->second.accepted->deserted.file(name, remains);
+  return found->second.accepted;
+}
+
+void ManagerImpl::close_deserted(Accepted& accepted, bool needs_room) {
+  const auto locked = [this](const auto& query) {
+    const Lock lock(mutex_);
+    return query();
+  };
+  // Nothing says when the program has taken a world's last message, so a few are looked at in turn.
+  for (int looked = 0; looked < 4; ++looked) {
+    const auto name = locked([&] { return accepted.deserted.oldest(Remains::messages); });
+    if (name) review_remains(*name);
+  }
+  while (const auto name = locked([&] { return accepted.deserted.next_to_close(needs_room); })) {
+    if (!find(*name)->close_if_deserted()) {
+      review_remains(*name);
+      continue;
+    }
+    needs_room = false;
+    const Lock lock(mutex_);
+    if (const auto found = worlds_.find(*name); found != worlds_.end()) {
+      stop_counting(*name, found->second);
+    }
+  }
 }
 
 Inbox ManagerImpl::default_inbox() const { return Access::handle<Inbox>(inbox_); }
@@ -117,9 +151,8 @@ WorldImpl::Plan ManagerImpl::make_plan(const WorldOptions& options) {
   {
     const Lock lock(mutex_);
     require_open();
-    const auto is_it = [&](const auto& inbox) { return inbox.lock() == settings.inbox; };
     if (!settings.inbox) settings.inbox = inbox_;
-    if (std::ranges::none_of(inboxes_, is_it)) {
+    if (!inboxes_.contains(settings.inbox)) {
       throw_error(Errc::invalid_argument, "the inbox belongs to another manager");
     }
     if (!options.socket_directory.empty()) socket_directories_.insert(options.socket_directory);
@@ -132,7 +165,8 @@ WorldImpl::Plan ManagerImpl::make_plan(const WorldOptions& options) {
   std::shared_ptr<Listeners> listeners = open_listeners(settings);
   if (options.rank == 0 && listeners && settings.lookup) {
     settings.listing =
-        Listing{listener_settings.id, addresses_to_publish(settings, listeners->first())};
+        Listing{listener_settings.id,
+                addresses_to_publish(settings, settings.interface, listeners->first())};
     settings.address = settings.listing->addresses.front();
     // Publish now, so that `join` fails if the file cannot be written. A store may not be up yet,
     // so that is left to the Publisher.
@@ -227,7 +261,7 @@ HelloReply ManagerImpl::evaluate_hello(const Hello& hello, const Endpoint& local
   }
   if (const auto world = find(hello.world)) return world->evaluate_hello(hello, local);
 
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
   const AcceptRule* rule = accept_rule_for(hello, local);
   if (rule == nullptr) {
     return Refusal{RefusalCode::unknown_world,
@@ -235,12 +269,38 @@ HelloReply ManagerImpl::evaluate_hello(const Hello& hello, const Endpoint& local
   }
   if (auto refusal = check_hello(rule->plan.settings, rule->plan.communicator, hello))
     return std::move(*refusal);
-  const auto count = accepted_counts_.find(rule->handle.get());
-  if (count != accepted_counts_.end() && count->second >= rule->max_worlds) {
-    return Refusal{RefusalCode::busy,
-                   cat("it has accepted max_worlds (", rule->max_worlds, ") already")};
+  // The rule can be closed while the mutex is not held.
+  Terms terms = terms_for(rule->plan.settings, rule->plan.communicator, 0);
+  const std::size_t max_worlds = rule->max_worlds;
+  const std::shared_ptr<Accepted> accepted = rule->accepted;
+  if (accepted->count >= max_worlds) lock.unlocked([&] { close_deserted(*accepted, true); });
+  if (accepted->count < max_worlds) return terms;
+
+  std::string reason = cat("it has accepted max_worlds (", max_worlds, ") already");
+  if (const std::size_t unread = accepted->deserted.size(); unread != 0) {
+    reason += cat(", and ", unread, " of them only hold messages that it has not received");
   }
-  return terms_for(rule->plan.settings, rule->plan.communicator, 0);
+  return lock.unlocked([&] { return refuse_as_busy(hello, std::move(reason)); });
+}
+
+std::optional<Refusal> ManagerImpl::check_room(const Hello& hello) {
+  Places& places = *services_.places;
+  const TimePoint now = Clock::now();
+  // The handshake has its descriptors already.
+  if (places.is_kept({hello.world, hello.rank}, now) || places.has_room_for_newcomer(0, now)) {
+    return {};
+  }
+  // A member that connects anew takes the place of its own session.
+  if (const auto world = find(hello.world); world && world->peer(hello.rank)) return {};
+  return refuse_as_busy(hello, "it " + places.budget().explain());
+}
+
+Refusal ManagerImpl::refuse_as_busy(const Hello& hello, std::string reason) {
+  if (refusal_warnings_.allows(Clock::now())) {
+    services_.log->write(LogLevel::warning, "world ", quoted(hello.world), ": rank ", hello.rank,
+                         ", pid ", hello.pid, ", has to wait for this process: ", reason);
+  }
+  return {RefusalCode::busy, std::move(reason)};
 }
 
 void ManagerImpl::admit(const Hello& hello, const Terms& terms, Connection connection) {
@@ -249,14 +309,15 @@ void ManagerImpl::admit(const Hello& hello, const Terms& terms, Connection conne
     const Lock lock(mutex_);
     if (const auto found = worlds_.find(hello.world); found != worlds_.end()) {
       world = found->second.world;
+      if (found->second.accepted) found->second.accepted->deserted.file(hello.world, {});
     } else if (const AcceptRule* rule = accept_rule_for(hello, connection.local)) {
       const WorldImpl::Plan& model = rule->plan;
       WorldImpl::Plan plan{model.settings, model.communicator.fresh(), model.listeners,
                            terms.incarnation, true};
       plan.settings.options.name = hello.world;
       world = WorldImpl::make(std::move(plan), services_);
-      worlds_[hello.world] = {world, rule->handle};
-      ++accepted_counts_[rule->handle.get()];
+      worlds_[hello.world] = {world, rule->accepted};
+      ++rule->accepted->count;
     }
   }
   if (world) world->admit(hello, terms, std::move(connection));
@@ -289,8 +350,11 @@ std::shared_ptr<InboxImpl> ManagerImpl::make_inbox() {
                              log->write(LogLevel::error, "a callback of recv_any threw: ", what);
                            },
                            services_.callback_threads));
-  std::erase_if(inboxes_, [](const auto& other) { return other.expired(); });
-  inboxes_.push_back(inbox);
+  if (inboxes_.size() >= sweep_inboxes_at_) {
+    std::erase_if(inboxes_, [](const auto& other) { return other.expired(); });
+    sweep_inboxes_at_ = 2 * inboxes_.size();
+  }
+  inboxes_.insert(inbox);
   return inbox;
 }
 
@@ -348,7 +412,7 @@ void ManagerImpl::close_and_log() {
 
 std::vector<Error> ManagerImpl::leave_all(std::optional<TimePoint> deadline,
                                           const std::function<bool()>& interrupted) {
-  std::vector<std::weak_ptr<InboxImpl>> inboxes;
+  Inboxes inboxes;
   {
     const Lock lock(mutex_);
     closed_ = true;

@@ -49,20 +49,29 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>,
   void close_and_log();
 
  private:
+  using Inboxes = std::set<std::weak_ptr<InboxImpl>, std::owner_less<>>;
+
+  /// The open worlds of one acceptor. It is guarded by the mutex.
+  struct Accepted {
+    std::size_t count = 0;
+    DesertedWorlds deserted;
+  };
   /// One `accept` call.
   struct AcceptRule {
     std::shared_ptr<AcceptorImpl> handle;
     std::string pattern;
     std::size_t max_worlds;
     WorldImpl::Plan plan;
+    std::shared_ptr<Accepted> accepted = std::make_shared<Accepted>();
   };
   struct Entry {
     std::shared_ptr<WorldImpl> world;
-    /// The acceptor that opened it, if one did.
-    std::shared_ptr<AcceptorImpl> acceptor;
+    /// Null unless it counts towards an acceptor's `max_worlds`.
+    std::shared_ptr<Accepted> accepted;
   };
 
   HelloReply evaluate_hello(const Hello& hello, const Endpoint& local) override MW_EXCLUDES(mutex_);
+  std::optional<Refusal> check_room(const Hello& hello) override MW_EXCLUDES(mutex_);
   void admit(const Hello& hello, const Terms& terms, Connection connection) override
       MW_EXCLUDES(mutex_);
   void on_refused(const Hello& hello, const Refusal& refusal) override;
@@ -73,6 +82,15 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>,
   std::shared_ptr<Listeners> open_listeners(const Settings& settings) const;
   /// Frees the name of a world that has closed.
   void forget_world(const std::string& name) MW_EXCLUDES(mutex_);
+  /// Takes the world out of its acceptor's count, if it is in one.
+  static void stop_counting(const std::string& name, Entry& entry);
+  void on_deserted(const std::string& name) MW_EXCLUDES(mutex_);
+  /// Files the world by what is left in it now. Returns its acceptor's worlds, or null.
+  std::shared_ptr<Accepted> review_remains(const std::string& name) MW_EXCLUDES(mutex_);
+  /// Closes the deserted worlds that are too many, and with `needs_room` one in any case.
+  void close_deserted(Accepted& accepted, bool needs_room) MW_EXCLUDES(mutex_);
+  /// Logs it too, unless another was logged lately.
+  Refusal refuse_as_busy(const Hello& hello, std::string reason);
 
   void require_open() const MW_REQUIRES(mutex_);
   void require_free(const std::string& name) const MW_REQUIRES(mutex_);
@@ -89,6 +107,7 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>,
   OriginProcess origin_;
   Services services_;
   std::shared_ptr<InboxImpl> inbox_;
+  WarningLimit refusal_warnings_;
 
   Mutex mutex_;
   /// A `close` has begun, and one has finished.
@@ -96,8 +115,9 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>,
   bool stopped_ MW_GUARDED_BY(mutex_) = false;
   std::map<std::string, Entry, std::less<>> worlds_ MW_GUARDED_BY(mutex_);
   std::vector<std::unique_ptr<AcceptRule>> accept_rules_ MW_GUARDED_BY(mutex_);
-  std::map<const AcceptorImpl*, std::size_t> accepted_counts_ MW_GUARDED_BY(mutex_);
-  std::vector<std::weak_ptr<InboxImpl>> inboxes_ MW_GUARDED_BY(mutex_);
+  Inboxes inboxes_ MW_GUARDED_BY(mutex_);
+  /// At this size, the inboxes that are gone are taken out.
+  std::size_t sweep_inboxes_at_ MW_GUARDED_BY(mutex_) = 0;
   std::set<std::string> socket_directories_ MW_GUARDED_BY(mutex_);
   std::string not_ready_ MW_GUARDED_BY(mutex_);
 };

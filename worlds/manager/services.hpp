@@ -9,6 +9,8 @@
 #include "link/resolver.hpp"
 #include "manyworld/event.hpp"
 #include "worlds/manager/listeners.hpp"
+#include "worlds/membership/dial_queue.hpp"
+#include "worlds/membership/places.hpp"
 #include "worlds/runtime/context.hpp"
 
 namespace manyworld::detail {
@@ -32,14 +34,33 @@ class Evictions {
   std::deque<std::uint64_t> incarnations_;
 };
 
+/// Lets a warning be logged once in ten seconds. For the control thread only.
+class WarningLimit {
+ public:
+  bool allows(TimePoint now) {
+    if (now < next_) return false;
+    next_ = now + std::chrono::seconds(10);
+    return true;
+  }
+
+ private:
+  TimePoint next_{};
+};
+
 struct Services : SessionServices {
   std::shared_ptr<Resolver> resolver;
   std::shared_ptr<ListenerPool> listener_pool;
   std::shared_ptr<Evictions> evictions;
+  std::shared_ptr<Places> places;
+  std::shared_ptr<DialQueue::ByAddress> dial_queues;
+  /// For dials that wait for descriptors.
+  std::shared_ptr<WarningLimit> dial_warnings;
   /// Null if the program wants no events.
   std::shared_ptr<const std::function<void(const Event&)>> on_event;
   /// Frees the name of a world that has closed.
   std::function<void(const std::string& name)> forget_world;
+  /// An accepted world may have lost its last member. It takes the world's lock.
+  std::function<void(const std::string& name)> on_deserted;
 };
 
 }  // namespace manyworld::detail

@@ -71,8 +71,10 @@ std::shared_ptr<Connector> Connector::make(Parts parts) {
 Connector::Connector(Parts parts)
     : parts_(std::move(parts)),
       settings_(parts_.context->settings),
+      own_address_(settings_, parts_.services.listener_pool, std::move(parts_.listeners)),
       view_(settings_.options.rank, settings_.options.size, settings_.address.text()),
-      sessions_(parts_.slots.size()) {
+      sessions_(parts_.slots.size()),
+      higher_ranks_missing_(settings_.options.size - 1 - settings_.options.rank) {
   if (settings_.options.rank == 0) directory_.emplace(settings_.options.size, parts_.incarnation);
 }
 
@@ -80,12 +82,13 @@ void Connector::tick() {
   using Kind = MembershipView::Action::Kind;
   const auto observer = parts_.observer.lock();
   if (settings_.listing && !stopped_) keep_published();
+  watch_own_address();
   while (!stopped_) {
     view_.tick(Clock::now(), actions_);
     if (actions_.empty()) return timer_->arm(view_.next_tick());
     for (const MembershipView::Action& action : std::exchange(actions_, {})) {
       if (stopped_) break;
-      if (action.kind == Kind::dial) dial(action);
+      if (action.kind == Kind::dial) queue_dial(action);
       if (action.kind == Kind::formed) {
         has_formed_ = true;
         observer->on_formed();
@@ -103,11 +106,17 @@ void Connector::tick() {
 }
 
 void Connector::stop() {
-  stopped_ = true;
+  if (std::exchange(stopped_, true)) return;
   dials_.clear();
+  move_dial_.reset();
   publisher_.reset();
   timer_.reset();
-  parts_.listeners.reset();
+  address_timer_.reset();
+  own_address_.stop_listening();
+  if (parts_.context->accepted) return;
+  for (int rank = 0; rank < settings_.options.size; ++rank) {
+    parts_.services.places->release(holder(rank));
+  }
 }
 
 void Connector::keep_published() {
@@ -124,13 +133,139 @@ void Connector::keep_published() {
       });
     });
   }
-  // This member's own entry is always empty.
-  publisher_->set_needed(std::ranges::count(sessions_, nullptr) > 1);
+  publisher_->set_needed(higher_ranks_missing_ != 0);
 }
 
-void Connector::dial(const MembershipView::Action& action) {
+// A member that moves away from the host loses that session, and its next hello has the new
+// address. But a session in shared memory outlasts the move, and a listing is written only once.
+void Connector::watch_own_address() {
+  const bool may_go_stale = directory_ ? settings_.listing.has_value() : sessions_[0] != nullptr;
+  if (stopped_ || !may_go_stale || higher_ranks_missing_ == 0) return;
+  if (!address_timer_) {
+    address_timer_.emplace(*parts_.services.loop, [weak = weak_from_this()] {
+      enter(weak, [](Connector& self) { self.on_address_timer(); });
+    });
+  }
+  address_timer_->arm(deadline_after(500ms));
+}
+
+void Connector::on_address_timer() {
+  if (stopped_) return;
+  watch_own_address();
+  try {
+    if (publisher_) publisher_->set_addresses(own_address_.current_listing());
+    if (directory_ || !sessions_[0] || move_dial_) return;
+    if (move_untold_ || own_address_.has_moved()) tell_host_of_move();
+  } catch (const Exception& error) {
+    parts_.context->write_log(LogLevel::info, "still trying; ", error.error().cause);
+  }
+}
+
+// It takes a dial to find out from which address the host is reached now.
+void Connector::tell_host_of_move() {
+  move_untold_ = true;
+  DialPlan plan = plan_dial(0, 0, settings_.address.text());
+  plan.hello = [usual = std::move(plan.hello)](const Endpoint& local) {
+    Hello hello = usual(local);
+    hello.has_moved = true;
+    return hello;
+  };
+  plan.on_answered = [] {};
+  plan.on_failed = [weak = weak_from_this()](const Refusal& refusal) {
+    enter(weak, [&](Connector& self) {
+      self.move_untold_ = refusal.code != RefusalCode::move_noted;
+      self.move_dial_.reset();
+      if (!self.move_untold_) self.parts_.context->write_log(LogLevel::info, refusal.text);
+    });
+  };
+  plan.on_connected = [on_failed = plan.on_failed](Connection /*unasked*/) { on_failed({}); };
+  move_dial_ = dial(*parts_.services.loop, *parts_.services.resolver, std::move(plan));
+}
+
+HelloReply Connector::note_move(const Hello& hello) {
+  const auto& session = sessions_[static_cast<std::size_t>(hello.rank)];
+  if (!directory_ || !session || session->identity().incarnation != hello.incarnation) {
+    return Refusal{RefusalCode::not_yet, "it has no session with this member"};
+  }
+  directory_->move(hello.rank, hello.address, announcements_);
+  announce();
+  return Refusal{RefusalCode::move_noted,
+                 cat("rank ", hello.rank, " has moved to ", printable(hello.address))};
+}
+
+void Connector::queue_dial(const MembershipView::Action& action) {
   const int rank = action.rank;
+  Dialling& dialling = dials_[rank];
+  dialling.exchange.reset();
+  dialling.permit.reset();
+  if (!dialling.queue || dialling.target.incarnation != action.incarnation ||
+      dialling.target.text != action.text) {
+    const std::string key = rank == 0 && settings_.lookup ? settings_.lookup->key() : action.text;
+    dialling.queue = DialQueue::of(parts_.services.dial_queues, key, parts_.services.loop);
+    dialling.target = action;
+    dialling.unanswered = false;
+  }
+  dialling.turn = dialling.queue->ask(dialling.unanswered, [weak = weak_from_this(), rank] {
+    enter(weak, [&](Connector& self) {
+      std::optional<Refusal> refusal = self.start_dial(rank);
+      if (!refusal) return;
+      self.on_dial_failed(rank, std::move(*refusal));
+      self.tick();
+    });
+  });
+  if (!dialling.turn->has_come()) return;
+  if (std::optional<Refusal> refusal = start_dial(rank)) on_dial_failed(rank, std::move(*refusal));
+}
+
+std::optional<Refusal> Connector::check_room_to_dial(int rank, Dialling& dialling) const {
+  Places& places = *parts_.services.places;
+  const TimePoint now = Clock::now();
+  const bool returning = places.is_kept(holder(rank), now);
+  if (returning) dialling.permit = places.permit_redial();
+  if (returning ? dialling.permit != nullptr
+                : places.has_room_for_newcomer(descriptors_per_handshake, now)) {
+    return {};
+  }
+  const std::string reason = "this process " + places.budget().explain();
+  // A shortage that is over by the next dial was only that of a crowd of handshakes.
+  const bool lasting = view_.dial_failure(rank).ends_with(reason);
+  if (!returning && lasting && parts_.services.dial_warnings->allows(now)) {
+    parts_.context->write_log(LogLevel::warning, "cannot dial rank ", rank, " yet: ", reason);
+  }
+  return Refusal{returning ? RefusalCode::not_yet : RefusalCode::busy, reason};
+}
+
+std::optional<Refusal> Connector::start_dial(int rank) {
+  Dialling& dialling = dials_.at(rank);
   const auto weak = weak_from_this();
+  try {
+    if (std::optional<Refusal> refusal = check_room_to_dial(rank, dialling)) return refusal;
+    DialPlan plan = plan_dial(rank, dialling.target.incarnation, dialling.target.text);
+    plan.on_answered = [weak, rank] {
+      enter(weak, [&](Connector& self) {
+        Dialling& answered = self.dials_.at(rank);
+        answered.unanswered = false;
+        answered.queue->on_answer();
+      });
+    };
+    plan.on_connected = [weak, rank](Connection connection) {
+      enter(weak, [&](Connector& self) { self.connect(rank, std::move(connection), {}); });
+    };
+    plan.on_failed = [weak, rank](const Refusal& refusal) {
+      enter(weak, [&](Connector& self) {
+        self.on_dial_failed(rank, refusal);
+        self.tick();
+      });
+    };
+    dialling.exchange = dial(*parts_.services.loop, *parts_.services.resolver, std::move(plan));
+    dialling.unanswered = true;
+    return {};
+  } catch (const std::exception& error) {
+    return Refusal{RefusalCode::not_yet, error.what()};
+  }
+}
+
+DialPlan Connector::plan_dial(int rank, std::uint64_t incarnation, const std::string& address) {
   DialPlan plan;
   plan.target.security = parts_.services.listener_pool->settings().security;
   plan.target.socket_directory = settings_.options.socket_directory;
@@ -138,20 +273,13 @@ void Connector::dial(const MembershipView::Action& action) {
   if (rank == 0 && settings_.lookup) {
     plan.target.lookup = settings_.lookup;
     plan.target.last_listing = last_listing_;
-  }
-  try {
-    if (!plan.target.lookup)
-      plan.target.address = parse_address(action.text, "the advertised address");
-  } catch (const Exception& error) {
-    dials_.erase(rank);
-    return view_.on_dial_failed(rank, {RefusalCode::not_yet, error.what()}, Clock::now(), actions_);
+  } else {
+    plan.target.address = parse_address(address, "the advertised address");
   }
   plan.terms = terms_for(settings_, parts_.context->communicator, parts_.incarnation);
-  plan.hello = [weak, rank, incarnation = action.incarnation](const Endpoint& local) {
+  plan.hello = [weak = weak_from_this(), rank, incarnation](const Endpoint& local) {
     Hello hello;
-    enter(weak, [&](Connector& self) {
-      hello = self.make_hello(rank, incarnation, self.settings_.interface.value_or(local));
-    });
+    enter(weak, [&](Connector& self) { hello = self.make_hello(rank, incarnation, local); });
     return hello;
   };
   plan.check_peer = [evictions =
@@ -159,13 +287,7 @@ void Connector::dial(const MembershipView::Action& action) {
     if (!evictions->contains(id)) return {};
     return Refusal{RefusalCode::evicted, "it has been evicted"};
   };
-  plan.on_connected = [weak, rank](Connection connection) {
-    enter(weak, [&](Connector& self) { self.connect(rank, std::move(connection), {}); });
-  };
-  plan.on_failed = [weak, rank](const Refusal& refusal) {
-    enter(weak, [&](Connector& self) { self.on_dial_failed(rank, refusal); });
-  };
-  dials_[rank] = detail::dial(*parts_.services.loop, *parts_.services.resolver, std::move(plan));
+  return plan;
 }
 
 Hello Connector::make_hello(int to_rank, std::uint64_t to_incarnation, const Endpoint& local) {
@@ -175,22 +297,18 @@ Hello Connector::make_hello(int to_rank, std::uint64_t to_incarnation, const End
   hello.to_incarnation = to_incarnation;
   hello.job = own.job;
   // Nobody dials the highest rank.
-  if (to_rank != 0 || own.rank == own.size - 1) return hello;
-
-  if (!settings_.listen_address &&
-      (!parts_.listeners || parts_.listeners->first().host() != local.host())) {
-    parts_.listeners = parts_.services.listener_pool->open_for_member(local);
-  }
-  const Endpoint& endpoint = parts_.listeners->first();
-  Address address{endpoint.is_wildcard() ? local.host() : endpoint.host(), endpoint.port()};
-  if (const auto& chosen = settings_.advertise_address) {
-    address = {chosen->host, chosen->port ? chosen->port : address.port};
-  }
-  hello.address = address.text();
+  if (to_rank == 0 && own.rank != own.size - 1) hello.address = own_address_.advertise(local);
   return hello;
 }
 
 void Connector::on_dial_failed(int rank, Refusal refusal) {
+  if (const auto found = dials_.find(rank); found != dials_.end()) {
+    Dialling& dialling = found->second;
+    if (dialling.exchange && dialling.unanswered) dialling.queue->on_silence();
+    dialling.exchange.reset();
+    dialling.permit.reset();
+    dialling.turn.reset();
+  }
   // `unauthorized` and `wire_version` arrive unsealed, so anybody on the host's port can send them.
   // Before the first admission they mean a mistake in the set-up, and close the world. After it
   // they only cause another dial, so that a stranger cannot close a working world.
@@ -218,12 +336,10 @@ void Connector::on_dial_failed(int rank, Refusal refusal) {
     parts_.context->write_log(surprising ? LogLevel::warning : LogLevel::info, "still trying; ",
                               now);
   }
-  dials_.erase(rank);
-  tick();
 }
 
 HelloReply Connector::evaluate_hello(const Hello& hello, const Endpoint& local) {
-  if (stopped_ || !parts_.listeners || !parts_.listeners->covers(local)) {
+  if (stopped_ || !own_address_.listens_at(local)) {
     return Refusal{RefusalCode::unknown_world, "it has no such world open on that address"};
   }
   if (hello.to_incarnation != 0 && hello.to_incarnation != parts_.incarnation) {
@@ -234,6 +350,7 @@ HelloReply Connector::evaluate_hello(const Hello& hello, const Endpoint& local) 
 
   reap(hello.rank);
   tick();
+  if (hello.has_moved) return note_move(hello);
   if (directory_ && !directory_->may_claim(hello.rank, hello.incarnation)) {
     const PeerIdentity& holder = sessions_[static_cast<std::size_t>(hello.rank)]->identity();
     return Refusal{RefusalCode::rank_taken,
@@ -274,11 +391,21 @@ void Connector::connect(int rank, Connection connection, const std::string& addr
   const auto index = static_cast<std::size_t>(rank);
   const std::uint64_t incarnation = connection.incarnation;
   // Channels listen at the connection's local address.
-  if (settings_.interface) connection.local = *settings_.interface;
+  connection.local = own_address_.in_place_of(connection.local);
   const auto session = stopped_ ? nullptr : parts_.slots[index]->attach(std::move(connection));
+  if (!session && !stopped_ && rank < settings_.options.rank) {
+    on_dial_failed(rank, {RefusalCode::not_yet, "the session could not be started"});
+    tick();
+  }
   if (!session) return;
   reap(rank);
   sessions_[index] = session;
+  parts_.services.places->release(holder(rank));
+  if (rank > settings_.options.rank) --higher_ranks_missing_;
+  if (rank == 0) {
+    move_untold_ = false;
+    move_dial_.reset();
+  }
   admitted_ = admitted_ || rank == 0;
   last_refusal_.clear();
   view_.on_connected(rank, incarnation, Clock::now());
@@ -298,6 +425,13 @@ void Connector::reap(int rank) {
   std::shared_ptr<Session>& session = sessions_[static_cast<std::size_t>(rank)];
   if (!session || !session->ended()) return;
   const Error loss = std::exchange(session, nullptr)->loss();
+  if (rank > settings_.options.rank) ++higher_ranks_missing_;
+  // An accepted world's members come and go, so only one that was lost is expected back.
+  if (!stopped_ && !parts_.context->accepted) {
+    parts_.services.places->keep(holder(rank));
+  } else if (!stopped_ && loss.code != Errc::peer_left) {
+    parts_.services.places->keep_briefly(holder(rank), Clock::now());
+  }
   view_.on_disconnected(rank, loss.code == Errc::peer_left, Clock::now());
   if (directory_) directory_->release(rank, announcements_);
   announce();

@@ -14,6 +14,7 @@
 #include "worlds/manager/services.hpp"
 #include "worlds/membership/directory.hpp"
 #include "worlds/membership/membership_view.hpp"
+#include "worlds/membership/own_address.hpp"
 #include "worlds/runtime/slot.hpp"
 
 namespace manyworld::detail {
@@ -72,20 +73,46 @@ class Connector : public std::enable_shared_from_this<Connector> {
   [[nodiscard]] std::string obstacle(int rank) const;
 
  private:
+  /// The attempts to reach one lower rank, from the first until there is a session.
+  struct Dialling {
+    MembershipView::Action target{};
+    std::shared_ptr<DialQueue> queue;
+    /// Whether a listener has answered the last dial that started.
+    bool unanswered = false;
+    /// These three belong to one dial.
+    std::shared_ptr<DialQueue::Turn> turn;
+    std::shared_ptr<void> permit;
+    std::shared_ptr<Exchange> exchange;
+  };
+
   /// Runs `function` under the world's mutex, if the world still lives.
   template <class F>
   static void enter(const std::weak_ptr<Connector>& weak, F&& function);
 
   void keep_published();
-  void dial(const MembershipView::Action& action);
+  /// While members that dial this one are missing, looks now and then whether it has moved.
+  void watch_own_address();
+  void on_address_timer();
+  void tell_host_of_move();
+  HelloReply note_move(const Hello& hello);
+
+  void queue_dial(const MembershipView::Action& action);
+  /// Starts a dial whose turn has come, or returns why it cannot.
+  std::optional<Refusal> start_dial(int rank);
+  std::optional<Refusal> check_room_to_dial(int rank, Dialling& dialling) const;
+  /// All but what becomes of the dial. Throws Exception.
+  DialPlan plan_dial(int rank, std::uint64_t incarnation, const std::string& address);
   Hello make_hello(int to_rank, std::uint64_t to_incarnation, const Endpoint& local);
+  /// The caller ticks afterwards.
   void on_dial_failed(int rank, Refusal refusal);
   void connect(int rank, Connection connection, const std::string& address);
   HelloReply refuse(const Hello& hello, Refusal refusal);
   void announce();
+  [[nodiscard]] Places::Holder holder(int rank) const { return {settings_.options.name, rank}; }
 
   Parts parts_;
   const Settings& settings_;
+  OwnAddress own_address_;
   MembershipView view_;
   std::optional<Directory> directory_;
   MembershipView::Actions actions_;
@@ -96,7 +123,13 @@ class Connector : public std::enable_shared_from_this<Connector> {
 
   /// By rank: the sessions whose end has not been dealt with yet.
   std::vector<std::shared_ptr<Session>> sessions_;
-  std::map<int, std::shared_ptr<Exchange>> dials_;
+  int higher_ranks_missing_;
+  std::map<int, Dialling> dials_;
+  /// Made at first use.
+  std::optional<Timer> address_timer_;
+  /// The host still has the address from before a move, and the dial that is to tell it.
+  bool move_untold_ = false;
+  std::shared_ptr<Exchange> move_dial_;
   /// Whether any host has ever admitted this member.
   bool admitted_ = false;
   bool has_formed_ = false;

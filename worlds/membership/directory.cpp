@@ -29,6 +29,13 @@ void Directory::admit(const Roster::Entry& newcomer, Actions& actions) {
   actions.push_back({newcomer.rank, std::move(everyone)});
 }
 
+void Directory::move(int rank, const std::string& address, Actions& actions) {
+  Roster::Entry& holder = holders_[static_cast<std::size_t>(rank)];
+  if (holder.incarnation == 0 || holder.address == address) return;
+  holder.address = address;
+  announce({{holder}, epoch()}, rank, actions);
+}
+
 void Directory::release(int rank, Actions& actions) {
   Roster::Entry& holder = holders_[static_cast<std::size_t>(rank)];
   if (holder.incarnation == 0) return;

@@ -25,6 +25,8 @@ class Directory {
   /// True if the rank is free, or if this same incarnation holds it and is reconnecting.
   [[nodiscard]] bool may_claim(int rank, std::uint64_t incarnation) const;
   void admit(const Roster::Entry& newcomer, Actions& actions);
+  /// The holder of a rank is to be dialled at another address. The epoch stays.
+  void move(int rank, const std::string& address, Actions& actions);
   void release(int rank, Actions& actions);
 
   [[nodiscard]] std::optional<Epoch> epoch() const;

@@ -112,13 +112,14 @@ void MembershipView::on_dial_failed(int rank, const Refusal& refusal, TimePoint 
           cat("this member was replaced while it was out of touch: ", refusal.text));
   } else {
     target.dial_failure = cat("last dial to ", printable(target.address), ": ", refusal.text);
-    dial_again(target, now);
+    dial_again(target, now,
+               refusal.code == RefusalCode::busy ? longest_backoff_if_busy : longest_backoff);
   }
 }
 
-void MembershipView::dial_again(Other& target, TimePoint now) {
-  target.dial_at = now + target.backoff;
-  target.backoff = std::clamp(2 * target.backoff, first_backoff, longest_backoff);
+void MembershipView::dial_again(Other& target, TimePoint now, Duration longest) {
+  target.dial_at = now + std::min(target.backoff, longest);
+  target.backoff = std::clamp(2 * target.backoff, first_backoff, longest);
 }
 
 bool MembershipView::expects(int rank, std::uint64_t incarnation) const {

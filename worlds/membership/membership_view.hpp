@@ -34,6 +34,8 @@ class MembershipView {
 
   static constexpr Duration first_backoff = std::chrono::milliseconds(1);
   static constexpr Duration longest_backoff = std::chrono::milliseconds(100);
+  /// For a member that is full. Each refusal costs it most of a handshake.
+  static constexpr Duration longest_backoff_if_busy = std::chrono::seconds(1);
 
   MembershipView(int rank, int size, std::string host_address);
 
@@ -70,7 +72,7 @@ class MembershipView {
 
   Other& other(int rank) { return others_[static_cast<std::size_t>(rank)]; }
   [[nodiscard]] bool met_complete_roster() const;
-  static void dial_again(Other& target, TimePoint now);
+  static void dial_again(Other& target, TimePoint now, Duration longest = longest_backoff);
 
   int rank_;
   std::vector<Other> others_;

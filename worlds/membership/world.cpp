@@ -150,6 +150,9 @@ void WorldImpl::on_session_ended(const std::shared_ptr<Session>& session) {
     if (!connector_) return;
     connector_->reap(session->rank());
     connector_->tick();
+    if (context_->accepted && !context_->settings.inbox->active()) {
+      services_.loop->post([tell = services_.on_deserted, name = name()] { tell(name); });
+    }
   }
   review_closing();
 }
@@ -372,14 +375,58 @@ Work<void> WorldImpl::leave(std::optional<TimePoint> deadline) {
   return work;
 }
 
-void WorldImpl::begin_closing(Error error) {
+std::optional<Remains> WorldImpl::remains() {
+  const Lock lock(mutex_);
+  return find_remains();
+}
+
+std::optional<Remains> WorldImpl::find_remains() const {
+  if (!context_->accepted || phase_ != Phase::open || context_->settings.inbox->active()) return {};
+  if (std::ranges::any_of(other_slots_, [](Slot* each) { return each->live_session() != nullptr; }))
+    return {};
+  Remains weightiest = Remains::goodbye;
+  for (Slot* each : other_slots_) {
+    const auto last = each->latest_session();
+    if (!last) continue;
+    const PeerStatus peer = each->status();
+    if (peer.queued_messages + peer.pending_receives != 0) return Remains::messages;
+    if (peer.counters.losses != 0) weightiest = Remains::loss;
+  }
+  return weightiest;
+}
+
+bool WorldImpl::close_if_deserted() {
+  std::vector<Error> losses;
+  {
+    const Lock lock(mutex_);
+    if (find_remains().value_or(Remains::messages) == Remains::messages) return false;
+    for (Slot* each : other_slots_) {
+      connector_->reap(each->rank());
+      const auto last = each->latest_session();
+      if (last && !each->spent()) losses.push_back((*last)->loss());
+    }
+    if (closing_) return false;
+    begin_closing(context_->error(Errc::closed, -1, "its members are gone"), losses);
+    leave_deadline_ = Clock::now();
+  }
+  for (Error& loss : losses) context_->settings.inbox->report_closing(std::move(loss));
+  review_closing();
+  return true;
+}
+
+void WorldImpl::begin_closing(Error error, std::span<const Error> losses) {
   // The slots store the error. A Peer in it would refer back to them, and neither would be freed.
   error.peer = {};
   closing_ = std::move(error);
   phase_ = Phase::flushing;
   review_waits();
   collectives_cut_off_ = collectives_->close(*closing_);
-  for (Slot* each : other_slots_) each->begin_leaving(*closing_);
+  for (Slot* each : other_slots_) {
+    const auto loss = std::ranges::find(losses, each->rank(), &Error::rank);
+    Error own = loss != losses.end() ? *loss : *closing_;
+    own.peer = {};
+    each->begin_leaving(own);
+  }
   Context::retire_in_turn(context_, context_->memory.close_host_pool());
   Context::retire(context_, context_->memory.close_gpu_pools());
 }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "collective/call.hpp"
+#include "worlds/manager/deserted_worlds.hpp"
 #include "worlds/membership/connector.hpp"
 
 namespace manyworld::detail {
@@ -63,6 +64,13 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
   void admit(const Hello& hello, const Terms& terms, Connection connection) MW_EXCLUDES(mutex_);
   void on_refused(const Hello& hello, const Refusal& refusal) MW_EXCLUDES(mutex_);
 
+  /// What is left in an accepted world that is open, has no member, and whose inbox has never been
+  /// asked. Empty for any other world.
+  [[nodiscard]] std::optional<Remains> remains() MW_EXCLUDES(mutex_);
+  /// Closes it if that is only a goodbye or a loss. The inbox gets those, and operations by rank
+  /// fail with them from then on. For the control thread.
+  bool close_if_deserted() MW_EXCLUDES(mutex_);
+
  private:
   class ReadyOp;
   class LeaveOp;
@@ -99,7 +107,9 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
   /// Ends the waits that are satisfied, or all of them if the world is closing.
   void review_waits() MW_REQUIRES(mutex_);
   void time_out(ReadyOp& op) MW_REQUIRES(mutex_);
-  void begin_closing(Error error) MW_REQUIRES(mutex_);
+  [[nodiscard]] std::optional<Remains> find_remains() const MW_REQUIRES(mutex_);
+  /// Operations with a rank that is in `losses` fail with that error instead.
+  void begin_closing(Error error, std::span<const Error> losses = {}) MW_REQUIRES(mutex_);
   void abort_stalled_slots(TimePoint now) MW_REQUIRES(mutex_);
   void finish_closing() MW_REQUIRES(mutex_);
   /// The error of `leave`, if it has cut something off.
