@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <mutex>
 #include <random>
+#include <thread>
 #include <vector>
 
 namespace manyworld::detail {
@@ -16,14 +17,48 @@ std::atomic<std::uint32_t> fork_count{0};
 
 namespace {
 
+/// No lock is held across a system call. A thread is often preempted as it returns from one, and
+/// on a busy machine every control thread of the process would then wait for it.
 struct Descriptors {
-  std::mutex mutex;
+  /// A fork holds it, and waits for the changes that are under way.
+  std::mutex fork_mutex;
+  std::atomic<int> changes{0};
+  /// It is taken only during a change.
+  std::mutex owned_mutex;
   std::vector<bool> owned;
 };
 
 Descriptors& descriptors() {
   static auto* const instance = new Descriptors;
   return *instance;
+}
+
+/// Holds forks off while a descriptor is opened or closed.
+class DescriptorChange {
+ public:
+  DescriptorChange() {
+    const std::lock_guard lock(all_.fork_mutex);
+    ++all_.changes;
+  }
+  DescriptorChange(const DescriptorChange&) = delete;
+  DescriptorChange& operator=(const DescriptorChange&) = delete;
+  ~DescriptorChange() { --all_.changes; }
+
+  void set_owned(int fd, bool owned) {
+    const auto index = static_cast<std::size_t>(fd);
+    const std::lock_guard lock(all_.owned_mutex);
+    if (index >= all_.owned.size()) all_.owned.resize(index + 1);
+    all_.owned[index] = owned;
+  }
+
+ private:
+  Descriptors& all_ = descriptors();
+};
+
+void prepare_fork() {
+  Descriptors& all = descriptors();
+  all.fork_mutex.lock();
+  while (all.changes != 0) std::this_thread::sleep_for(std::chrono::microseconds(50));
 }
 
 void start_child() {
@@ -33,14 +68,14 @@ void start_child() {
   }
   all.owned.clear();
   fork_count.fetch_add(1, std::memory_order_relaxed);
-  all.mutex.unlock();
+  all.fork_mutex.unlock();
 }
 
 }  // namespace
 
 void watch_for_forks() {
   [[maybe_unused]] static const int installed = pthread_atfork(
-      [] { descriptors().mutex.lock(); }, [] { descriptors().mutex.unlock(); }, start_child);
+      prepare_fork, [] { descriptors().fork_mutex.unlock(); }, start_child);
 }
 
 Error forked_error(std::string world) {
@@ -52,24 +87,19 @@ Error forked_error(std::string world) {
 
 Fd Fd::open(const std::function<int()>& open) {
   watch_for_forks();
-  Descriptors& all = descriptors();
   Fd result;
-  const std::lock_guard lock(all.mutex);
-  result.fd_ = open();
-  if (result) {
-    const auto index = static_cast<std::size_t>(result.fd_);
-    if (index >= all.owned.size()) all.owned.resize(index + 1);
-    all.owned[index] = true;
-  }
+  DescriptorChange change;
+  const int fd = open();
+  if (fd >= 0) change.set_owned(fd, true);
+  result.fd_ = fd;
   return result;
 }
 
 Fd::~Fd() {
   if (fd_ < 0 || origin_.inherited()) return;
   const int saved = errno;
-  Descriptors& all = descriptors();
-  const std::lock_guard lock(all.mutex);
-  all.owned[static_cast<std::size_t>(fd_)] = false;
+  DescriptorChange change;
+  change.set_owned(fd_, false);
   ::close(fd_);
   errno = saved;
 }

@@ -139,17 +139,19 @@ class DeathWatcher::WaiterThread {
 };
 
 DeathWatcher::DeathWatcher(const Fd& beacon, Job on_death) : on_death_(std::move(on_death)) {
-  auto peer = std::make_unique<WatchedPeer>(beacon);
+  const BeaconId beacon_id = beacon_id_of(beacon);
   auto& registry = per_process<Registry>();
   const std::lock_guard lock(registry.mutex);
   for (const std::shared_ptr<WaiterThread>& thread : registry.threads) {
-    const bool knows_it = thread->peers.contains(peer->beacon_id);
+    const bool knows_it = thread->peers.contains(beacon_id);
     if (knows_it || (!waiter_ && !thread->full())) waiter_ = thread;
     if (knows_it) break;
   }
+  // Many sessions can be with one process, whose beacon is mapped for the first.
+  const bool known = waiter_ && waiter_->peers.contains(beacon_id);
+  auto peer = known ? nullptr : std::make_unique<WatchedPeer>(beacon);
   if (!waiter_)
     waiter_ = registry.threads.emplace_back(std::make_shared<WaiterThread>(registry.mutex));
-  const BeaconId beacon_id = peer->beacon_id;
   peer_ = waiter_->peers.try_emplace(beacon_id, std::move(peer)).first->second.get();
   ++peer_->users;
   peer_->waiting.insert(this);

@@ -1,6 +1,7 @@
 // The Unix socket's credentials, and the one message that each side sends over it.
 #include "link/locality.hpp"
 
+#include <sys/random.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -55,6 +56,14 @@ std::string hear(const Fd& socket) {
   return {text.data(), static_cast<std::size_t>(std::max<ssize_t>(got, 0))};
 }
 
+TlsKey random_key() {
+  TlsKey key;
+  if (getrandom(key.data(), key.size(), GRND_NONBLOCK) == std::ssize(key)) return key;
+  const std::array words{random_id(), random_id(), random_id(), random_id()};
+  std::memcpy(key.data(), words.data(), key.size());
+  return key;
+}
+
 /// Empty if nothing of that name is there.
 Fd visit(const ProbeName& name, const std::string& directory) {
   Fd socket = connect_unix(socket_name(name), directory);
@@ -88,8 +97,7 @@ Locality LocalityProbe::conclude(int tcp_socket) const {
       locality.peer = user_of(socket);
       if (locality.peer != Locality::Peer::same_user) continue;
 
-      const std::array words{random_id(), random_id(), random_id(), random_id()};
-      std::memcpy(locality.key.data(), words.data(), locality.key.size());
+      locality.key = random_key();
       const std::string view = view_of(tcp_socket, true);
       locality.direct = hear(socket) == view && listener == &abstract_;
       say(socket, std::string(locality.key.begin(), locality.key.end()) + view);
