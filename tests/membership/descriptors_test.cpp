@@ -35,7 +35,7 @@ class DescriptorReserve : public WorldTest {
     int count = 0;
     for (const WorldStatus& each : local.manager().status().worlds) {
       const PeerStatus& peer = each.peers.at(0);
-      if (peer.connected) EXPECT_EQ(peer.link, Route::shm) << peer.route_reason;
+      EXPECT_TRUE(!peer.connected || peer.link == Route::shm) << peer.route_reason;
       count += peer.connected ? 1 : 0;
     }
     return count;

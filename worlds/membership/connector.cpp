@@ -426,10 +426,11 @@ void Connector::reap(int rank) {
   if (!session || !session->ended()) return;
   const Error loss = std::exchange(session, nullptr)->loss();
   if (rank > settings_.options.rank) ++higher_ranks_missing_;
-  // An accepted world's members come and go, so only one that was lost is expected back.
-  if (!stopped_ && !parts_.context->accepted) {
-    parts_.services.places->keep(holder(rank));
-  } else if (!stopped_ && loss.code != Errc::peer_left) {
+  // An accepted world's members come and go, so only one that was lost is expected back. Its world
+  // may have begun to close already.
+  if (!parts_.context->accepted) {
+    if (!stopped_) parts_.services.places->keep(holder(rank));
+  } else if (loss.code != Errc::peer_left && loss.code != Errc::closed) {
     parts_.services.places->keep_briefly(holder(rank), Clock::now());
   }
   view_.on_disconnected(rank, loss.code == Errc::peer_left, Clock::now());

@@ -33,7 +33,10 @@ Endpoint OwnAddress::in_place_of(const Endpoint& local) {
 }
 
 std::string OwnAddress::advertise(const Endpoint& local) {
-  const Endpoint own = in_place_of(local);
+  Endpoint own = in_place_of(local);
+  // In the middle of a move only loopback may lead to the host. Keeping the old address means that
+  // this member goes on looking for its new one.
+  if (own.is_loopback() && has_moved()) own = advertised_from_.value_or(own);
   if (!settings_.listen_address && (!listeners_ || !listeners_->first().has_host_of(own))) {
     listeners_ = pool_->open_for_member(own);
   }
