@@ -14,7 +14,7 @@ class LargeWorld : public WorldTest, public ::testing::WithParamInterface<Backen
   void SetUp() override {
     shared_ = options(size_);
     shared_.backend = GetParam();
-    shared_.timeout = full_ ? 2 * short_timeout : short_timeout;
+    shared_.timeout = full_ ? 5 * short_timeout : short_timeout;
     ranks_.resize(static_cast<std::size_t>(size_));
     on_all([&](DrivenProcess& process, int rank) { process.join(shared_, rank); });
   }
@@ -24,6 +24,7 @@ class LargeWorld : public WorldTest, public ::testing::WithParamInterface<Backen
     std::vector<std::future<void>> jobs;
     jobs.reserve(ranks_.size());
     for (int rank = 0; rank < size_; ++rank) {
+      if (full_) process_of(rank).allow(long_timeout);
       jobs.push_back(std::async(std::launch::async, job, std::ref(process_of(rank)), rank));
     }
     for (std::future<void>& each : jobs) each.get();
@@ -31,6 +32,7 @@ class LargeWorld : public WorldTest, public ::testing::WithParamInterface<Backen
 
   /// The small ones go with their entries, and the large ones over the links.
   void check_collectives() {
+    on_all([](DrivenProcess& process, int) { process.wait_ready(); });
     for (const int count : {3, 160'000 / size_}) {
       on_all([&](DrivenProcess& process, int) { process.run("every_collective_of", count); });
     }

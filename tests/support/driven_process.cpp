@@ -81,7 +81,7 @@ void DrivenProcess::kill() {
 
 Result<int> DrivenProcess::exchange(const std::string& line, Where where) {
   process_->write(line + '\n');
-  const std::string answer = process_->read_line(patience).value_or("");
+  const std::string answer = process_->read_line(per_command_).value_or("");
   std::istringstream words(answer);
   std::string kind;
   int value = 0;

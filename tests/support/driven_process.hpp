@@ -79,6 +79,8 @@ class DrivenProcess {
   /// Fails the test if the process has already died by itself, as it does when the GPU double finds
   /// a misuse. Does nothing after `exit` or an earlier `kill`.
   void kill();
+  /// How long a command may take, in place of `patience`.
+  void allow(Duration per_command) { per_command_ = per_command; }
   void freeze() { process_->freeze(); }
   void thaw() { process_->thaw(); }
   [[nodiscard]] int pid() const { return process_->pid(); }
@@ -90,6 +92,7 @@ class DrivenProcess {
   /// Kept after the process has ended, so that a child that it forked still has its input open.
   std::unique_ptr<tools::Child> process_;
   bool ended_ = false;
+  Duration per_command_ = patience;
 };
 
 }  // namespace manyworld::test
