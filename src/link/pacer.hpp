@@ -24,7 +24,7 @@ class Pacer : public std::enable_shared_from_this<Pacer> {
 
  private:
   static constexpr Duration shortest_turn = std::chrono::microseconds(200);
-  static constexpr Duration longest_turn = std::chrono::milliseconds(5);
+  static constexpr Duration longest_turn = std::chrono::milliseconds(100);
 
   [[nodiscard]] bool idle() const noexcept { return first_steps_.empty() && later_steps_.empty(); }
 
