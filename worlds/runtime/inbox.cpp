@@ -88,6 +88,7 @@ void InboxImpl::serve_pending(Lock& lock) {
     if (ready_.empty()) return;
     const std::shared_ptr<Slot> slot = std::move(ready_.front());
     ready_.pop_front();
+    ++first_ready_position_;
     lock.unlocked([&] { slot->take_turn(1); });
   }
 }
@@ -125,7 +126,9 @@ void InboxImpl::keep(InboxOp& dropped) {
 }
 
 void InboxImpl::enlist(Slot& slot) {
-  if (!closed_) ready_.push_back(slot.shared_from_this());
+  if (closed_) return;
+  slot.ready_position_ = first_ready_position_ + ready_.size();
+  ready_.push_back(slot.shared_from_this());
 }
 
 bool InboxImpl::enlist_while_inactive(const std::shared_ptr<Slot>& slot) {
@@ -137,7 +140,12 @@ bool InboxImpl::enlist_while_inactive(const std::shared_ptr<Slot>& slot) {
 
 void InboxImpl::delist(const Slot& slot) {
   const Lock lock(mutex_);
-  std::erase_if(ready_, [&](const std::shared_ptr<Slot>& other) { return other.get() == &slot; });
+  const std::size_t index = slot.ready_position_ - first_ready_position_;
+  if (index >= ready_.size() || ready_[index].get() != &slot) return;
+  // The last one takes its place. A walk would make it quadratic to close many worlds.
+  ready_.back()->ready_position_ = slot.ready_position_;
+  ready_[index].swap(ready_.back());
+  ready_.pop_back();
 }
 
 bool InboxImpl::park(const std::shared_ptr<Session>& session) {

@@ -129,6 +129,8 @@ class InboxImpl : public std::enable_shared_from_this<InboxImpl> {
   bool closed_ MW_GUARDED_BY(mutex_) = false;
   List<InboxOp> pending_ MW_GUARDED_BY(mutex_);
   std::deque<std::shared_ptr<Slot>> ready_ MW_GUARDED_BY(mutex_);
+  /// Positions on the ready list count on from this.
+  std::size_t first_ready_position_ MW_GUARDED_BY(mutex_) = 0;
   std::deque<Error> closings_ MW_GUARDED_BY(mutex_);
   /// Each session's are in the order in which they came.
   std::vector<Kept> kept_ MW_GUARDED_BY(mutex_);

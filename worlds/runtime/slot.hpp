@@ -58,6 +58,7 @@ class Slot : public std::enable_shared_from_this<Slot> {
   [[nodiscard]] bool spent() MW_TAKES_SLOT_LOCK;
 
  private:
+  friend class InboxImpl;
   friend class Session;
   class WithheldOp;
 
@@ -216,6 +217,8 @@ class Slot : public std::enable_shared_from_this<Slot> {
   std::map<SessionNumber, std::shared_ptr<Session>> ended_sessions_ MW_SLOT_GUARDED;
   /// It is on the inbox's ready list.
   bool enlisted_ MW_SLOT_GUARDED = false;
+  /// Where it last was on that list. The inbox's lock guards this.
+  std::size_t ready_position_ = 0;
   /// What `spent` last returned.
   bool found_spent_ MW_SLOT_GUARDED = false;
 
