@@ -73,7 +73,7 @@ class Shortage : public WithABystander,
     const Stage stage{host_manager(), member_manager(), options_for(backend, "victim")};
     Totals totals;
     // The number of requests varies a little with the threads' timing.
-    for (std::int64_t skip = 0, misses = 0; misses < 3 && !HasFailure(); ++skip) {
+    for (std::int64_t skip = 0, misses = 0; misses < 3 && !HasFailure(); skip += step_after(skip)) {
       SCOPED_TRACE("failing from request " + std::to_string(skip));
       const std::size_t errors = run(*scenario.make(stage), resource, skip, count);
       if (!Injection::struck()) {
@@ -90,6 +90,11 @@ class Shortage : public WithABystander,
   }
 
  private:
+  /// Under a sanitizer, a long scenario is sampled unless MANYWORLD_TEST_FULL is set.
+  static std::int64_t step_after(std::int64_t request) {
+    return sanitized && request >= 20 && std::getenv("MANYWORLD_TEST_FULL") == nullptr ? 7 : 1;
+  }
+
   std::size_t run(Scenario& scenario, Resource resource, std::int64_t skip, std::int64_t count) {
     // Closing a manager ends the idle workers, so that the scenario has to start its own.
     if (resource == Resource::threads) WorldManager().close().value();
