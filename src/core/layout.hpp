@@ -1,6 +1,7 @@
 // Arithmetic on shapes and strides: sizes, overlap, and strided copies.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -19,6 +20,21 @@ class BufferPool;
 using Dims = std::span<const std::int64_t>;
 
 inline constexpr std::size_t max_dimensions = 64;
+
+/// A TensorSpec whose shape lies elsewhere.
+struct SpecView {
+  Dims shape;
+  DType dtype{};
+  Device device{};
+
+  operator TensorSpec() const { return {Shape(shape.begin(), shape.end()), dtype, device}; }
+  friend bool operator==(const SpecView& a, const SpecView& b) noexcept {
+    return a.dtype == b.dtype && a.device == b.device && std::ranges::equal(a.shape, b.shape);
+  }
+  friend bool operator==(const SpecView& a, const TensorSpec& b) noexcept {
+    return a == SpecView{b.shape, b.dtype, b.device};
+  }
+};
 
 struct Extent {
   std::int64_t numel = 0;
@@ -150,10 +166,10 @@ Tensor tensor_in(Dims shape, DType dtype, Device device,
 inline constexpr std::size_t least_tensors_in_slab = 64;
 
 /// The shape of a uint8 tensor that has room for all of `specs`, aligned for `device`.
-Shape slab_shape(std::span<const TensorSpec> specs, Device device);
+Shape slab_shape(std::span<const SpecView> specs, Device device);
 
 /// Contiguous tensors in the memory of `slab`, which lives until the last of them is gone. Their
 /// handles take one more allocation in all.
-std::vector<Tensor> carve_slab(Tensor slab, std::span<const TensorSpec> specs);
+std::vector<Tensor> carve_slab(Tensor slab, std::span<const SpecView> specs);
 
 }  // namespace manyworld::detail

@@ -146,26 +146,26 @@ Tensor tensor_in(Dims shape, DType dtype, Device device,
   return wrap(body);
 }
 
-Shape slab_shape(std::span<const TensorSpec> specs, Device device) {
+Shape slab_shape(std::span<const SpecView> specs, Device device) {
   std::size_t bytes = 0;
-  for (const TensorSpec& spec : specs) {
+  for (const SpecView& spec : specs) {
     bytes += room_in_slab(checked_extent(spec.shape, spec.dtype).nbytes, device);
   }
   return {static_cast<std::int64_t>(bytes)};
 }
 
-std::vector<Tensor> carve_slab(Tensor slab, std::span<const TensorSpec> specs) {
+std::vector<Tensor> carve_slab(Tensor slab, std::span<const SpecView> specs) {
   std::vector<Tensor> tensors;
   if (specs.empty()) return tensors;
   tensors.reserve(specs.size());
   std::size_t bytes = sizeof(Slab);
-  for (const TensorSpec& spec : specs) bytes += body_bytes(spec.shape);
+  for (const SpecView& spec : specs) bytes += body_bytes(spec.shape);
   auto* shared = new (allocate_bodies(bytes)) Slab{specs.size(), std::move(slab)};
 
   // Nothing throws from here on, since `slab_shape` has checked the specs.
   auto* next_body = reinterpret_cast<std::byte*>(shared + 1);
   auto* next_data = static_cast<std::byte*>(shared->elements.data());
-  for (const TensorSpec& spec : specs) {
+  for (const SpecView& spec : specs) {
     const Extent extent = extent_of(spec.shape, spec.dtype).value_or(Extent{});
     TensorBody* body = body_at(next_body, spec.shape, {}, spec.dtype, extent);
     body->slab = shared;

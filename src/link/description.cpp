@@ -17,16 +17,17 @@ Decoded decode_description(ByteReader& in, Description& description, const Messa
   }
   description.metadata.clear();
   if (!metadata.empty()) description.metadata = metadata;
-  description.specs.resize(size.tensors);
-  for (TensorSpec& spec : description.specs) {
-    spec.dtype = {in.get<DTypeCode>(), in.get<std::uint8_t>(), in.get<std::uint16_t>()};
-    spec.device = in.get<bool>() ? cuda() : Device{};
+  description.specs.clear();
+  description.specs.reserve(size.tensors, in.remaining() / sizeof(std::int64_t));
+  for (std::size_t i = 0; i < size.tensors; ++i) {
+    const DType dtype{in.get<DTypeCode>(), in.get<std::uint8_t>(), in.get<std::uint16_t>()};
+    const Device device = in.get<bool>() ? cuda() : Device{};
     const std::size_t dimensions = in.get<std::uint8_t>();
     size.dimensions = std::max(size.dimensions, dimensions);
     if (dimensions > limits.dimensions || dimensions > in.remaining() / 8) return {false, size};
-    spec.shape.resize(dimensions);
-    for (std::int64_t& length : spec.shape) length = in.get<std::int64_t>();
-    const std::optional<Extent> extent = extent_of(spec.shape, spec.dtype);
+    const std::span<std::int64_t> shape = description.specs.add(dimensions, dtype, device);
+    for (std::int64_t& length : shape) length = in.get<std::int64_t>();
+    const std::optional<Extent> extent = extent_of(shape, dtype);
     if (extent) size.bytes += extent->nbytes;
     if (!extent || size.bytes > limits.bytes) return {false, size};
   }

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "core/layout.hpp"
 #include "link/message_size.hpp"
+#include "link/spec_list.hpp"
 #include "link/wire.hpp"
 #include "manyworld/tensor.hpp"
 
@@ -21,7 +21,7 @@ struct Description {
   Tag tag = 0;
   std::string metadata;
   /// The wire says only whether a tensor was sent from a GPU, which reads as cuda:0.
-  std::vector<TensorSpec> specs;
+  SpecList specs;
   std::size_t payload_bytes = 0;
 };
 

@@ -60,7 +60,7 @@ void check_description(ConstBytes body, const MessageSize& limits, Description& 
 
   // An exception here would be a description that the receiver cannot make tensors for.
   std::vector<Tensor> tensors;
-  for (const TensorSpec& spec : whole.specs) tensors.push_back(without_memory(spec));
+  for (const SpecView& spec : whole.specs) tensors.push_back(without_memory(spec));
   const MessageSize size = size_of(whole.metadata, tensors);
   require(
       size.within(decoded.size) && decoded.size.within(size) && size.bytes == whole.payload_bytes,
@@ -70,7 +70,7 @@ void check_description(ConstBytes body, const MessageSize& limits, Description& 
   require(out.size() == body.size() && out.size() == description_bytes(whole.metadata, tensors),
           "sender and receiver charge the same credit");
   require(decode(out.bytes(), reused, wire_limits).ok && reused.tag == whole.tag &&
-              reused.metadata == whole.metadata && reused.specs == whole.specs &&
+              reused.metadata == whole.metadata && std::ranges::equal(reused.specs, whole.specs) &&
               reused.payload_bytes == whole.payload_bytes,
           "a description round-trips");
 }

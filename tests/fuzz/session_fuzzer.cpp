@@ -224,7 +224,9 @@ class Player {
     if (!succeeds) return core_.on_placed(job, Error{.code = Errc::resource_exhausted});
     std::vector<Tensor> made;
     made.reserve(job.specs.size());
-    for (const TensorSpec& spec : job.specs) made.push_back(Tensor::zeros(spec.shape, spec.dtype));
+    for (const SpecView& spec : job.specs) {
+      made.push_back(Tensor::zeros({spec.shape.begin(), spec.shape.end()}, spec.dtype));
+    }
     core_.on_placed(job, std::move(made));
   }
 

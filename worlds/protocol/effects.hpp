@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "link/frame.hpp"
+#include "link/spec_list.hpp"
 #include "manyworld/backend.hpp"
 #include "protocol/requests.hpp"
 
@@ -52,7 +53,7 @@ struct PlacementJob {
   /// Where the payload arrives: in host memory, or on the world's GPU.
   Device side{};
   /// With the devices where `recv` delivers them.
-  std::vector<TensorSpec> specs{};
+  SpecList specs{};
   std::vector<Tensor> landed{};
   std::shared_ptr<const Allocator> allocator{};
   /// Those of a `recv_into`.

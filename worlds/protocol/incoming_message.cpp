@@ -9,7 +9,7 @@
 namespace manyworld::detail {
 namespace {
 
-bool has_spec(const Tensor& tensor, const TensorSpec& spec) noexcept {
+bool has_spec(const Tensor& tensor, const SpecView& spec) noexcept {
   return tensor.dtype() == spec.dtype && std::ranges::equal(tensor.shape(), spec.shape);
 }
 
@@ -20,7 +20,7 @@ bool IncomingMessage::fits(std::span<const Tensor> buffers) const noexcept {
 }
 
 std::string IncomingMessage::describe_mismatch(std::span<const Tensor> buffers) const {
-  const std::vector<TensorSpec>& specs = description.specs;
+  const SpecList& specs = description.specs;
   if (buffers.size() != specs.size()) {
     return cat("it has ", specs.size(), " tensors",
                specs.empty() ? "" : ", the first " + to_string(specs[0]), ", but ", buffers.size(),
@@ -50,21 +50,21 @@ bool IncomingMessage::wanted_on(Device side) const noexcept {
     });
   }
   return std::ranges::all_of(description.specs,
-                             [&](const TensorSpec& spec) { return spec.device == side; });
+                             [&](const SpecView& spec) { return spec.device == side; });
 }
 
 bool IncomingMessage::on_own_devices() const noexcept {
-  return std::ranges::equal(tensors, description.specs, {}, &Tensor::device, &TensorSpec::device);
+  return std::ranges::equal(tensors, description.specs, {}, &Tensor::device, &SpecView::device);
 }
 
 void IncomingMessage::allocate_on_heap() {
-  const std::vector<TensorSpec>& specs = description.specs;
+  const SpecList& specs = description.specs;
   if (specs.size() >= least_tensors_in_slab) {
     tensors = carve_slab(allocate_tensor(slab_shape(specs, {}), uint8, nullptr), specs);
     return;
   }
   tensors.reserve(specs.size());
-  for (const TensorSpec& spec : specs) {
+  for (const SpecView& spec : specs) {
     tensors.push_back(allocate_tensor(spec.shape, spec.dtype, nullptr));
   }
 }
@@ -86,7 +86,7 @@ void IncomingMessage::restore(Message&& message, const Provenance& provenance) {
   description.payload_bytes = 0;
   tensors = std::move(message.tensors);
   for (const Tensor& tensor : tensors) {
-    description.specs.push_back(tensor.spec());
+    description.specs.add({tensor.shape(), tensor.dtype(), tensor.device()});
     description.payload_bytes += tensor.nbytes();
   }
   stage = Stage::landed;

@@ -153,7 +153,8 @@ void Receiver::put_back(Message&& message, const Provenance& provenance) {
 
 std::vector<TensorSpec> Receiver::specs_of(const ReceiveRequest& request) const {
   const IncomingMessage* message = matched_with(request);
-  return message != nullptr ? message->description.specs : std::vector<TensorSpec>();
+  if (message == nullptr) return {};
+  return {message->description.specs.begin(), message->description.specs.end()};
 }
 
 void Receiver::put_back_copies(Message&& message, Provenance provenance,
@@ -161,7 +162,7 @@ void Receiver::put_back_copies(Message&& message, Provenance provenance,
   provenance.made_by = nullptr;
   requeue(std::move(message), provenance);
   if (IncomingMessage* queued = find(provenance.sequence)) {
-    queued->description.specs = std::move(specs);
+    queued->description.specs = SpecList(std::move(specs));
   }
   revisit();
 }
@@ -269,9 +270,7 @@ bool Receiver::decode_header(IncomingMessage& message, const FrameHeader& header
     return false;
   }
   message.tag = message.description.tag;
-  for (TensorSpec& spec : message.description.specs) {
-    if (spec.device.type != DeviceType::cpu) spec.device = state_.options.device;
-  }
+  message.description.specs.put_gpu_tensors_on(state_.options.device);
   const std::size_t bytes = message.description.payload_bytes;
   if (header.type == FrameType::push) {
     message.pushed = true;

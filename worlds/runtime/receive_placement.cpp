@@ -45,7 +45,7 @@ struct PoolChoice {
 
 /// A tensor for each spec, from `pool_of(i)`. Many from one pool share an allocation.
 template <class F>
-std::vector<Tensor> from_pools(std::span<const TensorSpec> specs, const Memory& memory,
+std::vector<Tensor> from_pools(std::span<const SpecView> specs, const Memory& memory,
                                const F& pool_of) {
   if (specs.size() >= least_tensors_in_slab) {
     const PoolChoice pool = pool_of(0);
@@ -66,7 +66,7 @@ std::vector<Tensor> from_pools(std::span<const TensorSpec> specs, const Memory& 
 std::vector<Tensor> from_allocator(const PlacementJob& job, const Context& context) {
   std::vector<Tensor> tensors;
   tensors.reserve(job.specs.size());
-  for (const TensorSpec& spec : job.specs) {
+  for (const SpecView& spec : job.specs) {
     tensors.push_back(ask(*job.allocator, spec, *context.deleters));
   }
   return tensors;
@@ -84,7 +84,7 @@ std::vector<Tensor> allocate_for(const PlacementJob& job, const Context& context
 
 /// The tensors that have landed, with copies for those that `recv` delivers on another device.
 std::vector<Tensor> moved_to_own_devices(const PlacementJob& job, const Memory& memory) {
-  std::vector<TensorSpec> specs;
+  std::vector<SpecView> specs;
   std::vector<Tensor> originals;
   for (std::size_t i = 0; i < job.specs.size(); ++i) {
     if (job.landed[i].device() == job.specs[i].device) continue;
