@@ -1,10 +1,9 @@
 // PeerProcesses: when each distant process was last heard, in any of a manager's worlds.
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <memory>
-#include <string>
-#include <utility>
 
 #include "core/time_point.hpp"
 
@@ -14,19 +13,19 @@ namespace manyworld::detail {
 class PeerProcesses {
  public:
   /// The sessions with one process share the result.
-  std::shared_ptr<TimePoint> last_heard(std::string host, int pid) {
+  std::shared_ptr<TimePoint> last_heard(std::uint64_t process_key) {
     if (heard_.size() >= sweep_at_) {
       std::erase_if(heard_, [](const auto& entry) { return entry.second.expired(); });
       sweep_at_ = 2 * heard_.size() + 1;
     }
-    std::weak_ptr<TimePoint>& entry = heard_[{std::move(host), pid}];
+    std::weak_ptr<TimePoint>& entry = heard_[process_key];
     std::shared_ptr<TimePoint> time = entry.lock();
     if (!time) entry = time = std::make_shared<TimePoint>();
     return time;
   }
 
  private:
-  std::map<std::pair<std::string, int>, std::weak_ptr<TimePoint>> heard_;
+  std::map<std::uint64_t, std::weak_ptr<TimePoint>> heard_;
   std::size_t sweep_at_ = 0;
 };
 

@@ -133,7 +133,7 @@ class MANYWORLD_API Tensor {
   }
 
   /// Another layout of the same memory, starting `offset` elements after `data()`. Throws if it
-  /// reaches outside this tensor.
+  /// reaches outside this tensor, and for blocks.
   [[nodiscard]] Tensor view(const Shape& shape, const Strides& strides = {},
                             std::int64_t offset = 0) const;
   /// Copies the values of `source`, which has the same shape and dtype and other memory. If either

@@ -78,4 +78,12 @@ class Fd {
 /// Never zero, and not repeated by a forked child.
 std::uint64_t random_id();
 
+/// It tells this process from every other, where a pid cannot: containers often share theirs.
+inline std::uint64_t process_key() {
+  struct Key {
+    std::uint64_t value = random_id();
+  };
+  return per_process<Key>().value;
+}
+
 }  // namespace manyworld::detail

@@ -34,6 +34,7 @@ class Dial final : public OutgoingExchange {
     hello.timeout = plan_.terms.timeout;
     hello.incarnation = plan_.terms.incarnation;
     hello.pid = getpid();
+    hello.process_key = process_key();
     hello.profile = plan_.terms.profile;
     hello.encrypts = encrypts();
     ask(hello);
@@ -52,6 +53,7 @@ class Dial final : public OutgoingExchange {
     Connection connection = conclude(std::move(shm_link_), admit->shm);
     connection.incarnation = welcome_->incarnation;
     connection.pid = welcome_->pid;
+    connection.process_key = welcome_->process_key;
     connection.timeout = welcome_->timeout;
     connection.profile = welcome_->profile;
     plan_.on_connected(std::move(connection));

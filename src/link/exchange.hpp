@@ -24,6 +24,7 @@ struct Connection {
   Endpoint remote;
   std::uint64_t incarnation = 0;
   int pid = 0;
+  std::uint64_t process_key = 0;
   Duration timeout{};
   std::string profile;
   bool encrypted = false;

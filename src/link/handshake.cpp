@@ -25,7 +25,7 @@ void put(ByteWriter& out, const Opening& opening) {
 void put(ByteWriter& out, const Hello& hello) {
   out.put(hello.features, hello.world, hello.size, hello.backend, hello.timeout.count(), hello.rank,
           hello.incarnation, hello.pid, hello.to_rank, hello.to_incarnation, hello.address,
-          hello.profile, hello.encrypts, hello.job, hello.has_moved);
+          hello.profile, hello.encrypts, hello.job, hello.has_moved, hello.process_key);
 }
 
 void put(ByteWriter& out, const Refusal& refusal) { out.put(refusal.code, clipped(refusal.text)); }
@@ -33,7 +33,8 @@ void put(ByteWriter& out, const Refusal& refusal) { out.put(refusal.code, clippe
 void put(ByteWriter& out, const Welcome& welcome) {
   out.put(welcome.version, welcome.incarnation, welcome.pid, welcome.timeout.count());
   put(out, welcome.shm);
-  out.put(welcome.ticket.name, welcome.ticket.secret, welcome.ticket.in_directory, welcome.profile);
+  out.put(welcome.ticket.name, welcome.ticket.secret, welcome.ticket.in_directory, welcome.profile,
+          welcome.process_key);
 }
 
 void put(ByteWriter& out, const Confirm& confirm) { put(out, confirm.shm); }
@@ -72,6 +73,7 @@ Hello get_hello(ByteReader& in) {
   hello.encrypts = in.get<bool>();
   hello.job = in.text();
   hello.has_moved = in.get<bool>();
+  hello.process_key = in.get<std::uint64_t>();
   return hello;
 }
 
@@ -89,7 +91,8 @@ std::optional<HandshakePacket> get_packet(std::uint8_t kind, ByteReader& in) {
                      Duration(in.get<std::int64_t>()),
                      get_shm(in),
                      {in.get<std::uint64_t>(), in.get<std::uint64_t>(), in.get<bool>()},
-                     std::string(in.text())};
+                     std::string(in.text()),
+                     in.get<std::uint64_t>()};
     case 3:
       return Confirm{get_shm(in)};
     case 4:

@@ -66,6 +66,7 @@ struct Hello {
   std::string job{};
   /// The dialer has a session with the host already, and only brings its new `address`.
   bool has_moved = false;
+  std::uint64_t process_key = 0;
 };
 
 struct Sealed {
@@ -95,6 +96,7 @@ struct Welcome {
   ShmChoice shm{};
   Ticket ticket{};
   std::string profile{};
+  std::uint64_t process_key = 0;
 };
 
 struct Confirm {

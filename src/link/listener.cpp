@@ -231,6 +231,7 @@ class Listener::IncomingExchange final : public Exchange {
     packet.version = std::min(newest_wire_version, opening_->newest_version);
     packet.incarnation = incarnation_;
     packet.pid = getpid();
+    packet.process_key = process_key();
     packet.timeout = terms.timeout;
     packet.shm.reason = terms.shm_veto;
     packet.profile = terms.profile;
@@ -269,6 +270,7 @@ class Listener::IncomingExchange final : public Exchange {
     Connection connection = conclude(std::move(shm_link), shm);
     connection.incarnation = hello_->incarnation;
     connection.pid = hello_->pid;
+    connection.process_key = hello_->process_key;
     connection.timeout = hello_->timeout;
     connection.profile = hello_->profile;
     handler.admit(*hello_, terms, std::move(connection));

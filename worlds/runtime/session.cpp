@@ -509,7 +509,7 @@ void Session::attach(Connection connection) {
       Liveness({settings.timeout, connection.timeout, settings.transfer_timeout, coarse_lag()},
                Clock::now());
   if (!connection.is_direct) {
-    process_heard_ = context_->peer_processes->last_heard(connection.remote.host(), connection.pid);
+    process_heard_ = context_->peer_processes->last_heard(connection.process_key);
   }
   death_watch_ = std::make_unique<DeathWatch>(
       settings.options.socket_directory,
