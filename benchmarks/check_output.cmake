@@ -35,7 +35,7 @@ function(expect_rows)
       endif()
     endforeach()
     # A difference of two brief measurements can have either sign.
-    if(NOT value GREATER 0 AND NOT unit MATCHES " (added|more)$" AND NOT row MATCHES "/(extra_threads|memory)$")
+    if(NOT value GREATER 0 AND NOT unit MATCHES " (added|more)$" AND NOT row MATCHES "/(extra_threads|false_losses|memory)$")
       message(FATAL_ERROR "Not a positive value: ${line}")
     endif()
     string(JSON target_count LENGTH "${line}" targets)
@@ -122,6 +122,7 @@ if(has_namespaces)
   expect_contenders(network/131072/1/stream/Mbit/s manyworld/network bare/network)
 endif()
 expect_figures(worlds/131072/12 threads/threads extra_threads/threads form/ms form_each/us/world
+               false_losses/worlds
                "idle_cpu/%/1000 worlds" memory/KiB/world latency_alone/us latency/us latency_ratio/x
                loss_threads/threads loss/ms)
 expect_rows(--case ${cases} --bytes 128KiB --worlds 12 --round-trip 1)

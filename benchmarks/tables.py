@@ -169,6 +169,7 @@ def worlds_table(results: list[Result]) -> str:
         "extra_threads": "Threads beyond those for 10 worlds",
         "form": "Forming, ms",
         "form_each": "Forming, µs per world",
+        "false_losses": "Healthy members lost meanwhile",
         "memory": "Resident KiB per world, after traffic",
         "idle_cpu": "Idle CPU, % of a core per 1,000 worlds",
         "latency_ratio": "A busy world's latency, over the same alone",

@@ -78,7 +78,7 @@ class IdleWorldsLeader {
     const Clock::time_point start = Clock::now();
     for (HelperProcess& sender : idle_senders_) sender.send_words(std::to_string(worlds));
     for (std::size_t i = 0; i < worlds; ++i) {
-      manager_.recv_any(setup_limit).wait().value();
+      next_message();
       if (i % few_worlds == 0) most_threads();
     }
     return Clock::now() - start;
@@ -88,7 +88,7 @@ class IdleWorldsLeader {
   void echo_traffic(std::size_t worlds) {
     for (HelperProcess& sender : idle_senders_) sender.send_words("traffic");
     for (std::size_t i = 0; i < worlds; ++i) {
-      const Message message = manager_.recv_any(setup_limit).wait().value();
+      const Message message = next_message();
       message.from.send(message.tensors).wait().value();
     }
     for (HelperProcess& sender : idle_senders_) sender.await_answer();
@@ -114,7 +114,20 @@ class IdleWorldsLeader {
     }
   }
 
+  /// Of healthy members, which then join again.
+  [[nodiscard]] std::size_t false_losses() const { return false_losses_; }
+
  private:
+  Message next_message() {
+    for (;; ++false_losses_) {
+      Result<Message> received = manager_.recv_any(setup_limit).wait();
+      // Without the busy world nothing more could be measured.
+      const bool heals = !received && received.error().code == Errc::peer_lost &&
+                         received.error().world != busy_.name();
+      if (!heals) return std::move(received).value();
+    }
+  }
+
   const Trial& trial_;
   WorldManager manager_;
   World busy_ = join_as(0, manager_, trial_, "busy");
@@ -122,6 +135,7 @@ class IdleWorldsLeader {
   HelperProcess busy_sender_{trial_, "sender"};
   std::vector<HelperProcess> idle_senders_;
   std::size_t most_threads_ = 0;
+  std::size_t false_losses_ = 0;
 };
 
 void run_full_leader(const Trial& trial) {
@@ -139,8 +153,8 @@ void run_full_leader(const Trial& trial) {
   const double crowded = leader.busy_latency();
   leader.check_worlds(trial.worlds);
   const auto worlds = static_cast<double>(trial.worlds);
-  answer({threads, form_ms, 1000 * form_ms / worlds, 1000 * idle / worlds, grown / kib / worlds,
-          alone, crowded, crowded / alone});
+  answer({threads, form_ms, 1000 * form_ms / worlds, static_cast<double>(leader.false_losses()),
+          1000 * idle / worlds, grown / kib / worlds, alone, crowded, crowded / alone});
 }
 
 /// A leader of its own, since an `on_event` needs threads that the other figures should not count.
@@ -154,7 +168,7 @@ void run_losing_leader(const Trial& trial) {
   leader.form(trial.worlds);
   const Clock::time_point start = Clock::now();
   leader.kill_idle_senders();
-  while (losses < trial.worlds) {
+  while (losses < trial.worlds + leader.false_losses()) {
     if (Clock::now() - start > setup_limit.timeout)
       throw std::runtime_error("a loss was not reported");
     leader.most_threads();
@@ -210,6 +224,7 @@ Case worlds_case() {
                   {.name = "extra_threads", .unit = "threads", .limit = 0},
                   {.name = "form", .unit = "ms"},
                   {.name = "form_each", .unit = "us/world", .limit = 2000, .tls_limit = 3000},
+                  {.name = "false_losses", .unit = "worlds", .limit = 0},
                   {.name = "idle_cpu", .unit = "%/1000 worlds", .limit = 3},
                   {.name = "memory", .unit = "KiB/world", .limit = 128},
                   {.name = "latency_alone", .unit = "us"},

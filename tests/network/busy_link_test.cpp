@@ -59,12 +59,12 @@ TEST_F(BusyLink, MessagesThatTakeTurnsEndInTheOrderOfTheirTag) {
 
 TEST_F(BusyLink, ManyWorldsAreNotLostButAFrozenPeerIs) {
   const bool full = std::getenv("MANYWORLD_TEST_FULL") != nullptr;
-  // The queue holds all that TCP sends. One that overflows can silence a connection for seconds.
-  connect({.round_trip = 20ms, .megabits_per_second = full ? 30.0 : 10.0, .queue = 400ms});
-  const auto watched = [](std::string name) {
+  // In the full form the queue overflows, which silences single connections for seconds.
+  connect({.round_trip = 20ms, .megabits_per_second = 10, .queue = full ? 100ms : 400ms});
+  const auto watched = [full](std::string name) {
     WorldOptions chosen = options(std::move(name));
     chosen.timeout = 2s;
-    chosen.transfer_timeout = 2s;
+    if (!full) chosen.transfer_timeout = 2s;
     return chosen;
   };
   std::vector<std::pair<World, World>> pairs(full ? 32 : 12);
