@@ -215,7 +215,7 @@ Case worlds_case() {
   return {
       .name = "worlds",
       .sizes = {4},
-      // A sample of 10,000 worlds takes about 20 s.
+      // A sample of 10,000 worlds takes over half a minute.
       .rounds = 3,
       .quick_rounds = 1,
       .applies_to = [](const Contender& c) { return is_manyworld_link(c) || is_manyworld_tls(c); },
@@ -235,7 +235,7 @@ Case worlds_case() {
       .sample_figures = sample_worlds,
       .world_counts = {1000, 10000},
       .only_if_named =
-          [](const Trial& t) { return t.worlds > 1000 && is_manyworld_tls(t.contender); }};
+          [](const Trial& t) { return t.worlds > 1000 && t.contender.route != "shm"; }};
 }
 
 }  // namespace manyworld::bench
