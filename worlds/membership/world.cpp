@@ -90,7 +90,7 @@ Work<void> WorldImpl::send(std::span<const Tensor> tensors, int dst,
   return slot != nullptr ? slot->send(tensors, options) : refused_work(*context_, bad_rank(dst));
 }
 
-Work<Message> WorldImpl::receive(std::optional<std::span<const Tensor>> buffers, int src,
+Work<Message> WorldImpl::receive(const std::optional<std::span<const Tensor>>& buffers, int src,
                                  const RecvOptions& options) const {
   Slot* slot = slot_of(src);
   if (slot == nullptr) return failed_work<Message>(bad_rank(src), context_->callbacks);

@@ -44,7 +44,7 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
 
   Work<void> send(std::span<const Tensor> tensors, int dst, const SendOptions& options) const;
   /// With `buffers` it is a `recv_into`.
-  Work<Message> receive(std::optional<std::span<const Tensor>> buffers, int src,
+  Work<Message> receive(const std::optional<std::span<const Tensor>>& buffers, int src,
                         const RecvOptions& options) const;
   [[nodiscard]] std::size_t discard(int src, Tag tag) const;
   [[nodiscard]] Peer peer(int other) const;
