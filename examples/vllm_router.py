@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import contextlib
+import json
 import logging
 from collections import deque
 from collections.abc import AsyncIterator
@@ -16,13 +18,29 @@ from typing import Any
 import httpx2 as httpx
 import uvicorn
 from starlette.applications import Starlette
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 log = logging.getLogger("router")
 #: A prefiller makes one token, and these would have it make more or stream it.
 NOT_FOR_PREFILL = ("max_completion_tokens", "min_tokens", "n", "stream", "stream_options")
+REQUEST_HEADERS = (b"authorization", b"x-request-id")
+RESPONSE_HEADERS = (b"content-type", b"retry-after", b"x-request-id")
+Headers = list[tuple[bytes, bytes]]
+
+
+def only(names: tuple[bytes, ...], headers: Headers) -> Headers:
+    return [(name.lower(), value) for name, value in headers if name.lower() in names]
+
+
+def json_object(text: bytes) -> dict[str, Any]:
+    value = json.loads(text)
+    if not isinstance(value, dict):
+        raise ValueError("it is not an object")
+    # Python reads NaN and lone surrogates, but they cannot be sent on.
+    json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    return value
 
 
 def error_response(status: int, message: str) -> Response:
@@ -42,6 +60,8 @@ class Router:
         self.options = options
         self.prefillers = deque(url.rstrip("/") for url in options.prefill)
         self.decoders = deque(url.rstrip("/") for url in options.decode)
+        #: The prefillers to pass over, each with the task that waits for it to answer again.
+        self.frozen: dict[str, asyncio.Task[None]] = {}
         self.client = httpx.AsyncClient(
             timeout=httpx.Timeout(None, connect=options.timeout),
             # A connection that is kept may be to a server that has since restarted.
@@ -49,38 +69,66 @@ class Router:
             trust_env=False,
         )
 
+    def app(self) -> Starlette:
+        posts, gets = ("/v1/completions", "/v1/chat/completions"), ("/health", "/v1/models")
+        routes = [Route(path, self.complete, methods=["POST"]) for path in posts]
+        return Starlette(routes=routes + [Route(path, self.get) for path in gets])
+
+    async def get(self, request: Request) -> Response:
+        return await self.ask_decoders("GET", request, timeout=self.options.timeout)
+
     async def complete(self, request: Request) -> Response:
         try:
-            body = await request.json()
-        except ValueError:
-            body = None
-        if not isinstance(body, dict):
-            return error_response(400, "the body must be a JSON object")
+            body = json_object(await request.body())
+        except (ValueError, RecursionError, ClientDisconnect) as error:
+            return error_response(400, f"the body must be a JSON object: {error}")
+        answer = asyncio.create_task(self.prefill_and_decode(request, body))
+        gone = asyncio.ensure_future(request.receive())  # After the body, only a disconnect comes.
+        try:
+            await asyncio.wait((answer, gone), return_when=asyncio.FIRST_COMPLETED)
+            return answer.result() if answer.done() else error_response(499, "the client left")
+        finally:
+            answer.cancel()  # This closes its connection, and so the server aborts the request.
+            gone.cancel()
+
+    async def prefill_and_decode(self, request: Request, body: dict[str, Any]) -> Response:
         body.pop("kv_transfer_params", None)  # With it a client could pin a prefiller's blocks.
-        path = request.url.path
-        headers = {
-            name: value for name, value in request.headers.items() if name == "authorization"
-        }
         prompt = body.get("prompt")
         # A response has room for one prompt's key, so a list of prompts goes straight on.
-        if not isinstance(prompt, list) or all(isinstance(token, int) for token in prompt):
-            body["kv_transfer_params"] = await self.prefill(path, body, headers)
-        self.decoders.rotate()
+        if not isinstance(prompt, list) or all(type(token) is int for token in prompt):
+            body["kv_transfer_params"] = await self.prefill(request, body)
+        return await self.ask_decoders("POST", request, json=body)
+
+    async def ask_decoders(self, method: str, request: Request, **options: Any) -> Response:
+        options["headers"] = only(REQUEST_HEADERS, request.headers.raw)
+        response = error_response(503, "no decoder answers")
+        if method == "POST":
+            self.decoders.rotate()
         for url in list(self.decoders):
-            ask = self.client.build_request("POST", url + path, json=body, headers=headers)
+            ask = self.client.build_request(method, url + request.url.path, **options)
             try:
                 answer = await self.client.send(ask, stream=True)
+                if answer.status_code == 503:
+                    response = Response(b"".join([chunk async for chunk in relay(answer)]), 503)
+                else:
+                    response = StreamingResponse(relay(answer), answer.status_code)
             except httpx.TransportError as error:
                 log.warning("the decoder %s failed: %r", url, error)
                 continue
-            kind = answer.headers.get("content-type")
-            return StreamingResponse(relay(answer), answer.status_code, media_type=kind)
-        return error_response(503, "no decoder answers")
+            response.raw_headers += only(RESPONSE_HEADERS, answer.headers.raw)
+            if answer.status_code != 503:
+                break
+        return response
 
-    async def prefill(self, path: str, body: dict[str, Any], headers: dict[str, str]) -> object:
+    async def prefill(self, request: Request, body: dict[str, Any]) -> object:
         """What the decoder needs for its pull. With None it computes the prompt itself."""
-        self.prefillers.rotate()
-        url = self.prefillers[0]
+        for _ in range(len(self.prefillers)):
+            self.prefillers.rotate()
+            if (url := self.prefillers[0]) not in self.frozen:
+                break
+        else:
+            return None
+        path, headers = request.url.path, only(REQUEST_HEADERS, request.headers.raw)
         ask = {name: value for name, value in body.items() if name not in NOT_FOR_PREFILL}
         ask |= {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
         answer = asyncio.create_task(self.client.post(url + path, json=ask, headers=headers))
@@ -90,13 +138,35 @@ class Router:
                 await asyncio.wait((answer, alive), return_when=asyncio.FIRST_COMPLETED)
             if not answer.done():
                 raise alive.result()
-            return answer.result().raise_for_status().json().get("kv_transfer_params")
-        except (httpx.HTTPError, TimeoutError, ValueError) as error:
+            params = json_object(answer.result().raise_for_status().content)["kv_transfer_params"]
+            return params if isinstance(params, dict) else None
+        except (httpx.HTTPError, TimeoutError, ValueError, KeyError) as error:
             log.warning("the prefiller %s failed: %r", url, error)
+            if isinstance(error, httpx.TimeoutException | TimeoutError) and url not in self.frozen:
+                engine_only = isinstance(error, TimeoutError)
+                self.frozen[url] = asyncio.create_task(self.await_thaw(url, headers, engine_only))
             return None
         finally:
             answer.cancel()
             alive.cancel()
+
+    async def await_thaw(self, url: str, headers: Headers, engine_only: bool) -> None:
+        """Any answer will do, and so will a refusal: neither makes a request wait."""
+        ask = self.client.build_request("GET", url + "/health", timeout=self.options.timeout)
+        if engine_only:  # /health answers without the engine.
+            ask = self.client.build_request(
+                "POST",
+                url + "/v1/completions",
+                json={"prompt": "a", "max_tokens": 1},
+                headers=headers,
+                timeout=self.options.prefill_timeout,
+            )
+        with contextlib.suppress(httpx.HTTPError):
+            while True:
+                with contextlib.suppress(httpx.TimeoutException):
+                    await self.client.send(ask)
+                    break
+        del self.frozen[url]
 
     async def watch(self, url: str) -> httpx.HTTPError:
         """Returns when the server is frozen or gone. A long prompt is no reason to give up."""
@@ -124,10 +194,7 @@ def main() -> None:
             parser.error(f"{url!r} must start with http:// or https://")
     if not (options.timeout > 0 and options.prefill_timeout > 0):
         parser.error("--timeout and --prefill-timeout must be above 0")
-    complete = Router(options).complete
-    paths = ("/v1/completions", "/v1/chat/completions")
-    app = Starlette(routes=[Route(path, complete, methods=["POST"]) for path in paths])
-    uvicorn.run(app, host=options.host, port=options.port, access_log=False)
+    uvicorn.run(Router(options).app(), host=options.host, port=options.port, access_log=False)
 
 
 if __name__ == "__main__":

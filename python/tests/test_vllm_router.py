@@ -1,17 +1,16 @@
 """examples/vllm_router.py, in front of servers that only note what they are asked."""
 
 import argparse
+import asyncio
 import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from starlette.applications import Starlette
-from starlette.routing import Route
 from starlette.testclient import TestClient
 
-from support import PATIENCE
+from support import PATIENCE, eventually
 from vllm_router import Router
 
 PARAMS = {"do_remote_prefill": True, "manyworld_key": "key"}
@@ -20,20 +19,31 @@ PATH = "/v1/completions"
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.send_response(200)
+        if self.server.stuck == "server":
+            self.rfile.read()
+            return
+        self.send_response(self.server.status)
+        self.send_header("Retry-After", "3")
         self.end_headers()
 
     def do_POST(self):
+        self.server.ids.append(self.headers["X-Request-Id"])
         self.server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        if self.server.stuck:
+            self.rfile.read()
+            self.server.aborted.set()
+            return
         self.do_GET()
-        self.wfile.write(json.dumps({"kv_transfer_params": PARAMS}).encode())
+        self.wfile.write(self.server.answer.encode())
 
 
 @pytest.fixture
 def serve(stack):
-    def start():
+    def start(status=200, answer=None, stuck=""):
         server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
-        server.bodies = []
+        server.bodies, server.ids, server.aborted = [], [], threading.Event()
+        server.status, server.stuck = status, stuck
+        server.answer = answer or json.dumps({"kv_transfer_params": PARAMS})
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         stack.callback(server.shutdown)
         return server
@@ -41,15 +51,17 @@ def serve(stack):
     return start
 
 
-def route(prefillers, decoders, timeout=PATIENCE):
+def route(prefillers, decoders, timeout=PATIENCE, prefill_timeout=10 * PATIENCE):
     prefill, decode = (
         [f"http://127.0.0.1:{getattr(each, 'socket', each).getsockname()[1]}" for each in servers]
         for servers in (prefillers, decoders)
     )
-    options = {"timeout": timeout, "prefill_timeout": 10 * PATIENCE}
+    options = {"timeout": timeout, "prefill_timeout": prefill_timeout}
     router = Router(argparse.Namespace(prefill=prefill, decode=decode, **options))
     router.client.timeout = PATIENCE  # So that only `/health` is impatient.
-    return TestClient(Starlette(routes=[Route(PATH, router.complete, methods=["POST"])]))
+    client = TestClient(router.app())
+    client.router = router
+    return client
 
 
 def test_a_prompt_is_prefilled_and_then_decoded(serve):
@@ -58,7 +70,8 @@ def test_a_prompt_is_prefilled_and_then_decoded(serve):
     with route([prefiller], [decoder]) as client:
         assert client.post(PATH, json=body).status_code == 200
         assert client.post(PATH, json=body | {"prompt": ["a", "b"]}).status_code == 200
-        assert client.post(PATH, content="[").status_code == 400
+        for bad in ("[", "[]", "[" * 10**5, '{"a": NaN}', '{"a": 1e999}', r'{"a": "\ud83d"}'):
+            assert client.post(PATH, content=bad).status_code == 400
     asked = {"prompt": "a", "max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
     assert prefiller.bodies == [asked]
     assert [each.get("kv_transfer_params") for each in decoder.bodies] == [PARAMS, None]
@@ -71,3 +84,58 @@ def test_a_frozen_prefiller_and_a_dead_decoder_are_passed_over(serve):
         with route([frozen], [decoder, dead], timeout=0.5) as client:
             assert client.post(PATH, json={"prompt": "a"}).status_code == 200
     assert decoder.bodies == [{"prompt": "a", "kv_transfer_params": None}]
+
+
+@pytest.mark.parametrize("answer", ["[]", "{}", "no", '{"kv_transfer_params": {"a": NaN}}'])
+def test_a_prefiller_that_answers_nonsense_is_done_without(serve, answer):
+    decoder = serve()
+    with route([serve(answer=answer)], [decoder]) as client:
+        assert client.post(PATH, json={"prompt": "a"}).status_code == 200
+    assert decoder.bodies == [{"prompt": "a", "kv_transfer_params": None}]
+
+
+@pytest.mark.parametrize(("stuck", "limit"), [("server", "timeout"), ("engine", "prefill_timeout")])
+def test_a_frozen_prefiller_gets_no_request_until_it_answers(serve, stuck, limit):
+    prefiller, decoder = serve(stuck=stuck), serve()
+    with route([prefiller], [decoder], **{limit: 0.3}) as client:
+        for prompt in ("first", "second"):
+            assert client.post(PATH, json={"prompt": prompt}).status_code == 200
+        assert "second" not in [each["prompt"] for each in prefiller.bodies]
+        prefiller.stuck = ""
+        setattr(client.router.options, limit, PATIENCE)
+        eventually(lambda: not client.router.frozen)
+        client.post(PATH, json={"prompt": "third"})
+    assert [each["kv_transfer_params"] for each in decoder.bodies] == [None, None, PARAMS]
+
+
+def test_a_busy_decoder_is_passed_over_and_headers_are_passed_on(serve):
+    prefiller, busy, decoder = serve(), serve(503), serve()
+    with route([prefiller], [decoder, busy]) as client:
+        assert client.post(PATH, json={}, headers={"X-Request-Id": "7"}).status_code == 200
+        assert prefiller.ids == busy.ids == decoder.ids == ["7"]
+        assert [client.get(path).status_code for path in ("/health", "/v1/models")] == [200, 200]
+        decoder.status = 503
+        for answer in (client.post(PATH, json={}), client.get("/health")):
+            assert (answer.status_code, answer.headers["Retry-After"]) == (503, "3")
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_a_client_that_leaves_aborts_its_request(serve, step):
+    prefiller, decoder = servers = serve(), serve()
+    servers[step].stuck = "engine"
+    messages = [{"type": "http.request", "body": b"{}"}]
+
+    async def receive():
+        if messages:
+            return messages.pop()
+        await asyncio.to_thread(eventually, lambda: servers[step].bodies)
+        return {"type": "http.disconnect"}
+
+    async def leave():
+        scope = {"type": "http", "method": "POST", "path": PATH, "headers": []}
+        app = route([prefiller], [decoder]).app
+        await asyncio.wait_for(app(scope, receive, asyncio.Queue().put), PATIENCE / 2)
+        assert await asyncio.to_thread(servers[step].aborted.wait, PATIENCE / 2)
+
+    asyncio.run(leave())
+    assert len(decoder.bodies) == step
