@@ -1,6 +1,8 @@
 """Holding and pulling within one process: results, bad input, and peers that misbehave."""
 
+import asyncio
 import contextlib
+import queue
 import socket
 import threading
 
@@ -10,6 +12,7 @@ import pytest
 import manyworld as mw
 from manyworld import holds
 from manyworld.holds import _wire
+from manyworld.holds._destination import check_destination
 from support import CALM, PATIENCE, eventually
 
 MARKER = -1
@@ -139,10 +142,14 @@ def test_each_way_to_be_released_is_told_once(producer, consumer):
 @pytest.mark.parametrize(
     ("pools", "options", "cause"),
     [
-        (marked(width=4096), {}, r"shape is '\[blocks, 8192\]' at the producer"),
-        (marked(dtype=np.int32), {}, "dtype is 'float32' at the producer and 'int32'"),
+        (marked(width=4096), {}, r"shape is \[blocks, 8192\] at the producer"),
+        (marked(dtype=np.int32), {}, "dtype is float32 at the producer and int32"),
         (marked(layers=3), {}, "number of tensors"),
-        (marked(), {"layout": {"model": "other"}}, "'model' is None at the producer and 'other'"),
+        (
+            marked(),
+            {"layout": {"model": "other"}},
+            "'model' is missing at the producer and .other.",
+        ),
     ],
 )
 def test_another_layout_moves_no_byte(producer, pools, options, cause):
@@ -360,3 +367,144 @@ def test_closing_ends_every_pull_also_from_a_callback(producer, consumer, dead_a
             pull.wait()
     with pytest.raises(mw.ClosedError):
         consumer.pull(producer.address, promised, [0])
+
+
+def test_booleans_are_not_block_numbers(producer, consumer):
+    key = producer.hold([2, 3]).key
+    for mask in ([False, True], np.array([False, True]), [np.True_], [2, True]):
+        with pytest.raises(TypeError, match="integer, not bool"):
+            producer.hold(mask)
+        with pytest.raises(TypeError, match="integer, not bool"):
+            consumer.pull(producer.address, key, mask)
+    with pytest.raises(TypeError, match="start"):
+        consumer.pull(producer.address, key, [0], start=True)
+    consumer.pull(producer.address, key, [np.int32(0)], start=np.int64(1)).wait()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "equal"),
+    [
+        ({"x": (1, 2.0), "y": None}, {"y": None, "x": [1, 2]}, True),
+        (1, "1", False),
+        (1, True, False),
+        ([0] * 2000, [0] * 900 + [1] + [0] * 1099, False),
+    ],
+)
+def test_layouts_are_compared_as_json(source, target, theirs, ours, equal):
+    with (
+        holds.Producer(source, "127.0.0.1:0", layout={"a": theirs}, **CALM) as producer,
+        holds.Consumer(target, layout={"a": ours}, **CALM) as consumer,
+        contextlib.nullcontext() if equal else pytest.raises(mw.MismatchError, match="'a' is"),
+    ):
+        consumer.pull(producer.address, producer.hold([0]).key, [0]).wait()
+    assert untouched(target) != equal
+
+
+def test_a_layout_must_be_json(target):
+    values = (np.arange(3), np.dtype("f4"), b"", {1}, [float("nan")], {1: 2})
+    for layout in (*({"a": value} for value in values), {1: 1}, [], "model"):
+        with pytest.raises(TypeError, match="layout"):
+            holds.Consumer(target, layout=layout)
+
+
+def test_pools_that_cannot_be_written_are_refused_at_once():
+    pool, read_only = np.zeros((8, 4)), np.frombuffer(bytes(64))
+    repeated = np.lib.stride_tricks.as_strided(pool, (8, 4), (0, 8))
+    for pools, cause in [
+        ([pool, read_only], r"pools\[1\] is read-only"),
+        (repeated, "overlap"),
+        ([pool, pool], "overlap"),
+        ([pool[:5], pool[4:]], "overlap"),
+    ]:
+        with pytest.raises(mw.InvalidArgumentError, match=cause):
+            holds.Consumer(pools)
+    holds.Consumer([pool[:, ::2], pool[::-1, 1::2]]).close()
+
+
+def test_overlap_is_found_exactly():
+    random, memory = np.random.default_rng(1), np.arange(400, dtype=np.int16)
+    for _ in range(500):
+        pools = [
+            np.lib.stride_tricks.as_strided(
+                memory[random.integers(190, 210) :],
+                random.integers(1, 4, 3),
+                2 * random.integers(-20, 20, 3),
+            )
+            for _ in range(2)
+        ]
+        places = np.concatenate([pool.ravel() for pool in pools])
+        overlap = len(set(places)) < len(places)
+        with pytest.raises(mw.InvalidArgumentError) if overlap else contextlib.nullcontext():
+            check_destination(pools)
+
+
+def test_withdraw_takes_a_hold_or_a_key(producer):
+    producer.withdraw(hold := producer.hold([0]))
+    assert hold.done() and hold.wait() == "withdrawn"
+    with pytest.raises(mw.InvalidArgumentError, match="used"):
+        producer.hold([0], key=hold.key)
+    with pytest.raises(mw.InvalidArgumentError, match="not a key"):
+        producer.withdraw(None)
+
+
+def test_a_callback_that_waits_gets_an_error(producer, consumer):
+    producer.promise(key := holds.new_key())
+    producer.promise(never := holds.new_key())
+    unfinished = producer.hold([1]), consumer.pull(producer.address, never, [1])
+    errors = queue.Queue()
+
+    def wait(ended):
+        ended.wait()
+        for each in unfinished:
+            assert not each.wait_for(0)
+            for call, arguments in [(each.wait, ()), (each.wait_for, (PATIENCE,))]:
+                with pytest.raises(RuntimeError) as raised:
+                    call(*arguments)
+                errors.put(raised)
+
+    consumer.pull(producer.address, key, [0]).add_done_callback(wait)
+    producer.hold([0], key=key).add_done_callback(wait)
+    for _ in range(8):
+        errors.get(timeout=PATIENCE).match("a callback cannot wait")
+    consumer.pull(producer.address, unfinished[0].key, [2]).wait()
+
+
+def test_holds_and_pulls_can_be_awaited(producer, consumer, source, target):
+    async def main():
+        hold = producer.hold([3])
+        pull = consumer.pull(producer.address, hold.key, [0])
+        assert await asyncio.gather(hold, pull) == ["pulled", None]
+        with pytest.raises(holds.NotHeldError):
+            await consumer.pull(producer.address, hold.key, [0])
+
+    asyncio.run(main())
+    assert (target[0][0] == source[0][3]).all()
+
+
+@pytest.mark.parametrize("timeout", [0, 0.01])
+def test_a_timeout_ends_what_is_awaited(producer, consumer, timeout):
+    async def main():
+        producer.promise(key := holds.new_key())
+        for each in (consumer.pull(producer.address, key, [0]), producer.hold([0])):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(each, timeout)
+            assert each.done()
+
+    asyncio.run(main())
+
+
+def test_a_cancelled_task_stays_while_its_pull_can_write(producer, consumer):
+    async def main():
+        producer.promise(key := holds.new_key())
+        pull = consumer.pull(producer.address, key, [0])
+        pull.cancel = lambda: None  # As when its blocks are on their way.
+        task = asyncio.create_task(pull)
+        for _ in range(5):
+            await asyncio.sleep(0)
+            task.cancel()
+        assert not task.done()
+        producer.hold([0], key=key)
+        await asyncio.wait([task])
+        assert task.cancelled() and pull.done() and pull.wait() is None
+
+    asyncio.run(main())

@@ -36,7 +36,9 @@ def configs(role="kv_both", ranks=1, model="model", block_tokens=BLOCK_TOKENS, *
         parallel_config=Fields(
             tensor_parallel_size=ranks, **{f"{kind}_parallel_size": 1 for kind in single}
         ),
-        model_config=Fields(model=model, dtype="float32", hf_overrides={}, enable_sleep_mode=False),
+        model_config=Fields(
+            model=model, dtype=np.dtype("f4"), hf_overrides={}, enable_sleep_mode=False
+        ),
         cache_config=Fields(cache_dtype="auto"),
         speculative_config=None,
     )
@@ -192,8 +194,8 @@ def test_a_prefill_that_is_aborted_or_never_pulled_pins_nothing(engines):
 @pytest.mark.parametrize(
     ("decoder_has", "request_has", "cause"),
     [
-        ({"model": "other"}, {}, "mismatch: .*'model' is 'model@main' at the producer"),
-        ({"block_tokens": 8}, {}, "mismatch: .*'block_size' is '4' at the producer and '8'"),
+        ({"model": "other"}, {}, "mismatch: .*'model' is .model@main. at the producer"),
+        ({"block_tokens": 8}, {}, "mismatch: .*'block_size' is 4 at the producer and 8"),
         ({}, {"prompt_token_ids": [7] * 8}, "another label"),
         ({}, {"cache_salt": "other"}, "another label"),
         ({}, {"lora_request": Fields(lora_name="other")}, "another label"),
@@ -226,8 +228,8 @@ def test_an_unknown_key_or_bad_blocks_fail_the_load(engines, caplog):
 def test_a_client_cannot_make_it_dial_or_forge_a_line(engines, caplog):
     prefiller, decoder = engines()
     good = prefiller.prefill("A", 8, [1, 2])
-    changes = [{"manyworld_producer": bad} for bad in ("127.0.0.1:1\nforged", [], None, 5)]
-    changes += [{"manyworld_key": bad} for bad in ("", good["manyworld_key"] + "\n", {}, 5)]
+    changes = [{"manyworld_producer": bad} for bad in ("127.0.0.1:1\nforged", [], None, 5, True)]
+    changes += [{"manyworld_key": bad} for bad in ("", good["manyworld_key"] + "\n", {}, 5, True)]
     for params in [*(good | change for change in changes), "text", None, PREFILL]:
         asked = request("a\nforged", 8, params)
         assert decoder.decode(asked, [3, 4]) == 0

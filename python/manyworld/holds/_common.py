@@ -1,18 +1,15 @@
-"""What both sides share: a result that comes once, and the check of a duration."""
+"""What both sides share: the checks of numbers, and small waits."""
 
 from __future__ import annotations
 
+import operator
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, wait
 from datetime import timedelta
-from typing import Any, Generic, Self, TypeVar
+from typing import Any
 
 from .._core import Work
 from .._types import Seconds
 from ..errors import Error, InvalidArgumentError
-
-_T = TypeVar("_T")
 
 #: How long `close` lets transfers go on.
 CLOSE_SECONDS = 1.0
@@ -32,6 +29,14 @@ def positive_seconds(value: Seconds, name: str) -> float:
     return seconds
 
 
+def integer(value: Any, name: str) -> int:
+    """Python and torch would take a boolean for 0 or 1, and so a mask for those two blocks."""
+    plain = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(plain, bool) or not hasattr(plain, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(plain).__name__}")
+    return operator.index(plain)
+
+
 def error_of(work: Work[Any]) -> Error | None:
     """Waits for it."""
     try:
@@ -44,25 +49,3 @@ def error_of(work: Work[Any]) -> Error | None:
 def join_unless_current(thread: threading.Thread) -> None:
     if thread is not threading.current_thread():
         thread.join()
-
-
-class Outcome(Generic[_T]):
-    """It ends once, whether or not anybody keeps it or waits for it."""
-
-    def __init__(self) -> None:
-        self._future: Future[_T] = Future()
-
-    def wait(self) -> _T:
-        """Blocks until it has ended, and returns the result or raises the error."""
-        return self._future.result()
-
-    def wait_for(self, timeout: Seconds) -> bool:
-        """Whether it ended within `timeout`. This cancels nothing."""
-        return bool(wait([self._future], to_seconds(timeout)).done)
-
-    def done(self) -> bool:
-        return self._future.done()
-
-    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
-        """Calls `callback(self)` once it has ended, on any thread. The callback must not block."""
-        self._future.add_done_callback(lambda _: callback(self))

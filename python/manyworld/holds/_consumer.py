@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-import operator
 import threading
 import time
 from collections import Counter
@@ -20,8 +19,9 @@ from .._manager import WorldManager
 from .._types import Seconds, Tensors, WorldOptions
 from ..errors import CancelledError, ClosedError, Error, InvalidArgumentError, TimeoutError
 from . import _wire
-from ._common import CLOSE_SECONDS, Outcome, error_of, join_unless_current, positive_seconds
+from ._common import CLOSE_SECONDS, error_of, integer, join_unless_current, positive_seconds
 from ._connections import Connection, Connections
+from ._outcome import Outcome
 from ._pools import Pools
 from ._wire import Ask, Decline, Refusal
 
@@ -56,11 +56,15 @@ class Pull(Outcome[None]):
         """
         self._stop(self, CancelledError("the pull was cancelled"))
 
+    def _give_up(self) -> None:
+        self.cancel()
+
 
 class Consumer:
     """It dials a producer at the first pull from it. Every call is thread-safe, and none waits.
 
     `pools`, `dim` and `layout` are as for `Producer`. `options` are those of `WorldManager.join`.
+    It keeps its threads and `pools` until `close`, even if you drop it.
     """
 
     def __init__(
@@ -75,6 +79,7 @@ class Consumer:
         **options: Unpack[WorldOptions],
     ) -> None:
         self._pools = Pools(pools, dim, layout)
+        self._pools.check_destination()
         self._lock = threading.RLock()
         self._pulls: dict[int, Pull] = {}
         self._numbers = itertools.count(_wire.NOTES + 1)
@@ -110,7 +115,7 @@ class Consumer:
         numbers = self._pools.checked(index)
         _wire.check_key(key)
         _wire.check_label(label)
-        if (start := operator.index(start)) < 0:
+        if (start := integer(start, "start")) < 0:
             raise InvalidArgumentError(f"start is {start}, and cannot be negative")
         if len(set(numbers)) < len(numbers):
             raise InvalidArgumentError(f"index repeats {Counter(numbers).most_common(1)[0][0]}")

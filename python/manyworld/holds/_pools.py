@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import operator
+import hashlib
+import json
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, SupportsIndex
@@ -11,6 +13,8 @@ from .. import _tensors
 from .._core import Blocks, blocks
 from .._types import Tensors
 from ..errors import InvalidArgumentError
+from ._common import integer
+from ._destination import check_destination
 from ._wire import VERSION
 
 
@@ -20,6 +24,40 @@ def _runs(values: Iterable[str]) -> str:
     if len(runs) == 1:
         return runs[0][0]
     return ", ".join(f"{value} in {count}" for value, count in runs)
+
+
+def _canonical(value: object, name: str) -> object:
+    """Equal JSON values come out alike: 1.0 as 1, a tuple as a list, and a dict sorted."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float) and math.isfinite(value):
+        return int(value) if value.is_integer() else value
+    if isinstance(value, list | tuple):
+        return [_canonical(each, name) for each in value]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _canonical(value[key], f"{name}[{key!r}]") for key in sorted(value)}
+    raise TypeError(
+        f"{name} has {value!r:.80}, which is not JSON; give strings, finite numbers, booleans, "
+        "None, lists, and dicts whose keys are strings"
+    )
+
+
+def _layout_texts(layout: Mapping[str, object] | None) -> dict[str, str]:
+    """Each value's JSON. A long one ends in its hash, so that an ask stays small."""
+    values = _canonical({} if layout is None else layout, "layout")
+    if not isinstance(values, dict):
+        raise TypeError(f"layout must be a dict, not {type(layout).__name__}")
+    texts = {repr(name): json.dumps(value) for name, value in values.items()}
+    for name, text in texts.items():
+        if len(text) > 200:
+            texts[name] = f"{text[:120]}... (SHA-256 {hashlib.sha256(text.encode()).hexdigest()})"
+    return texts
+
+
+def _shown(value: object) -> str:
+    if value is None:
+        return "missing"
+    return (value if isinstance(value, str) and value.isprintable() else repr(value))[:200]
 
 
 class Pools:
@@ -36,8 +74,10 @@ class Pools:
             "the dtype": _runs(str(each.dtype).removeprefix("torch.") for each in self._tensors),
             "the shape": _runs(self._shape_of(each) for each in self._tensors),
         }
-        given = {repr(str(name)): str(value) for name, value in (layout or {}).items()}
-        self.layout = given | own
+        self.layout = _layout_texts(layout) | own
+
+    def check_destination(self) -> None:
+        check_destination(self._tensors)
 
     def _shape_of(self, tensor: Any) -> str:
         sizes = [str(size) for size in tensor.shape]
@@ -47,7 +87,7 @@ class Pools:
     def checked(self, index: Iterable[SupportsIndex]) -> list[int]:
         """A copy of `index`, if it names at least one block and only blocks that exist."""
         listed = index.tolist() if hasattr(index, "tolist") else index
-        numbers = list(map(operator.index, listed))
+        numbers = [n if type(n) is int else integer(n, "each entry of index") for n in listed]
         if not numbers:
             raise InvalidArgumentError("index is empty")
         for number in (min(numbers), max(numbers)):
@@ -69,8 +109,8 @@ class Pools:
     def difference(self, theirs: Mapping[str, object]) -> str:
         """For the producer: how a consumer's layout differs. Empty if it does not."""
         return "; ".join(
-            f"{name:.80} is {self.layout.get(name)!r:.200} at the producer "
-            f"and {theirs.get(name)!r:.200} at the consumer"
+            f"{name:.80} is {_shown(self.layout.get(name))} at the producer "
+            f"and {_shown(theirs.get(name))} at the consumer"
             for name in {**self.layout, **theirs}
             if self.layout.get(name) != theirs.get(name)
         )[:4096]

@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from os import PathLike
 from typing import Literal, Self, SupportsIndex, TypeAlias, Unpack
@@ -26,7 +26,8 @@ from ..errors import (
     TimeoutError,
 )
 from . import _wire
-from ._common import CLOSE_SECONDS, Outcome, error_of, join_unless_current, positive_seconds
+from ._common import CLOSE_SECONDS, error_of, join_unless_current, positive_seconds
+from ._outcome import Outcome
 from ._pools import Pools
 from ._wire import Ask, Decline, NotHeldError, Refusal
 
@@ -43,9 +44,10 @@ _LEAST_ANSWER_SECONDS = 1.0
 class Hold(Outcome[Release]):
     """Its result says why it was released. From then on nothing reads its blocks."""
 
-    def __init__(self, key: str) -> None:
+    def __init__(self, key: str, withdraw: Callable[[str], None]) -> None:
         super().__init__()
         self.key = key
+        self._withdraw = withdraw
         #: Empty while the key is only promised.
         self._index: list[int] = []
         self._label = ""
@@ -56,6 +58,9 @@ class Hold(Outcome[Release]):
         #: Once this is set, no send starts, and the last one to end releases the hold.
         self._reason: Release | None = None
 
+    def _give_up(self) -> None:
+        self._withdraw(self.key)
+
 
 class Producer:
     """Listens at `address`, for any number of consumers. Every call is thread-safe.
@@ -63,6 +68,7 @@ class Producer:
     `pools` is a tensor or a list of tensors, with blocks along `dim`. A consumer is refused unless
     its pools have the same dtypes and block shapes, and it has an equal `layout`, such as
     `{"model": "llama"}`. `options` are those of `WorldManager.accept`.
+    It keeps its port, its threads and `pools` until `close`, even if you drop it.
     """
 
     def __init__(
@@ -143,8 +149,10 @@ class Producer:
         with self._changing():
             self._add(key)
 
-    def withdraw(self, key: str) -> None:
+    def withdraw(self, key: str | Hold) -> None:
         """Ends a promise, or releases a hold once no send reads it. Other keys are ignored."""
+        key = key.key if isinstance(key, Hold) else key
+        _wire.check_key(key)
         with self._changing():
             if hold := self._holds.get(key):
                 self._withdraw(hold)
@@ -221,7 +229,7 @@ class Producer:
             raise InvalidArgumentError(
                 "the key has been used; make one with new_key() for each hold"
             )
-        hold = self._holds[key] = Hold(key)
+        hold = self._holds[key] = Hold(key, self.withdraw)
         return hold
 
     def _read(self, message: Message) -> None:

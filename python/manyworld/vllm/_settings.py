@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -110,7 +111,7 @@ def refuse_unsupported(config: Any, cache_config: Any) -> None:
 def layout_of(config: Any, cache_config: Any, settings: Settings) -> dict[str, object]:
     """What two servers must share for a block of one to mean the same in the other."""
     model = config.model_config
-    return {
+    layout = {
         "model": settings.model or f"{model.model}@{model.revision or 'main'}",
         "hf_overrides": model.hf_overrides
         if isinstance(model.hf_overrides, dict)
@@ -122,3 +123,5 @@ def layout_of(config: Any, cache_config: Any, settings: Settings) -> dict[str, o
         "block_size": cache_config.kv_cache_groups[0].block_size,
         "tensor_parallel_size": config.parallel_config.tensor_parallel_size,
     }
+    # A layout is JSON, and these have such things as a torch.dtype.
+    return dict(json.loads(json.dumps(layout, default=str), parse_constant=str))
