@@ -31,6 +31,7 @@ bool Parking::park() {
 }
 
 void Parking::unpark() {
+  collective_polled_ = false;
   if (std::exchange(parked_, false)) inbox_->unpark(*session_.lock());
 }
 

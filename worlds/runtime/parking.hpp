@@ -34,6 +34,11 @@ class Parking {
   bool polled_since_last_check();
   /// Whether a thread has waited in `recv_any` since the last call.
   bool inbox_polled() noexcept MW_UNDER_SLOT_LOCK;
+  /// A thread that waits for a collective has looked at the link. That counts until `unpark`.
+  void on_collective_polled() noexcept MW_UNDER_SLOT_LOCK { collective_polled_ = true; }
+  [[nodiscard]] bool collective_polled() const noexcept MW_UNDER_SLOT_LOCK {
+    return collective_polled_;
+  }
 
   void add_sleeper(Operation& op, PostedOp& posted) MW_UNDER_SLOT_LOCK;
   void remove_sleeper(PostedOp& posted) noexcept MW_UNDER_SLOT_LOCK {
@@ -54,6 +59,7 @@ class Parking {
   std::atomic<bool> polled_{false};
   std::shared_ptr<Timer> idle_check_;
   bool parked_ MW_SLOT_GUARDED = false;
+  bool collective_polled_ MW_SLOT_GUARDED = false;
   std::uint64_t inbox_polls_seen_ MW_SLOT_GUARDED = 0;
   int sleepers_ MW_SLOT_GUARDED = 0;
   struct Sleeper {

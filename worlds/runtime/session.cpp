@@ -168,6 +168,7 @@ Poll Session::poll_link(const Operation& awaited) { return poll(nullptr, &awaite
           lock, {request, collective, request == nullptr && collective == nullptr}, progressed);
     }
     if (progressed && parking_.parked()) parking_.on_polled();
+    if (collective != nullptr) parking_.on_collective_polled();
     if (collective != nullptr || !channels_.busy())
       outcome = progressed ? Poll::progressed : Poll::idle;
     return false;
@@ -456,8 +457,10 @@ void Session::on_link_ready() {
     // The control thread serves every world, and so should not be the one to copy large payloads.
     const bool large = (core_.receiving_large() || core_.sending_large()) && !channels_.busy();
     if (large && parking_.wake_lone_sleeper(core_.receiving_large())) try_to_park();
-    // A thread in `recv_any` polls only parked sessions, so it cannot park this one itself.
-    if (!parking_.parked() && driver_.traffic() != before && parking_.inbox_polled()) {
+    // A thread in `recv_any` polls only parked sessions, so it cannot park this one itself. Nor can
+    // one in a collective that shares its core, since this thread always gets to the link first.
+    if (!parking_.parked() && driver_.traffic() != before &&
+        (parking_.inbox_polled() || parking_.collective_polled())) {
       slot_->serve_inbox();
       try_to_park();
     }
