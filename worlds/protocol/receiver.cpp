@@ -78,7 +78,7 @@ void Receiver::post(ReceiveRequest& request) {
   }
   if (state_.phase == SessionState::Phase::ended) return state_.fail_with_loss(request);
   if (has_room()) {
-    if (state_.routes.distant) announce(request);
+    window_.announce(request);
     return matcher_.wait(request);
   }
   state_.fail(request, state_.error(Errc::queue_full, state_.options.max_pending_receives,
@@ -194,7 +194,7 @@ void Receiver::take_for_inbox(Message& message, Provenance& provenance) {
 bool Receiver::on_frame(const FrameHeader& header, ByteReader& body, TimePoint timed_from) {
   if (starts_message(header.type)) return on_header(header, body, timed_from);
   if (header.type == FrameType::starved) {
-    on_starved();
+    window_.on_starved();
     return true;
   }
   const auto value = body.get<std::uint64_t>();
@@ -275,17 +275,13 @@ bool Receiver::decode_header(IncomingMessage& message, const FrameHeader& header
   if (header.type == FrameType::push) {
     message.pushed = true;
     message.cost += bytes;
-    const auto needed = static_cast<std::int64_t>(state_.options.window + message.cost);
-    if (!routes.distant || message.route != routes.link || matcher_.credit() < needed) return false;
+    if (message.route != routes.link || !window_.allows_push(message.cost)) return false;
   }
   return decoded.ok && (offered ? bytes != 0 : bytes == header.payload_bytes);
 }
 
 void Receiver::on_offer(IncomingMessage& message) {
-  // It would have been pushed if there had been credit left.
-  if (message.route == state_.routes.link &&
-      message.description.payload_bytes <= sizer_.extension())
-    on_starved();
+  if (message.route == state_.routes.link) window_.on_offered(message.description.payload_bytes);
   match_waiting(message);
   if (refusing_) {
     throw_away(message, FrameType::declined);
@@ -459,7 +455,7 @@ void Receiver::advance(IncomingMessage& message) {
 void Receiver::fetch(IncomingMessage& message) {
   const ReceiveRequest* request = message.request();
   const Device side = side_of(message);
-  if (message.route == state_.routes.link) sizer_.expect(message.description.payload_bytes);
+  if (message.route == state_.routes.link) window_.on_fetched(message.description.payload_bytes);
   message.in_place = message.can_land_in_place(side);
   if (message.in_place && !request->buffers_busy) return accept(message);
 
@@ -580,58 +576,11 @@ void Receiver::deliver(IncomingMessage& first) {
 
 // ---- Flow control, and the end
 
-void Receiver::on_attached() {
-  if (!state_.routes.distant) return;
-  state_.frames.queue(FrameType::distant, std::uint64_t{state_.options.window});
-  sizer_.start(state_.options.max_window_extension);
-  matcher_.waiting().for_each(
-      [&](const Receive& receive) { announce(static_cast<const ReceiveRequest&>(receive)); });
-}
-
-bool Receiver::announce(const ReceiveRequest& request) noexcept {
-  if (state_.routes.host != state_.routes.link) return false;
-  if (!request.into) sizer_.expect_any();
-  std::size_t bytes = 0;
-  for (const Tensor& buffer : request.message.tensors) bytes += buffer.nbytes();
-  if (bytes > state_.options.inline_limit) sizer_.expect(bytes);
-  return sizer_.has_wish();
-}
-
-void Receiver::on_starved() {
-  const std::size_t window = state_.options.window + sizer_.extension();
-  if (matcher_.queued_cost() < window / 2) sizer_.on_starved(matcher_.spent(), window);
-}
-
-std::size_t Receiver::take_window_wish(const Backlog& leftovers) noexcept {
-  const std::size_t limit = state_.options.prefetch_limit;
-  const std::size_t room = limit - std::min(limit, prefetched_ + leftovers.prefetched);
-  const std::size_t wish = std::min(sizer_.take_wish(), room);
-  return wish > sizer_.extension() && !refusing_ ? wish : 0;
-}
-
-void Receiver::resize_window(std::size_t extension) {
-  const std::size_t base = state_.options.window;
-  if (extension < sizer_.extension()) {
-    state_.frames.queue(FrameType::reclaim, std::uint64_t{base + extension});
-  }
-  sizer_.on_resized(extension);
-  matcher_.resize_window(base, extension);
-}
-
-std::size_t Receiver::window_in_use() const noexcept {
-  if (state_.phase == SessionState::Phase::ended) return matcher_.queued_cost();
-  const std::int64_t beyond_base = static_cast<std::int64_t>(matcher_.queued_cost()) +
-                                   matcher_.credit() -
-                                   static_cast<std::int64_t>(state_.options.window);
-  return std::max(sizer_.extension(),
-                  static_cast<std::size_t>(std::max<std::int64_t>(beyond_base, 0)));
-}
-
 std::optional<Fetchable> Receiver::next_to_fetch(const Backlog& leftovers) const {
   if (unanswered_.empty()) return {};
   const IncomingMessage& message = *unanswered_.begin()->second;
   const std::size_t bytes = message.description.payload_bytes;
-  const std::size_t held = prefetched_ + leftovers.prefetched + window_in_use();
+  const std::size_t held = prefetched_ + leftovers.prefetched + window_.in_use();
   // The inbox takes the oldest message first. So that one must not wait for later ones, which count
   // against the limit if their receives were dropped.
   const bool next_for_inbox = leftovers.prefetched == 0 && &message == matcher_.queued().first();

@@ -12,10 +12,10 @@
 
 #include "link/plain_frame.hpp"
 #include "manyworld/result.hpp"
+#include "protocol/distant_window.hpp"
 #include "protocol/incoming_message.hpp"
 #include "protocol/session_state.hpp"
 #include "protocol/spare_tensor.hpp"
-#include "protocol/window_sizer.hpp"
 
 namespace manyworld::detail {
 
@@ -50,12 +50,12 @@ class Receiver {
   ~Receiver();
 
   /// The routes are known now.
-  void on_attached();
+  void on_attached() { window_.on_attached(); }
   void post(ReceiveRequest& request);
   /// The short cut for `post`, if the receive only has to wait and calls for no frame.
   bool wait_at_once(ReceiveRequest& request) {
     if (!matcher_.queued().empty() || !matcher_.has_credit() || !has_room()) return false;
-    if (state_.routes.distant && announce(request)) return false;
+    if (window_.announce(request)) return false;
     matcher_.wait(request);
     return true;
   }
@@ -148,7 +148,7 @@ class Receiver {
   void update_flow(const Backlog& leftovers);
   /// True if there is surely nothing to do for `update_flow`, `next_to_fetch` or the window.
   [[nodiscard]] bool idle() const noexcept {
-    return unanswered_.empty() && !matcher_.has_plans() && !sizer_.has_wish();
+    return unanswered_.empty() && !matcher_.has_plans() && !window_.has_wish();
   }
 
   // The runtime decides what the manager's budget allows.
@@ -161,14 +161,15 @@ class Receiver {
     const IncomingMessage* message = find(sequence);
     return message != nullptr && message->request() == nullptr;
   }
-  /// An inbox is being read, which is as good as a posted receive.
-  void expect_inbox() noexcept { sizer_.expect_any(); }
-  /// How far the window should be extended, if that is further than it is. Otherwise 0.
-  std::size_t take_window_wish(const Backlog& leftovers) noexcept;
-  void resize_window(std::size_t extension);
-  [[nodiscard]] std::size_t window_extension() const noexcept { return sizer_.extension(); }
-  /// What is queued or may still come beyond the window's base. It lags behind a smaller extension.
-  [[nodiscard]] std::size_t window_in_use() const noexcept;
+  /// As in DistantWindow.
+  void expect_inbox() noexcept { window_.expect_inbox(); }
+  std::size_t take_window_wish(const Backlog& leftovers) noexcept {
+    const std::size_t wish = window_.take_wish(prefetched_ + leftovers.prefetched);
+    return refusing_ ? 0 : wish;
+  }
+  void resize_window(std::size_t extension) { window_.resize(extension); }
+  [[nodiscard]] std::size_t window_extension() const noexcept { return window_.extension(); }
+  [[nodiscard]] std::size_t window_in_use() const noexcept { return window_.in_use(); }
   [[nodiscard]] std::uint64_t credit_spent() const noexcept { return matcher_.spent(); }
   /// Frees the records that it keeps for reuse.
   void trim() noexcept;
@@ -227,9 +228,6 @@ class Receiver {
   bool on_data(std::uint64_t offer, std::size_t bytes);
   /// Finds memory for a payload that comes now, whether or not a receive has asked for it.
   void place_at_once(IncomingMessage& message);
-  void on_starved();
-  /// Lets the window grow for a receive that waits. True if it should.
-  bool announce(const ReceiveRequest& request) noexcept;
   void count_as_prefetched(IncomingMessage& message, bool prefetched) noexcept;
   void on_withdraw(std::uint64_t offer);
   void on_whole(IncomingMessage& message);
@@ -276,7 +274,7 @@ class Receiver {
   Matcher matcher_;
   std::vector<FlowAction> flow_;
   std::uint64_t next_uses_want_ = 0;
-  WindowSizer sizer_;
+  DistantWindow window_{state_, matcher_};
   std::uint64_t last_offer_ = 0;
   /// Queued offers that have had no answer, by offer.
   std::map<std::uint64_t, IncomingMessage*> unanswered_;
