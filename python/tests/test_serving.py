@@ -155,6 +155,12 @@ def test_a_name_is_shown_and_options_without_effect_are_refused(stack, manager):
                 make(pool.address, **{option: value})
 
 
+@pytest.mark.parametrize("make", [Pool, Replica])
+def test_a_managers_limits_reach_it(make):
+    with pytest.raises(ValueError, match="max_callback_threads must be at least 1"):
+        make("127.0.0.1:1", memory_limit=1 << 20, descriptor_reserve=16, max_callback_threads=0)
+
+
 class PanicError(BaseException):
     """As a Rust extension raises."""
 

@@ -31,6 +31,14 @@ void ThreadQuota::hurry(const SerialQueue& queue) {
   beyond_limit_->serve(std::move(moved));
 }
 
+bool ThreadQuota::has_just_jammed(TimePoint now) {
+  const std::lock_guard lock(mutex_);
+  if (line_.empty()) jam_reported_ = false;
+  if (line_.empty() || threads_ < max_threads_) return false;
+  waiting_since_ = std::min(waiting_since_, now);
+  return now - waiting_since_ >= std::chrono::seconds(1) && !std::exchange(jam_reported_, true);
+}
+
 void ThreadQuota::add_thread(std::unique_lock<std::mutex>& lock) {
   if (threads_ >= max_threads_ || line_.empty()) return;
   ++threads_;
@@ -45,6 +53,7 @@ void ThreadQuota::work() {
   while (!line_.empty() && threads_ <= max_threads_) {
     std::shared_ptr<SerialQueue> queue = std::move(line_.front());
     line_.pop_front();
+    waiting_since_ = never;
     lock.unlock();
     if (!queue->run_next()) queue.reset();
     lock.lock();

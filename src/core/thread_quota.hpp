@@ -6,6 +6,8 @@
 #include <memory>
 #include <mutex>
 
+#include "core/time_point.hpp"
+
 namespace manyworld::detail {
 
 class SerialQueue;
@@ -19,6 +21,10 @@ class ThreadQuota : public std::enable_shared_from_this<ThreadQuota> {
   void serve(std::shared_ptr<SerialQueue> queue);
   /// If `queue` waits for its turn, moves it to the one thread that there is beyond the limit.
   void hurry(const SerialQueue& queue);
+
+  /// Call it regularly. True once for each time that queues wait and no turn begins for a second.
+  bool has_just_jammed(TimePoint now);
+  [[nodiscard]] std::size_t max_threads() const noexcept { return max_threads_; }
 
   /// For a job that waits for other queues. While it lives, this thread does not count against the
   /// limit of the quota that it runs in, if any. A quota grants one pass at a time, or else jobs
@@ -46,6 +52,9 @@ class ThreadQuota : public std::enable_shared_from_this<ThreadQuota> {
   std::mutex mutex_;
   std::deque<std::shared_ptr<SerialQueue>> line_;
   std::size_t threads_ = 0;
+  /// When queues were first seen to wait since the last turn began.
+  TimePoint waiting_since_ = never;
+  bool jam_reported_ = false;
   bool pass_is_out_ = false;
   std::shared_ptr<ThreadQuota> beyond_limit_;
 };

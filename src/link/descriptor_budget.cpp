@@ -86,7 +86,8 @@ std::size_t DescriptorBudget::handshakes_in_margin() {
 std::string DescriptorBudget::explain() const {
   const std::size_t limit = descriptor_limit();
   return cat("has no descriptors to spare: its limit is ", limit, " open files, and ",
-             reserve(limit), " are left to the program (descriptor_reserve); raise its ulimit -n");
+             reserve(limit),
+             " are left to the program (descriptor_reserve); raise its ulimit -n, or lower that");
 }
 
 }  // namespace manyworld::detail

@@ -155,8 +155,9 @@ TEST_F(Network, ASlowTransferOutlastsBothTimeoutsWhileItMakesProgress) {
   EXPECT_GT(std::chrono::steady_clock::now() - started, short_timeout);
 }
 
-TEST_F(Network, AnOfferedSendEndsOnlyWhenTheReceiverHasItAll) {
+TEST_F(Network, WithNoWindowToSpareAnOfferedSendWaitsForTheReceiversAnswer) {
   WorldOptions shared = tcp_options(2);
+  shared.prefetch_limit = 0;
   shared.inline_limit = 0;
   const World host = join_behind_proxy(shared, 0);
   const World member = join_through_proxy(shared, 1);

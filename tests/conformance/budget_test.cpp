@@ -1,6 +1,9 @@
 // A manager's memory_limit: what inboxes fetch within it, and what a waiting receive gets beyond
 // it.
+#include <array>
+#include <atomic>
 #include <set>
+#include <thread>
 
 #include "conformance/suite.hpp"
 #include "support/proxy.hpp"
@@ -96,6 +99,24 @@ TEST_F(Budget, AFrozenSenderBeyondTheLimitBlocksNobody) {
   EXPECT_EQ(number_in(leader.recv_any()), 2);
   EXPECT_FALSE(stuck.done());
   proxy->set(Proxy::Mode::open);
+  EXPECT_EQ(number_in(leader.recv_any()), 1);
+}
+
+TEST_F(Budget, NorDoesASlowOne) {
+  std::atomic<bool> trickles{true};
+  std::unique_ptr<Proxy> proxy;
+  const auto [slow_host, slow] = add_distant_sender(proxy);
+  const auto [fast_host, fast] = add_sender(options());
+  Work<void> crawling = slow.send(numbered(1, 8 * limit), 0);
+  await_queued(slow_host, 1, 1);
+  proxy->set_filter(Proxy::From::dialler, [&](std::string& /*bytes*/) {
+    if (trickles) std::this_thread::sleep_for(20ms);
+  });
+  Work<void> sent = fast.send(numbered(2, limit + 1), 0);
+  await_queued(fast_host, 1, 1);
+
+  EXPECT_EQ(number_in(leader.recv_any()), 2);
+  trickles = false;
   EXPECT_EQ(number_in(leader.recv_any()), 1);
 }
 

@@ -351,7 +351,7 @@ TEST_F(Guarded, AnOlderBuildIsToldSoAndCanReadTheOpening) {
   const auto refusal = WirePeer::knock(world.address(), Opening{1, 1}).hear<Refusal>();
   EXPECT_EQ(refusal.code, RefusalCode::wire_version);
   const std::string bytes = bytes_of(Opening{});
-  EXPECT_EQ(bytes.substr(0, 9) + bytes.substr(13, 4), std::string("MNYWORLD\0\3\0\3\0", 13));
+  EXPECT_EQ(bytes.substr(0, 9) + bytes.substr(13, 4), std::string("MNYWORLD\0\4\0\4\0", 13));
 }
 
 TEST_F(Guarded, StatusComesWholeAndOnlyWithTheToken) {

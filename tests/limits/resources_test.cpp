@@ -131,6 +131,16 @@ TEST_F(ManyWorlds, OnlyCallbacksWaitForBlockedCallbacks) {
   until([&] { return blocked == 3 && calls == 2; });
 }
 
+TEST_F(ManyWorlds, TheLogSaysWhenCallbacksAreStuckBehindOthers) {
+  const auto warned = std::make_shared<std::atomic<bool>>(false);
+  const auto log = [warned](LogLevel, std::string_view line) {
+    if (line.find("raise max_callback_threads") != std::string_view::npos) *warned = true;
+  };
+  start({.log = log, .log_level = LogLevel::warning, .max_callback_threads = 1}, 2);
+  block_callbacks(2);
+  until([&] { return warned->load(); });
+}
+
 TEST_F(ManyWorlds, TheLibrarysOwnStageOfAnEventWaitsForNoCallback) {
   const auto own = [this](const Event& event) { calls += event.kind == EventKind::peer_joined; };
   const auto programs = [this](const Event&) { latch.pass(); };

@@ -39,6 +39,7 @@ class SessionCore {
 
   [[nodiscard]] bool live() const noexcept { return state_.phase == SessionState::Phase::live; }
   [[nodiscard]] bool ended() const noexcept { return state_.phase == SessionState::Phase::ended; }
+  [[nodiscard]] bool distant() const noexcept { return state_.routes.distant; }
   /// Why it ended, once it has.
   [[nodiscard]] const Error& loss() const { return *state_.loss; }
   /// What new requests are to fail with, once it is leaving.

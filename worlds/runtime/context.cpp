@@ -141,6 +141,7 @@ Context::Context(Settings checked, Communicator routes, const SessionServices& s
       loop(services.loop),
       log(services.log),
       peer_processes(services.peer_processes),
+      callback_threads(services.callback_threads),
       callbacks(std::make_shared<SerialQueue>(
           services.activity,
           [log = log, name = name()](const std::string& what) {
@@ -171,6 +172,14 @@ void Context::retire_in_turn(const std::shared_ptr<Context>& context,
     resource.reset();
     std::exchange(held, nullptr)->count_returned_resource();
   });
+}
+
+void Context::warn_if_callbacks_are_jammed(TimePoint now) const {
+  if (!callback_threads || !callback_threads->has_just_jammed(now)) return;
+  log->write(LogLevel::warning, "callbacks are waiting, since all ",
+             callback_threads->max_threads(),
+             " threads for them are blocked in other callbacks or deleters; have those return, or "
+             "raise max_callback_threads");
 }
 
 void Context::count_returned_resource() {

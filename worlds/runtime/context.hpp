@@ -104,6 +104,8 @@ struct Context {
   /// so they share one worker.
   static void retire_in_turn(const std::shared_ptr<Context>& context,
                              std::shared_ptr<void> resource);
+  /// Call it regularly.
+  void warn_if_callbacks_are_jammed(TimePoint now) const;
   /// One of the `resources` has gone.
   void count_returned_resource();
 
@@ -113,6 +115,7 @@ struct Context {
   const std::shared_ptr<ControlLoop> loop;
   const std::shared_ptr<Log> log;
   const std::shared_ptr<PeerProcesses> peer_processes;
+  const std::shared_ptr<ThreadQuota> callback_threads;
   const std::shared_ptr<SerialQueue> callbacks;
   const std::shared_ptr<DeleterQueue> deleters;
   const std::shared_ptr<SerialQueue> retirements;

@@ -7,6 +7,11 @@ namespace manyworld::detail {
 namespace {
 
 constexpr Duration overdraft_stall = std::chrono::milliseconds(100);
+/// Its first bytes take a round trip.
+constexpr Duration distant_overdraft_stall = std::chrono::milliseconds(400);
+/// A transfer that has taken this long is slow. That doubles for each slow one, so that a receive
+/// which waits on a slow network does not end up fetching from every sender at once.
+constexpr Duration first_slow_overdraft = std::chrono::milliseconds(500);
 /// After this many calls of `recv_any` that others have served, a session counts as waited for.
 constexpr std::size_t max_receives_passed = 64;
 
@@ -46,11 +51,17 @@ void FetchQueue::close() {
 
 std::size_t FetchQueue::review_overdrafts(TimePoint now) {
   std::size_t moving = 0;
+  Duration slow = first_slow_overdraft;
   for (Overdraft& overdraft : overdrafts_) {
     const auto session = overdraft.session.lock();
     const auto progress = session ? session->progress_of(overdraft.sequence) : std::nullopt;
     if (std::exchange(overdraft.progress, progress) != progress) overdraft.moved = now;
-    moving += progress && now - overdraft.moved < overdraft_stall ? 1 : 0;
+    if (!progress || now - overdraft.moved >= overdraft.stall) continue;
+    if (now - overdraft.started < slow) {
+      ++moving;
+    } else {
+      slow *= 2;
+    }
   }
   std::erase_if(overdrafts_, [](const Overdraft& overdraft) { return !overdraft.progress; });
   return moving;
@@ -76,7 +87,8 @@ void FetchQueue::serve() {
     sessions_.pop_front();
     receives_passed_ = 0;
     if (outcome.kind == FetchOutcome::Kind::overdrawn) {
-      overdrafts_.push_back({next, outcome.sequence, {}, now});
+      const Duration stall = outcome.distant ? distant_overdraft_stall : overdraft_stall;
+      overdrafts_.push_back({next, outcome.sequence, stall, now, now, {}});
       ++moving;
     }
   }

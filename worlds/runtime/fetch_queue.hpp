@@ -25,10 +25,11 @@ struct FetchOutcome {
   Kind kind;
   /// The message.
   std::uint64_t sequence = 0;
+  bool distant = false;
 };
 
 /// They are served in order, on the control thread. Beyond the budget, one message is fetched for
-/// each `recv_any` that waits. One that has stalled does not count, so a frozen sender blocks
+/// each `recv_any` that waits. One that has stalled or is slow does not count, so its sender blocks
 /// nobody.
 class FetchQueue : public std::enable_shared_from_this<FetchQueue> {
  public:
@@ -49,12 +50,15 @@ class FetchQueue : public std::enable_shared_from_this<FetchQueue> {
   struct Overdraft {
     std::weak_ptr<Session> session;
     std::uint64_t sequence;
-    std::optional<std::uint64_t> progress;
+    Duration stall;
+    TimePoint started;
     TimePoint moved;
+    std::optional<std::uint64_t> progress;
   };
 
   void serve() MW_EXCLUDES(mutex_);
-  /// Forgets those that have been taken or lost, and counts those that have not stalled.
+  /// Forgets those that have been taken or lost, and counts those that are neither stalled nor
+  /// slow.
   std::size_t review_overdrafts(TimePoint now);
 
   std::function<std::size_t()> waiting_receives_;

@@ -313,6 +313,7 @@ FetchOutcome Session::fetch_in_turn(bool may_overdraw) {
   transact([&]() MW_UNDER_SLOT_LOCK {
     waits_to_fetch_ = false;
     if (core_.live()) outcome = prefetcher_.fetch_in_turn(slot_->leftovers(), may_overdraw);
+    outcome.distant = core_.distant();
     waits_to_fetch_ = outcome.kind == FetchOutcome::Kind::refused;
   });
   return outcome;
@@ -735,6 +736,7 @@ void Session::check_liveness(BareLock& lock, TimePoint now, Duration late) {
 
 void Session::keep_house(TimePoint now) {
   warn_of_crossed_offers(now);
+  context_->warn_if_callbacks_are_jammed(now);
   prefetcher_.review_window(now);
   if (!core_.reading() && !core_.writing() &&
       pause_detector_.has_just_paused(driver_.traffic(), now)) {
