@@ -15,7 +15,7 @@ constexpr std::size_t mebibyte = std::size_t{1} << 20U;
 class ManyWorlds : public ::testing::Test {
  protected:
   void start(ManagerOptions options, int count) {
-    options.log_level = LogLevel::error;
+    options.log_level = options.log_level.value_or(LogLevel::error);
     host.emplace(std::move(options));
     const Acceptor acceptor = host->accept(
         {.pattern = "w*", .size = 2, .address = "127.0.0.1:0", .world = {.timeout = long_timeout}});
