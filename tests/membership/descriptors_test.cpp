@@ -63,8 +63,7 @@ TEST_F(DescriptorReserve, AHostRefusesNewcomersWithTheReasonUntilThereIsRoom) {
   for (int i = 0; i < crowd_size; ++i) crowd.join(world(std::to_string(i)), 1);
   await_full();
   EXPECT_LT(sessions(), crowd_size);
-  // A descriptor or two may have been to spare, for the first of them.
-  for (int i = 0; i < 5; ++i) crowd.join(world("late/" + std::to_string(i)), 1);
+  crowd.join(world("late"), 1);
   crowd.run("await_reason", std::quoted("no descriptors to spare: its limit is 256"));
   {
     // Even while the program uses most of its reserve.
@@ -108,7 +107,8 @@ TEST_F(DescriptorReserve, MembersThatRestartGetTheirPlacesBack) {
   member.kill();
   for (int i = 0; i < count; ++i) failure(local.manager().recv_any());
   local.await(EventKind::closed, count / 2);
-  crowd.join(world("late"), 1);
+  // A descriptor or two may have been to spare, for the first of them.
+  for (int i = 0; i < 5; ++i) crowd.join(world("late/" + std::to_string(i)), 1);
   crowd.run("await_reason", std::quoted("no descriptors to spare"));
   join_all(restarted);
   EXPECT_GE(free_descriptors(), reserve);
