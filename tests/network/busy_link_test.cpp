@@ -90,11 +90,13 @@ TEST_F(BusyLink, ManyWorldsAreNotLostButAFrozenPeerIs) {
     std::ranges::fill(buffer.bytes().first(4 * mib), std::byte{0});
     bulk_receives.push_back(member.recv_into(buffer, 0));
   }
+  bulk_sends.reserve(pairs.size());
   for (const auto& [host, member] : pairs) bulk_sends.push_back(host.send(bulk, 1));
   // Each is offered before its receive is posted, and the answer must cross the busy direction.
   const auto send_upstream = [&](Tag tag) {
     std::vector<Work<void>> sends;
     std::vector<Work<Message>> receives;
+    sends.reserve(pairs.size());
     for (const auto& [host, member] : pairs) {
       sends.push_back(member.send(numbered(1, 64 * kib + 1), 0, {.tag = tag}));
     }

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <compare>
 #include <random>
 #include <vector>
 
@@ -15,7 +16,7 @@ struct CountedTag {
   static inline std::size_t comparisons = 0;
   unsigned value = 0;
 
-  friend bool operator==(CountedTag a, CountedTag b) { return (a <=> b) == 0; }
+  friend bool operator==(CountedTag a, CountedTag b) { return std::is_eq(a <=> b); }
   friend std::strong_ordering operator<=>(CountedTag a, CountedTag b) {
     ++comparisons;
     return a.value <=> b.value;

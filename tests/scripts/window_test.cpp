@@ -64,8 +64,8 @@ TEST(MemoryBudget, OneSessionGetsHalfAndLeavesRoomForTheNext) {
 TEST(MemoryBudget, WindowsTakeAtMostHalfAndBecomeEqual) {
   MemoryBudget budget(1800);
   std::deque<BudgetClaim> claims;
-  std::vector<std::size_t> windows;
-  for (int i = 0; i < 8; ++i) windows.push_back(claims.emplace_back(budget).grow_window(10'000));
+  std::vector<std::size_t> windows(8);
+  for (std::size_t& share : windows) share = claims.emplace_back(budget).grow_window(10'000);
   EXPECT_LE(budget.claimed(), 900U);
   EXPECT_GT(windows.front(), 10 * windows.back());
   ASSERT_TRUE(claims.front().windows_are_scarce());

@@ -277,7 +277,7 @@ def test_tensor_parallelism_of_two(folder):
             pytest.raises(mw.MismatchError) as refusal,
         ):
             other.pull(EVEN_PREFILLER, holds.new_key(), [0]).wait()
-        for fact in ("distilgpt2", "CPU_ATTN", "'block_size' is '32'", "'kv_cache_layout' is 'L"):
+        for fact in ("distilgpt2", "CPU_ATTN", "'block_size' is 32", "'kv_cache_layout' is \"L"):
             assert fact in str(refusal.value)
 
         salt = next(salts)

@@ -2,6 +2,7 @@
 #include "worlds/runtime/inbox.hpp"
 
 #include <algorithm>
+#include <new>
 
 #include "worlds/runtime/slot.hpp"
 
@@ -33,7 +34,7 @@ InboxImpl::~InboxImpl() {
   if (!inherited()) return;
   // The parent's timers must not be touched.
   [[maybe_unused]] const Timer* timer = timer_.release();
-  [[maybe_unused]] const auto* queue = new std::shared_ptr(std::move(fetch_queue_));
+  [[maybe_unused]] const auto* queue = new (std::nothrow) std::shared_ptr(std::move(fetch_queue_));
 }
 
 std::size_t InboxImpl::waiting_receives() {
