@@ -26,7 +26,7 @@ class Deserted : public WorldTest {
   World come_and_go(const std::string& name) {
     const World member = clients.join(client(name), 1);
     finish(member.wait_ready());
-    const World accepted = await_accepted(name);
+    World accepted = await_accepted(name);
     const Peer peer = accepted.peer(1);
     finish(member.leave());
     await_end(peer);
@@ -34,7 +34,7 @@ class Deserted : public WorldTest {
   }
   World come_and_crash(const std::string& name) {
     DrivenProcess member(client(name), 1);
-    const World accepted = await_accepted(name);
+    World accepted = await_accepted(name);
     const Peer peer = accepted.peer(1);
     member.kill();
     await_end(peer);

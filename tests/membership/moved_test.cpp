@@ -27,6 +27,7 @@ class MovedMachine : public ::testing::Test {
     options.size = 3;
     options.timeout = short_timeout;
     std::vector<World> ranks;
+    ranks.reserve(static_cast<std::size_t>(options.size));
     for (int rank = 0; rank < options.size; ++rank)
       ranks.push_back(join_on(rank / 2, options, rank));
     for (const World& world : ranks) finish(world.wait_ready());

@@ -127,6 +127,7 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* plan, CUstream stream) {
 #if CUDA_VERSION >= 12080
 // CUDA 12.8's form. Later headers give its name to another.
 #undef cuMemcpyBatchAsync
+// NOLINTNEXTLINE(readability-identifier-naming): it is the driver's name.
 extern "C" CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes,
                                        size_t length, CUmemcpyAttributes* attributes,
                                        size_t* first_copies, size_t attribute_count, size_t* failed,
