@@ -33,6 +33,8 @@ enum class Errc {
   handler_failed,      ///< Serving: a replica's handler threw.
   too_many_attempts,   ///< Serving: a request lost too many replicas, and is not tried again.
   conversation_lost,   ///< Serving: a conversation's state is gone, and cannot be replayed.
+  too_few_survivors,   ///< `shrink` found fewer ranks than it needs.
+  left_out,            ///< The others have shrunk the world without this rank.
 };
 
 /// The enumerator's name, such as "peer_lost".

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "manyworld/backend.hpp"
 #include "manyworld/inbox.hpp"
@@ -93,6 +94,15 @@ struct WorldOptions {
   /// The id of the launch that this member belongs to. Members with different ids refuse each
   /// other. Empty or `none` means any. It is no secret, and `options_from_env` fills it in.
   std::string job{};
+
+  /// False lets you drop a received GPU tensor while kernels on any stream still use it. True
+  /// spares the wait for the whole GPU that this takes: the memory of a dropped tensor is then used
+  /// again as soon as the streams that you gave to `record_stream` are done with it.
+  bool fence_recorded_streams_only = false;
+  /// The most thread blocks that an NCCL kernel may take, for messages and for collectives. 0 means
+  /// NCCL's own choice. Members must agree on both.
+  int nccl_message_max_ctas = 4;
+  int nccl_collective_max_ctas = 0;
 };
 
 struct AcceptOptions {
@@ -105,6 +115,16 @@ struct AcceptOptions {
   WorldOptions world{};
   /// While this many accepted worlds are open, newcomers wait.
   std::size_t max_worlds = 16384;
+};
+
+struct ShrinkOptions {
+  /// Fails with `Errc::timeout` after this long, and names the ranks that it waited for.
+  std::optional<Duration> timeout{};
+  /// The fewest ranks that may go on. Unset means a majority of the original world, so that two
+  /// groups never go on at once.
+  std::optional<int> min_size{};
+  /// Ranks to leave out even if they are alive. Every caller must give the same ones.
+  std::vector<int> exclude{};
 };
 
 struct LeaveOptions {

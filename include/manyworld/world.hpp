@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "manyworld/collective.hpp"
 #include "manyworld/message.hpp"
@@ -96,6 +97,14 @@ class MANYWORLD_API World {
   /// has called it, and waits through further losses. A new member need not call it, since its
   /// first collective counts as the call. Collectives that are made meanwhile wait behind it.
   Work<void> regroup(const WaitOptions& options = {}) const;
+
+  /// Gives every survivor the same new world of the ranks that are left, renumbered in order. Each
+  /// of them calls it. This world goes on healing, and its collectives fail until `regroup`. A rank
+  /// that has restarted is no survivor until then.
+  Work<World> shrink(const ShrinkOptions& options = ShrinkOptions()) const;
+  /// For each rank of a world that `shrink` made, its rank in the world that was shrunk. Empty for
+  /// any other world.
+  [[nodiscard]] std::vector<int> parent_ranks() const;
 
   /// The current session with `rank`, or an empty Peer if there is none.
   [[nodiscard]] Peer peer(int rank) const;

@@ -181,6 +181,18 @@ class ConversationLostError(Error):
     code = "conversation_lost"
 
 
+class TooFewSurvivorsError(Error):
+    """`shrink` found fewer ranks than it needs."""
+
+    code = "too_few_survivors"
+
+
+class LeftOutError(Error):
+    """The others have shrunk the world without this rank."""
+
+    code = "left_out"
+
+
 def _make(
     code: str, message: str, world: str, rank: int | None, cause: str, peer: Peer | None
 ) -> Error:

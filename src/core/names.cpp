@@ -25,12 +25,12 @@ std::string_view name_in(const std::array<std::string_view, N>& names, Enum valu
 
 std::string_view to_string(Errc code) noexcept {
   constexpr std::array names{
-      "invalid_argument"sv,  "timeout"sv,          "cancelled"sv,          "closed"sv,
-      "peer_lost"sv,         "peer_left"sv,        "mismatch"sv,           "queue_full"sv,
-      "evicted"sv,           "replaced"sv,         "incompatible"sv,       "address_in_use"sv,
-      "name_in_use"sv,       "unavailable"sv,      "resource_exhausted"sv, "forked"sv,
-      "internal"sv,          "unauthorized"sv,     "too_large"sv,          "handler_failed"sv,
-      "too_many_attempts"sv, "conversation_lost"sv};
+      "invalid_argument"sv,  "timeout"sv,           "cancelled"sv,          "closed"sv,
+      "peer_lost"sv,         "peer_left"sv,         "mismatch"sv,           "queue_full"sv,
+      "evicted"sv,           "replaced"sv,          "incompatible"sv,       "address_in_use"sv,
+      "name_in_use"sv,       "unavailable"sv,       "resource_exhausted"sv, "forked"sv,
+      "internal"sv,          "unauthorized"sv,      "too_large"sv,          "handler_failed"sv,
+      "too_many_attempts"sv, "conversation_lost"sv, "too_few_survivors"sv,  "left_out"sv};
   return name_in(names, code, 1);
 }
 
