@@ -3,13 +3,24 @@
 
 #include <cuda.h>
 
+#include <functional>
 #include <span>
+#include <tuple>
 
 #include "core/process.hpp"
 #include "gpu/cuda/shared_library.hpp"
 #include "gpu/gpu.hpp"
 
 namespace manyworld::detail {
+
+/// Whether a call failed only because a CUDA graph is being captured. Queued work still runs.
+constexpr bool is_transient(CUresult result) noexcept {
+  return result >= CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED &&
+         result <= CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD;
+}
+
+/// Makes a call again while its error is transient, for up to ten seconds.
+CUresult retrying(const std::function<CUresult()>& call);
 
 struct Driver {
   /// Loads and initialises it on first use.
@@ -43,13 +54,13 @@ struct Driver {
   MANYWORLD_IMPORT(copy, cuMemcpyAsync);
   MANYWORLD_IMPORT(copy_2d, cuMemcpy2DAsync);
   MANYWORLD_IMPORT(stream_create, cuStreamCreate);
-  MANYWORLD_IMPORT(stream_destroy, cuStreamDestroy);
-  MANYWORLD_IMPORT(stream_synchronize, cuStreamSynchronize);
+  MANYWORLD_IMPORT(stream_query, cuStreamQuery);
+  MANYWORLD_IMPORT(stream_context, cuStreamGetCtx);
+  MANYWORLD_IMPORT(stream_is_capturing, cuStreamIsCapturing);
+  MANYWORLD_IMPORT(exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
   MANYWORLD_IMPORT(event_create, cuEventCreate);
   MANYWORLD_IMPORT(event_record, cuEventRecord);
   MANYWORLD_IMPORT(event_query, cuEventQuery);
-  MANYWORLD_IMPORT(event_synchronize, cuEventSynchronize);
-  MANYWORLD_IMPORT(event_destroy, cuEventDestroy);
   MANYWORLD_IMPORT(granularity, cuMemGetAllocationGranularity);
   MANYWORLD_IMPORT(memory_create, cuMemCreate);
   MANYWORLD_IMPORT(memory_release, cuMemRelease);
@@ -69,7 +80,8 @@ inline CUdeviceptr address_of(const void* pointer) noexcept {
   return reinterpret_cast<CUdeviceptr>(pointer);
 }
 
-/// Makes a GPU the thread's current one for a scope.
+/// Makes a GPU the thread's current one for a scope. The thread's capture mode is relaxed
+/// meanwhile, so that its calls neither fail nor spoil a CUDA graph that is being captured.
 class CurrentGpu {
  public:
   explicit CurrentGpu(const Gpu& gpu);
@@ -83,10 +95,12 @@ class CurrentGpu {
 
  private:
   bool active_ = true;
+  /// The mode that the next exchange sets.
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-/// A stream that waits for no other. Apart from the constructor and the destructor, its calls need
-/// the GPU to be current.
+/// A stream that waits for no other, borrowed from the GPU's idle ones. The destructor makes no
+/// CUDA call. Apart from the constructor, its calls need the GPU to be current.
 class OwnStream {
  public:
   explicit OwnStream(const Gpu& gpu);
@@ -97,25 +111,32 @@ class OwnStream {
   [[nodiscard]] CUstream get() const noexcept { return stream_; }
   void copy(void* to, const void* from, std::size_t bytes) const;
 
+  /// Returns or throws only when the stream's work has stopped. A long wait costs next to no CPU.
+  void wait() const { Driver::get().check(drain(), "finish the work on the GPU"); }
+
   /// Runs `enqueue` and waits for the stream, also if `enqueue` throws part-way.
   template <class F>
   void run(F&& enqueue) const {
-    const Driver& driver = Driver::get();
     try {
       std::forward<F>(enqueue)();
     } catch (...) {
-      driver.stream_synchronize(stream_);
+      std::ignore = drain();
       throw;
     }
-    driver.check(driver.stream_synchronize(stream_), "finish a copy");
+    wait();
   }
 
  private:
+  [[nodiscard]] CUresult drain() const;
+
   const Gpu& gpu_;
   CUstream stream_ = nullptr;
+  OriginProcess origin_;
 };
 
-/// The end of the work that is in `stream` when it is made.
+/// The end of the work that is in `stream` when it is made. Its event is borrowed from the GPU's
+/// idle ones, so the destructor makes no CUDA call. `fired` and `wait` throw only if that work has
+/// stopped for good: a transient error counts as "not yet".
 class CudaEvent final : public GpuEvent {
  public:
   CudaEvent(const Gpu& gpu, CUstream stream);
@@ -123,7 +144,9 @@ class CudaEvent final : public GpuEvent {
   CudaEvent& operator=(const CudaEvent&) = delete;
   ~CudaEvent() override;
 
+  [[nodiscard]] CUevent get() const noexcept { return event_; }
   [[nodiscard]] bool fired() const override;
+  /// A long wait costs next to no CPU.
   void wait() const override;
 
  private:

@@ -1,7 +1,8 @@
 # The test double of the CUDA driver and of NCCL, under the real libraries' names.
 
 add_library(manyworld_double_cuda SHARED
-  context.cpp control.cpp cuda_copies.cpp cuda_devices.cpp cuda_memory.cpp cuda_streams.cpp)
+  context.cpp control.cpp cuda_capture.cpp
+  cuda_copies.cpp cuda_devices.cpp cuda_memory.cpp cuda_streams.cpp)
 target_link_libraries(manyworld_double_cuda PUBLIC manyworld_cuda_headers Threads::Threads)
 set_target_properties(manyworld_double_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 

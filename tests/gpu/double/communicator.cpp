@@ -183,7 +183,7 @@ ncclResult_t Communicator::connect_all() {
 
 void Communicator::enqueue(const Batch& batch) {
   Lock lock = lock_driver();
-  wait(lock, [this] { return context_.blocked_aborts == 0; });
+  context_.wait_for_frees(lock);
   // The kernels of one communicator run in one order, whatever their streams.
   StreamPoints after{last_kernel_};
   for (const auto& stream : batch.streams) after.push_back(stream->tail());
@@ -216,10 +216,7 @@ void Communicator::abort(Lock& lock) {
 
 // Freeing the communicator's memory waits for all work on the device, as any cuMemFree does.
 void Communicator::destroy(Lock& lock) {
-  ++context_.blocked_aborts;
-  wait_for(lock, context_.all_work());
-  --context_.blocked_aborts;
-  notify();
+  context_.free_synchronously(lock);
   context_.used_bytes -= std::exchange(used_bytes_, 0);
   count(Gauge::communicators, -1);
 }

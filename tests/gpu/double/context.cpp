@@ -43,6 +43,20 @@ std::size_t Context::free_bytes() const {
   return total - std::min(total, used_bytes);
 }
 
+void Context::free_synchronously(Lock& lock) {
+  count(Gauge::synchronizing_frees, 1);
+  count(Gauge::pending_frees, 1);
+  ++pending_frees;
+  wait_for(lock, all_work());
+  --pending_frees;
+  count(Gauge::pending_frees, -1);
+  notify();
+}
+
+void Context::wait_for_frees(Lock& lock) const {
+  wait(lock, [this] { return pending_frees == 0; });
+}
+
 StreamPoints Stream::implicit_order() const {
   if (!blocking_) return {};
   const bool legacy = this == context_.legacy_stream.get();
@@ -54,6 +68,7 @@ StreamPoints Stream::implicit_order() const {
 }
 
 StreamPoint Stream::enqueue(std::function<void()> work, StreamPoints after) {
+  if (capture) return tail();
   for (StreamPoint& point : implicit_order()) after.push_back(std::move(point));
   items_.push_back({std::move(work), std::move(after)});
   ++queued_;

@@ -9,6 +9,7 @@
 #include <functional>
 #include <memory>
 #include <set>
+#include <thread>
 #include <vector>
 
 #include "control.hpp"
@@ -37,13 +38,26 @@ struct Context {
   std::vector<std::weak_ptr<Stream>> streams{};
   /// The ends of the NCCL kernels launched here. Some may have been reached.
   StreamPoints nccl_kernels{};
-  /// While an abort waits for the device, no NCCL kernel is launched.
-  int blocked_aborts = 0;
+  /// The calls of `free_synchronously` that have not returned.
+  int pending_frees = 0;
 
   std::shared_ptr<Stream> make_stream(bool blocking);
   /// The ends of all work that is queued now.
   [[nodiscard]] StreamPoints all_work() const;
   [[nodiscard]] std::size_t free_bytes() const;
+
+  /// What cuMemFree, cuMemFreeHost and an abort do: waits for all work on the device, and holds up
+  /// the callers of `wait_for_frees` meanwhile, as the real driver's own lock does.
+  void free_synchronously(Lock& lock);
+  /// Launches call it first, and so does the destruction of an event or a stream.
+  void wait_for_frees(Lock& lock) const;
+};
+
+/// A stream's capture of a graph.
+struct Capture {
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  std::thread::id thread{};
+  bool spoilt = false;
 };
 
 /// Every call needs the driver's lock.
@@ -64,7 +78,11 @@ class Stream : public std::enable_shared_from_this<Stream> {
   /// Fails the test if an NCCL call on this stream has not been polled to its end.
   void require_no_nccl_call(const char* call) const;
 
+  [[nodiscard]] bool blocking() const { return blocking_; }
+
   int nccl_calls_in_progress = 0;
+  /// While there is one, `enqueue` drops the work, since the double's graphs never run.
+  std::shared_ptr<Capture> capture;
 
  private:
   struct Item {
@@ -97,5 +115,15 @@ bool can_access(const Context& from, int physical);
 
 /// Needs the lock, and a current context for the default streams. A stale handle fails the test.
 std::shared_ptr<Stream> find_stream(CUstream handle);
+
+// These need the lock. Each returns CUDA_SUCCESS, or spoils the captures in its way and returns the
+// error that the call fails with.
+
+/// For a call that the thread's capture mode may forbid: an allocation, a free, a query or a wait.
+CUresult check_unsafe_call();
+/// For a wait for the whole context, which no capture mode allows.
+CUresult check_no_capture(const Context& context);
+/// For any use of a stream: the legacy one is unusable while a blocking one captures.
+CUresult check_usable(const Stream& stream);
 
 }  // namespace gpu_double

@@ -21,29 +21,10 @@ struct Default {
   std::int64_t value;
 };
 
-// In the order of the enumerations.
-constexpr std::array<Default, 15> defaults{{
-    {"devices", 8},
-    {"memory_mib", 16384},
-    {"peer_access", 1},
-    {"shareable_memory", 1},
-    {"init_error", 0},
-    {"nccl_version", 0},
-    {"nccl_tls", 0},
-    {"latency_us", 50},
-    {"chunk_us", 0},
-    {"abort_ms", 20},
-    {"copy_budget", -1},
-    {"nccl_budget", -1},
-    {"init_budget", -1},
-    {"connect_budget", -1},
-    {"batch_copies", 1},
-}};
-constexpr std::array<std::string_view, 10> gauge_names{
-    "held",         "streams",          "events",
-    "pinned_bytes", "communicators",    "nccl_kernels",
-    "nccl_bytes",   "nccl_collectives", "encrypted_communicators",
-    "copy_calls"};
+#define GPU_DOUBLE_DEFAULT(name, value) Default{#name, value},
+constexpr std::array defaults{GPU_DOUBLE_SETTINGS(GPU_DOUBLE_DEFAULT)};
+#define GPU_DOUBLE_NAME(name) std::string_view(#name),
+constexpr std::array gauge_names{GPU_DOUBLE_GAUGES(GPU_DOUBLE_NAME)};
 
 struct Control {
   Control() {
@@ -92,6 +73,16 @@ void spend(Setting budget, std::int64_t amount, const std::atomic<bool>* aborted
     count(Gauge::held, -1);
   }
   if (left >= amount) left -= amount;
+}
+
+CUresult injected_failure(Setting failing_calls) {
+  std::atomic<std::int64_t>& left = control().settings[static_cast<std::size_t>(failing_calls)];
+  for (std::int64_t now = left; now > 0;) {
+    if (left.compare_exchange_weak(now, now - 1)) {
+      return static_cast<CUresult>(setting(Setting::injected_error));
+    }
+  }
+  return CUDA_SUCCESS;
 }
 
 void delay(Setting microseconds) {

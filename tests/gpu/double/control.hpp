@@ -1,6 +1,7 @@
 // The double's one lock, its settings and gauges, and the way in which it fails a test.
 #pragma once
 
+#include <cuda.h>
 #include <pthread.h>
 
 #include <atomic>
@@ -20,43 +21,59 @@ void notify();
 
 /// Each starts as the variable GPU_DOUBLE_<NAME>, and is changed by `gpu_double_set("<name>", n)`.
 /// README.md says what they mean.
-enum class Setting {
-  devices,
-  memory_mib,
-  peer_access,
-  shareable_memory,
-  init_error,
-  nccl_version,
-  nccl_tls,
-  latency_us,
-  chunk_us,
-  abort_ms,
-  copy_budget,
-  nccl_budget,
-  init_budget,
-  connect_budget,
-  batch_copies,
-};
+#define GPU_DOUBLE_SETTINGS(X) \
+  X(devices, 8)                \
+  X(memory_mib, 16384)         \
+  X(peer_access, 1)            \
+  X(shareable_memory, 1)       \
+  X(memory_pools, 1)           \
+  X(batch_copies, 1)           \
+  X(init_error, 0)             \
+  X(nccl_version, 0)           \
+  X(nccl_tls, 0)               \
+  X(latency_us, 50)            \
+  X(chunk_us, 0)               \
+  X(abort_ms, 20)              \
+  X(copy_budget, -1)           \
+  X(nccl_budget, -1)           \
+  X(init_budget, -1)           \
+  X(connect_budget, -1)        \
+  X(injected_error, 900)       \
+  X(failing_waits, 0)          \
+  X(failing_fences, 0)         \
+  X(failing_records, 0)        \
+  X(failing_allocations, 0)
+#define GPU_DOUBLE_ENUMERATOR(name, ...) name,
+enum class Setting { GPU_DOUBLE_SETTINGS(GPU_DOUBLE_ENUMERATOR) };
 std::int64_t setting(Setting which);
 
 /// Each is read by `gpu_double_get("<name>")`.
-enum class Gauge {
-  held,
-  streams,
-  events,
-  pinned_bytes,
-  communicators,
-  nccl_kernels,
-  nccl_bytes,
-  nccl_collectives,
-  encrypted_communicators,
-  copy_calls
-};
+#define GPU_DOUBLE_GAUGES(X) \
+  X(held)                    \
+  X(streams)                 \
+  X(events)                  \
+  X(pinned_bytes)            \
+  X(allocations)             \
+  X(frees)                   \
+  X(synchronizing_frees)     \
+  X(pending_frees)           \
+  X(fences)                  \
+  X(destroyed_handles)       \
+  X(communicators)           \
+  X(nccl_kernels)            \
+  X(nccl_bytes)              \
+  X(nccl_collectives)        \
+  X(encrypted_communicators) \
+  X(copy_calls)
+enum class Gauge { GPU_DOUBLE_GAUGES(GPU_DOUBLE_ENUMERATOR) };
 void count(Gauge which, std::int64_t change);
 
 /// Takes `amount` from a budget, waiting until it has that much or `*aborted` is set. A negative
 /// budget has no limit. Call it without the lock.
 void spend(Setting budget, std::int64_t amount, const std::atomic<bool>* aborted = nullptr);
+/// Takes one from a count of calls that are to fail, and returns `injected_error`. Returns
+/// CUDA_SUCCESS if the count is 0.
+CUresult injected_failure(Setting failing_calls);
 /// Sleeps for the time that a setting gives in microseconds.
 void delay(Setting microseconds);
 
