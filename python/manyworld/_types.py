@@ -98,6 +98,9 @@ class WorldOptions(TypedDict, total=False):
     max_dimensions: int | None
     max_metadata_bytes: int | None
     job: str | None
+    fence_recorded_streams_only: bool | None
+    nccl_message_max_ctas: int | None
+    nccl_collective_max_ctas: int | None
 
 
 class JoinOptions(TypedDict):

@@ -70,6 +70,9 @@ WorldOptions world_options_from(const nb::dict& keywords) {
   given.read("max_dimensions", options.max_dimensions, unsigned_from);
   given.read("max_metadata_bytes", options.max_metadata_bytes, unsigned_from);
   given.read("job", options.job, string_from);
+  given.read("fence_recorded_streams_only", options.fence_recorded_streams_only, bool_from);
+  given.read("nccl_message_max_ctas", options.nccl_message_max_ctas, int_from);
+  given.read("nccl_collective_max_ctas", options.nccl_collective_max_ctas, int_from);
   given.finish();
   return options;
 }

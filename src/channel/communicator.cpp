@@ -22,11 +22,6 @@ constexpr std::array host_channels{
     std::pair{Backend::gloo, Route::gloo},
 };
 
-constexpr std::array gpu_channels{
-    std::pair{Route::nccl, &make_nccl_channel},
-    std::pair{Route::cuda_ipc, &make_cuda_ipc_channel},
-};
-
 /// No other network namespace of this machine has the same. Empty if it cannot be told.
 std::string network_namespace() {
   struct stat file {};
@@ -47,19 +42,21 @@ Communicator::Communicator(const WorldOptions& options, ConstBytes secret)
   if (options.device && options.device->type != DeviceType::cpu) device_ = *options.device;
   if (!options.device && backend_ == Backend::nccl) device_ = current_gpu();
   if (device_.type != DeviceType::cpu) {
-    open_device(secret);
+    open_device(options, secret);
   } else if (backend_ == Backend::nccl) {
     throw_error(Errc::invalid_argument, "the backend nccl needs a GPU as the world's device");
   }
 }
 
-void Communicator::open_device(ConstBytes secret) {
+void Communicator::open_device(const WorldOptions& options, ConstBytes secret) {
   gpu_ = &open_gpu(device_);
   if (backend_ != Backend::automatic && backend_ != Backend::nccl) return;
   const char* host = std::getenv("NCCL_HOSTID");
   GpuProfile profile{.uuid = gpu_->uuid(),
                      .ipc_reach = gpu_->ipc_reach(),
-                     .nccl_host = host != nullptr ? host : ""};
+                     .nccl_host = host != nullptr ? host : "",
+                     .nccl_message_max_ctas = options.nccl_message_max_ctas,
+                     .nccl_collective_max_ctas = options.nccl_collective_max_ctas};
   const std::optional<bool> must_encrypt = switch_variable("MANYWORLD_NCCL_ENCRYPT");
   try {
     const int version = load_nccl();
@@ -98,9 +95,10 @@ Routes Communicator::choose(Route link, std::string_view peer_profile) const {
 
 std::shared_ptr<Channel> Communicator::open(Route route, ChannelSetup setup) const {
   setup.run_on_worker = run_on_worker;
-  for (const auto& [owner, make] : gpu_channels) {
-    if (owner == route) return make(std::move(setup), *gpu_);
+  if (route == Route::nccl) {
+    return make_nccl_channel(std::move(setup), *gpu_, profile_.nccl_message_max_ctas);
   }
+  if (route == Route::cuda_ipc) return make_cuda_ipc_channel(std::move(setup), *gpu_);
   return factory_->open(std::move(setup));
 }
 
@@ -110,7 +108,9 @@ bool Communicator::nccl_serves(const GroupCall& call) const {
 
 std::shared_ptr<Group> Communicator::open_group(Route route, GroupSetup setup) const {
   setup.run_on_worker = run_on_worker;
-  if (route == Route::nccl) return make_nccl_group(std::move(setup), *gpu_);
+  if (route == Route::nccl) {
+    return make_nccl_group(std::move(setup), *gpu_, profile_.nccl_collective_max_ctas);
+  }
   return factory_->open_group(std::move(setup));
 }
 

@@ -67,7 +67,7 @@ class Communicator {
   [[nodiscard]] Communicator fresh() const;
 
  private:
-  void open_device(ConstBytes secret);
+  void open_device(const WorldOptions& options, ConstBytes secret);
 
   Backend backend_;
   std::size_t inline_limit_;

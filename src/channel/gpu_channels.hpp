@@ -19,11 +19,12 @@ NcclEncryption encrypt_nccl(const Gpu& gpu, ConstBytes secret, std::optional<boo
 /// Makes, uses and destroys a communicator of one rank. Throws Exception.
 void warm_up_nccl(const Gpu& gpu);
 
-std::shared_ptr<Channel> make_nccl_channel(ChannelSetup setup, const Gpu& gpu);
+/// `max_ctas` is the most thread blocks that a kernel may take, or 0 for NCCL's own choice.
+std::shared_ptr<Channel> make_nccl_channel(ChannelSetup setup, const Gpu& gpu, int max_ctas);
 std::shared_ptr<Channel> make_cuda_ipc_channel(ChannelSetup setup, const Gpu& gpu);
 
 /// Whether NCCL has this kind of collective for this dtype and operator.
 bool nccl_has(const GroupCall& call);
-std::shared_ptr<Group> make_nccl_group(GroupSetup setup, const Gpu& gpu);
+std::shared_ptr<Group> make_nccl_group(GroupSetup setup, const Gpu& gpu, int max_ctas);
 
 }  // namespace manyworld::detail

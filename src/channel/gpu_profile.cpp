@@ -3,6 +3,7 @@
 #include "channel/gpu_profile.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "core/text.hpp"
 #include "link/wire.hpp"
@@ -12,6 +13,14 @@ namespace {
 
 constexpr std::size_t max_reach = 64;
 constexpr std::size_t max_text_bytes = 512;
+/// From this version on, NCCL tells GPUs apart by UUID and not by bus id.
+constexpr int first_version_for_slices = 23003;
+
+/// NCCL does not compare these, and ranks that differ in them can wait for each other for ever.
+constexpr std::array shared_options{
+    std::pair{"nccl_message_max_ctas", &GpuProfile::nccl_message_max_ctas},
+    std::pair{"nccl_collective_max_ctas", &GpuProfile::nccl_collective_max_ctas},
+};
 
 std::string version_text(int code) {
   return cat(code / 10000, ".", code / 100 % 100, ".", code % 100);
@@ -33,23 +42,26 @@ std::string GpuProfile::encode() const {
   if (uuid.empty()) return {};
   ByteWriter out;
   const std::size_t count = std::min(ipc_reach.size(), max_reach);
-  out.put(uuid, static_cast<std::uint8_t>(count));
+  out.put(uuid, card, static_cast<std::uint8_t>(count));
   for (std::size_t i = 0; i < count; ++i) out.put(ipc_reach[i]);
   out.put(std::int32_t{nccl_version}, nccl_problem.substr(0, max_text_bytes),
           nccl_host.substr(0, max_text_bytes), nccl_encryption.key_name,
           nccl_encryption.why_plain.substr(0, max_text_bytes));
+  out.put(std::int32_t{nccl_message_max_ctas}, std::int32_t{nccl_collective_max_ctas});
   return {reinterpret_cast<const char*>(out.bytes().data()), out.size()};
 }
 
 GpuProfile GpuProfile::decode(std::string_view bytes) {
   ByteReader in(std::as_bytes(std::span(bytes)));
-  GpuProfile profile{std::string(in.text())};
+  GpuProfile profile{std::string(in.text()), std::string(in.text())};
   profile.ipc_reach.resize(in.get<std::uint8_t>());
   for (std::string& uuid : profile.ipc_reach) uuid = in.text();
   profile.nccl_version = in.get<std::int32_t>();
   profile.nccl_problem = printable(in.text());
   profile.nccl_host = in.text();
   profile.nccl_encryption = {std::string(in.text()), printable(in.text())};
+  profile.nccl_message_max_ctas = in.get<std::int32_t>();
+  profile.nccl_collective_max_ctas = in.get<std::int32_t>();
   return in.ok() ? profile : GpuProfile{};
 }
 
@@ -65,9 +77,19 @@ std::string nccl_obstacle(const GpuProfile& own, const GpuProfile& peer) {
     return cat("the members' NCCL keys differ: ", why_plain(own, peer),
                "; set MANYWORLD_NCCL_ENCRYPT=0 on all members to use NCCL without encryption");
   }
+  for (const auto& [option, field] : shared_options) {
+    if (own.*field == peer.*field) continue;
+    return cat("the members' ", option, " differ: ", own.*field, " and ", peer.*field,
+               "; give all members the same");
+  }
   if (own.uuid == peer.uuid && own.nccl_host == peer.nccl_host) {
     return "both ranks are on the same GPU, which NCCL refuses; give each its own device, or let "
            "the backend auto use CUDA IPC";
+  }
+  if (!own.card.empty() && own.card == peer.card && own.nccl_host == peer.nccl_host &&
+      own.nccl_version < first_version_for_slices) {
+    return "both ranks are on MIG slices of one card, which NCCL refuses before 2.30; upgrade it, "
+           "or let the backend auto stage the tensors";
   }
   return {};
 }

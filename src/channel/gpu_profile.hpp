@@ -21,6 +21,9 @@ struct NcclEncryption {
 struct GpuProfile {
   /// Empty if the member has no GPU.
   std::string uuid{};
+  /// Its bus id, and what NCCL knows its machine by. The MIG slices of one card have different
+  /// UUIDs, and share this.
+  std::string card{};
   /// The GPUs whose exported memory it can map.
   std::vector<std::string> ipc_reach{};
   /// 0 if it cannot use NCCL, for the reason in `nccl_problem`.
@@ -29,6 +32,9 @@ struct GpuProfile {
   /// NCCL_HOSTID. NCCL takes members with different values to be on different machines.
   std::string nccl_host{};
   NcclEncryption nccl_encryption{};
+  /// The world's options of the same names.
+  int nccl_message_max_ctas = 0;
+  int nccl_collective_max_ctas = 0;
 
   [[nodiscard]] std::string encode() const;
   /// Bytes that make no sense give a member without a GPU.

@@ -45,6 +45,13 @@ std::optional<Address> optional_address(const std::string& text, std::string_vie
   return parse_address(text, option);
 }
 
+void check_max_ctas(std::string_view option, int value) {
+  // NCCL has at most this many channels, and gives each one thread block.
+  constexpr int most = 64;
+  require(value >= 0 && value <= most, option, " must be from 1 to ", most,
+          ", or 0 for NCCL's own choice, not ", value);
+}
+
 void check_numbers(const WorldOptions& options) {
   require(options.size >= 1 && options.size <= 4096, "size must be from 1 to 4096, not ",
           options.size);
@@ -62,6 +69,8 @@ void check_numbers(const WorldOptions& options) {
   require_range("max_tensors", options.max_tensors, 1, max_tensors);
   require_range("max_dimensions", options.max_dimensions, 1, max_dimensions);
   require_range("max_metadata_bytes", options.max_metadata_bytes, 0, max_metadata_bytes);
+  check_max_ctas("nccl_message_max_ctas", options.nccl_message_max_ctas);
+  check_max_ctas("nccl_collective_max_ctas", options.nccl_collective_max_ctas);
 }
 
 SessionOptions session_options_for(const Settings& settings, Device device) {

@@ -15,11 +15,16 @@ NcclEncryption encrypt_nccl(const Gpu& /*gpu*/, ConstBytes /*secret*/,
   refuse();
 }
 void warm_up_nccl(const Gpu& /*gpu*/) { refuse(); }
-std::shared_ptr<Channel> make_nccl_channel(ChannelSetup /*setup*/, const Gpu& /*gpu*/) { refuse(); }
+std::shared_ptr<Channel> make_nccl_channel(ChannelSetup /*setup*/, const Gpu& /*gpu*/,
+                                           int /*max_ctas*/) {
+  refuse();
+}
 std::shared_ptr<Channel> make_cuda_ipc_channel(ChannelSetup /*setup*/, const Gpu& /*gpu*/) {
   refuse();
 }
 bool nccl_has(const GroupCall& /*call*/) { return false; }
-std::shared_ptr<Group> make_nccl_group(GroupSetup /*setup*/, const Gpu& /*gpu*/) { refuse(); }
+std::shared_ptr<Group> make_nccl_group(GroupSetup /*setup*/, const Gpu& /*gpu*/, int /*max_ctas*/) {
+  refuse();
+}
 
 }  // namespace manyworld::detail

@@ -72,8 +72,8 @@ std::size_t round_share(const std::deque<Segment>& queue) {
 
 class NcclChannel final : public ThreadedChannel {
  public:
-  NcclChannel(ChannelSetup channel_setup, const Gpu& gpu)
-      : ThreadedChannel(std::move(channel_setup)), gpu_(gpu), turn_(gpu) {
+  NcclChannel(ChannelSetup channel_setup, const Gpu& gpu, int max_ctas)
+      : ThreadedChannel(std::move(channel_setup)), gpu_(gpu), max_ctas_(max_ctas), turn_(gpu) {
     const std::lock_guard lock(mutex);
     spawn([this](UniqueLock& owner_lock) { run_owner(owner_lock); });
   }
@@ -158,7 +158,7 @@ class NcclChannel final : public ThreadedChannel {
         id = NcclComm::make_id();
         send_control(ChannelControl::id, std::string_view(id.internal, sizeof id.internal));
       }
-      comm_->start(id, setup.lower_rank ? 0 : 1, 2, false);
+      comm_->start(id, setup.lower_rank ? 0 : 1, 2, false, max_ctas_);
     });
     if (!started || !wait_for_call(lock, 0ms)) return false;
     const Bytes scratch(static_cast<std::byte*>(scratch_.get()), 2 * scratch_bytes);
@@ -325,6 +325,7 @@ class NcclChannel final : public ThreadedChannel {
   };
 
   const Gpu& gpu_;
+  const int max_ctas_;
   std::shared_ptr<void> scratch_;
   std::optional<OwnStream> stream_;
   std::optional<NcclComm> comm_;
@@ -347,8 +348,8 @@ class NcclChannel final : public ThreadedChannel {
 
 }  // namespace
 
-std::shared_ptr<Channel> make_nccl_channel(ChannelSetup setup, const Gpu& gpu) {
-  return std::make_shared<NcclChannel>(std::move(setup), gpu);
+std::shared_ptr<Channel> make_nccl_channel(ChannelSetup setup, const Gpu& gpu, int max_ctas) {
+  return std::make_shared<NcclChannel>(std::move(setup), gpu, max_ctas);
 }
 
 }  // namespace manyworld::detail

@@ -26,10 +26,11 @@ enum class GroupControl : std::uint8_t { ready, id };
 
 class NcclGroup final : public Group, private Threaded {
  public:
-  NcclGroup(GroupSetup group_setup, const Gpu& gpu)
+  NcclGroup(GroupSetup group_setup, const Gpu& gpu, int max_ctas)
       : Threaded(group_setup.run_on_worker),
         setup_(std::move(group_setup)),
         gpu_(gpu),
+        max_ctas_(max_ctas),
         turn_(gpu) {}
   NcclGroup(const NcclGroup&) = delete;
   NcclGroup& operator=(const NcclGroup&) = delete;
@@ -162,7 +163,7 @@ class NcclGroup final : public Group, private Threaded {
     if (!await(lock, [&] { return id_.has_value(); })) return false;
     const ncclUniqueId id = *id_;
     const Duration limit = std::max(setup_.timeout, least_connect_limit);
-    return unlocked(lock, [&] { comm_->start(id, setup_.rank, setup_.size, false); }) &&
+    return unlocked(lock, [&] { comm_->start(id, setup_.rank, setup_.size, false, max_ctas_); }) &&
            wait_for_call(lock, 0ms, later(Clock::now(), limit));
   }
 
@@ -194,6 +195,7 @@ class NcclGroup final : public Group, private Threaded {
 
   const GroupSetup setup_;
   const Gpu& gpu_;
+  const int max_ctas_;
   std::optional<OwnStream> stream_;
   std::optional<NcclComm> comm_;
   GpuTurn turn_;
@@ -207,8 +209,8 @@ class NcclGroup final : public Group, private Threaded {
 
 }  // namespace
 
-std::shared_ptr<Group> make_nccl_group(GroupSetup setup, const Gpu& gpu) {
-  return std::make_shared<NcclGroup>(std::move(setup), gpu);
+std::shared_ptr<Group> make_nccl_group(GroupSetup setup, const Gpu& gpu, int max_ctas) {
+  return std::make_shared<NcclGroup>(std::move(setup), gpu, max_ctas);
 }
 
 }  // namespace manyworld::detail

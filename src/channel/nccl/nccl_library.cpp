@@ -12,9 +12,6 @@ namespace manyworld::detail {
 namespace {
 
 constexpr int oldest_version = NCCL_VERSION(2, 18, 0);
-/// The same on every rank, and low, so that many worlds' kernels fit on the GPU beside the
-/// program's.
-constexpr int max_ctas = 4;
 
 void check(ncclResult_t result, std::string_view what) {
   if (result == ncclSuccess || result == ncclInProgress) return;
@@ -31,12 +28,12 @@ void check(ncclResult_t result, std::string_view what) {
 }
 
 /// Only the fields of NCCL 2.17, which every later version reads, whichever header built this.
-ncclConfig_t make_config(bool blocking) {
+ncclConfig_t make_config(bool blocking, int max_ctas) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.size = offsetof(ncclConfig_t, netName) + sizeof config.netName;
   config.version = NCCL_VERSION(2, 17, 0);
   config.blocking = blocking ? 1 : 0;
-  config.maxCTAs = max_ctas;
+  if (max_ctas != 0) config.maxCTAs = max_ctas;
   if (NcclComm::sockets_only) config.netName = "Socket";
   return config;
 }
@@ -76,7 +73,7 @@ void try_one_rank(const Gpu& gpu) {
   const auto wait_for_call = [&] {
     while (!comm.call_finished()) std::this_thread::yield();
   };
-  comm.start(NcclComm::make_id(), 0, 1, true);
+  comm.start(NcclComm::make_id(), 0, 1, true, /*max_ctas=*/1);
   wait_for_call();
   stream.run([&] {
     comm.exchange(std::array{memory.first(bytes)}, std::array{memory.last(bytes)}, 0, stream.get());
@@ -101,8 +98,8 @@ ncclUniqueId NcclComm::make_id() {
   return id;
 }
 
-void NcclComm::start(const ncclUniqueId& id, int rank, int size, bool blocking) {
-  ncclConfig_t config = make_config(blocking);
+void NcclComm::start(const ncclUniqueId& id, int rank, int size, bool blocking, int max_ctas) {
+  ncclConfig_t config = make_config(blocking, max_ctas);
   check(Nccl::get().init_rank(&comm_, size, id, rank, &config), "make a communicator");
 }
 

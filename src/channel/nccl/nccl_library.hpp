@@ -83,7 +83,8 @@ class NcclComm {
   /// An id that is never used leaks a thread, so make it only once all ranks are ready.
   static ncclUniqueId make_id();
 
-  void start(const ncclUniqueId& id, int rank, int size, bool blocking);
+  /// `max_ctas` must be the same on all ranks. 0 leaves it to NCCL.
+  void start(const ncclUniqueId& id, int rank, int size, bool blocking, int max_ctas);
   /// Launches what `fill` adds, as one group. `fill` must not throw.
   void launch(CUstream stream, const std::function<void(NcclBatch&)>& fill);
   /// As one group, since sends that cross would otherwise wait for each other.
