@@ -47,6 +47,17 @@ class DescriptorReserve : public WorldTest {
       return left <= reserve + margin + 4 && local.warnings("descriptor_reserve") != 0;
     });
   }
+  /// Handshakes give descriptors back, so a host that has refused one newcomer may admit the next.
+  /// Returns how many have joined by the time that one is refused.
+  int join_until_refused() {
+    for (int joined = 1; joined <= crowd_size; ++joined) {
+      crowd.join(world("late/" + std::to_string(joined)), 1);
+      if (crowd.run("is_refused", std::quoted("no descriptors to spare: its limit is 256")) != 0) {
+        return joined;
+      }
+    }
+    give_up("no newcomer was refused");
+  }
 
   WorldOptions shared = options();
   // They start before the limit is lowered, and so do not inherit it.
@@ -63,8 +74,7 @@ TEST_F(DescriptorReserve, AHostRefusesNewcomersWithTheReasonUntilThereIsRoom) {
   for (int i = 0; i < crowd_size; ++i) crowd.join(world(std::to_string(i)), 1);
   await_full();
   EXPECT_LT(sessions(), crowd_size);
-  crowd.join(world("late"), 1);
-  crowd.run("await_reason", std::quoted("no descriptors to spare: its limit is 256"));
+  const int late = join_until_refused();
   {
     // Even while the program uses most of its reserve.
     const std::vector<Socket> more = open_some(reserve - 4);
@@ -72,7 +82,7 @@ TEST_F(DescriptorReserve, AHostRefusesNewcomersWithTheReasonUntilThereIsRoom) {
     EXPECT_GT(member.run("fetch_status", shared.address), 0);
   }
   programs_own.clear();
-  until([&] { return sessions() == crowd_size + 1; });
+  until([&] { return sessions() == crowd_size + late; });
   EXPECT_LE(local.warnings("descriptor_reserve"), 3U);
 }
 
@@ -107,9 +117,7 @@ TEST_F(DescriptorReserve, MembersThatRestartGetTheirPlacesBack) {
   member.kill();
   for (int i = 0; i < count; ++i) failure(local.manager().recv_any());
   local.await(EventKind::closed, count / 2);
-  // A descriptor or two may have been to spare, for the first of them.
-  for (int i = 0; i < 5; ++i) crowd.join(world("late/" + std::to_string(i)), 1);
-  crowd.run("await_reason", std::quoted("no descriptors to spare"));
+  join_until_refused();
   join_all(restarted);
   EXPECT_GE(free_descriptors(), reserve);
 }
@@ -132,7 +140,7 @@ TEST_F(DescriptorReserve, CanBeChosenButMustLeaveSomething) {
   WorldManager generous({.log_level = LogLevel::off, .descriptor_reserve = limit - 100});
   const World host = generous.join(shared);
   member.join(shared, 1);
-  member.run("await_reason", std::quoted("156 are left to the program"));
+  EXPECT_EQ(member.run("is_refused", std::quoted("156 are left to the program")), 1);
   programs_own.clear();
   finish(host.wait_ready());
 }

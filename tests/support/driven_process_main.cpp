@@ -90,6 +90,7 @@ class Interpreter {
     if (command == "gpu_route_encrypted")
       return world_.status().peers.at(0).gpu_route_encrypted ? 1 : 0;
     if (command == "losses") return count_losses();
+    if (command == "is_refused") return is_refused(arguments) ? 1 : 0;
     if (command == "link") return static_cast<int>(peer_status(arguments).link);
     if (command == "link_encrypted") return peer_status(arguments).link_encrypted ? 1 : 0;
 
@@ -99,8 +100,6 @@ class Interpreter {
       world_ = manager_.find(read<std::string>(arguments));
     } else if (command == "ready") {
       world_.wait_ready().wait().value();
-    } else if (command == "await_reason") {
-      await_reason(arguments);
     } else if (command == "evict") {
       world_.evict(read<int>(arguments)).value();
     } else if (command == "leave") {
@@ -207,11 +206,16 @@ class Interpreter {
     return static_cast<std::int64_t>(losses);
   }
 
-  /// Waits until the current world is not ready for a reason that contains the text.
-  void await_reason(std::istream& arguments) const {
+  /// Waits until the current world is ready, or is not for a reason that contains the text.
+  bool is_refused(std::istream& arguments) const {
     std::string text;
     arguments >> std::quoted(text);
-    until([&] { return world_.status().reason.find(text) != std::string::npos; });
+    WorldStatus status;
+    until([&] {
+      status = world_.status();
+      return status.ready || status.reason.find(text) != std::string::npos;
+    });
+    return !status.ready;
   }
 
   void join(std::istream& arguments) {
