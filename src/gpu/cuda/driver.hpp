@@ -38,7 +38,10 @@ struct Driver {
   MANYWORLD_IMPORT(error_string, cuGetErrorString);
   MANYWORLD_IMPORT(device_count, cuDeviceGetCount);
   MANYWORLD_IMPORT(device_get, cuDeviceGet);
-  MANYWORLD_IMPORT(device_uuid, cuDeviceGetUuid);
+  /// CUDA 12's headers give this name to the first version, which does not tell MIG slices apart.
+  decltype(&::cuDeviceGetUuid) device_uuid =
+      library.find<decltype(&::cuDeviceGetUuid)>("cuDeviceGetUuid_v2");
+  MANYWORLD_IMPORT(device_bus_id, cuDeviceGetPCIBusId);
   MANYWORLD_IMPORT(device_attribute, cuDeviceGetAttribute);
   MANYWORLD_IMPORT(can_access_peer, cuDeviceCanAccessPeer);
   MANYWORLD_IMPORT(retain_primary_context, cuDevicePrimaryCtxRetain);

@@ -52,6 +52,7 @@ Communicator::Communicator(Context& context, int size, int rank, bool blocking, 
       blocking_(blocking),
       max_ctas_(max_ctas) {
   count(Gauge::communicators, 1);
+  if (size > 1 && max_ctas > 0) count(Gauge::nccl_max_ctas, max_ctas);
 }
 
 ncclResult_t Communicator::start(Lock& lock, std::function<ncclResult_t()> job) {
@@ -87,6 +88,9 @@ ncclResult_t Communicator::meet(const ncclUniqueId& id, const std::string& key) 
   if (!key.empty() && setting(Setting::nccl_tls) == 0) {
     return fail(ncclInvalidUsage, "NCCL was built without TLS support");
   }
+  if (size() > 1 && setting(Setting::nccl_unreachable) != 0) {
+    return fail(ncclSystemError, "socketStartConnect: No route to host");
+  }
   if (size() > 1) spend(Setting::init_budget, 1, &fabric_->aborted());
   if (fabric_->aborted()) return ncclInternalError;
   {
@@ -103,7 +107,10 @@ ncclResult_t Communicator::meet(const ncclUniqueId& id, const std::string& key) 
   if (mine.present) violation("two ranks of one communicator have the same number");
   mine.version = nccl_version();
   mine.max_ctas = max_ctas_;
-  mine.physical_device = context_.physical;
+  // Before 2.30, NCCL knows a GPU by its bus id, which the MIG slices of one card share.
+  const bool by_bus_id = mine.version < NCCL_VERSION(2, 30, 3);
+  mine.physical_device =
+      context_.physical / (by_bus_id ? static_cast<int>(setting(Setting::slices_per_card)) : 1);
   mine.host = host_hash();
   mine.key_hash = std::hash<std::string>{}(key);
   mine.present = true;

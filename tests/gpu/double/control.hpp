@@ -23,6 +23,7 @@ void notify();
 /// README.md says what they mean.
 #define GPU_DOUBLE_SETTINGS(X) \
   X(devices, 8)                \
+  X(slices_per_card, 1)        \
   X(memory_mib, 16384)         \
   X(peer_access, 1)            \
   X(shareable_memory, 1)       \
@@ -31,6 +32,7 @@ void notify();
   X(init_error, 0)             \
   X(nccl_version, 0)           \
   X(nccl_tls, 0)               \
+  X(nccl_unreachable, 0)       \
   X(latency_us, 50)            \
   X(chunk_us, 0)               \
   X(abort_ms, 20)              \
@@ -63,6 +65,7 @@ std::int64_t setting(Setting which);
   X(nccl_kernels)            \
   X(nccl_bytes)              \
   X(nccl_collectives)        \
+  X(nccl_max_ctas)           \
   X(encrypted_communicators) \
   X(copy_calls)
 enum class Gauge { GPU_DOUBLE_GAUGES(GPU_DOUBLE_ENUMERATOR) };

@@ -146,11 +146,19 @@ CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
   return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
+CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
   if (const CUresult error = check_device(device)) return error;
   // Real ones hold any bytes, so this one has a zero and a high byte before the part that differs.
   std::memcpy(uuid->bytes, "\xf0\0gpu-double-id-", sizeof(uuid->bytes));
   uuid->bytes[15] = static_cast<char>(find_device(device)->physical);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetPCIBusId(char* text, int size, CUdevice device) {
+  if (const CUresult error = check_device(device)) return error;
+  const auto card = find_device(device)->physical / setting(Setting::slices_per_card);
+  std::snprintf(text, static_cast<std::size_t>(size), "0000:%02X:00.0",
+                static_cast<unsigned>(card));
   return CUDA_SUCCESS;
 }
 
