@@ -12,6 +12,7 @@ nanobind_add_module(manyworld_extension NB_DOMAIN manyworld NB_SUPPRESS_WARNINGS
 target_compile_options(nanobind-static PRIVATE -w)
 manyworld_expose_headers(manyworld_extension PRIVATE core src/core)
 manyworld_expose_headers(manyworld_extension PRIVATE link src/link)
+manyworld_expose_headers(manyworld_extension PRIVATE channel src/channel)
 target_compile_definitions(manyworld_extension PRIVATE MANYWORLD_VERSION="${PROJECT_VERSION}")
 target_link_libraries(manyworld_extension PRIVATE
                       manyworld::manyworld $<TARGET_NAME_IF_EXISTS:manyworld::serving>)

@@ -1,6 +1,7 @@
 // The extension module manyworld._core.
 #include "module.hpp"
 
+#include "channel/nccl_file.hpp"
 #include "convert.hpp"
 #include "manyworld/gpu.hpp"
 
@@ -46,6 +47,8 @@ void bind(nb::module_& module) {
         without_gil([&] { warm_up(chosen).value(); });
       },
       required("device"));
+  module.def("_prefer_nccl_file",
+             [](nb::handle path) { detail::prefer_nccl_file(bytes_from(path, "path")); });
   module.def("_shut_out_threads", &shut_out_threads);
   module.def("_forget_threads", &forget_threads);
 }

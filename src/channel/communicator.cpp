@@ -4,7 +4,6 @@
 #include <sys/stat.h>
 
 #include <array>
-#include <cstdlib>
 
 #include "channel/gpu_channels.hpp"
 #include "channel/module.hpp"
@@ -51,15 +50,14 @@ Communicator::Communicator(const WorldOptions& options, ConstBytes secret)
 void Communicator::open_device(const WorldOptions& options, ConstBytes secret) {
   gpu_ = &open_gpu(device_);
   if (backend_ != Backend::automatic && backend_ != Backend::nccl) return;
-  const char* host = std::getenv("NCCL_HOSTID");
   GpuProfile profile{.uuid = gpu_->uuid(),
                      .ipc_reach = gpu_->ipc_reach(),
-                     .nccl_host = host != nullptr ? host : "",
                      .nccl_message_max_ctas = options.nccl_message_max_ctas,
                      .nccl_collective_max_ctas = options.nccl_collective_max_ctas};
   const std::optional<bool> must_encrypt = switch_variable("MANYWORLD_NCCL_ENCRYPT");
   try {
     const int version = load_nccl();
+    profile.nccl_place = nccl_place_of(*gpu_);
     profile.nccl_encryption = encrypt_nccl(*gpu_, secret, must_encrypt);
     if (must_encrypt == true && !profile.nccl_encryption.why_plain.empty()) {
       throw_error(Errc::unavailable, "MANYWORLD_NCCL_ENCRYPT is 1, but ",

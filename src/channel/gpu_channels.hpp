@@ -12,6 +12,8 @@ namespace manyworld::detail {
 
 /// Loads NCCL and returns its version code. Throws Exception if it cannot be used.
 int load_nccl();
+/// It may block, and throws Exception.
+NcclPlace nccl_place_of(const Gpu& gpu);
 /// Gives NCCL a key that is made from `secret`, if it can take one. Only the process's first call
 /// does that, and must come before any communicator of several ranks. `secret` is empty if the
 /// manager does not encrypt, and `wanted` is the user's choice. It may block, and throws Exception.

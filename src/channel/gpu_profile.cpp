@@ -22,10 +22,6 @@ constexpr std::array shared_options{
     std::pair{"nccl_collective_max_ctas", &GpuProfile::nccl_collective_max_ctas},
 };
 
-std::string version_text(int code) {
-  return cat(code / 10000, ".", code / 100 % 100, ".", code % 100);
-}
-
 bool reaches(const GpuProfile& from, const GpuProfile& to) {
   return std::ranges::count(from.ipc_reach, to.uuid) != 0;
 }
@@ -42,10 +38,10 @@ std::string GpuProfile::encode() const {
   if (uuid.empty()) return {};
   ByteWriter out;
   const std::size_t count = std::min(ipc_reach.size(), max_reach);
-  out.put(uuid, card, static_cast<std::uint8_t>(count));
+  out.put(uuid, static_cast<std::uint8_t>(count));
   for (std::size_t i = 0; i < count; ++i) out.put(ipc_reach[i]);
   out.put(std::int32_t{nccl_version}, nccl_problem.substr(0, max_text_bytes),
-          nccl_host.substr(0, max_text_bytes), nccl_encryption.key_name,
+          nccl_place.host.substr(0, max_text_bytes), nccl_place.card, nccl_encryption.key_name,
           nccl_encryption.why_plain.substr(0, max_text_bytes));
   out.put(std::int32_t{nccl_message_max_ctas}, std::int32_t{nccl_collective_max_ctas});
   return {reinterpret_cast<const char*>(out.bytes().data()), out.size()};
@@ -53,16 +49,20 @@ std::string GpuProfile::encode() const {
 
 GpuProfile GpuProfile::decode(std::string_view bytes) {
   ByteReader in(std::as_bytes(std::span(bytes)));
-  GpuProfile profile{std::string(in.text()), std::string(in.text())};
+  GpuProfile profile{std::string(in.text())};
   profile.ipc_reach.resize(in.get<std::uint8_t>());
   for (std::string& uuid : profile.ipc_reach) uuid = in.text();
   profile.nccl_version = in.get<std::int32_t>();
   profile.nccl_problem = printable(in.text());
-  profile.nccl_host = in.text();
+  profile.nccl_place = {std::string(in.text()), std::string(in.text())};
   profile.nccl_encryption = {std::string(in.text()), printable(in.text())};
   profile.nccl_message_max_ctas = in.get<std::int32_t>();
   profile.nccl_collective_max_ctas = in.get<std::int32_t>();
   return in.ok() ? profile : GpuProfile{};
+}
+
+std::string nccl_version_text(int code) {
+  return cat(code / 10000, ".", code / 100 % 100, ".", code % 100);
 }
 
 std::string nccl_obstacle(const GpuProfile& own, const GpuProfile& peer) {
@@ -70,8 +70,8 @@ std::string nccl_obstacle(const GpuProfile& own, const GpuProfile& peer) {
   if (own.nccl_version == 0) return own.nccl_problem;
   if (peer.nccl_version == 0) return "for the peer, " + peer.nccl_problem;
   if (own.nccl_version != peer.nccl_version) {
-    return cat("the NCCL versions differ: ", version_text(own.nccl_version), " and ",
-               version_text(peer.nccl_version), "; install the same on all members");
+    return cat("the NCCL versions differ: ", nccl_version_text(own.nccl_version), " and ",
+               nccl_version_text(peer.nccl_version), "; install the same on all members");
   }
   if (own.nccl_encryption.key_name != peer.nccl_encryption.key_name) {
     return cat("the members' NCCL keys differ: ", why_plain(own, peer),
@@ -82,12 +82,11 @@ std::string nccl_obstacle(const GpuProfile& own, const GpuProfile& peer) {
     return cat("the members' ", option, " differ: ", own.*field, " and ", peer.*field,
                "; give all members the same");
   }
-  if (own.uuid == peer.uuid && own.nccl_host == peer.nccl_host) {
+  if (own.uuid == peer.uuid && own.nccl_place.host == peer.nccl_place.host) {
     return "both ranks are on the same GPU, which NCCL refuses; give each its own device, or let "
            "the backend auto use CUDA IPC";
   }
-  if (!own.card.empty() && own.card == peer.card && own.nccl_host == peer.nccl_host &&
-      own.nccl_version < first_version_for_slices) {
+  if (own.nccl_place == peer.nccl_place && own.nccl_version < first_version_for_slices) {
     return "both ranks are on MIG slices of one card, which NCCL refuses before 2.30; upgrade it, "
            "or let the backend auto stage the tensors";
   }
@@ -114,8 +113,9 @@ GpuChoice choose_gpu_route(Backend backend, Route link, const GpuProfile& own,
                                 : "the members share no memory";
   }
   const std::string no_nccl = nccl_obstacle(own, peer);
-  if (no_nccl.empty()) return {Route::nccl, "NCCL: " + no_ipc, why_plain(own, peer)};
-  return staged(no_ipc, ", and ", no_nccl);
+  if (!no_nccl.empty()) return staged(no_ipc, ", and ", no_nccl);
+  // NCCL picks its own interface and ports, so the link says nothing of whether it can connect.
+  return {Route::nccl, "NCCL: " + no_ipc, why_plain(own, peer), backend == Backend::automatic};
 }
 
 }  // namespace manyworld::detail

@@ -18,19 +18,25 @@ struct NcclEncryption {
   std::string why_plain{};
 };
 
+/// Where NCCL takes a GPU to be.
+struct NcclPlace {
+  /// NCCL_HOSTID. Members with different values count as being on different machines.
+  std::string host{};
+  /// The machine and the bus id. The MIG slices of one card have different UUIDs, and share this.
+  std::string card{};
+
+  friend bool operator==(const NcclPlace&, const NcclPlace&) = default;
+};
+
 struct GpuProfile {
   /// Empty if the member has no GPU.
   std::string uuid{};
-  /// Its bus id, and what NCCL knows its machine by. The MIG slices of one card have different
-  /// UUIDs, and share this.
-  std::string card{};
   /// The GPUs whose exported memory it can map.
   std::vector<std::string> ipc_reach{};
   /// 0 if it cannot use NCCL, for the reason in `nccl_problem`.
   int nccl_version = 0;
   std::string nccl_problem{};
-  /// NCCL_HOSTID. NCCL takes members with different values to be on different machines.
-  std::string nccl_host{};
+  NcclPlace nccl_place{};
   NcclEncryption nccl_encryption{};
   /// The world's options of the same names.
   int nccl_message_max_ctas = 0;
@@ -47,8 +53,12 @@ struct GpuChoice {
   std::string reason{};
   /// For the route `nccl`, as in NcclEncryption.
   std::string why_plain{};
+  /// Tensors are staged until the route's channel has connected. See ChannelTrial.
+  bool on_trial = false;
 };
 
+/// Such as "2.27.3", for NCCL's code 22703.
+std::string nccl_version_text(int code);
 /// Why NCCL cannot connect the two; empty if it can.
 std::string nccl_obstacle(const GpuProfile& own, const GpuProfile& peer);
 /// Both sides of a session come to the same route.

@@ -23,7 +23,7 @@ enum class FrameType : std::uint32_t {
   unwant,       ///< want id
   wanted,       ///< want id: the next message or offer uses it
   heartbeat,
-  channel,  ///< route, the channel's own bytes
+  channel,  ///< route, attempt, a ChannelNews and what follows it
   roster,   ///< from the host
   evicted,  ///< reason
   goodbye,

@@ -24,6 +24,7 @@ manyworld_add_test(NAME manyworld_gpu_test
     blocks_test.cpp
     collectives_test.cpp
     encryption_test.cpp
+    fallback_test.cpp
     faults_test.cpp
     isolation_test.cpp
     messages_test.cpp

@@ -1,6 +1,9 @@
 // Each thing that can be wrong with a GPU set-up is a typed error that names its cause, and the
 // process and its other worlds go on.
+#include <fstream>
+
 #include "gpu/suite.hpp"
+#include "support/usage.hpp"
 
 namespace manyworld::test {
 namespace {
@@ -94,9 +97,71 @@ TEST_F(GpuBadInput, NcclCommBlockingIsSet) {
   expect_no_nccl({{"NCCL_COMM_BLOCKING", "1"}}, "NCCL_COMM_BLOCKING");
 }
 
+TEST_F(GpuBadInput, NcclLaunchOrderImplicitIsSet) {
+  expect_no_nccl({{"NCCL_LAUNCH_ORDER_IMPLICIT", "1"}}, "NCCL_LAUNCH_ORDER_IMPLICIT");
+}
+
+TEST_F(GpuBadInput, AHarmfulSettingIsInOneOfNcclsFiles) {
+  const TemporaryDirectory home;
+  const std::string file = home.path() + "/.nccl.conf";
+  std::ofstream(file) << "#NCCL_COMM_ID=127.0.0.1:1\nNCCL_COMM_BLOCKING=0x1\r\n";
+  const std::string cause = "NCCL_COMM_BLOCKING is set in " + file;
+  expect_no_nccl({{"NCCL_CONF_FILE", file}}, cause);
+  const WorldOptions shared = gpu_options(Backend::nccl);
+  Environment at_home{{"HOME", home.path()}, {"NCCL_CONF_FILE", ""}};
+  EXPECT_TRUE(is(DrivenProcess(at_home).try_join(shared, 0), Errc::unavailable, cause));
+  at_home["NCCL_COMM_BLOCKING"] = "0";
+  EXPECT_TRUE(DrivenProcess(at_home).try_join(shared, 0));
+}
+
+TEST_F(GpuBadInput, TheNamedNcclIsMissing) {
+  expect_no_nccl({{"MANYWORLD_NCCL_LIBRARY", "/no/such/libnccl.so"}}, "/no/such/libnccl.so");
+}
+
+TEST_F(GpuBadInput, ALimitOnThreadBlocksIsOutOfRangeOrDiffers) {
+  for (const auto& [name, option] :
+       {std::pair{"nccl_message_max_ctas", &WorldOptions::nccl_message_max_ctas},
+        std::pair{"nccl_collective_max_ctas", &WorldOptions::nccl_collective_max_ctas}}) {
+    WorldOptions shared = gpu_options(Backend::nccl, name);
+    for (const int wrong : {-1, 65}) {
+      shared.*option = wrong;
+      const Error error = thrown_by([&] { join_here(shared); });
+      EXPECT_TRUE(is(error, Errc::invalid_argument, name));
+    }
+    shared.*option = 64;
+    const World world = join_here(shared);
+    DrivenProcess with_defaults = start_process();
+    shared.device = cuda(1 % gpus());
+    with_defaults.join(shared, 1);
+    EXPECT_TRUE(is(with_defaults.ask("closed"), Errc::incompatible, name));
+  }
+}
+
+TEST_F(GpuBadInput, TwoNcclRanksOnMigSlicesOfOneCard) {
+  REQUIRE_DOUBLE();
+  const auto send_between = [&](int first, int second, const char* version) {
+    const Environment sliced{{"GPU_DOUBLE_SLICES_PER_CARD", "2"},
+                             {"GPU_DOUBLE_NCCL_VERSION", version}};
+    WorldOptions shared = gpu_options(Backend::nccl);
+    DrivenProcess host(sliced);
+    DrivenProcess member(sliced);
+    shared.device = cuda(first);
+    host.join(shared, 0);
+    shared.device = cuda(second);
+    member.join(shared, 1);
+    host.post(1, 7);
+    return member.ask("receive", 0);
+  };
+  EXPECT_TRUE(is(send_between(0, 1, "22907"), Errc::incompatible, "MIG slices of one card"));
+  EXPECT_EQ(send_between(1, 2, "22907").value(), 7);
+  EXPECT_EQ(send_between(0, 1, "23003").value(), 7);
+}
+
 TEST_F(GpuBadInput, AnNcclThatIsTooOld) {
   REQUIRE_DOUBLE();
-  expect_no_nccl({{"GPU_DOUBLE_NCCL_VERSION", "21003"}}, "version");
+  expect_no_nccl({{"GPU_DOUBLE_NCCL_VERSION", "22605"}}, "version 2.26.5, and NCCL 2.27.3");
+  DrivenProcess oldest(Environment{{"GPU_DOUBLE_NCCL_VERSION", "22703"}});
+  EXPECT_TRUE(oldest.try_join(gpu_options(Backend::nccl), 0));
 }
 
 TEST_F(GpuBadInput, DifferentNcclVersions) {

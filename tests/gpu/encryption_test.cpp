@@ -33,6 +33,7 @@ class NcclEncryption : public GpuTest {
   void form_between(DrivenProcess& host, DrivenProcess& member, Backend backend) {
     WorldOptions shared = gpu_options(backend);
     shared.shared_memory = false;
+    shared.connect_early = true;
     const int port = std::stoi(shared.address.substr(shared.address.rfind(':') + 1));
     host.join(shared, 0);
     shared.address = proxies_.emplace_back(port).address();
@@ -43,7 +44,10 @@ class NcclEncryption : public GpuTest {
   /// Moves a message and a sum, and checks what both members then report.
   void expect(DrivenProcess host, DrivenProcess member, Outcome expected) {
     form_between(host, member, Backend::automatic);
-    for (DrivenProcess* process : {&host, &member}) process->wait_ready();
+    for (DrivenProcess* process : {&host, &member}) {
+      process->wait_ready();
+      process->run("await_channels");
+    }
     host.post(1, 7, large);
     EXPECT_EQ(member.receive(0), 7);
     for (DrivenProcess* process : {&host, &member}) process->run("post_sum", 2, 1000);

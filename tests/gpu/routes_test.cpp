@@ -10,9 +10,13 @@ class GpuChoice : public GpuTest {
   /// Returns the reason that `status()` gives.
   std::string expect_route(WorldOptions shared, DrivenProcess peer, Device device,
                            std::optional<Route> route) {
+    shared.connect_early = true;
     const World world = join_here(shared);
     shared.device = device;
     peer.join(shared, 1);
+    peer.wait_ready();
+    peer.run("await_channels");
+    until([&] { return status_of(world, 1).channels_connected; });
     talk(world, peer);
     const PeerStatus status = status_of(world, 1);
     EXPECT_EQ(status.gpu_route, route);
@@ -84,6 +88,31 @@ TEST_F(GpuChoice, DifferentNcclVersionsAreStaged) {
   REQUIRE_DOUBLE();
   DrivenProcess peer(Environment{{"GPU_DOUBLE_NCCL_VERSION", "22705"}});
   EXPECT_TRUE(contains(expect_route(apart(), std::move(peer), cuda(1), std::nullopt), "2.27.5"));
+}
+
+TEST_F(GpuChoice, DifferentLimitsOnThreadBlocksAreStaged) {
+  WorldOptions shared = apart();
+  shared.nccl_collective_max_ctas = 8;
+  EXPECT_TRUE(contains(expect_route(shared, start_process(), cuda(1 % gpus()), std::nullopt),
+                       "nccl_collective_max_ctas differ: 8 and 0"));
+}
+
+TEST_F(GpuChoice, MessagesAndCollectivesEachHaveTheirLimitOnThreadBlocks) {
+  REQUIRE_DOUBLE();
+  for (const int collective_limit : {0, 16}) {
+    WorldOptions shared = gpu_options(Backend::nccl);
+    shared.nccl_message_max_ctas = 3;
+    shared.nccl_collective_max_ctas = collective_limit;
+    shared.connect_early = true;
+    const std::int64_t before = read_double("nccl_max_ctas");
+    const std::vector<World> ranks = form(shared);
+    until([&] { return status_of(ranks[0], 1).channels_connected; });
+    EXPECT_EQ(read_double("nccl_max_ctas") - before, 2 * 3);
+    Work<void> sum = ranks[0].all_reduce(Tensor::zeros({1}).to(cuda(0)));
+    finish(ranks[1].all_reduce(Tensor::zeros({1}).to(cuda(1))));
+    finish(sum);
+    EXPECT_EQ(read_double("nccl_max_ctas") - before, 2 * (3 + collective_limit));
+  }
 }
 
 TEST_F(GpuChoice, APeerWithNoNcclIsStaged) {

@@ -100,6 +100,8 @@ class Interpreter {
       world_ = manager_.find(read<std::string>(arguments));
     } else if (command == "ready") {
       world_.wait_ready().wait().value();
+    } else if (command == "await_channels") {
+      until([this] { return world_.status().peers.at(0).channels_connected; });
     } else if (command == "evict") {
       world_.evict(read<int>(arguments)).value();
     } else if (command == "leave") {

@@ -199,6 +199,7 @@ void Collectives::on_timer() {
               "gave up: its " + how);
     } else if (op->stalls_at <= now) {
       op->stalls_at = never;
+      gate_.on_group_failure(op->route, op->stall);
       gate_.stop({Errc::peer_lost, -1, op->stall});
     }
     if (!op->forced_error) wake_at(std::min(op->deadline, op->stalls_at));
@@ -421,6 +422,8 @@ void Collectives::on_ran(Op& op, const std::optional<Error>& failure) {
       op.stalls_at = Clock::now() + wait_for_real_cause;
       wake_at(op.stalls_at);
     } else {
+      if (failure->code != Errc::resource_exhausted)
+        gate_.on_group_failure(op.route, failure->cause);
       give_up_for(op, *failure);
     }
   }

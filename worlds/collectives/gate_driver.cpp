@@ -48,6 +48,7 @@ void GateDriver::replace_session(int rank, std::shared_ptr<Session> session) {
   auto sessions = std::make_shared<SessionsByRank>(*sessions_);
   (*sessions)[static_cast<std::size_t>(rank)] = std::move(session);
   sessions_ = std::move(sessions);
+  nccl_cannot_connect_ = false;
 }
 
 void GateDriver::read_notes() {
@@ -122,7 +123,7 @@ RouteOptions GateDriver::route_options_for(const CollectiveCall& call) const {
   const auto allows_nccl = [](const std::shared_ptr<Session>& session) {
     return !session || session->routes().nccl_possible;
   };
-  return {.nccl = size_ > 1 && call.all_on(communicator.device()) &&
+  return {.nccl = size_ > 1 && !nccl_cannot_connect_ && call.all_on(communicator.device()) &&
                   communicator.nccl_serves(call.sizes) &&
                   std::ranges::all_of(*sessions_, allows_nccl)};
 }
@@ -160,6 +161,7 @@ void GateDriver::complete_inline(const GroupCall& memory) {
 }
 
 void GateDriver::finish(const GroupCall& sizes, std::optional<Route> route) {
+  if (route == Route::nccl) nccl_has_connected_ = true;
   for (const std::shared_ptr<Session>& session : *sessions_) {
     if (!session || (!route && was_brought_at_once(session->rank()))) continue;
     session->count_collective_bytes(
@@ -239,7 +241,18 @@ std::shared_ptr<Group> GateDriver::group_on(std::optional<Route> route) {
   return groups_[route] = context_->communicator.open_group(*route, std::move(setup));
 }
 
+void GateDriver::on_group_failure(std::optional<Route> route, std::string_view why) {
+  if (route != Route::nccl || nccl_has_connected_ || gate_.state() != Gate::State::open ||
+      context_->settings.options.backend != Backend::automatic) {
+    return;
+  }
+  nccl_cannot_connect_ = true;
+  context_->write_log(LogLevel::warning, "collectives of GPU tensors are staged through host ",
+                      "memory until a rank comes or goes, since NCCL cannot connect: ", why);
+}
+
 void GateDriver::drop_groups() {
+  nccl_has_connected_ = false;
   while (!groups_.empty()) {
     auto entry = groups_.extract(groups_.begin());
     entry.mapped()->abort();

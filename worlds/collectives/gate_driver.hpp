@@ -59,6 +59,9 @@ class GateDriver {
   /// The open epoch's group on `route`, or on the links if that is unset. It is made at first use.
   /// Null if this world has no such route.
   std::shared_ptr<Group> group_on(std::optional<Route> route);
+  /// A call on `route` has failed by itself. If it was NCCL's first of the epoch, the backend
+  /// `auto` stages collectives from now on, until a rank comes or goes.
+  void on_group_failure(std::optional<Route> route, std::string_view why);
 
   // The short cut, which skips the queues of frames and of notes. Whatever it does not expect is
   // left in the link for the long way, and the two can be mixed in one collective.
@@ -117,6 +120,8 @@ class GateDriver {
   Gate gate_;
   std::shared_ptr<const SessionsByRank> sessions_;
   std::map<std::optional<Route>, std::shared_ptr<Group>> groups_;
+  bool nccl_has_connected_ = false;
+  bool nccl_cannot_connect_ = false;
   /// The session whose end broke the gate, if one did. It is looked up once for each epoch.
   std::shared_ptr<Session> blamed_;
   std::uint64_t blame_epoch_ = 0;

@@ -10,11 +10,11 @@ namespace {
 /// memory.
 class SessionAsHost final : public ChannelHost {
  public:
-  SessionAsHost(std::shared_ptr<Session> session, Route route)
-      : session_(std::move(session)), route_(route) {}
+  SessionAsHost(std::shared_ptr<Session> session, ChannelId id)
+      : session_(std::move(session)), id_(id) {}
 
-  void send_control(ConstBytes bytes) override { session_->send_channel_frame(route_, bytes); }
-  void connected() override { session_->on_channel_connected(route_); }
+  void send_control(ConstBytes bytes) override { session_->send_channel_control(id_, bytes); }
+  void connected() override { session_->on_channel_connected(id_); }
   void progressed(Direction direction) override {
     if (direction == Direction::incoming) session_->on_channel_progressed();
   }
@@ -24,14 +24,14 @@ class SessionAsHost final : public ChannelHost {
   void failed(const std::exception& error) override {
     const auto* typed = dynamic_cast<const Exception*>(&error);
     session_->on_channel_failed(
-        typed != nullptr ? typed->code() : Errc::peer_lost,
-        cat("its ", to_string(route_), " channel failed: ", printable(error.what())));
+        id_, typed != nullptr ? typed->code() : Errc::peer_lost,
+        cat("its ", to_string(id_.route), " channel failed: ", printable(error.what())));
   }
   void released() override { session_->on_channel_released(); }
 
  private:
   std::shared_ptr<Session> session_;
-  Route route_;
+  ChannelId id_;
 };
 
 }  // namespace
@@ -46,7 +46,7 @@ bool Channels::open(Session& session, Route route) {
   if (entry == nullptr || entry->channel) return false;
   const Settings& settings = session.context().settings;
   ChannelSetup setup;
-  setup.host = std::make_shared<SessionAsHost>(session.shared_from_this(), route);
+  setup.host = std::make_shared<SessionAsHost>(session.shared_from_this(), id_of(route));
   setup.lower_rank = settings.options.rank < session.rank();
   setup.local_host = session.identity().local_host;
   setup.socket_directory = settings.options.socket_directory;
@@ -69,20 +69,38 @@ void Channels::start(const ChannelTransfer& transfer) {
 
 bool Channels::deliver(Route route, ByteReader& body) {
   const Entry* entry = entry_for(route);
-  return entry != nullptr && entry->channel->on_control(body);
+  return entry != nullptr && entry->channel && entry->channel->on_control(body);
 }
 
 int Channels::abort(const std::shared_ptr<Context>& context) {
-  int using_memory = 0;
-  for (Entry* entry : {&host_, &gpu_}) {
-    if (entry->channel && !entry->channel->abort()) ++using_memory;
-    Context::retire(context, std::move(entry->channel));
-  }
+  int using_memory = abort(routes_.host, context) ? 1 : 0;
+  if (routes_.gpu && abort(*routes_.gpu, context)) ++using_memory;
   return using_memory;
 }
 
-bool Channels::connected() const noexcept {
-  return (routes_.host == routes_.link || host_.connected) && (!routes_.gpu || gpu_.connected);
+bool Channels::abort(Route route, const std::shared_ptr<Context>& context) {
+  Entry* entry = entry_for(route);
+  if (entry == nullptr || !entry->channel) return false;
+  const bool using_memory = !entry->channel->abort();
+  Context::retire(context, std::exchange(*entry, {}).channel);
+  return using_memory;
+}
+
+void Channels::use_routes(const PayloadRoutes& routes, bool gpu_on_trial) {
+  routes_ = routes;
+  if (gpu_on_trial) trial_.emplace();
+}
+
+void Channels::describe(PeerStatus& status) const {
+  const bool staged_for_now = trial_ && !trial_->passed();
+  if (staged_for_now && trial_->failure().empty()) {
+    status.gpu_route_reason += "; staged through host memory until it has connected";
+  } else if (staged_for_now) {
+    status.gpu_route.reset();
+    status.gpu_route_reason = "staged through host memory: " + trial_->failure();
+  }
+  status.channels_connected = (routes_.host == routes_.link || host_.connected) &&
+                              (!status.gpu_route || (gpu_.connected && !staged_for_now));
 }
 
 }  // namespace manyworld::detail

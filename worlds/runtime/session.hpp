@@ -130,11 +130,11 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
 
   // ---- For channels. See ChannelHost.
 
-  void send_channel_frame(Route route, ConstBytes bytes) MW_TAKES_SLOT_LOCK;
-  void on_channel_connected(Route route) MW_TAKES_SLOT_LOCK;
+  void send_channel_control(ChannelId id, ConstBytes bytes) MW_TAKES_SLOT_LOCK;
+  void on_channel_connected(ChannelId id) MW_TAKES_SLOT_LOCK;
   void on_channel_progressed() MW_TAKES_SLOT_LOCK;
   void on_channel_finished(Direction direction, std::uint64_t offer) MW_TAKES_SLOT_LOCK;
-  void on_channel_failed(Errc code, const std::string& cause) MW_TAKES_SLOT_LOCK;
+  void on_channel_failed(ChannelId id, Errc code, const std::string& cause) MW_TAKES_SLOT_LOCK;
   void on_channel_released() MW_TAKES_SLOT_LOCK;
 
   // ---- For collectives.
@@ -235,6 +235,17 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   void start_placements() MW_UNDER_SLOT_LOCK;
   void start_staging() MW_UNDER_SLOT_LOCK;
   void open_channel(Route route) MW_UNDER_SLOT_LOCK;
+  /// False if the session has ended, or if that attempt has been given up.
+  bool is_current(ChannelId id) MW_UNDER_SLOT_LOCK {
+    return core_.live() && id.attempt == channels_.id_of(id.route).attempt;
+  }
+  void queue_channel_frame(ChannelId id, ChannelNews news, ConstBytes rest = {}) MW_UNDER_SLOT_LOCK;
+  /// False if it breaks the protocol.
+  bool on_channel_frame(ByteReader& body) MW_UNDER_SLOT_LOCK;
+  void check_trial(TimePoint now) MW_UNDER_SLOT_LOCK;
+  /// Ends the attempt of a route that is on trial, and tells the peer.
+  void give_up_attempt(Route route, const std::string& why) MW_UNDER_SLOT_LOCK;
+  void on_attempt_failed(Route route, const std::string& why) MW_UNDER_SLOT_LOCK;
   void on_ended() MW_UNDER_SLOT_LOCK;
   void on_released() MW_UNDER_SLOT_LOCK;
 

@@ -529,7 +529,7 @@ PeerStatus Slot::status() {
   status.route = identity_.routes.host;
   status.gpu_route = identity_.routes.gpu.route;
   status.gpu_route_reason = identity_.routes.gpu.reason;
-  status.channels_connected = status.connected && current_->channels_.connected();
+  if (status.connected) current_->channels_.describe(status);
   status.route_reason = identity_.route_reason;
   status.link_encrypted = identity_.link_encrypted;
   status.route_encrypted = status.link_encrypted && status.route == status.link;

@@ -10,6 +10,7 @@ namespace {
 }  // namespace
 
 int load_nccl() { refuse(); }
+NcclPlace nccl_place_of(const Gpu& /*gpu*/) { refuse(); }
 NcclEncryption encrypt_nccl(const Gpu& /*gpu*/, ConstBytes /*secret*/,
                             std::optional<bool> /*wanted*/) {
   refuse();

@@ -12,7 +12,7 @@
 
 #include "channel/gpu_channels.hpp"
 #include "channel/nccl/nccl_library.hpp"
-#include "core/environment.hpp"
+#include "channel/nccl/nccl_settings.hpp"
 #include "core/process.hpp"
 
 namespace manyworld::detail {
@@ -95,8 +95,8 @@ NcclEncryption encrypt_nccl(const Gpu& gpu, ConstBytes secret, std::optional<boo
   const std::lock_guard lock(decision.mutex);
   if (!decision.made) decision.made = decide(gpu, secret, wanted);
   NcclEncryption result = *decision.made;
-  // It overrides a communicator's own choice. By now NCCL has copied its files' settings there.
-  const std::string network = variable("NCCL_NET");
+  // It overrides a communicator's own choice.
+  const std::string network = nccl_setting("NCCL_NET").value_or(NcclSetting{}).value;
   if (secret.empty()) {
     result.why_plain = no_secret;
   } else if (result.why_plain.empty() && result.key_name != key_name_of(secret)) {

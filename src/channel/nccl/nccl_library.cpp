@@ -2,16 +2,17 @@
 #include "channel/nccl/nccl_library.hpp"
 
 #include <array>
-#include <cstdlib>
 #include <cstring>
 #include <thread>
 
 #include "channel/gpu_channels.hpp"
+#include "channel/nccl/nccl_settings.hpp"
 
 namespace manyworld::detail {
 namespace {
 
-constexpr int oldest_version = NCCL_VERSION(2, 18, 0);
+/// Older ones can hang in an abort, and have a race between non-blocking communicators.
+constexpr int oldest_version = NCCL_VERSION(2, 27, 3);
 
 void check(ncclResult_t result, std::string_view what) {
   if (result == ncclSuccess || result == ncclInProgress) return;
@@ -46,19 +47,13 @@ const Nccl& Nccl::get() {
 }
 
 int load_nccl() {
-  if (const char* id = std::getenv("NCCL_COMM_ID"); id != nullptr && *id != '\0') {
-    throw_error(Errc::unavailable,
-                "NCCL_COMM_ID is set, which gives every communicator the same address; unset it");
-  }
-  if (const char* value = std::getenv("NCCL_COMM_BLOCKING");
-      value != nullptr && trimmed(value) == "1") {
-    throw_error(Errc::unavailable,
-                "NCCL_COMM_BLOCKING=1 would let a dead peer block NCCL for ever; unset it");
-  }
+  check_nccl_settings();
   int version = 0;
   check(Nccl::get().get_version(&version), "tell its version");
   if (version < oldest_version) {
-    throw_error(Errc::unavailable, "NCCL's version code is ", version, "; 2.18 or later is needed");
+    throw_error(Errc::unavailable, printable(Nccl::get().file), " has version ",
+                nccl_version_text(version), ", and NCCL ", nccl_version_text(oldest_version),
+                " or later is needed");
   }
   return version;
 }

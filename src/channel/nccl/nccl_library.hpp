@@ -9,6 +9,7 @@
 #include <span>
 #include <string_view>
 
+#include "channel/nccl_file.hpp"
 #include "gpu/cuda/driver.hpp"
 #include "gpu/gpu.hpp"
 
@@ -18,7 +19,8 @@ struct Nccl {
   /// Loads it on first use.
   static const Nccl& get();
 
-  SharedLibrary library{"libnccl.so.2", "NCCL"};
+  std::string file = choose_nccl_file();
+  SharedLibrary library{file.c_str(), "NCCL"};
   MANYWORLD_IMPORT(get_version, ncclGetVersion);
   MANYWORLD_IMPORT(get_unique_id, ncclGetUniqueId);
   MANYWORLD_IMPORT(init_rank, ncclCommInitRankConfig);
