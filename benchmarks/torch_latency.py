@@ -30,11 +30,11 @@ import manyworld
 MIB = 1 << 20
 BASELINE = "torch_gloo"
 #: How many times lower than the baseline's a latency should be.
-TARGETS = {
+TARGETS: dict[tuple[str, int], float] = {
     ("manyworld_api", 4): 5,
-    ("manyworld_backend", 4): 2,
+    ("manyworld_backend", 4): 6,
     ("manyworld_api", 4 * MIB): 3,
-    ("manyworld_backend", 4 * MIB): 3,
+    ("manyworld_backend", 4 * MIB): 3.5,
 }
 
 #: Starts a transfer with the other rank, and returns something to wait for.

@@ -22,7 +22,7 @@ from ._core import (
     warm_up,
 )
 from ._manager import WorldManager
-from ._regroup import regroup
+from ._regroup import discard_messages, regroup
 from ._types import (
     Allocator,
     Backend,
@@ -116,6 +116,7 @@ __all__ = [
     "__version__",
     "blocks",
     "fetch_metrics",
+    "discard_messages",
     "fetch_status",
     "gpu_count",
     "local_rank_from_env",

@@ -1,4 +1,4 @@
-"""`regroup`, for the process groups of torch.distributed."""
+"""`regroup` and `discard_messages`, for the process groups of torch.distributed."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from ._core import World
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+    from ._torch_backend import Backend
     from ._types import Seconds
 
 
@@ -18,22 +19,40 @@ def regroup(group: ProcessGroup | World | None = None, *, timeout: Seconds | Non
     It returns once the group is whole and every rank has called it. A restarted rank need not,
     since its first collective counts. After `timeout`, by default the group's, it raises
     DistBackendError. A World raises its own errors.
+
+    While it waits, the sends and receives that a torch group's other ranks are blocked in raise
+    DistBackendError, so that those ranks come here too.
     """
     if isinstance(group, World):
         group.regroup(timeout=timeout).wait()
-        return
+    elif (backend := _backend(group)) is not None:
+        backend.regroup(timeout)
 
+
+def discard_messages(group: ProcessGroup | None = None) -> None:
+    """Clears `group` of what a step that failed has left behind. Every rank calls it.
+
+    It cancels this rank's receives, and drops the messages that the other ranks sent before their
+    own calls. None is the default group.
+    """
+    if (backend := _backend(group)) is not None:
+        backend.discard_messages()
+
+
+def _backend(group: object) -> Backend | None:
+    """None if this rank is not in the group."""
     import torch.distributed as dist
 
-    from ._torch_group import Group
+    from ._torch_group import backend_of
 
     if group is None:
         group = dist.group.WORLD
     if group is None:
         raise ValueError("there is no default group; call init_process_group first")
-    if isinstance(group, Group):
-        group.regroup(timeout)
-    elif isinstance(group, dist.ProcessGroup):
-        raise ValueError(f"group has the backend {dist.get_backend(group)}, not manyworld")
-    elif not isinstance(group, int) or group != dist.GroupMember.NON_GROUP_MEMBER:
+    if isinstance(group, dist.ProcessGroup):
+        if (backend := backend_of(group)) is None:
+            raise ValueError(f"group has the backend {dist.get_backend(group)}, not manyworld")
+        return backend
+    if not isinstance(group, int) or group != dist.GroupMember.NON_GROUP_MEMBER:
         raise TypeError(f"group must be a process group, not {type(group).__name__}")
+    return None

@@ -1,27 +1,29 @@
-"""Makes process groups: names their worlds, joins them, and waits until they can be used."""
+"""Job: names the worlds of a group and its subgroups, joins them, and waits for their members."""
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import logging
 import os
-import socket
+import secrets
+import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
-from ._core import World, options_from_env
+from ._core import World
 from ._manager import WorldManager
-from ._torch_group import Group
+from ._torch_backend import Backend
+from ._torch_description import Description
 from ._torch_refusal import RefusalNotice
-from ._torch_store import JobFlags
+from ._torch_resizing import Unconfigured, leave_at_once
+from ._torch_store import JobFlags, has_tls_variables
 from ._torch_work import torch_error
 from ._types import Event
 from .errors import Error, UnauthorizedError
@@ -40,19 +42,13 @@ class _Process:
         self.names: Counter[str] = Counter()
 
 
-_process = _Process()
-os.register_at_fork(after_in_child=_process.__init__)  # type: ignore[misc]
+process = _Process()
+os.register_at_fork(after_in_child=process.__init__)  # type: ignore[misc]
 
 
 def _sessions(world: World) -> dict[int, bool]:
     """The ranks that have had a session with this one, and whether they have one now."""
     return {p.rank: p.connected for p in world.status().peers if p.counters.sessions}
-
-
-def _launchers_job(rank: int, size: int) -> str | None:
-    """The job id of a default group with this rank and size."""
-    # The init method has no bearing on the id, and this one needs no variables.
-    return options_from_env("store://torch", rank=rank, size=size).get("job")
 
 
 def _default_interface(flags: JobFlags) -> str | None:
@@ -63,6 +59,16 @@ def _default_interface(flags: JobFlags) -> str | None:
     several_nodes = os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
     kubeflow_master = os.environ.get("HOSTNAME", "").endswith("-master-0")
     return "lo" if flags.on_loopback and not several_nodes and not kubeflow_master else None
+
+
+def _default_gpu(description: Description) -> str | None:
+    """It never initialises CUDA, which a program on the CPU must not pay for."""
+    if not description.serves_cuda:
+        return None
+    if description.bound_device is not None and description.bound_device.type == "cuda":
+        return str(description.bound_device)
+    started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return f"cuda:{torch.cuda.current_device()}" if started else None
 
 
 class Job:
@@ -82,24 +88,34 @@ class Job:
         self._manager = WorldManager(
             on_event=self._on_event, max_callback_threads=2**31 - 1, **settings
         )
-        self._logger = settings.get("logger") or logging.getLogger("manyworld")
+        self.logger = settings.get("logger") or logging.getLogger("manyworld")
         self._flags = JobFlags(store)
         self._options = options
-        self._groups: dict[str, Group] = {}
+        self._backends: list[Backend] = []
+        #: Holds the listings of hosts that cannot publish them in the store.
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._first: World | None = None
-        self._names = _process.names
+        self._names = process.names
         self._life = 0
+        #: Names the first group's members, once a shrink or a reconfigure has changed them.
+        self.roster = ""
+        self._doorway: World | None = None
+        self._has_store = True
         #: The others had formed the first group before this process started.
         self._rejoining = False
 
-    def make_first_group(self, description: Any, is_default: bool) -> Group:
+    def make_first_group(self, description: Description, is_default: bool) -> Backend:
+        options = self._complete(self._options, description)
+        if description.reconfigurable:
+            placeholder = cast(World, Unconfigured(description.rank, description.size))
+            return self.adopt(Backend(self, placeholder, description, options))
         flags = self._flags
         lives_key = "default" if is_default else flags.name
         self._names = Counter()
-        self._life = _process.lives[lives_key]
+        self._life = process.lives[lives_key]
         for life in range(1, self._life + 1):
             flags.mark(f"life/{life}")
-        if is_default and description.group_rank != 0:
+        if is_default and description.rank != 0:
             flags.outlive_rank_0()
 
         def superseded() -> bool:
@@ -111,55 +127,126 @@ class Job:
                 flags.mark(f"life/{self._life}")
             self._rejoining = flags.marked(f"formed/{self._life}")
             notice = self._refusal_notice("default", description)
-            world = self._join("default", description, self._options)
+            world = self._join("default", description, options)
             if self._await_members(world, description.timeout, superseded, notice):
                 break
             world.leave(timeout=0).detach()
         flags.mark(f"formed/{self._life}")
-        _process.lives[lives_key] = self._life + 1
+        process.lives[lives_key] = self._life + 1
         self._first = world
-        return self._adopt(world, description)
+        return self.adopt(Backend(self, world, description, options))
 
-    def make_subgroup(self, description: Any, options: dict[str, Any]) -> Group:
-        ranks = list(description.global_ranks_in_group)
-        digest = hashlib.sha256(str(ranks).encode()).hexdigest()[:8]
+    def make_subgroup(self, description: Description, options: dict[str, Any]) -> Backend:
+        if not self._has_store:
+            raise dist.DistBackendError("new_group needs torch's store, which was rank 0's")
+        ranks = description.global_ranks
+        digest = hashlib.sha256(f"{self.roster}{ranks}".encode()).hexdigest()[:8]
         # torch's own id also counts the calls that failed, which a replacement has not made.
         names_key = f"{self._flags.name}/{digest}"
         name = f"{digest}/{self._names[names_key] + 1}"
         # Before joining, since the others would take a rank that tries again for a loss.
-        self._require([rank for r, rank in enumerate(ranks) if r != description.group_rank])
+        self._require([rank for r, rank in enumerate(ranks) if r != description.rank])
         notice = self._refusal_notice(name, description)
-        world = self._join(name, description, {**self._options, **options})
+        options = self._complete({**self._options, **options}, description)
+        world = self._join(name, description, options)
         try:
             self._await_members(world, description.timeout, lambda: False, notice, ranks)
         except BaseException:
-            with contextlib.suppress(Error):
-                world.leave(timeout=0).wait()  # The next call needs the name.
+            leave_at_once(world)  # The next call needs the name.
             raise
         self._names[names_key] += 1
-        return self._adopt(world, description)
+        return self.adopt(Backend(self, world, description, options))
+
+    def split(self, parent: Backend, ranks: list[int], timeout: timedelta) -> Backend:
+        known = parent.description.global_ranks or range(parent.world.size)
+        description = replace(
+            parent.description,
+            rank=ranks.index(parent.world.rank),
+            size=len(ranks),
+            timeout=timeout,
+            global_ranks=[known[rank] for rank in ranks],
+        )
+        try:
+            return self.make_subgroup(description, parent.world_options)
+        except Error as error:
+            raise torch_error(error) from error
+
+    def carry_on_in(self, world: World, roster: str) -> None:
+        """From now on, subgroups are made of the ranks of `world`."""
+        self._first, self.roster, self._names = world, roster, Counter()
+        self._rejoining = False
+
+    @property
+    def store_dies_with_rank_0(self) -> bool:
+        return self._flags.dies_with_rank_0
+
+    def move_store(self, world: World, options: dict[str, Any], seconds: float) -> dist.Store:
+        """Rank 0 of `world` opens a TCPStore in place of the old one. All its ranks call this."""
+        store: dist.Store
+        if self._flags.encrypted and not has_tls_variables():
+            # The keys were arguments of the old store, and one without them would be unguarded.
+            store, self._has_store = dist.HashStore(), False
+        else:
+            timeout = timedelta(seconds=seconds)
+            if world.rank == 0:
+                host = self.doorway(options).address.rpartition(":")[0].strip("[]")
+                store = dist.TCPStore(host, 0, None, True, timeout, wait_for_workers=False)
+                for rank in range(1, world.size):
+                    world.send([], rank, metadata=f"{host} {store.port}", timeout=timeout).wait()
+            else:
+                host, port = world.recv(0, timeout=timeout).wait().metadata.decode().split()
+                store = dist.TCPStore(host, int(port), timeout=timeout)
+        self._flags.close()
+        self._flags = JobFlags(store)
+        process.jobs[store] = self
+        return store
+
+    def doorway(self, options: dict[str, Any]) -> World:
+        """A world that nobody joins. It holds the address at which this process can host others."""
+        if self._doorway is None:
+            self._doorway = self._host(secrets.token_hex(8), 2, {**options, "device": None})
+        return self._doorway
+
+    def join_directly(
+        self, name: str, rank: int, size: int, address: str, options: dict[str, Any]
+    ) -> World:
+        """`address` is that of rank 0's doorway."""
+        if rank == 0:
+            return self._host(name, size, options)
+        return self._manager.join(name, rank, size, address, **options)
 
     def close_if_empty(self) -> None:
-        if not self._groups:
+        if not self._backends:
             self._flags.close()
-            _process.jobs = {store: job for store, job in _process.jobs.items() if job is not self}
-            self._manager.close()
+            process.jobs = {store: job for store, job in process.jobs.items() if job is not self}
+            try:
+                self._manager.close()
+            finally:
+                if self._folder is not None:
+                    self._folder.cleanup()
 
-    def _refusal_notice(self, name: str, description: Any) -> RefusalNotice | None:
+    def _complete(self, given: dict[str, Any], description: Description) -> dict[str, Any]:
+        """The options of a world: those that were given, and the backend's defaults."""
+        interface = _default_interface(self._flags)
+        return {"network_interface": interface, "device": _default_gpu(description), **given}
+
+    def _host(self, name: str, size: int, options: dict[str, Any]) -> World:
+        """Hosts a world without the store. The others need to be told its `address`."""
+        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="manyworld-")
+        # With a lookup, the library picks the address at which this machine is likeliest reached.
+        return self._manager.join(name, 0, size, lookup=f"file://{self._folder.name}/a", **options)
+
+    def _refusal_notice(self, name: str, description: Description) -> RefusalNotice | None:
         """None once the job runs, since from then on one rank's mistake is only its own."""
-        if self._rejoining or self._first is not None or description.group_size == 1:
+        if self._rejoining or self._first is not None or description.size == 1:
             return None
         # With the id, so that a rank that has strayed in from another job cannot stop this one.
         key = f"{self._flags.name}/refused/{self._options.get('job')}/{self._life}/{name}"
-        return RefusalNotice(self._flags.root, key, description.group_rank, description.group_size)
+        return RefusalNotice(self._flags.root, key, description.rank, description.size)
 
-    def _join(self, name: str, description: Any, given: dict[str, Any]) -> World:
+    def _join(self, name: str, description: Description, options: dict[str, Any]) -> World:
         name = f"{self._flags.name}/{self._life}/{name}"
-        rank, size = description.group_rank, description.group_size
-        options: dict[str, Any] = {"network_interface": _default_interface(self._flags)}
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            options["device"] = f"cuda:{torch.cuda.current_device()}"
-        options.update(given)
+        rank, size = description.rank, description.size
         if size == 1:
             return self._manager.join(name, rank, size, **options)
         if lookup := self._flags.lookup:
@@ -168,7 +255,7 @@ class Job:
         if rank != 0:
             address = self._flags.root.get(name).decode()
             return self._manager.join(name, rank, size, address, **options)
-        world = self._manager.join(name, rank, size, f"{socket.gethostname()}:0", **options)
+        world = self._host(name, size, options)
         self._flags.root.set(name, world.address)
         return world
 
@@ -215,62 +302,17 @@ class Job:
         if not self._rejoining and (away := self._away(ranks)):
             raise dist.DistBackendError(f"new_group needs rank {away[0]}, which is lost")
 
-    def _adopt(self, world: World, description: Any) -> Group:
-        group = Group(world, description, self._logger, partial(self._forget, world.name))
-        self._groups[world.name] = group
-        return group
+    def adopt(self, backend: Backend) -> Backend:
+        self._backends = [*self._backends, backend]
+        return backend
 
-    def _forget(self, name: str) -> None:
-        if self._groups.pop(name, None) is not None:
+    def forget(self, backend: Backend) -> None:
+        if backend in self._backends:
+            self._backends = [other for other in self._backends if other is not backend]
             self.close_if_empty()
 
     def _on_event(self, event: Event) -> None:
-        if event.kind == "peer_joined" and (group := self._groups.get(event.world.name)):
-            group.receiver.on_peer_joined()
-
-
-def _is_default(description: Any) -> bool:
-    """Tells the default group from a free-standing one. All of its members must find the same."""
-    if purpose := getattr(description, "group_desc", ""):
-        return bool(purpose == "default_pg")
-    # An older torch does not say. It numbers its own groups, and programs name theirs.
-    return bool(description.group_id.isdigit())
-
-
-def _is_subgroup(description: Any, store: Any) -> bool:
-    ranks = description.global_ranks_in_group
-    return bool(ranks) and store is dist.distributed_c10d._get_default_store()
-
-
-def create_group(description: Any, pg_options: Any) -> Group:
-    """What torch calls for `init_process_group`, `new_group` and a free-standing group."""
-    if pg_options is not None and not isinstance(pg_options, Mapping):
-        raise TypeError(
-            "pg_options of the backend manyworld must be a dict of a world's options, "
-            f"not {type(pg_options).__name__}"
-        )
-    options = dict(pg_options or {})
-    # torch has put two prefixes on the store that it was given: the group's name, then the device.
-    own_store = description.store.underlying_store
-    given_store = own_store.underlying_store
-    job = None
-    try:
-        if _is_subgroup(description, given_store):
-            job = _process.jobs.get(given_store)
-            if job is None:  # The default group has another backend.
-                options.setdefault("job", _launchers_job(dist.get_rank(), dist.get_world_size()))
-                job = _process.jobs[given_store] = Job(given_store, options)
-            return job.make_subgroup(description, options)
-        is_default = _is_default(description)
-        if is_default:
-            rank, size = description.group_rank, description.group_size
-            options.setdefault("job", _launchers_job(rank, size))
-        # Only their names tell two free-standing groups on one store apart.
-        job = _process.jobs[own_store] = Job(given_store if is_default else own_store, options)
-        return job.make_first_group(description, is_default)
-    except BaseException as error:
-        if job is not None:
-            job.close_if_empty()
-        if isinstance(error, Error):
-            raise torch_error(error) from error
-        raise
+        if event.kind == "peer_joined":
+            for backend in self._backends:
+                if backend.world.name == event.world.name:
+                    backend.receiver.on_peer_joined()

@@ -49,7 +49,7 @@ class Destination:
         on_stream = torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext()
         # Only in this mode can both a parameter and an inference tensor be written.
         with torch.inference_mode(), on_stream:
-            self.tensor.copy_(values.view(self.tensor.shape))
+            self.tensor.copy_(values.reshape(self.tensor.shape))
         if self.stream:
             self.stream.synchronize()
 
@@ -137,7 +137,7 @@ class Receiver:
             return destination.receive(self._world, source, tag)
         if not self._turns:
             raise ValueError("a group of one has no rank to receive from")
-        if not isinstance(tag, int) or not 0 <= tag < 2**64:
+        if not 0 <= tag < 2**64:
             raise ValueError(f"tag must be an integer from 0 to 2**64 - 1, not {tag!r}")
         request = Request(self, destination, source, tag)
         with self._lock:
@@ -161,6 +161,15 @@ class Receiver:
     def keep(self, request: Request) -> None:
         self._kept.add(request)
         request.outcome.add_done_callback(lambda _: self._kept.discard(request))
+
+    def forget_messages(self) -> None:
+        """Drops what probes have taken. No receive may be waiting in line."""
+        with self._lock:
+            probes = [probe for line in self.lines.values() for probe in line.probes.values()]
+            self.lines.clear()
+        for probe in probes:
+            probe.cancel()
+            _error_of(probe)
 
     def on_peer_joined(self) -> None:
         for tag in list(self.lines):

@@ -6,12 +6,39 @@ import contextlib
 import ipaddress
 import os
 import secrets
+import socket
+import struct
 from typing import Any
 
 from torch._C._distributed_c10d import FileStore, PrefixStore, TCPStore
 from torch.distributed import DistError
 
 from ._core import _StoreRejoiner
+
+_TLS_VARIABLES = [f"TORCH_TCPSTORE_TLS_{name}" for name in ("CERT", "PSK", "PSK_FILE")]
+# As in torch/csrc/distributed/c10d/store/: a client's greeting, a ping, and the answer that a store
+# with TLS gives in place of the ping's number.
+_GREETING_AND_PING = struct.pack("=BIBI", 0, 0x3C85F7CE, 13, 0)
+_TLS_REQUIRED = struct.pack("=I", 0x7F4C5352)
+_PING_SECONDS = 10
+
+
+def has_tls_variables() -> bool:
+    return any(os.environ.get(name) for name in _TLS_VARIABLES)
+
+
+def _uses_tls(store: TCPStore) -> bool:
+    """A store that was given its keys as arguments does not say so, but its server does."""
+    if "tls_psk" not in (TCPStore.__init__.__doc__ or ""):
+        return False
+    if has_tls_variables():
+        return True
+    try:
+        with socket.create_connection((store.host, store.port), _PING_SECONDS) as connection:
+            connection.sendall(_GREETING_AND_PING)
+            return connection.recv(len(_TLS_REQUIRED)) == _TLS_REQUIRED
+    except OSError:
+        return False  # Rank 0 is replacing it.
 
 
 class JobFlags:
@@ -22,6 +49,8 @@ class JobFlags:
         while isinstance(root, PrefixStore):
             root = root.underlying_store
         self.root = root
+        #: The library's own client of a TCPStore has no TLS.
+        self.encrypted = isinstance(root, TCPStore) and _uses_tls(root)
         self._prefix = "manyworld"
         self._marked: list[str] = []
         self._rejoiner: _StoreRejoiner | None = None
@@ -42,7 +71,7 @@ class JobFlags:
         """Where the library publishes and finds hosts, if it knows this kind of store."""
         if isinstance(self.root, FileStore):
             return f"file://{os.path.abspath(self.root.path)}.manyworld"  # type: ignore[attr-defined]
-        if isinstance(self.root, TCPStore):
+        if isinstance(self.root, TCPStore) and not self.encrypted:
             host = f"[{self.root.host}]" if ":" in self.root.host else self.root.host
             return f"store://{host}:{self.root.port}/manyworld"
         return None
@@ -56,6 +85,11 @@ class JobFlags:
             return ipaddress.ip_address(self.root.host).is_loopback
         except ValueError:
             return self.root.host.lower() == "localhost"
+
+    @property
+    def dies_with_rank_0(self) -> bool:
+        in_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        return isinstance(self.root, TCPStore) and not in_agent
 
     def mark(self, flag: str) -> None:
         key = f"{self._prefix}/{flag}"
@@ -73,8 +107,7 @@ class JobFlags:
 
     def outlive_rank_0(self) -> None:
         """From now on, reports to each TCPStore that takes the place of this one."""
-        in_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        if isinstance(self.root, TCPStore) and not in_agent:
+        if self.dies_with_rank_0 and not self.encrypted:
             arrival = f"default_pg/{self._arrival}"
             self._rejoiner = _StoreRejoiner(self.root.host, self.root.port, arrival, self._marked)
 

@@ -9,11 +9,21 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+_OLDEST_TORCH = (2, 8)
 
-def _create_group(description: Any, options: Any) -> Any:
-    from manyworld._torch_job import create_group
 
-    return create_group(description, options)
+def _create_group(request: Any, options: Any) -> Any:
+    import torch
+
+    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < _OLDEST_TORCH:
+        raise RuntimeError(
+            "the backend manyworld needs torch {}.{} or newer, ".format(*_OLDEST_TORCH)
+            + f"and this is torch {torch.__version__}"
+        )
+
+    from manyworld._torch_creator import create_group
+
+    return create_group(request, options)
 
 
 def register() -> None:
@@ -22,8 +32,10 @@ def register() -> None:
         import torch.distributed as dist
 
         if dist.is_available():
+            # Its groups take CUDA tensors too. But parts of torch, such as ShardedTensor, start
+            # CUDA for any backend but gloo that says so here.
             dist.Backend.register_backend(
-                "manyworld", _create_group, extended_api=True, devices=["cpu", "cuda"]
+                "manyworld", _create_group, extended_api=True, devices=["cpu"]
             )
     except Exception as error:
         logging.getLogger("manyworld").warning(

@@ -54,6 +54,16 @@ def method(request, tcp, tmp_path):
     return tcp if request.param == "tcp" else f"file://{tmp_path}/store"
 
 
+@pytest.fixture(scope="module")
+def shared_trio():
+    """For the tests of one file that leave the default group as they found it."""
+    torch_ranks = pytest.importorskip("torch_ranks")
+    with torch_ranks.rank_factory() as factory, torch_ranks.reserved_port() as number:
+        ranks = [factory() for _ in range(3)]
+        torch_ranks.init_all(ranks, f"tcp://127.0.0.1:{number}")
+        yield ranks
+
+
 @pytest.fixture
 def trio(torch_ranks, start, tcp):
     ranks = [start() for _ in range(3)]

@@ -189,6 +189,56 @@ def test_ddp_raises_for_a_lost_rank_and_can_be_built_again(start, trio, tcp):
     assert on_all(trio, ddp_step) == [[[1.0, 1.0]]] * 3
 
 
+@pytest.mark.parametrize("src", [1, None])
+def test_a_regroup_fails_the_messages_that_other_ranks_wait_for(shared_trio, src):
+    shared_trio[2].start(recv, src)
+    shared_trio[1].start(send, 0, 0, length=1_000_000)
+    shared_trio[0].start(regroup_and_total)
+    for blocked in shared_trio[1:]:
+        with pytest.raises(dist.DistBackendError, match=r"rank 0 waits .* regroup\(\)"):
+            blocked.result()
+    assert on_all(shared_trio[1:], regroup_and_total) == [111] * 2
+    assert shared_trio[0].result() == 111
+    shared_trio[2].call(give_up_receiving, src)  # It times out, since the regroup is over.
+
+
+def poll_and_await_receives():
+    polled, awaited = (dist.irecv(torch.zeros(1), 1, tag=tag) for tag in (0, 1))
+    future = awaited.get_future()
+    until(polled.is_completed)
+    for wait in (polled.wait, future.wait):
+        with pytest.raises(RuntimeError, match="regroup"):
+            wait()
+    return regroup_and_total()
+
+
+def test_a_regroup_reaches_polls_and_futures(shared_trio):
+    shared_trio[2].start(poll_and_await_receives)
+    assert on_all(shared_trio[:2], regroup_and_total) == [111] * 2
+    assert shared_trio[2].result() == 111
+
+
+def discard_and_exchange():
+    following, previous = (dist.get_rank() + 1) % 3, (dist.get_rank() - 1) % 3
+    abandoned = [
+        dist.irecv(torch.zeros(1), src, tag=tag) for src, tag in [(previous, 1), (None, 2)]
+    ]
+    for length in (1, 100_000):
+        dist.isend(torch.zeros(length, dtype=torch.int64), following)
+    manyworld.regroup()
+    manyworld.discard_messages()
+    for work in abandoned:
+        with pytest.raises(dist.DistBackendError, match="cancelled"):
+            work.wait()
+    for tag in range(3):
+        send(7 + tag, following, tag=tag)
+    return [recv(previous, tag=tag)[1] for tag in range(3)]
+
+
+def test_discard_messages_clears_what_a_failed_step_left(shared_trio):
+    assert on_all(shared_trio, discard_and_exchange) == [[7, 8, 9]] * 3
+
+
 # Receives from any source.
 
 
@@ -231,14 +281,16 @@ def receive_mixed(count):
         for work, tensor in zip(works, tensors, strict=True):
             work.wait()
             heard[work._source_rank()].append(tensor[-1].item())
-    until(lambda: not dist.group.WORLD.receiver.lines)
+    until(lambda: not dist.group.WORLD.backend.receiver.lines)
     return heard
 
 
-def test_any_source_keeps_each_senders_order_among_receives_by_rank(trio):
-    for sender in trio[1:]:
+def test_any_source_keeps_each_senders_order_among_receives_by_rank(shared_trio):
+    for sender in shared_trio[1:]:
         sender.start(send_many, 200)
-    assert trio[0].call(receive_mixed, 200) == {1: list(range(200)), 2: list(range(200))}
+    assert shared_trio[0].call(receive_mixed, 200) == {1: list(range(200)), 2: list(range(200))}
+    for sender in shared_trio[1:]:
+        sender.result()
 
 
 def give_up_receiving(src):
@@ -248,12 +300,12 @@ def give_up_receiving(src):
 
 
 @pytest.mark.parametrize("src", [1, None])
-def test_a_receive_that_fails_takes_no_message(trio, src):
-    trio[0].call(give_up_receiving, src)
-    trio[1].call(send, 9, 0)
+def test_a_receive_that_fails_takes_no_message(shared_trio, src):
+    shared_trio[0].call(give_up_receiving, src)
+    shared_trio[1].call(send, 9, 0)
     with pytest.raises(dist.DistBackendError, match="int64"):
-        trio[0].call(recv, src, length=2)
-    assert trio[0].call(recv, src) == (1, 9)
+        shared_trio[0].call(recv, src, length=2)
+    assert shared_trio[0].call(recv, src) == (1, 9)
 
 
 # What gloo lacks or refuses.
@@ -275,6 +327,10 @@ def beyond_gloo():
     dist.all_gather(uneven, torch.full((rank,), float(rank)))
     assert [tensor.tolist() for tensor in uneven] == [[], [1.0], [2.0, 2.0]]
 
+    share = torch.zeros(rank)
+    dist.reduce_scatter(share, [torch.full((length,), 10.0**rank) for length in range(3)])
+    assert share.tolist() == [111] * rank
+
     if hasattr(dist, "gather_single"):
         joined = torch.zeros(6) if rank == 1 else None
         dist.gather_single(torch.full((2,), float(rank)), joined, 1)
@@ -287,33 +343,32 @@ def beyond_gloo():
     assert got.equal(values)
 
 
-def test_views_uneven_gathers_and_coalesced_messages(trio):
-    on_all(trio, beyond_gloo)
+def test_views_uneven_gathers_and_coalesced_messages(shared_trio):
+    on_all(shared_trio, beyond_gloo)
 
 
 def make_bad_calls():
     one, group = torch.ones(3), dist.group.WORLD
-    sparse, meta = torch.eye(2).to_sparse(), torch.ones(2, 2, device="meta")
+    sparse = torch.eye(2).to_sparse()
     overlapping = [(one.expand(2, 3), "overlap"), (one.unfold(0, 2, 1), "overlap")]
     for src in (1, None):
-        for tensor, why in [(sparse, "sparse"), (meta, "meta"), *overlapping]:
+        for tensor, why in [(sparse, "sparse"), *overlapping]:
             with pytest.raises(ValueError, match=why):
                 dist.recv(tensor, src)
         with pytest.raises((TypeError, ValueError), match="tag"):
             dist.recv(one, src, tag=-1)
     for call, kind, why in [
         (lambda: dist.send(sparse, 1), ValueError, "sparse"),
-        (lambda: dist.send(meta, 1), ValueError, "meta"),
         (lambda: dist.send(one, 7), ValueError, "7"),
-        (lambda: dist.all_reduce(sparse), ValueError, "sparse"),
+        (lambda: dist.all_reduce(sparse, dist.ReduceOp.MAX), ValueError, "sparse"),
         (lambda: dist.all_reduce(one, dist.ReduceOp.BAND), ValueError, "bit_and"),
         (lambda: dist.broadcast(one, 3), ValueError, "3"),
         (lambda: dist.all_gather_into_tensor(torch.ones(8), one), ValueError, "output_tensor"),
         (lambda: dist.all_to_all_single(one, one + 1, [1, 1, 2]), ValueError, "split sizes"),
         (lambda: dist.all_reduce(one, dist._make_nccl_premul_sum(2.0)), RuntimeError, "PREMUL_SUM"),
-        (lambda: group.allreduce([one, one]), NotImplementedError, "all_reduce with 2"),
-        (lambda: group.monitored_barrier(), NotImplementedError, "monitored_barrier"),
-        (lambda: group.split_group([0]), NotImplementedError, "split_group"),
+        (lambda: group.allreduce([one, one[1:]]), ValueError, "several of one shape"),
+        (lambda: group.reduce([one, one]), ValueError, "reduce takes one tensor"),
+        (lambda: dist.reduce_scatter(one, [one[:1], one, one]), ValueError, "output must hold 1"),
         (lambda: manyworld.regroup("all"), TypeError, "group"),
     ]:
         with pytest.raises(kind, match=why):
@@ -326,22 +381,34 @@ def reduce_own_length():
     return type(caught.value.__cause__)
 
 
-def test_bad_calls_are_named_and_harm_nothing(trio):
-    trio[0].call(make_bad_calls)
-    assert on_all(trio, total) == [111] * 3
-    assert on_all(trio, reduce_own_length) == [manyworld.MismatchError] * 3
+def test_bad_calls_are_named_and_harm_nothing(shared_trio):
+    shared_trio[0].call(make_bad_calls)
+    assert on_all(shared_trio, total) == [111] * 3
+    assert on_all(shared_trio, reduce_own_length) == [manyworld.MismatchError] * 3
     with pytest.raises(dist.DistBackendError):
-        trio[0].call(manyworld.regroup, timeout=0.05)
-    assert on_all(trio, regroup_and_total) == [111] * 3
+        shared_trio[0].call(manyworld.regroup, timeout=0.05)
+    assert on_all(shared_trio, regroup_and_total) == [111] * 3
 
 
 def barrier_within(timeout):
     dist.group.WORLD.barrier(timeout).wait()
 
 
-def test_a_bare_timeout_limits_a_collective(trio):
+def test_a_bare_timeout_limits_a_collective(shared_trio):
     with pytest.raises(dist.DistBackendError, match="timed out"):
-        trio[0].call(barrier_within, timedelta(milliseconds=50))
+        shared_trio[0].call(barrier_within, timedelta(milliseconds=50))
+    on_all(shared_trio, regroup_and_total)
+
+
+def monitor(timeout):
+    dist.group.WORLD.monitored_barrier(timeout)
+
+
+def test_a_monitored_barrier_names_the_late_ranks(shared_trio):
+    on_all(shared_trio, monitor, timedelta(seconds=60))
+    with pytest.raises(dist.DistBackendError, match="waiting for ranks 1, 2"):
+        shared_trio[0].call(monitor, timedelta(milliseconds=50))
+    on_all(shared_trio, regroup_and_total)
 
 
 def run_benchmark(path):
@@ -356,7 +423,7 @@ def test_the_benchmark_reports_every_system(start, tmp_path):
     assert {row["system"]: row["target"] for row in rows} == {
         "torch_gloo": None,
         "manyworld_api": 5,
-        "manyworld_backend": 2,
+        "manyworld_backend": 6,
     }
     for row in rows:
         assert row["times_better"] * row["value"] == pytest.approx(rows[0]["value"])

@@ -34,8 +34,8 @@ def reduce_tied_weights():
     assert first.item() == second.item() == 3
 
 
-def test_a_tensor_listed_twice_is_summed_once(trio):
-    on_all(trio, reduce_tied_weights)
+def test_a_tensor_listed_twice_is_summed_once(shared_trio):
+    on_all(shared_trio, reduce_tied_weights)
 
 
 def scatter_into_a_later_input():
@@ -46,8 +46,8 @@ def scatter_into_a_later_input():
     return later.tolist(), result.item()
 
 
-def test_a_coalesced_call_reads_every_input_before_it_writes(trio):
-    assert on_all(trio, scatter_into_a_later_input) == [([300, 1, 1], 3)] * 3
+def test_a_coalesced_call_reads_every_input_before_it_writes(shared_trio):
+    assert on_all(shared_trio, scatter_into_a_later_input) == [([300, 1, 1], 3)] * 3
 
 
 def write_twice():
@@ -66,9 +66,9 @@ def write_twice():
     assert memory.tolist() == [1] * 6 and one.item() == 1
 
 
-def test_outputs_that_overlap_are_refused_before_any_part_starts(trio):
-    trio[0].call(write_twice)
-    assert on_all(trio, total) == [111] * 3
+def test_outputs_that_overlap_are_refused_before_any_part_starts(shared_trio):
+    shared_trio[0].call(write_twice)
+    assert on_all(shared_trio, total) == [111] * 3
 
 
 def collect_in_place(length):

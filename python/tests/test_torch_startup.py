@@ -2,7 +2,6 @@
 
 import logging.handlers
 import os
-import socket
 import subprocess
 import sys
 import traceback
@@ -186,7 +185,6 @@ class OwnStore(dist.Store):
 
 
 def init_on_own_store(path, rank):
-    socket.gethostname = lambda: "127.0.0.1"
     kept["store"] = OwnStore(path)
     init(None, rank, 2, store=kept["store"])
     return total()
@@ -204,6 +202,27 @@ def test_groups_of_gloo_and_manyworld_mix(start, tmp_path):
         on_all(ranks, new_group, "other", [0, 1], backend=other)
         assert on_all(ranks, total) == on_all(ranks, total, "other") == [11, 11]
         on_all(ranks, dist.destroy_process_group)
+
+
+def init_with_tls(port, rank, **keys):
+    init(None, rank, 2, store=dist.TCPStore("127.0.0.1", port, 2, rank == 0, **keys))
+    new_group("pair", [0, 1])
+    return total(), total("pair")
+
+
+@pytest.mark.skipif("tls_psk" not in dist.TCPStore.__init__.__doc__, reason="this torch has no TLS")
+@pytest.mark.parametrize(
+    ("variables", "keys"), [({"TORCH_TCPSTORE_TLS_PSK": "k" * 32}, {}), ({}, {"tls_psk": "k" * 32})]
+)
+def test_a_store_with_tls(start, port, variables, keys):
+    ranks = [start(**variables).start(init_with_tls, port, rank, **keys) for rank in (0, 1)]
+    assert [rank.result() for rank in ranks] == [(11, 11)] * 2
+
+
+def test_a_torch_that_is_too_old_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.7.1+cpu")
+    with pytest.raises(RuntimeError, match=r"needs torch 2\.8 or newer, and this is torch 2\.7\.1"):
+        manyworld_torch._create_group(None, None)
 
 
 def use_ignite():

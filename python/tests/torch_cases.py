@@ -1,7 +1,9 @@
 """Uses of torch.distributed on three ranks, whose results must not depend on the backend."""
 
 import warnings
+from datetime import timedelta
 
+import numpy
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
@@ -132,6 +134,56 @@ def all_reduce(t):
     for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors[-4:]]:
         work.wait()
     return tensors
+
+
+@case
+def sparse_all_reduce(t):
+    dense = [t.new(5, 3) * (t.new(5, 1) > 3), t.new(4, 4) * (t.rank != 1), t.blank(2)]
+    tensors = [tensor.to_sparse(1) for tensor in dense] + [dense[1].to_sparse()]
+    for tensor in tensors:
+        dist.all_reduce(tensor)
+    torch.manual_seed(0)
+    table = torch.nn.Embedding(6, 2, sparse=True).to(t.device)
+    DistributedDataParallel(table)(t.new(3, dtype=torch.int64)).sum().backward()
+    return [tensor.to_dense() for tensor in [*tensors, table.weight.grad]]
+
+
+@case
+def several_tensors_per_rank(t):
+    group, options = dist.group.WORLD, dist.BroadcastOptions()
+    options.rootRank, options.rootTensor = 2, 1
+    summed, greatest, broadcast = ([t.new(4), t.new(4)] for _ in range(3))
+    gathered = [[t.blank(4) for _ in range(2 * SIZE)] for _ in range(2)]
+    group.allreduce(summed).wait()
+    group.allreduce(greatest, Op.MAX).wait()
+    group.broadcast(broadcast, options).wait()
+    group.allgather(gathered, [t.new(4), t.new(4)]).wait()
+    return summed, greatest, broadcast, gathered
+
+
+@case
+def short_forms_and_keywords(t):
+    group, limit = dist.group.WORLD, timedelta(seconds=60)
+    tensors, gathered = [t.new(2) for _ in range(4)], [t.blank(2) for _ in range(SIZE)]
+    group.allreduce(tensors[0], Op.MAX, limit).wait()
+    group.allreduce(tensor=tensors[1], op=Op.MIN, timeout=limit).wait()
+    group.broadcast(tensors[2], root=numpy.int64(1), timeout=limit).wait()
+    group.scatter(tensors[3], [t.new(2) for _ in range(SIZE)] if t.rank == 2 else [], 2).wait()
+    group.allgather(input_tensor=t.new(2), output_tensors=gathered, timeout=limit).wait()
+    group.barrier(timeout=limit).wait()
+    group.monitored_barrier(limit, wait_all_ranks=True)
+    return tensors, gathered
+
+
+@case
+def integer_like_arguments(t):
+    got = [t.blank(SIZE), t.blank(2), t.blank(2)]
+    dist.all_to_all_single(got[0], t.new(SIZE), numpy.ones(SIZE, int), [torch.tensor(1)] * SIZE)
+    for tensor, src in zip(got[1:], (numpy.int32(t.previous), None), strict=True):
+        sent = dist.isend(t.new(2), numpy.int64(t.next), tag=numpy.uint8(5))
+        dist.recv(tensor, src, tag=numpy.int64(5))
+        sent.wait()
+    return got
 
 
 @case

@@ -1,6 +1,7 @@
 """Forked processes that run a test's functions on request, so that torch is imported only once."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -20,6 +21,7 @@ PATIENCE = 60.0
 
 def _serve(pipe, environment):
     os.environ.update({"GLOO_SOCKET_IFNAME": "lo", "MANYWORLD_TIMEOUT": "120", **environment})
+    gc.freeze()  # A collection would walk, and so copy, all that torch has loaded.
     torch.set_num_threads(1)
     while request := pickle.loads(pipe.recv_bytes()):
         function, args, kwargs = request

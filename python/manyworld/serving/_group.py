@@ -13,10 +13,10 @@ def world_of(group: object) -> World | None:
     # A program that has a torch group has imported this.
     dist = sys.modules.get("torch.distributed")
     if dist is not None and isinstance(group, dist.ProcessGroup):
-        from .._torch_group import Group
+        from .._torch_group import backend_of
 
-        if isinstance(group, Group):
-            return group.world
+        if (backend := backend_of(group)) is not None:
+            return backend.world
         raise ValueError(
             f"group has the backend {group.name()}, and a replica needs the backend manyworld, "
             "since it must regroup after a failure"

@@ -1,0 +1,138 @@
+"""Changes who is in a group: `dist.shrink_group`, and torch's reconfigure interface."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch.distributed as dist
+
+from ._core import World
+from ._torch_work import Work, torch_error
+from .errors import Error
+
+if TYPE_CHECKING:
+    from ._torch_backend import Backend
+
+_HANDLE = re.compile(r"manyworld:(?P<rank>\d+):[0-9a-f]+@(?P<address>\S+)")
+
+
+def leave_at_once(world: World) -> None:
+    # It fails if it had to cut something off, and has left all the same.
+    with contextlib.suppress(Error):
+        if isinstance(world, World):
+            world.leave(timeout=0).wait()
+
+
+def _shrink_options(given: Any, backend: Backend) -> dict[str, Any]:
+    options = {"timeout": backend.timeout, "min_size": backend.original_size // 2 + 1}
+    if given is None:
+        return options
+    if not isinstance(given, Mapping) or not set(given) <= set(options):
+        raise TypeError(
+            f"pg_options of shrink_group must be a dict of timeout and min_size, not {given!r}"
+        )
+    return {**options, **given}
+
+
+def shrink(parent: Backend, excluded: list[int], pg_options: Any) -> Backend:
+    """torch destroys `parent` afterwards, and puts the result into a new ProcessGroup."""
+    options = _shrink_options(pg_options, parent)
+    kept = [rank for rank in range(parent.world.size) if rank not in excluded]
+    # torch numbers the new ranks itself, so the world may not leave out any other.
+    options["min_size"] = max(options["min_size"], len(kept))
+    with contextlib.ExitStack() as undo:
+        try:
+            with parent.regrouping.announced():
+                world = parent.world.shrink(exclude=excluded, **options).wait()
+            undo.callback(leave_at_once, world)
+            # No rank may leave the parent while another one still needs it.
+            world.barrier(timeout=options["timeout"]).wait()
+            _keep_a_store(parent, world, kept)
+        except Error as error:
+            raise torch_error(error) from error
+        undo.pop_all()
+    global_ranks = parent.description.global_ranks
+    description = replace(
+        parent.description,
+        rank=world.rank,
+        size=world.size,
+        global_ranks=global_ranks and [global_ranks[rank] for rank in kept],
+    )
+    shrunk = type(parent)(parent.job, world, description, parent.world_options)
+    shrunk.original_size, shrunk.timeout = parent.original_size, parent.timeout
+    return parent.job.adopt(shrunk)
+
+
+def _keep_a_store(parent: Backend, world: World, kept: list[int]) -> None:
+    """torch connects the new group to its parent's store, which can have died with rank 0."""
+    from ._torch_group import backend_of
+
+    job, groups = parent.job, dist.distributed_c10d._world.pg_map
+    group = next((group for group in groups if backend_of(group) is parent), None)
+    if group is None:
+        return
+    name, store = groups[group]
+    if group is dist.group.WORLD:
+        if 0 not in kept and job.store_dies_with_rank_0:
+            store = job.move_store(world, parent.world_options, parent.timeout)
+        job.carry_on_in(world, f"{job.roster}/{kept}")
+    elif job.store_dies_with_rank_0:
+        store = dist.HashStore()  # Only the default group's store is needed again.
+    groups[group] = name, store
+
+
+class Unconfigured:
+    """Stands for the world of a group with `enable_reconfigure`, until it has one."""
+
+    name = ""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise dist.DistBackendError("the group has no members yet; call reconfigure first")
+
+
+def handle_of(backend: Backend) -> str:
+    doorway = backend.job.doorway(backend.world_options)
+    return f"manyworld:{backend.world.rank}:{doorway.name}@{doorway.address}"
+
+
+def _parse(handle: str) -> re.Match[str]:
+    if (match := _HANDLE.fullmatch(handle)) is None:
+        raise ValueError(f"{handle!r} is not a reconfigure handle of the backend manyworld")
+    return match
+
+
+def reconfigure(backend: Backend, opts: Any) -> Work:
+    """Leaves the backend's world for a new one. It needs no store, and no rank of the old world."""
+    members = [_parse(handle) for handle in opts.handles]
+    if isinstance(opts.handles, set):
+        members.sort(key=lambda member: (int(member["rank"]), member[0]))
+    # Without the rank, which has changed if the handle is from before the last reconfigure.
+    processes = [member[0].split(":", 2)[2] for member in members]
+    own = handle_of(backend).split(":", 2)[2]
+    if len(set(processes)) < len(processes) or own not in processes:
+        raise ValueError("handles must have each member's handle once, and this rank's too")
+    if opts.uuid in backend.used_uuids:
+        raise ValueError(f"the uuid {opts.uuid} has been used before; give a new one each time")
+    name = f"reconfigured/{opts.uuid}/{hashlib.sha256(str(processes).encode()).hexdigest()[:16]}"
+    # The members may come from several launches.
+    options = {**backend.world_options, "job": None}
+    rank, address = processes.index(own), members[0]["address"]
+    try:
+        world = backend.job.join_directly(name, rank, len(members), address, options)
+    except Error as error:
+        raise torch_error(error) from error
+    backend.used_uuids.add(opts.uuid)
+    leave_at_once(backend.world)
+    if not backend.description.global_ranks:
+        backend.job.carry_on_in(world, name)
+    backend.move_to(world)
+    backend.original_size = world.size
+    return Work(world.wait_ready(timeout=opts.timeout or backend.timeout), [])
