@@ -1,6 +1,6 @@
 """The types of the extension module. Every call is thread-safe."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from os import PathLike
 from typing import Any, Generic, Self, TypeVar, final
 
@@ -346,6 +346,20 @@ class World:
     ) -> Work[None]: ...
     def regroup(self, *, timeout: Seconds | None = None) -> Work[None]:
         """Makes collectives work again, once the world is whole and every rank has called it."""
+    def shrink(
+        self,
+        *,
+        timeout: Seconds | None = None,
+        min_size: int | None = None,
+        exclude: Iterable[int] = (),
+    ) -> Work[World]:
+        """Gives every survivor the same new world of the ranks that are left, renumbered in order.
+
+        By default it needs a majority of the original world. Ranks in `exclude` do not call it.
+        """
+    @property
+    def parent_ranks(self) -> list[int]:
+        """For each rank of a shrunk world, its rank in the world that `shrink` was called on."""
     def peer(self, rank: int) -> Peer | None:
         """The current session with `rank`."""
     def evict(self, rank: int, reason: str = "") -> None: ...

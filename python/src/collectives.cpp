@@ -103,6 +103,20 @@ nb::object all_to_all(const World& world, handle inputs, handle outputs, handle 
                    call.many(outputs, "outputs", Use::write));
 }
 
+nb::object shrink(const World& world, handle timeout, handle min_size, handle exclude) {
+  ShrinkOptions options{timeout_from(timeout)};
+  if (!min_size.is_none()) options.min_size = int_from(min_size, "min_size");
+  if (!nb::isinstance<nb::iterable>(exclude)) wrong_type("exclude", "a list of ranks", exclude);
+  for (const handle rank : exclude) options.exclude.push_back(int_from(rank, "each of exclude"));
+  return to_python(without_gil([&] { return world.shrink(options); }));
+}
+
+nb::list parent_ranks(const World& world) {
+  nb::list ranks;
+  for (const int rank : world.parent_ranks()) ranks.append(rank);
+  return ranks;
+}
+
 }  // namespace
 
 void bind_collectives(nb::class_<World>& world) {
@@ -130,6 +144,9 @@ void bind_collectives(nb::class_<World>& world) {
         return to_python(self.regroup({timeout_from(timeout)}));
       },
       nb::kw_only(), or_none("timeout"));
+  world.def("shrink", &shrink, nb::kw_only(), or_none("timeout"), or_none("min_size"),
+            required("exclude") = nb::tuple());
+  world.def_prop_ro("parent_ranks", &parent_ranks);
 }
 
 }  // namespace manyworld::python

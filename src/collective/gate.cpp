@@ -101,6 +101,7 @@ bool Gate::on_note(int rank, const GateNote& note, Actions& actions) {
       }
       return true;
     case Kind::group:
+    case Kind::shrink:
       break;
   }
   return false;

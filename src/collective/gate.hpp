@@ -39,7 +39,7 @@ class Gate {
   /// A session's notes come between these two.
   void on_joined(int rank, std::uint64_t incarnation, Actions& actions);
   void on_parted(int rank, Cause cause, Actions& actions);
-  /// False if the note breaks the protocol. `group` notes are not for the gate.
+  /// False if the note breaks the protocol. `group` and `shrink` notes are not for the gate.
   bool on_note(int rank, const GateNote& note, Actions& actions);
 
   /// Call it before each collective. Before the first one, it asks the host for an epoch. That ask

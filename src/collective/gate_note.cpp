@@ -80,12 +80,15 @@ void encode_gate_note(ByteWriter& out, const GateNote& note) {
 std::optional<GateNote> decode_gate_note(ConstBytes bytes, int size) {
   ByteReader in(bytes);
   GateNote note{in.get<Kind>(), in.get<std::uint64_t>(), in.get<std::uint64_t>()};
-  bool valid = note.kind <= Kind::group;
+  bool valid = note.kind <= Kind::shrink;
   if (note.kind == Kind::enter) valid = read_entry(in, note.entry);
   if (note.kind == Kind::end) valid = read_cause(in, note.cause, size);
   if (note.kind == Kind::group) note.route = in.get<Route>();
   const bool has_payload = note.kind == Kind::enter || note.kind == Kind::group;
-  if (!valid || !in.ok() || in.remaining() > (has_payload ? max_gate_payload_bytes : 0)) return {};
+  // A shrink note grows with the world, and its own decoder checks its length.
+  const bool fits =
+      note.kind == Kind::shrink || in.remaining() <= (has_payload ? max_gate_payload_bytes : 0);
+  if (!valid || !in.ok() || !fits) return {};
   note.payload = bytes.last(in.remaining());
   return note;
 }

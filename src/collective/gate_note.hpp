@@ -76,6 +76,7 @@ struct GateNote {
     confirm,   ///< The sender's group has run collective `number`.
     end,       ///< The sender will not finish collective `number`, for `cause`. Epoch 0 is none.
     group,     ///< `payload` is for the group on `route`.
+    shrink,    ///< `payload` is for the agreement behind `shrink`.
   };
 
   Kind kind = Kind::ask;

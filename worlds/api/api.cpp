@@ -191,6 +191,14 @@ Work<void> World::regroup(const WaitOptions& options) const {
   return usable(impl_) ? impl_->regroup(options) : failed_work<void>(unusable(impl_));
 }
 
+Work<World> World::shrink(const ShrinkOptions& options) const {
+  return usable(impl_) ? impl_->shrink(options) : failed_work<World>(unusable(impl_));
+}
+
+std::vector<int> World::parent_ranks() const {
+  return usable(impl_) ? impl_->parent_ranks() : std::vector<int>();
+}
+
 Work<void> World::leave(const LeaveOptions& options) const {
   if (!usable(impl_)) return failed_work<void>(unusable(impl_));
   if (!options.timeout) return impl_->leave({});

@@ -18,18 +18,21 @@ thread_local const Collectives* polled_here = nullptr;
 }  // namespace
 
 std::shared_ptr<Collectives> Collectives::make(std::shared_ptr<Context> context,
-                                               std::uint64_t incarnation) {
-  auto made = std::make_shared<Collectives>(std::move(context), incarnation);
+                                               std::uint64_t incarnation,
+                                               std::shared_ptr<Branch> branch) {
+  auto made = std::make_shared<Collectives>(std::move(context), incarnation, std::move(branch));
   made->timer_.emplace(*made->context_->loop,
                        weakly(made->weak_from_this(), &Collectives::on_timer));
   return made;
 }
 
-Collectives::Collectives(std::shared_ptr<Context> context, std::uint64_t incarnation)
+Collectives::Collectives(std::shared_ptr<Context> context, std::uint64_t incarnation,
+                         std::shared_ptr<Branch> branch)
     : context_(std::move(context)),
       rank_(context_->settings.options.rank),
       size_(context_->settings.options.size),
-      gate_(context_, incarnation, std::bind_front(&Collectives::make_group_sender, this)) {}
+      gate_(context_, incarnation, std::move(branch),
+            std::bind_front(&Collectives::make_group_sender, this)) {}
 
 GroupSetup::Sender Collectives::make_group_sender(std::uint64_t epoch, Route route) {
   return [weak = weak_from_this(), epoch, route](int rank, ConstBytes bytes) {
@@ -88,6 +91,20 @@ bool Collectives::enter_at_once(Op& op, const CollectiveRequest& request) {
 
 Work<void> Collectives::regroup(const WaitOptions& options) {
   return post(std::make_unique<Op>(shared_from_this(), options.timeout));
+}
+
+void Collectives::halt() {
+  const Lock lock(mutex_);
+  if (closed_) return;
+  // The program may know of a loss that the gate has not heard of yet. That is the real cause.
+  for (const std::shared_ptr<Session>& session : *gate_.snapshot()) {
+    if (!session || !session->ended()) continue;
+    const Error loss = session->loss();
+    gate_.stop({loss.code == Errc::peer_left ? loss.code : Errc::peer_lost, loss.rank, loss.cause});
+  }
+  give_up(context_->error(Errc::cancelled, -1, "shrink() was called before it ended"),
+          Errc::mismatch, "called shrink()");
+  advance();
 }
 
 Work<void> Collectives::post(std::unique_ptr<Op> owned, const Error* refusal) {

@@ -16,12 +16,16 @@ namespace manyworld::detail {
 class Collectives : public std::enable_shared_from_this<Collectives> {
  public:
   static std::shared_ptr<Collectives> make(std::shared_ptr<Context> context,
-                                           std::uint64_t incarnation) MW_NOT_SHARED_YET;
-  Collectives(std::shared_ptr<Context> context, std::uint64_t incarnation);
+                                           std::uint64_t incarnation,
+                                           std::shared_ptr<Branch> branch) MW_NOT_SHARED_YET;
+  Collectives(std::shared_ptr<Context> context, std::uint64_t incarnation,
+              std::shared_ptr<Branch> branch);
 
   Work<void> start(const CollectiveRequest& request, const CollectiveOptions& options)
       MW_EXCLUDES(mutex_);
   Work<void> regroup(const WaitOptions& options) MW_EXCLUDES(mutex_);
+  /// For a shrink: fails what is pending, and all that follows until `regroup`.
+  void halt() MW_EXCLUDES(mutex_);
 
   /// For the world. A rank's `on_parted` comes before its next `on_joined`.
   void on_joined(const std::shared_ptr<Session>& session) MW_EXCLUDES(mutex_);

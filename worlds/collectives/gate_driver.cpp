@@ -3,6 +3,7 @@
 
 #include "collective/over_links.hpp"
 #include "core/access.hpp"
+#include "worlds/shrink/family.hpp"
 
 namespace manyworld::detail {
 namespace {
@@ -13,8 +14,9 @@ constexpr std::size_t max_inline_total = std::size_t{256} << 10U;
 }  // namespace
 
 GateDriver::GateDriver(std::shared_ptr<Context> context, std::uint64_t incarnation,
-                       MakeGroupSender make_group_sender)
+                       std::shared_ptr<Branch> branch, MakeGroupSender make_group_sender)
     : context_(std::move(context)),
+      branch_(std::move(branch)),
       rank_(context_->settings.options.rank),
       size_(context_->settings.options.size),
       max_inlined_bytes_(std::min({context_->communicator.inline_limit(), max_gate_payload_bytes,
@@ -27,6 +29,7 @@ GateDriver::GateDriver(std::shared_ptr<Context> context, std::uint64_t incarnati
 
 void GateDriver::on_joined(const std::shared_ptr<Session>& session) {
   replace_session(session->rank(), session);
+  branch_->family->on_joined(*branch_, session);
   gate_.on_joined(session->rank(), session->identity().incarnation, actions_);
   carry_out_actions();
 }
@@ -37,6 +40,7 @@ void GateDriver::on_parted(const Error& loss) {
   find_blamed_session();
   replace_session(loss.rank, nullptr);
   carry_out_actions();
+  branch_->family->on_parted(*branch_, loss.rank);
 }
 
 void GateDriver::forget_sessions() {
@@ -68,6 +72,9 @@ void GateDriver::read_notes() {
 bool GateDriver::on_note(int rank, ConstBytes bytes) {
   const std::optional<GateNote> note = decode_gate_note(bytes, size_);
   if (!note) return false;
+  if (note->kind == GateNote::Kind::shrink) {
+    return branch_->family->on_note(*branch_, rank, note->payload);
+  }
   if (note->kind != GateNote::Kind::group) return gate_.on_note(rank, *note, actions_);
   if (gate_.state() != Gate::State::open || note->epoch != gate_.epoch()) return true;
   const std::shared_ptr<Group> group = group_on(note->route);
@@ -88,6 +95,11 @@ void GateDriver::send_note(int rank, const GateNote& note) const {
 }
 
 void GateDriver::carry_out_actions() {
+  // A member that is not the host may have lost a session since it asked.
+  if (std::exchange(reported_epoch_, gate_.epoch()) != gate_.epoch() &&
+      (rank_ == 0 || gate_.state() == Gate::State::open)) {
+    branch_->family->on_epoch(*branch_);
+  }
   for (const Gate::Action& action : actions_) send_note(action.to_rank, action.note);
   actions_.clear();
   if (gate_.state() != Gate::State::open) drop_groups();

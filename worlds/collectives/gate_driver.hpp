@@ -13,6 +13,8 @@
 
 namespace manyworld::detail {
 
+struct Branch;
+
 class GateDriver {
  public:
   /// Makes a group's `GroupSetup::send_control`, which must take the owner's mutex and call
@@ -27,13 +29,13 @@ class GateDriver {
   };
 
   GateDriver(std::shared_ptr<Context> context, std::uint64_t incarnation,
-             MakeGroupSender make_group_sender);
+             std::shared_ptr<Branch> branch, MakeGroupSender make_group_sender);
 
   void on_joined(const std::shared_ptr<Session>& session);
   void on_parted(const Error& loss);
   /// Drops every session, when the world closes.
   void forget_sessions();
-  /// Hands the gate notes that have arrived to the gate or to their groups.
+  /// Hands the gate notes that have arrived to the gate, their groups or the world's family.
   void read_notes();
   /// Does nothing if that epoch is over.
   void send_group_control(std::uint64_t epoch, Route route, int rank, ConstBytes bytes) const;
@@ -112,12 +114,15 @@ class GateDriver {
   [[nodiscard]] const std::byte* checked_payload(int rank, std::size_t bytes) const;
 
   const std::shared_ptr<Context> context_;
+  const std::shared_ptr<Branch> branch_;
   const int rank_;
   const int size_;
   const std::size_t max_inlined_bytes_;
   const MakeGroupSender make_group_sender_;
 
   Gate gate_;
+  /// The last epoch that the family was told of.
+  std::uint64_t reported_epoch_ = 0;
   std::shared_ptr<const SessionsByRank> sessions_;
   std::map<std::optional<Route>, std::shared_ptr<Group>> groups_;
   bool nccl_has_connected_ = false;

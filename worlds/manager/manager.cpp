@@ -63,6 +63,11 @@ std::shared_ptr<ManagerImpl> ManagerImpl::start(ManagerOptions options) {
   services.spares = make_ageing_spares(*services.loop, services.budget);
   services.callback_threads = std::make_shared<ThreadQuota>(options.max_callback_threads);
   if (options.on_event) services.on_event = share_user_value(std::move(options.on_event));
+  services.add_world = [weak = std::weak_ptr(manager)](const std::shared_ptr<WorldImpl>& world) {
+    const auto self = weak.lock();
+    if (!self) throw_error(Errc::closed, "the manager is closed");
+    self->add_world(world);
+  };
   services.forget_world = [weak = std::weak_ptr(manager)](const std::string& name) {
     if (const auto self = weak.lock()) self->forget_world(name);
   };
@@ -71,6 +76,12 @@ std::shared_ptr<ManagerImpl> ManagerImpl::start(ManagerOptions options) {
   };
   manager->inbox_ = manager->make_inbox();
   return manager;
+}
+
+void ManagerImpl::add_world(const std::shared_ptr<WorldImpl>& world) {
+  const Lock lock(mutex_);
+  require_free(world->name());
+  worlds_[world->name()] = {world, nullptr};
 }
 
 void ManagerImpl::forget_world(const std::string& name) {
@@ -111,7 +122,12 @@ void ManagerImpl::close_deserted(Accepted& accepted, bool needs_room) {
     if (name) review_remains(*name);
   }
   while (const auto name = locked([&] { return accepted.deserted.next_to_close(needs_room); })) {
-    if (!find(*name)->close_if_deserted()) {
+    const auto world = find(*name);
+    if (!world) {
+      locked([&] { accepted.deserted.file(*name, {}); });
+      continue;
+    }
+    if (!world->close_if_deserted()) {
       review_remains(*name);
       continue;
     }

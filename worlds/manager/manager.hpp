@@ -80,6 +80,7 @@ class ManagerImpl final : public std::enable_shared_from_this<ManagerImpl>,
   /// Checks the options, loads the backend and listens. It may block.
   WorldImpl::Plan make_plan(const WorldOptions& options) MW_EXCLUDES(mutex_);
   std::shared_ptr<Listeners> open_listeners(const Settings& settings) const;
+  void add_world(const std::shared_ptr<WorldImpl>& world) MW_EXCLUDES(mutex_);
   /// Frees the name of a world that has closed.
   void forget_world(const std::string& name) MW_EXCLUDES(mutex_);
   /// Takes the world out of its acceptor's count, if it is in one.

@@ -57,6 +57,8 @@ struct Services : SessionServices {
   std::shared_ptr<WarningLimit> dial_warnings;
   /// Null if the program wants no events.
   std::shared_ptr<const std::function<void(const Event&)>> on_event;
+  /// Gives a shrunk world its name. Throws Exception.
+  std::function<void(const std::shared_ptr<WorldImpl>& world)> add_world;
   /// Frees the name of a world that has closed.
   std::function<void(const std::string& name)> forget_world;
   /// An accepted world may have lost its last member. It takes the world's lock.

@@ -68,6 +68,8 @@ class Connector : public std::enable_shared_from_this<Connector> {
   void reap(int rank);
 
   [[nodiscard]] bool ever_formed() const noexcept { return view_.ever_formed(); }
+  /// Null if nobody dials this member.
+  [[nodiscard]] std::shared_ptr<Listeners> listeners() const { return own_address_.listeners(); }
   [[nodiscard]] std::optional<Epoch> epoch() const;
   /// What is known of why the rank is not connected, besides how its last session ended.
   [[nodiscard]] std::string obstacle(int rank) const;

@@ -28,6 +28,7 @@ class OwnAddress {
   [[nodiscard]] bool listens_at(const Endpoint& local) const {
     return listeners_ && listeners_->covers(local);
   }
+  [[nodiscard]] const std::shared_ptr<Listeners>& listeners() const { return listeners_; }
   void stop_listening() { listeners_.reset(); }
 
   /// The address of `network_interface`, or without one the `local` end of a connection.

@@ -8,6 +8,7 @@
 #include "worlds/manager/event_delivery.hpp"
 #include "worlds/manager/event_file.hpp"
 #include "worlds/runtime/inbox.hpp"
+#include "worlds/shrink/family.hpp"
 
 namespace manyworld::detail {
 namespace {
@@ -59,7 +60,10 @@ std::shared_ptr<WorldImpl> WorldImpl::make(Plan plan, const Services& services) 
     world->slots_.push_back(rank == options.rank ? nullptr : Slot::make(context, rank));
     if (rank != options.rank) world->other_slots_.push_back(world->slots_.back().get());
   }
-  world->collectives_ = Collectives::make(context, plan.incarnation);
+  world->branch_ = plan.branch ? std::move(plan.branch) : Family::found(options, plan.incarnation);
+  world->branch_->world = world;
+  world->branch_->context = context;
+  world->collectives_ = Collectives::make(context, plan.incarnation, world->branch_);
   world->timer_.emplace(*services.loop, weakly(world->weak_from_this(), &WorldImpl::on_timer));
   world->connector_ = Connector::make(
       {context, services, world->slots_, std::move(plan.listeners), plan.incarnation, world});
@@ -119,10 +123,6 @@ Result<void> WorldImpl::evict(int other, std::string_view reason) const {
 Work<void> WorldImpl::start_collective(const CollectiveRequest& request,
                                        const CollectiveOptions& options) const {
   return collectives_->start(request, options);
-}
-
-Work<void> WorldImpl::regroup(const WaitOptions& options) const {
-  return collectives_->regroup(options);
 }
 
 HelloReply WorldImpl::evaluate_hello(const Hello& hello, const Endpoint& local) {
@@ -421,6 +421,7 @@ void WorldImpl::begin_closing(Error error, std::span<const Error> losses) {
   phase_ = Phase::flushing;
   review_waits();
   collectives_cut_off_ = collectives_->close(*closing_);
+  branch_->family->on_closing(*branch_, *closing_);
   for (Slot* each : other_slots_) {
     const auto loss = std::ranges::find(losses, each->rank(), &Error::rank);
     Error own = loss != losses.end() ? *loss : *closing_;

@@ -14,6 +14,7 @@
 namespace manyworld::detail {
 
 class Collectives;
+struct Branch;
 
 class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
                         public SessionOwner,
@@ -26,6 +27,8 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
     std::uint64_t incarnation = 0;
     /// It closes by itself once its members are gone.
     bool accepted = false;
+    /// Null unless a shrink makes it.
+    std::shared_ptr<Branch> branch{};
   };
 
   /// It takes no lock and does not block.
@@ -51,7 +54,21 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
   Result<void> evict(int other, std::string_view reason) const;
   Work<void> start_collective(const CollectiveRequest& request,
                               const CollectiveOptions& options) const;
+
+  // These pass on to the world's family.
+
   Work<void> regroup(const WaitOptions& options) const;
+  Work<World> shrink(const ShrinkOptions& options) const;
+  [[nodiscard]] std::vector<int> parent_ranks() const;
+
+  // For the family.
+
+  void halt_collectives() const;
+  /// Starts the world of `branch` with this one's settings, as `rank`. Throws Exception.
+  void open_shrunk(std::shared_ptr<Branch> branch, std::string_view original_name, int rank,
+                   const std::string& host_address) MW_EXCLUDES(mutex_);
+  /// Leaves as `leave` does with no deadline, but its operations fail with `error`.
+  void retire(Error error) MW_EXCLUDES(mutex_);
 
   Work<void> wait_ready(const WaitOptions& options) MW_EXCLUDES(mutex_);
   Work<void> wait_connected(int other, const WaitOptions& options) MW_EXCLUDES(mutex_);
@@ -123,6 +140,7 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
   std::vector<std::shared_ptr<Slot>> slots_;
   /// The same without the null.
   std::vector<Slot*> other_slots_;
+  std::shared_ptr<Branch> branch_;
   std::shared_ptr<Collectives> collectives_;
   std::shared_ptr<std::atomic<int>> queued_events_ = std::make_shared<std::atomic<int>>(0);
 
