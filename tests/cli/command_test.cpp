@@ -162,6 +162,84 @@ TEST(Run, LeavesNoDescendantBehindHoweverItEnds) {
   await_death(number_after(finishes, "] child "));
 }
 
+/// A rank that runs `program` behind a shell which handles no signal.
+Words behind_a_shell(const std::string& program) {
+  return shell("ulimit -c 0; sh -c \"$1\"; echo the wrapper went on") + Words{"sh", program};
+}
+
+/// On `signal` it says so, and exits with 0 once there is a file `gate`.
+std::string saves_on(int signal, const std::string& gate) {
+  return "trap 'echo saving; until [ -e " + gate + " ]; do sleep 0.01; done; echo saved; exit 0' " +
+         std::to_string(signal) + "; echo wrapper $PPID; while :; do sleep 0.01; done";
+}
+
+TEST(Run, ARankBehindAShellOutlivesItToStopOrToHeedAWarning) {
+  for (const int signal : {SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2}) {
+    const TemporaryDirectory directory;
+    const std::string gate = directory.path() + "/gate";
+    Demo demo(run({"-n", "1", "--grace", "1h"}) + behind_a_shell(saves_on(signal, gate)));
+    const pid_t wrapper = number_after(demo, "] wrapper ");
+    demo.process().signal(signal);
+    demo.await("[rank 0] saving");
+    until([wrapper] { return state_of(wrapper) == 0; });
+    std::ofstream(gate).close();
+    const bool stops = signal == SIGTERM || signal == SIGQUIT;
+    EXPECT_EQ(demo.await_exit(),
+              stops ? tools::ExitStatus{.signal = signal} : tools::ExitStatus{.code = 0});
+    EXPECT_EQ(demo.count("[rank 0] saved"), 1U) << signal;
+  }
+}
+
+TEST(Run, ARankBehindAShellIsKilledAfterItsGrace) {
+  Demo demo(run({"-n", "1", "--grace", "50ms"}) +
+            behind_a_shell("trap '' TERM; echo rank $$; sleep 600"));
+  const pid_t rank = number_after(demo, "0] rank ");
+  demo.process().signal(SIGTERM);
+  EXPECT_EQ(demo.await_exit().signal, SIGTERM);
+  EXPECT_EQ(demo.count_text("did not stop within"), 1U);
+  await_death(rank);
+}
+
+TEST(Run, AWarningStopsNoRankThatHandlesIt) {
+  Demo demo(run({"-n", "1", "--grace", "1ms"}) +
+            shell("trap 'echo warned' USR1; echo armed; while :; do sleep 0.01; done"));
+  demo.await("[rank 0] armed");
+  for (int times = 1; times <= 3; ++times) {
+    demo.process().signal(SIGUSR1);
+    demo.await("[rank 0] warned", 0, times);
+  }
+  EXPECT_EQ(demo.count_text("stopping"), 0U);
+}
+
+TEST(Run, ReapsOrphansInAndOutsideTheirRanksGroup) {
+  for (const std::string prefix : {"", "setsid "}) {
+    Demo demo(run({"-n", "1"}) +
+              shell("(" + prefix + "sh -c 'echo orphan $$; exec sleep 600' &); sleep 600"));
+    const pid_t orphan = number_after(demo, "] orphan ");
+    const std::string parent = "PPid:\t" + std::to_string(demo.process().pid()) + "\n";
+    until([&] { return has(contents_of("/proc/" + std::to_string(orphan) + "/status"), parent); });
+    ::kill(orphan, SIGKILL);
+    until([orphan] { return state_of(orphan) == 0; });
+  }
+}
+
+TEST(Run, RestartsRanksWhileNobodyReadsItsOutput) {
+  const TemporaryDirectory directory;
+  const std::string lives = directory.path() + "/lives";
+  // Each life of rank 1 prints less than its own pipe holds, and rank 0 prints without end.
+  tools::Child stalled(
+      {.argv = run({"-n", "2", "--restart"}) +
+               shell("[ $RANK = 0 ] && exec yes; seq 9000; echo $MANYWORLD_RESTART_COUNT >" +
+                     lives + "; [ $MANYWORLD_RESTART_COUNT = 3 ]"),
+       .capture = tools::Capture::output_and_errors});
+  until([&] { return contents_of(lives) == "3\n"; });
+  for (int last_lines = 0; last_lines < 4;) {
+    const std::optional<std::string> line = stalled.read_line(patience);
+    ASSERT_TRUE(line);
+    last_lines += *line == "[rank 1] 9000" ? 1 : 0;
+  }
+}
+
 TEST(Run, CtrlCReachesAFrozenRankAndStillWritesTheReport) {
   const TemporaryDirectory directory;
   const std::string report = directory.path() + "/report.html";

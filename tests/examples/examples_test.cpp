@@ -22,8 +22,9 @@ std::string example(const std::string& name) { return MANYWORLD_BIN "/" + name; 
 /// Without the variables of any launcher that the tests themselves run under.
 Child start(Lines argv, const Environment& environment = {}) {
   Lines command{"env"};
-  for (const char* variable : {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "SLURM_PROCID",
-                               "SLURM_NTASKS", "SLURM_JOB_ID", "SLURM_JOBID"}) {
+  for (const char* variable :
+       {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "SLURM_PROCID", "SLURM_NTASKS",
+        "SLURM_STEP_NUM_TASKS", "SLURM_JOB_ID", "SLURM_JOBID"}) {
     command.insert(command.end(), {"-u", variable});
   }
   for (const auto& [variable, value] : environment)

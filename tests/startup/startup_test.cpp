@@ -94,6 +94,12 @@ TEST_F(Startup, ReadsEachLaunchersVariablesAndPrefersTheInnermost) {
   }
   set({{"RANK", ""}, {"SLURM_PROCID", "3"}, {"SLURM_NTASKS", "99"}}, usual);
   EXPECT_EQ(summary(), "3/4 leader:23456");
+  set({{"MASTER_ADDR", "::1"},
+       {"MASTER_PORT", "7"},
+       {"SLURM_PROCID", "1"},
+       {"SLURM_NTASKS", "8"},
+       {"SLURM_STEP_NUM_TASKS", "2"}});
+  EXPECT_EQ(summary(), "1/2 [::1]:7");
 }
 
 TEST_F(Startup, ExplicitValuesOverrideTheEnvironment) {

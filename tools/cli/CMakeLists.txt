@@ -4,8 +4,8 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 
 add_executable(manyworld_command
-  environment.cpp event_collector.cpp fault_injector.cpp flags.cpp main.cpp run.cpp status_json.cpp
-  status_metrics.cpp status_table.cpp)
+  environment.cpp event_collector.cpp fault_injector.cpp flags.cpp main.cpp output_queue.cpp run.cpp
+  status_json.cpp status_metrics.cpp status_table.cpp)
 target_link_libraries(manyworld_command
   PRIVATE manyworld_chaos CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_compile_definitions(manyworld_command PRIVATE MANYWORLD_VERSION="${PROJECT_VERSION}")

@@ -31,8 +31,12 @@ std::map<std::string, std::string> environment_of(const RunOptions& options, int
   // An inherited one would override --job-id. It is not set otherwise, since it would also override
   // the id of a launcher that a rank starts.
   if (std::getenv("MANYWORLD_JOB") != nullptr) variables["MANYWORLD_JOB"] = options.job;
-  // As under torchrun: output comes as it is printed, and the ranks do not each take every core.
+  // As under torchrun: output comes as it is printed, a failure in torch's own NCCL ends its rank,
+  // and the ranks do not each take every core.
   if (std::getenv("PYTHONUNBUFFERED") == nullptr) variables["PYTHONUNBUFFERED"] = "1";
+  if (std::getenv("TORCH_NCCL_ASYNC_ERROR_HANDLING") == nullptr) {
+    variables["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1";
+  }
   if (std::getenv("OMP_NUM_THREADS") == nullptr && options.ranks > 1) {
     variables["OMP_NUM_THREADS"] = "1";
   }

@@ -10,7 +10,6 @@
 #include "chaos/html_report.hpp"
 #include "chaos/summary.hpp"
 #include "core/text.hpp"
-#include "process/output.hpp"
 #include "text/arguments.hpp"
 
 namespace manyworld::cli {
@@ -49,7 +48,8 @@ std::string outcome_in_words(const Incident& incident) {
 
 }  // namespace
 
-EventCollector::EventCollector(const RunOptions& options) : options_(options) {
+EventCollector::EventCollector(const RunOptions& options, OutputQueue& output)
+    : options_(options), output_(output) {
   if (!options.report.empty()) check_writable(options.report);
   if (!options.chaos && options.report.empty()) return;
   timeline_.emplace(options.global_rank(0), options.ranks, start_, options.patience);
@@ -60,11 +60,15 @@ EventCollector::EventCollector(const RunOptions& options) : options_(options) {
   }
 }
 
+void EventCollector::print_untimed(std::string line) const {
+  output_.print(OutputQueue::Stream::errors, std::move(line));
+}
+
 void EventCollector::print(const std::string& text) const {
   const auto tenths = elapsed() / 100ms;
   const std::string total = options_.duration ? cat(" of ", *options_.duration) : "";
-  tools::print_stderr_line(cat("[manyworld ", tenths / 10, ".", tenths % 10, " s", total, "] ",
-                               detail::printable(text)));
+  print_untimed(cat("[manyworld ", tenths / 10, ".", tenths % 10, " s", total, "] ",
+                    detail::printable(text)));
 }
 
 void EventCollector::prepare(int rank, std::map<std::string, std::string>& environment) {
@@ -148,22 +152,21 @@ bool EventCollector::report() {
   close();
   const tools::Verdict verdict = judge(*timeline_);
   if (!timeline_->incidents().empty()) {
-    tools::print_stderr_line("");
+    print_untimed("");
     for (const std::string& line : tools::align_columns(rows_by_kind(*timeline_), 1))
-      tools::print_stderr_line(line);
-    tools::print_stderr_line("");
+      print_untimed(line);
+    print_untimed("");
   }
   if (options_.chaos) {
-    for (const std::string& reason : verdict.reasons)
-      tools::print_stderr_line(verdict.word + ": " + reason);
-    tools::print_stderr_line("To repeat it: " + options_.command);
+    for (const std::string& reason : verdict.reasons) print_untimed(verdict.word + ": " + reason);
+    print_untimed("To repeat it: " + options_.command);
   }
   if (!options_.report.empty()) {
     std::ofstream file(options_.report);
     if (!(file << render_html_report(*timeline_, options_.command) << std::flush)) {
       tools::fail(errno, "cannot write the report " + options_.report);
     }
-    tools::print_stderr_line("The report is in " + detail::printable(options_.report));
+    print_untimed("The report is in " + detail::printable(options_.report));
   }
   return !options_.chaos || !verdict.failed();
 }

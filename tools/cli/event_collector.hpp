@@ -8,6 +8,7 @@
 
 #include "chaos/timeline.hpp"
 #include "cli/flags.hpp"
+#include "cli/output_queue.hpp"
 #include "process/scratch.hpp"
 
 namespace manyworld::cli {
@@ -19,7 +20,7 @@ class EventCollector {
   using Clock = std::chrono::steady_clock;
 
   /// Throws if the report could not be written, so that a long run is not wasted.
-  explicit EventCollector(const RunOptions& options);
+  EventCollector(const RunOptions& options, OutputQueue& output);
 
   [[nodiscard]] Duration elapsed() const { return Clock::now() - start_; }
   /// Prints one line to standard error, with the time.
@@ -47,7 +48,10 @@ class EventCollector {
   bool report();
 
  private:
+  void print_untimed(std::string line) const;
+
   const RunOptions& options_;
+  OutputQueue& output_;
   Clock::time_point start_ = Clock::now();
   std::optional<tools::Timeline> timeline_;
   std::optional<tools::TemporaryDirectory> directory_;

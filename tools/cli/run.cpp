@@ -10,9 +10,9 @@
 #include "cli/environment.hpp"
 #include "cli/event_collector.hpp"
 #include "cli/fault_injector.hpp"
+#include "cli/output_queue.hpp"
 #include "core/text.hpp"
 #include "process/interrupts.hpp"
-#include "process/output.hpp"
 #include "process/process_set.hpp"
 #include "process/scratch.hpp"
 #include "text/format.hpp"
@@ -55,11 +55,12 @@ class Supervisor {
  public:
   explicit Supervisor(const RunOptions& options)
       : options_(options),
-        events_(options),
+        events_(options, output_),
         ranks_(static_cast<std::size_t>(options.ranks)),
         processes_([this](int rank, auto stream, const std::string& line) {
-          forward_line(rank, stream, line);
+          output_.print(stream, cat("[", name(rank), "] ", line));
         }) {
+    tools::adopt_orphans();
     if (!options.master_port) free_port_.emplace();
     port_ = free_port_ ? free_port_->number() : options.master_port.value_or(0);
     if (options.chaos) injector_.emplace(*options.chaos, options.warmup, options.duration);
@@ -82,6 +83,7 @@ class Supervisor {
     while (!processes_.empty() || (!stopping_ && any_awaits_restart())) step();
 
     const bool passed = events_.report();
+    output_.finish();
     check_signals();
     if (interrupt_ != 0) throw tools::Interrupted(interrupt_);
     return status_ == 0 && !passed ? EXIT_FAILURE : status_;
@@ -107,12 +109,6 @@ class Supervisor {
                                [](const Rank& rank) { return rank.restart_at.has_value(); });
   }
 
-  void forward_line(int rank, tools::ProcessSet::Stream stream, const std::string& line) const {
-    const auto write =
-        stream == tools::ProcessSet::Stream::output ? tools::print_line : tools::print_stderr_line;
-    write(cat("[", name(rank), "] ", line));
-  }
-
   void warn_of_faults_that_cannot_fit() const {
     if (!options_.chaos || !options_.duration) return;
     for (const FaultKind kind : options_.chaos->kinds) {
@@ -125,7 +121,8 @@ class Supervisor {
   }
 
   void step() {
-    const std::map<int, ExitStatus> ended = processes_.poll(tick);
+    const std::map<int, ExitStatus> ended = processes_.poll(tick, output_.is_backed_up());
+    processes_.reap_orphans();
     check_signals();
     events_.read_events();
     for (const auto& [rank, status] : ended) handle_end(rank, status);
@@ -151,6 +148,10 @@ class Supervisor {
   }
 
   void check_signals() {
+    while (const int signal = warnings_.take()) {
+      events_.print(cat("passing signal ", signal, " on to the ranks"));
+      processes_.pass_on_to_all(signal);
+    }
     try {
       interrupts_.check();
     } catch (const tools::Interrupted& interrupted) {
@@ -263,7 +264,7 @@ class Supervisor {
     if (std::exchange(stopping_, true)) return;
     events_.close();
     kill_at_ = Clock::now() + options_.grace;
-    processes_.signal_all(signal);
+    processes_.ask_all_to_stop(signal);
     processes_.thaw_all();
   }
 
@@ -275,6 +276,8 @@ class Supervisor {
 
   const RunOptions& options_;
   tools::Interrupts interrupts_;
+  tools::Warnings warnings_;
+  OutputQueue output_;
   EventCollector events_;
   std::optional<tools::Port> free_port_;
   int port_ = 0;

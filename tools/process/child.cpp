@@ -13,6 +13,7 @@
 #include <filesystem>
 #include <future>
 #include <mutex>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -71,7 +72,7 @@ void redirect(int from, int to) noexcept {
   if (launch.options.capture == Capture::output_and_errors) redirect(launch.output, STDERR_FILENO);
   if (launch.options.capture == Capture::separately) redirect(launch.errors, STDERR_FILENO);
 
-  for (const int number : {SIGINT, SIGTERM, SIGPIPE}) std::signal(number, SIG_DFL);
+  for (const int number : {SIGINT, SIGTERM, SIGQUIT, SIGPIPE}) std::signal(number, SIG_DFL);
   sigset_t none;
   sigemptyset(&none);
   ::pthread_sigmask(SIG_SETMASK, &none, nullptr);
@@ -100,6 +101,11 @@ Pipe tether_to(pid_t group) {
     }
   }
   return tether;
+}
+
+ExitStatus status_from(int raw) {
+  return WIFEXITED(raw) ? ExitStatus{.code = WEXITSTATUS(raw)}
+                        : ExitStatus{.signal = WTERMSIG(raw)};
 }
 
 /// Sleeps a little longer each time, so that short waits are prompt and long ones cheap.
@@ -150,16 +156,34 @@ struct Child::State {
   std::optional<ExitStatus> try_reap() {
     const std::lock_guard lock(process_mutex);
     if (status) return status;
-    int raw = 0;
-    const pid_t reaped = ::waitpid(pid, &raw, WNOHANG);
-    if (reaped < 0) {
-      status = ExitStatus{};  // SIGCHLD is ignored, so the kernel has reaped it.
-    } else if (reaped == pid) {
-      status = WIFEXITED(raw) ? ExitStatus{.code = WEXITSTATUS(raw)}
-                              : ExitStatus{.signal = WTERMSIG(raw)};
+    if (!leader_status) {
+      int raw = 0;
+      const pid_t reaped = ::waitpid(pid, &raw, WNOHANG);
+      if (reaped < 0) leader_status = ExitStatus{};  // SIGCHLD is ignored: the kernel reaped it.
+      if (reaped == pid) leader_status = status_from(raw);
     }
-    if (status) tether = {};
+    const bool group_lives = tether.reader.is_open() && reap_group();
+    if (!leader_status) return std::nullopt;
+    const bool wrapper_died = passed_on.contains(leader_status->signal);
+    if (group_lives && (wrapper_died || asked_to_stop)) return std::nullopt;
+    status = wrapper_died && last_member_status ? last_member_status : leader_status;
+    tether = {};
     return status;
+  }
+
+  /// Reaps the group's adopted members that have ended, and returns whether any is left. One that
+  /// is left keeps the group's number from being used again.
+  bool reap_group() {
+    for (;;) {
+      int raw = 0;
+      const pid_t reaped = ::waitpid(-pid, &raw, WNOHANG);
+      if (reaped <= 0) return reaped == 0;
+      if (reaped == pid) {
+        leader_status = status_from(raw);
+      } else if (leader_status) {
+        last_member_status = status_from(raw);
+      }
+    }
   }
 
   ExitStatus kill() {
@@ -172,9 +196,10 @@ struct Child::State {
   bool is_stopped() {
     const std::lock_guard lock(process_mutex);
     siginfo_t info{};
+    const idtype_t scope = tether.reader.is_open() ? P_PGID : P_PID;
     return !status &&
-           ::waitid(P_PID, static_cast<id_t>(pid), &info, WSTOPPED | WNOHANG | WNOWAIT) == 0 &&
-           info.si_pid == pid;
+           ::waitid(scope, static_cast<id_t>(pid), &info, WSTOPPED | WNOHANG | WNOWAIT) == 0 &&
+           info.si_pid != 0;
   }
 
   pid_t pid = -1;
@@ -183,6 +208,11 @@ struct Child::State {
 
   std::mutex process_mutex;
   std::optional<ExitStatus> status;
+  std::optional<ExitStatus> leader_status;
+  /// Of the last member of the group that has ended after its leader.
+  std::optional<ExitStatus> last_member_status;
+  std::set<int> passed_on;
+  bool asked_to_stop = false;
   Pipe tether;
 
   std::mutex output_mutex;
@@ -194,6 +224,8 @@ struct Child::State {
 };
 
 std::string own_executable() { return std::filesystem::read_symlink("/proc/self/exe").string(); }
+
+void adopt_orphans() { ::prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
 std::string to_string(ExitStatus status) {
   return status.signal != 0 ? "was killed by signal " + std::to_string(status.signal)
@@ -239,6 +271,22 @@ void Child::signal(int number) { state_->signal(pid(), number); }
 
 void Child::signal_group(int number) { state_->signal(-pid(), number); }
 
+void Child::pass_on(int number) {
+  {
+    const std::lock_guard lock(state_->process_mutex);
+    state_->passed_on.insert(number);
+  }
+  signal(number);
+}
+
+void Child::ask_to_stop(int number) {
+  {
+    const std::lock_guard lock(state_->process_mutex);
+    state_->asked_to_stop = true;
+  }
+  pass_on(number);
+}
+
 ExitStatus Child::kill() { return state_->kill(); }
 
 void Child::freeze() {
@@ -282,7 +330,7 @@ std::array<int, 2> Child::output_descriptors() const {
 
 bool Child::output_ended() const {
   const std::lock_guard lock(state_->output_mutex);
-  return !state_->output.source.is_open() && state_->output.unread.empty();
+  return state_->output.ended() && state_->errors.ended();
 }
 
 void Child::close_output() {

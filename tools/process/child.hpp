@@ -17,6 +17,9 @@ namespace manyworld::tools {
 /// The path of the running program.
 std::string own_executable();
 
+/// Makes this process the parent of its descendants whose own parents end. It must reap them.
+void adopt_orphans();
+
 struct ExitStatus {
   /// The exit code, or -1 if a signal ended the process.
   int code = -1;
@@ -67,6 +70,12 @@ class Child {
   void signal(int number);
   /// The same for the child's own process group, as a terminal does for Ctrl-C.
   void signal_group(int number);
+  /// For a `whole_group`, after `adopt_orphans`: a signal that a wrapper may die of while the
+  /// program behind it goes on. The child then ends with the last of its group, and has that one's
+  /// status.
+  void pass_on(int number);
+  /// The same, but the group is waited for however the wrapper ends.
+  void ask_to_stop(int number);
   /// Sends SIGKILL and returns once the child is gone. `signal(SIGKILL)` does not wait.
   ExitStatus kill();
   /// Sends SIGSTOP and returns once all of the child's threads have stopped, or it has ended.
@@ -87,7 +96,7 @@ class Child {
   std::optional<std::string> read_error_line(Clock::time_point deadline);
   /// To poll for standard output and error; -1 where there is nothing more to read.
   [[nodiscard]] std::array<int, 2> output_descriptors() const;
-  /// True once the output is closed and all of it has been read.
+  /// True once the captured streams are closed and all of them has been read.
   [[nodiscard]] bool output_ended() const;
   /// Closes the reading end, as `head` does when it has had enough.
   void close_output();

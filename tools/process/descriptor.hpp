@@ -47,6 +47,7 @@ struct LineReader {
   bool fill(Time deadline);
   /// The next line, without its newline. Nothing if `deadline` passes or the input ends.
   std::optional<std::string> read_line(Time deadline);
+  [[nodiscard]] bool ended() const noexcept { return !source.is_open() && unread.empty(); }
 
   Descriptor source;
   std::string unread;

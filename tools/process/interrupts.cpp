@@ -2,8 +2,10 @@
 #include "process/interrupts.hpp"
 
 #include <fcntl.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 
 namespace manyworld::tools {
@@ -15,7 +17,7 @@ std::atomic<bool> one_was_taken{false};
 
 Interrupts::Interrupts() {
   sigemptyset(&held_);
-  for (const int signal : {SIGINT, SIGTERM, SIGPIPE}) sigaddset(&held_, signal);
+  for (const int signal : {SIGINT, SIGTERM, SIGQUIT, SIGPIPE}) sigaddset(&held_, signal);
   // A blocked signal is queued even if it is ignored, which would defeat nohup.
   struct sigaction hangup {};
   ::sigaction(SIGHUP, nullptr, &hangup);
@@ -37,10 +39,21 @@ void Interrupts::check(std::chrono::nanoseconds timeout) const {
 bool Interrupts::any_came() noexcept {
   sigset_t pending;
   ::sigpending(&pending);
-  for (const int signal : {SIGINT, SIGTERM, SIGPIPE, SIGHUP}) {
+  for (const int signal : {SIGINT, SIGTERM, SIGQUIT, SIGPIPE, SIGHUP}) {
     if (sigismember(&pending, signal) == 1) return true;
   }
   return one_was_taken;
+}
+
+Warnings::Warnings() {
+  sigemptyset(&held_);
+  for (const int signal : {SIGUSR1, SIGUSR2, SIGURG, SIGXCPU, SIGALRM}) sigaddset(&held_, signal);
+  ::pthread_sigmask(SIG_BLOCK, &held_, nullptr);
+}
+
+int Warnings::take() const noexcept {
+  const timespec at_once{};
+  return std::max(::sigtimedwait(&held_, nullptr, &at_once), 0);
 }
 
 void prepare_process() {
@@ -58,6 +71,7 @@ void prepare_process() {
 
 void die_of(int signal) noexcept {
   std::signal(signal, SIG_DFL);
+  ::prctl(PR_SET_DUMPABLE, 0);  // SIGQUIT would leave a core of a process that has done no wrong.
   sigset_t just_this;
   sigemptyset(&just_this);
   sigaddset(&just_this, signal);

@@ -18,8 +18,8 @@ class Interrupted : public std::exception {
   int signal_;
 };
 
-/// Holds back SIGINT, SIGTERM, SIGPIPE and, unless it is ignored, SIGHUP. Make it on the main
-/// thread before any other starts, since threads inherit what is blocked.
+/// Holds back SIGINT, SIGTERM, SIGQUIT, SIGPIPE and, unless it is ignored, SIGHUP. Make it on the
+/// main thread before any other starts, since threads inherit what is blocked.
 class Interrupts {
  public:
   Interrupts();
@@ -36,6 +36,19 @@ class Interrupts {
  private:
   sigset_t held_{};
   sigset_t previous_{};
+};
+
+/// Holds back the signals with which schedulers warn a job, such as SIGUSR1, for the rest of the
+/// process's life. Make it as early as Interrupts.
+class Warnings {
+ public:
+  Warnings();
+
+  /// One that has come, or else 0.
+  [[nodiscard]] int take() const noexcept;
+
+ private:
+  sigset_t held_{};
 };
 
 /// For the start of `main`: reopens closed standard streams, and resets inherited signal settings.

@@ -30,18 +30,31 @@ class ProcessSet {
 
   void signal_all(int number);
   void thaw_all();
+  /// As Child's, for every rank.
+  void pass_on_to_all(int number);
+  void ask_all_to_stop(int number);
+  /// Reaps this process's children that have ended, belong to no rank, and were only adopted.
+  void reap_orphans() const;
 
   /// Waits up to `timeout` for output and hands it to `on_line`. Returns the ranks that have ended,
-  /// after their last lines.
-  std::map<int, ExitStatus> poll(Child::Clock::duration timeout);
+  /// after their last lines. With `hold_output`, that of running ranks stays in their pipes.
+  std::map<int, ExitStatus> poll(Child::Clock::duration timeout, bool hold_output = false);
 
  private:
-  /// Returns whether it stopped at `byte_limit`, so that whole lines may be left.
-  bool forward_lines(int rank, Child& child, Child::Clock::time_point deadline,
-                     std::size_t byte_limit);
+  /// What is left of the wait for an ended rank's last lines.
+  struct LastLines {
+    Child::Clock::time_point deadline;
+    std::size_t bytes_left;
+  };
+
+  /// Returns the bytes that it handed on. From `byte_limit` on, whole lines may be left.
+  std::size_t forward_lines(int rank, Child& child, std::size_t byte_limit);
+  /// Returns whether there are no more to wait for.
+  bool forward_last_lines(int rank, Child& child);
 
   OnLine on_line_;
   std::map<int, Child> running_;
+  std::map<int, LastLines> ending_;
   bool lines_left_ = false;
 };
 

@@ -23,12 +23,16 @@ struct Launcher {
 };
 
 /// Innermost first: torchrun may run under mpirun, and either under Slurm.
-constexpr std::array launchers{
-    Launcher{"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"},
-    Launcher{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
-             "OMPI_COMM_WORLD_LOCAL_SIZE", "PMIX_NAMESPACE"},
-    Launcher{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", nullptr},
-    Launcher{"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", nullptr, "SLURM_JOB_ID"}};
+std::array<Launcher, 4> launchers() {
+  // Slurm's other variable can be the size of the whole job, and not of this step.
+  const char* slurm_size =
+      variable("SLURM_STEP_NUM_TASKS").empty() ? "SLURM_NTASKS" : "SLURM_STEP_NUM_TASKS";
+  return {Launcher{"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"},
+          Launcher{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
+                   "OMPI_COMM_WORLD_LOCAL_SIZE", "PMIX_NAMESPACE"},
+          Launcher{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", nullptr},
+          Launcher{"SLURM_PROCID", slurm_size, "SLURM_LOCALID", nullptr, "SLURM_JOB_ID"}};
+}
 
 /// A value, and where it came from, for errors.
 struct Number {
@@ -54,7 +58,7 @@ Number parse_number(std::string_view text, std::string source) {
 /// From the first launcher that has set that variable. Each is looked for by itself, since job
 /// scripts often export WORLD_SIZE and leave the rank to Slurm.
 std::optional<Number> from_launcher(const char* Launcher::*which) {
-  for (const Launcher& launcher : launchers) {
+  for (const Launcher& launcher : launchers()) {
     const char* name = launcher.*which;
     const std::string text = name != nullptr ? variable(name) : "";
     if (!text.empty()) return parse_number(text, name);
@@ -64,14 +68,15 @@ std::optional<Number> from_launcher(const char* Launcher::*which) {
 
 Number required(const char* Launcher::*which, std::string_view what) {
   if (std::optional<Number> number = from_launcher(which)) return std::move(*number);
-  throw_error(Errc::invalid_argument, launchers[0].*which, " is not set, nor ", launchers[1].*which,
-              ", ", launchers[2].*which, " or ", launchers[3].*which, "; set it, give the ", what,
+  const auto all = launchers();
+  throw_error(Errc::invalid_argument, all[0].*which, " is not set, nor ", all[1].*which, ", ",
+              all[2].*which, " or ", all[3].*which, "; set it, give the ", what,
               " explicitly, or start the program with torchrun, mpirun or `manyworld run`");
 }
 
 /// Whether the launcher that gave the rank has started all `size` ranks on this machine.
 bool all_ranks_are_here(const Number& rank, int size) {
-  for (const Launcher& launcher : launchers) {
+  for (const Launcher& launcher : launchers()) {
     if (rank.source != launcher.rank || launcher.local_size == nullptr) continue;
     return variable(launcher.local_size) == cat(size) && variable(launcher.size) == cat(size);
   }
@@ -91,12 +96,12 @@ bool holds(const char* name, int number) {
 /// world with other ranks may span several launches, such as one on each machine.
 std::string job_of(int rank, int size) {
   if (std::string chosen = variable("MANYWORLD_JOB"); !chosen.empty()) return chosen;
-  for (const Launcher& launcher : launchers) {
+  for (const Launcher& launcher : launchers()) {
     std::string job = launcher.job != nullptr ? variable(launcher.job) : "";
     if (job.empty() || variable(launcher.rank).empty()) continue;
     // Programs that join several of torchrun's launches overwrite WORLD_SIZE, but not this one.
-    const bool resized = &launcher == launchers.data() && !variable("ROLE_WORLD_SIZE").empty() &&
-                         !holds("ROLE_WORLD_SIZE", size);
+    const bool resized = launcher.rank == std::string_view("RANK") &&
+                         !variable("ROLE_WORLD_SIZE").empty() && !holds("ROLE_WORLD_SIZE", size);
     return holds(launcher.rank, rank) && holds(launcher.size, size) && !resized ? job : "";
   }
   return {};

@@ -1,0 +1,51 @@
+// OutputQueue: prints the command's lines on a thread, so that a stalled reader holds up nothing.
+#pragma once
+
+#include <condition_variable>
+#include <cstddef>
+#include <deque>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "process/process_set.hpp"
+
+namespace manyworld::cli {
+
+/// Make it after tools::Interrupts. Lines keep their order, also across the two streams.
+class OutputQueue {
+ public:
+  using Stream = tools::ProcessSet::Stream;
+
+  OutputQueue() = default;
+  OutputQueue(const OutputQueue&) = delete;
+  OutputQueue& operator=(const OutputQueue&) = delete;
+  ~OutputQueue() { finish(); }
+
+  /// It never waits. Behind 64 MiB of unread lines it drops the line, and later says so.
+  void print(Stream stream, std::string line);
+  /// Whether so much is unread that the ranks should wait, as they would at a pipe.
+  [[nodiscard]] bool is_backed_up();
+  /// Waits until all is printed, or has been dropped because of an interrupt. Print no more then.
+  void finish();
+
+ private:
+  struct Line {
+    Stream stream;
+    std::string text;
+
+    [[nodiscard]] std::size_t bytes() const noexcept { return sizeof(Line) + text.size(); }
+  };
+
+  void write_all();
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Line> lines_;
+  std::size_t bytes_ = 0;
+  std::size_t dropped_ = 0;
+  bool finishing_ = false;
+  std::thread writer_{[this] { write_all(); }};
+};
+
+}  // namespace manyworld::cli
