@@ -1,10 +1,7 @@
-# The short examples.
+# The short examples. They use the installed headers alone, so that they can be copied.
 
 add_library(manyworld_basics STATIC launch.cpp)
-target_link_libraries(manyworld_basics PUBLIC manyworld::manyworld manyworld_process
-                                       PRIVATE CLI11::CLI11 manyworld_text)
-# It only parses arguments, and optimising CLI11 takes a long time.
-target_compile_options(manyworld_basics PRIVATE -O0)
+target_link_libraries(manyworld_basics PUBLIC manyworld::manyworld)
 
 foreach(example IN ITEMS send_recv smoke collectives collectives_multi_world)
   add_executable(${example} ${example}.cpp)

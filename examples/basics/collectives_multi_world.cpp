@@ -1,9 +1,10 @@
 // One process reduces in two worlds, while the other member of one is killed and replaced.
 #include <iostream>
+#include <memory>
 #include <string>
 
 #include "launch.hpp"
-#include "process/child.hpp"
+#include "own_copy.hpp"
 
 namespace mw = manyworld;
 using namespace std::chrono_literals;
@@ -26,10 +27,9 @@ void be_member(const std::string& name, const std::string& address) {
   }
 }
 
-mw::tools::Child start_member(const mw::World& world) {
-  return mw::tools::Child(
-      {.argv = {mw::tools::own_executable(), "--member", world.name(), world.address()},
-       .capture = mw::tools::Capture::nothing});
+std::unique_ptr<basics::OwnCopy> start_member(const mw::World& world) {
+  return std::make_unique<basics::OwnCopy>(
+      std::vector<std::string>{"--member", world.name(), world.address()});
 }
 
 void reduce_in(const mw::World& world, int round) {
@@ -48,13 +48,13 @@ void lead() {
       manager.join({.name = "left", .rank = 0, .size = 2, .address = "127.0.0.1:0"});
   const mw::World right =
       manager.join({.name = "right", .rank = 0, .size = 2, .address = left.address()});
-  mw::tools::Child left_member = start_member(left);
-  mw::tools::Child right_member = start_member(right);
+  const auto left_member = start_member(left);
+  auto right_member = start_member(right);
 
   for (int round = 1; round <= 6; ++round) {
     if (round == 3) {
       std::cout << "killing the member of right\n";
-      right_member.kill();
+      right_member->kill();
     } else if (round == 5) {
       std::cout << "starting a replacement, and regrouping right\n";
       right_member = start_member(right);
@@ -66,9 +66,8 @@ void lead() {
 
   left.leave().wait().value();
   right.leave().wait().value();
-  for (mw::tools::Child* member : {&left_member, &right_member}) {
-    if (member->wait_for(60s) != mw::tools::ExitStatus{0})
-      throw std::runtime_error("a member failed");
+  if (left_member->wait() != 0 || right_member->wait() != 0) {
+    throw std::runtime_error("a member failed");
   }
 }
 

@@ -9,6 +9,6 @@ if(NOT TARGET manyworld_libtorch)
 endif()
 
 add_executable(torch_pipeline torch_pipeline.cpp)
-target_link_libraries(torch_pipeline PRIVATE manyworld::serving manyworld_libtorch manyworld_process)
+target_link_libraries(torch_pipeline PRIVATE manyworld::serving manyworld_libtorch)
 # The work is done inside libtorch, and optimising its headers takes long.
 target_compile_options(torch_pipeline PRIVATE -O0)

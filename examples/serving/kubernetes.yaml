@@ -1,97 +1,205 @@
-# sentiment_pipeline.py on Kubernetes. This manifest has not been run on a cluster.
+# chat_server.py on Kubernetes 1.30 or later: two leaders, and two stages that scale on queue depth.
+# An API server has accepted this file, but no pod was run. See docs/clusters.md.
 #
-# Build an image "sentiment" with the manyworld package, torch, transformers, tqdm, and in /app/
-# sentiment_pipeline.py and local_replicas.py. Then:
-#   kubectl create secret generic sentiment --from-literal=MANYWORLD_TOKEN="$(openssl rand -hex 32)"
-#   kubectl create configmap sentiment --from-file=reviews.txt
+# Build an image manyworld-chat:1 with the manyworld package, what chat_server.py needs, and the
+# Python files of examples/ in /app/. Load it into the cluster's nodes, or push it and change `image`.
+#   kubectl create secret generic chat-token --from-literal=MANYWORLD_TOKEN="$(openssl rand -hex 32)"
 #   kubectl apply -f kubernetes.yaml
-#   kubectl logs -f job/sentiment-leader
-#   kubectl scale deployment/sentiment-stage-1 --replicas=4
-#   kubectl rollout restart deployment/sentiment-stage-0
-#
-# Every pod takes its token from that Secret. Without one, the leader refuses the other pods.
+#   kubectl port-forward service/chat 8000
 apiVersion: v1
 kind: Service
 metadata:
-  name: sentiment-leader
+  name: chat
 spec:
-  # Headless, so that no proxy hides the replicas' own addresses from the leader.
-  clusterIP: None
-  selector: {app: sentiment, role: leader}
+  # For clients, who reach only leaders that are ready.
+  selector: {app: chat, role: leader}
   ports:
-    - {name: manyworld, port: 29500}
+    - {name: api, port: 8000, targetPort: api}
 ---
-apiVersion: batch/v1
-kind: Job
+apiVersion: v1
+kind: Service
 metadata:
-  name: sentiment-leader
+  name: chat-leaders
 spec:
+  # For replicas. It is headless, so that each leader has a name and sees their own addresses.
+  clusterIP: None
+  # A leader is not ready until its replicas have reached it.
+  publishNotReadyAddresses: true
+  selector: {app: chat, role: leader}
+  ports:
+    - {name: manyworld, port: 29500, targetPort: manyworld}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: chat-leader
+spec:
+  # Each replica has a --join for each of them.
+  replicas: 2
+  serviceName: chat-leaders
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {app: chat, role: leader}
   template:
     metadata:
-      labels: {app: sentiment, role: leader}
+      labels: {app: chat, role: leader}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9090"}
     spec:
-      restartPolicy: OnFailure
+      # At SIGTERM a leader finishes its open chats, for up to 300 s.
+      terminationGracePeriodSeconds: 320
       containers:
         - name: leader
-          image: sentiment
-          command: [python, /app/sentiment_pipeline.py, /data/reviews.txt]
-          args: ["--listen=sentiment-leader:29500", "--replicas=0"]
+          image: manyworld-chat:1
+          imagePullPolicy: IfNotPresent
+          command: [python, /app/chat_server.py]
+          args:
+            - --host=0.0.0.0
+            - --port=8000
+            - --listen=0.0.0.0:29500
+            - --replicas=0
+            - --http=0.0.0.0:9090
           envFrom:
-            - secretRef: {name: sentiment}
-          volumeMounts:
-            - {name: input, mountPath: /data}
-      volumes:
-        - name: input
-          configMap: {name: sentiment}
+            - secretRef: {name: chat-token}
+          ports:
+            - {name: api, containerPort: 8000}
+            - {name: manyworld, containerPort: 29500}
+            - {name: metrics, containerPort: 9090}
+          startupProbe: {httpGet: {path: /livez, port: metrics}, periodSeconds: 2, failureThreshold: 60}
+          livenessProbe: {httpGet: {path: /livez, port: metrics}}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 2}
+          lifecycle:
+            # It stops listening at SIGTERM, so the Service must first stop sending it clients.
+            preStop: {sleep: {seconds: 5}}
+          resources:
+            requests: {cpu: 500m, memory: 1Gi}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: chat
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: chat}
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: sentiment-stage-0
+  name: chat-stage-0
 spec:
-  replicas: 2
-  # Time for a new replica to load the model, before the next old one gets SIGTERM and drains.
-  minReadySeconds: 30
+  # The autoscaler sets the number of replicas.
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
-    matchLabels: {app: sentiment, role: stage-0}
+    matchLabels: {app: chat, role: stage-0}
   template:
     metadata:
-      labels: {app: sentiment, role: stage-0}
+      labels: {app: chat, role: stage-0}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9090"}
     spec:
+      # At SIGTERM a replica finishes its steps, and its chats move to the others.
+      terminationGracePeriodSeconds: 60
       containers:
         - name: replica
-          image: sentiment
-          command: [python, /app/sentiment_pipeline.py]
-          args: ["--join=sentiment-leader:29500", "--stage=0"]
+          image: manyworld-chat:1
+          imagePullPolicy: IfNotPresent
+          command: [python, /app/chat_server.py]
+          args:
+            - --join=chat-leader-0.chat-leaders:29500
+            - --join=chat-leader-1.chat-leaders:29500
+            - --stage=0
+            - --name=$(POD_NAME)
+            - --http=0.0.0.0:9090
+          env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
           envFrom:
-            - secretRef: {name: sentiment}
+            - secretRef: {name: chat-token}
+          ports:
+            - {name: metrics, containerPort: 9090}
+          # The port opens once the model has loaded, which may take ten minutes.
+          startupProbe: {httpGet: {path: /livez, port: metrics}, periodSeconds: 5, failureThreshold: 120}
+          livenessProbe: {httpGet: {path: /livez, port: metrics}}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 2}
           resources:
-            requests: {cpu: "1", memory: 1Gi}
+            requests: {cpu: "1", memory: 2Gi}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: chat-stage-0
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: chat-stage-0}
+  minReplicas: 2
+  maxReplicas: 16
+  metrics:
+    # Steps that wait in this stage's replicas, and those for which no replica has room.
+    - type: Pods
+      pods:
+        metric: {name: manyworld_replica_queued_requests}
+        target: {type: AverageValue, averageValue: "8"}
+    - type: External
+      external:
+        metric: {name: manyworld_pool_queued_requests}
+        target: {type: AverageValue, averageValue: "8"}
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: sentiment-stage-1
+  name: chat-stage-1
 spec:
-  replicas: 2
-  # Time for a new replica to load the model, before the next old one gets SIGTERM and drains.
-  minReadySeconds: 30
+  # The autoscaler sets the number of replicas.
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
-    matchLabels: {app: sentiment, role: stage-1}
+    matchLabels: {app: chat, role: stage-1}
   template:
     metadata:
-      labels: {app: sentiment, role: stage-1}
+      labels: {app: chat, role: stage-1}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9090"}
     spec:
+      # At SIGTERM a replica finishes its steps, and its chats move to the others.
+      terminationGracePeriodSeconds: 60
       containers:
         - name: replica
-          image: sentiment
-          command: [python, /app/sentiment_pipeline.py]
-          args: ["--join=sentiment-leader:29500", "--stage=1"]
+          image: manyworld-chat:1
+          imagePullPolicy: IfNotPresent
+          command: [python, /app/chat_server.py]
+          args:
+            - --join=chat-leader-0.chat-leaders:29500
+            - --join=chat-leader-1.chat-leaders:29500
+            - --stage=1
+            - --name=$(POD_NAME)
+            - --http=0.0.0.0:9090
+          env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
           envFrom:
-            - secretRef: {name: sentiment}
+            - secretRef: {name: chat-token}
+          ports:
+            - {name: metrics, containerPort: 9090}
+          # The port opens once the model has loaded, which may take ten minutes.
+          startupProbe: {httpGet: {path: /livez, port: metrics}, periodSeconds: 5, failureThreshold: 120}
+          livenessProbe: {httpGet: {path: /livez, port: metrics}}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, periodSeconds: 2}
           resources:
-            requests: {cpu: "1", memory: 1Gi}
+            requests: {cpu: "1", memory: 2Gi}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: chat-stage-1
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: chat-stage-1}
+  minReplicas: 2
+  maxReplicas: 16
+  metrics:
+    # Steps that wait in this stage's replicas, and those for which no replica has room.
+    - type: Pods
+      pods:
+        metric: {name: manyworld_replica_queued_requests}
+        target: {type: AverageValue, averageValue: "8"}
+    - type: External
+      external:
+        metric: {name: manyworld_pool_queued_requests}
+        target: {type: AverageValue, averageValue: "8"}

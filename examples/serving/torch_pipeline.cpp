@@ -12,7 +12,7 @@
 #include <manyworld/serving.hpp>
 #include <manyworld/torch.hpp>
 
-#include "process/child.hpp"
+#include "../basics/own_copy.hpp"
 
 namespace mw = manyworld;
 using namespace std::chrono_literals;
@@ -98,28 +98,26 @@ void lead(const std::string& address) {
 
 void demonstrate() {
   mw::Pool pool({.address = "127.0.0.1:0", .stages = stages});
+  std::deque<basics::OwnCopy> replicas;
   const auto start = [&](int stage) {
-    return mw::tools::Child(
-        {.argv = {mw::tools::own_executable(), "serve", pool.address(), std::to_string(stage)}});
+    replicas.emplace_back(std::vector<std::string>{"serve", pool.address(), std::to_string(stage)});
   };
-  std::deque<mw::tools::Child> replicas;
-  for (int stage = 0; stage < stages; ++stage) replicas.push_back(start(stage));
+  for (int stage = 0; stage < stages; ++stage) start(stage);
   pool.wait_ready({.timeout = 120s}).wait().value();
 
   Client client(pool);
   for (int stage = 0; stage < stages; ++stage) {
     client.submit(100);
-    replicas.push_back(start(stage));
-    replicas[stage].signal(SIGTERM);
+    start(stage);
+    ::kill(replicas[stage].pid(), SIGTERM);
     client.submit(100);
-    const auto status = replicas[stage].wait_for(120s);
-    if (!status || !status->success()) throw std::runtime_error("a replica did not drain");
+    if (replicas[stage].wait() != 0) throw std::runtime_error("a replica did not drain");
     std::cout << "replaced stage " << stage << " by draining it" << std::endl;
   }
   std::cout << pool.status().retries << " requests ran twice" << std::endl;
 
   replicas.back().kill();
-  replicas.push_back(start(stages - 1));
+  start(stages - 1);
   client.submit(100);
   std::cout << "replaced stage " << stages - 1 << " after killing it" << std::endl;
   client.finish();
