@@ -70,10 +70,11 @@ class Group(BaseGroup):
         self._hooked = True
         super().register_post_hook(*args, **kwargs)
 
-    def _is_watched(self, tensor: Tensor) -> bool:
-        return bool(
-            type(tensor) is not Tensor
-            or tensor.is_meta
+    def _needs_dispatcher(self, tensors: list[Tensor]) -> object:
+        return (
+            len(tensors) != 1
+            or type(tensors[0]) is not Tensor
+            or tensors[0].is_meta
             or self._hooked
             or count_dispatch_modes()
             or is_profiling()
@@ -81,17 +82,17 @@ class Group(BaseGroup):
         )
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> dist.Work:
-        if len(tensors) != 1 or self._is_watched(tensors[0]):
+        if self._needs_dispatcher(tensors):
             return super().send(tensors, dstRank, tag)
         return self.backend.send(tensors, dstRank, tag)
 
     def recv(self, tensors: list[Tensor], srcRank: int, tag: int) -> dist.Work:
-        if len(tensors) != 1 or self._is_watched(tensors[0]):
+        if self._needs_dispatcher(tensors):
             return super().recv(tensors, srcRank, tag)
         return self.backend.recv(tensors, srcRank, tag)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> dist.Work:
-        if len(tensors) != 1 or self._is_watched(tensors[0]):
+        if self._needs_dispatcher(tensors):
             return super().recv_anysource(tensors, tag)
         return self.backend.recv_anysource(tensors, tag)
 

@@ -21,6 +21,7 @@ from ._core import World
 from ._manager import WorldManager
 from ._torch_backend import Backend
 from ._torch_description import Description
+from ._torch_handover import AddressHandover
 from ._torch_refusal import RefusalNotice
 from ._torch_resizing import Unconfigured, leave_at_once
 from ._torch_store import JobFlags, has_tls_variables
@@ -101,6 +102,8 @@ class Job:
         self.roster = ""
         self._doorway: World | None = None
         self._has_store = True
+        #: The worlds whose rank 0 has said goodbye, by name.
+        self._without_rank_0: set[str] = set()
         #: The others had formed the first group before this process started.
         self._rejoining = False
 
@@ -149,8 +152,20 @@ class Job:
         notice = self._refusal_notice(name, description)
         options = self._complete({**self._options, **options}, description)
         world = self._join(name, description, options)
+        handover = self._first and AddressHandover(self._first, world, ranks)
+
+        def was_told_address() -> bool:
+            if handover and self._rank_0_took_the_store():
+                handover.advance()
+            return bool(handover and handover.address)
+
         try:
-            self._await_members(world, description.timeout, lambda: False, notice, ranks)
+            self._await_members(world, description.timeout, was_told_address, notice, ranks)
+            if handover and handover.address:
+                leave_at_once(world)
+                place = world.name, world.rank, world.size, handover.address
+                world = self._manager.join(*place, **options)
+                self._await_members(world, description.timeout, lambda: False, notice, ranks)
         except BaseException:
             leave_at_once(world)  # The next call needs the name.
             raise
@@ -267,7 +282,7 @@ class Job:
         notice: RefusalNotice | None,
         ranks: list[int] | None = None,
     ) -> bool:
-        """False if it stopped because the others have begun a new life."""
+        """False if it stopped because the world is `superseded`, and must be joined anew."""
         started = time.monotonic()
         ready = world.wait_ready(timeout=timeout or None)
         while not ready.wait_for(_POLL_SECONDS):
@@ -294,6 +309,12 @@ class Job:
             raise
         return True
 
+    def _rank_0_took_the_store(self) -> bool:
+        """It has finished. One that has died is expected back, with a new store."""
+        first = self._first
+        has_left = first is not None and first.name in self._without_rank_0 and not first.peer(0)
+        return has_left and self.store_dies_with_rank_0
+
     def _away(self, ranks: list[int]) -> list[int]:
         present = _sessions(self._first) if self._first else None
         return [rank for rank in ranks if present and not present.get(rank)]
@@ -312,6 +333,8 @@ class Job:
             self.close_if_empty()
 
     def _on_event(self, event: Event) -> None:
+        if event.kind == "peer_left" and event.peer is not None and event.peer.rank == 0:
+            self._without_rank_0.add(event.world.name)
         if event.kind == "peer_joined":
             for backend in self._backends:
                 if backend.world.name == event.world.name:

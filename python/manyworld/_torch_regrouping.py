@@ -19,6 +19,8 @@ _BEGAN_TAG = 2**64 - 1
 _ENDED_TAG = 2**64 - 2
 #: Marks the end of what `discard_messages` drops.
 DISCARD_TAG = 2**64 - 3
+#: Carries the address of a subgroup's host.
+ADDRESS_TAG = 2**64 - 4
 #: How long a blocked send or receive can take to notice.
 CHECK_SECONDS = 0.1
 

@@ -87,14 +87,17 @@ class _Completing(threading.local):
 
 
 _completing = _Completing()
+_init_work = dist.Work.__init__
 
 
 @untraced
 class Work(dist.Work):
     """A collective, which times out by itself, waited for or not."""
 
+    __slots__ = ("_results", "operation")  # Making a dict would show in a message's latency.
+
     def __init__(self, operation: Operation, results: list[torch.Tensor]) -> None:
-        dist.Work.__init__(self)
+        _init_work(self)
         self.operation = operation
         self._results = results
 
@@ -203,8 +206,7 @@ class ScalarWork(Work):
 class Transfer(Work):
     """A send or a receive. As with Gloo, its timeout starts when it is waited for."""
 
-    #: Why it was cancelled.
-    _reason = "cancelled"
+    __slots__ = ("_reason", "_regrouping", "_source", "_timeout")
 
     def __init__(
         self,
@@ -214,9 +216,11 @@ class Transfer(Work):
         regrouping: Regrouping,
         source: int | None = None,
     ) -> None:
-        dist.Work.__init__(self)
+        _init_work(self)
         self.operation = operation
         self._results = results
+        #: Why it was cancelled.
+        self._reason = "cancelled"
         self._timeout = timeout
         self._regrouping = regrouping
         #: The sender's rank in the group, if the receive names it.

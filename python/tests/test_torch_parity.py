@@ -32,6 +32,8 @@ def actual(request, tmp_path_factory):
 
 @pytest.mark.parametrize("name", CASES)
 def test_same_results_as_gloo(name, actual, expected):
+    if name not in expected[0]:
+        pytest.skip("the case ran, but this torch's gloo has no result to compare with")
     for ours, theirs in zip(actual, expected, strict=True):
         if isinstance(theirs[name], str):
             assert ours[name] == theirs[name]

@@ -74,6 +74,14 @@ def test_survivors_may_initialise_again_with_a_replacement(start, trio, tcp):
     assert on_all(ranks, total) == [111] * 3
 
 
+def test_new_group_works_after_rank_0_has_finished(trio):
+    trio[0].call(dist.destroy_process_group)
+    assert trio[0].exit() == 0
+    for name in ("first", "second"):
+        on_all(trio[1:], new_group, name, [1, 2])
+        assert on_all(trio[1:], total, name) == [110, 110]
+
+
 def leftovers_of_a_life(method, rank):
     before = set(os.listdir("/proc/self/fd"))
     init(method, rank, 2)

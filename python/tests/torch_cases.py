@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 SIZE = 3
 CASES = {}
+BEYOND_OLD_GLOO = {"broadcast", "short_forms_and_keywords", "all_to_all"}
 Op = dist.ReduceOp
 
 
@@ -43,7 +44,9 @@ class Inputs:
 
 def run_all(device):
     warnings.simplefilter("ignore", FutureWarning)
-    results = {name: function(Inputs(device)) for name, function in CASES.items()}
+    old_gloo = dist.get_backend() == "gloo" and torch.__version__ < "2.14"
+    names = [name for name in CASES if not (old_gloo and name in BEYOND_OLD_GLOO)]
+    results = {name: CASES[name](Inputs(device)) for name in names}
     return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), results)
 
 

@@ -1,0 +1,91 @@
+"""The torch.distributed backend: shrink_group, and the reconfigure interface."""
+
+from datetime import timedelta
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import torch.distributed as dist  # noqa: E402
+
+from manyworld._torch_features import PYTHON_BACKENDS  # noqa: E402
+from torch_ranks import init, init_all, on_all  # noqa: E402
+from torch_steps import await_session, kept, new_group, recv, total  # noqa: E402
+
+pytestmark = pytest.mark.skipif(not PYTHON_BACKENDS, reason="this torch has no Python backends")
+
+
+def shrink(excluded, group=None, **options):
+    shrunk = dist.shrink_group(excluded, kept.get(group), pg_options=options or None)
+    if group is not None:
+        kept[group] = shrunk
+    return shrunk.rank(), shrunk.size()
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_the_survivors_shrink_the_default_group_and_make_new_groups(trio, victim):
+    trio.pop(victim).kill()
+    assert on_all(trio, shrink, [victim]) == [(0, 2), (1, 2)]
+    on_all(trio, new_group, "pair", [0, 1])
+    assert on_all(trio, total) == on_all(trio, total, "pair") == [11, 11]
+
+    trio[0].kill()
+    with pytest.raises(dist.DistBackendError, match="min_size"):
+        trio[1].call(shrink, [0])
+    assert trio[1].call(shrink, [0], min_size=1) == (0, 1)
+    assert trio[1].call(total) == 1
+    trio[1].call(dist.destroy_process_group)
+    assert trio[1].exit() == 0
+
+
+def test_shrinking_a_subgroup_tells_a_blocked_rank_and_needs_no_store(trio):
+    on_all(trio, new_group, "all", [0, 1, 2])
+    trio[2].start(recv, 1, "all")
+    trio[0].kill()
+    trio[1].start(shrink, [0], "all")
+    with pytest.raises(dist.DistBackendError, match=r"rank 1 waits .* shrink_group"):
+        trio[2].result()
+    assert (trio[2].call(shrink, [0], "all"), trio[1].result()) == ((1, 2), (0, 2))
+    assert on_all(trio[1:], total, "all") == [110, 110]
+
+
+def test_a_shrink_that_forgets_a_dead_rank_fails_and_can_be_repeated(start, tcp):
+    ranks = [start() for _ in range(3)]
+    init_all(ranks, tcp)
+    for victim in (1, 2):
+        ranks[victim].kill()
+        ranks[0].call(await_session, victim, present=False)
+    with pytest.raises(TypeError, match="min_size"):
+        ranks[0].call(shrink, [1], size=1)
+    with pytest.raises(dist.DistBackendError, match="2"):
+        ranks[0].call(shrink, [1], min_size=1)
+    assert ranks[0].call(shrink, [1, 2], min_size=1) == (0, 1)
+
+
+def handle():
+    assert dist.group.WORLD.supports_reconfigure
+    return dist.group.WORLD.get_reconfigure_handle()
+
+
+def reconfigure(uuid, handles, seconds=60):
+    dist.distributed_c10d._reconfigure(uuid, handles, timeout=timedelta(seconds=seconds)).wait()
+    return dist.get_rank(), dist.get_world_size(), total()
+
+
+def test_reconfigure_drops_adds_and_renumbers_ranks(start, tmp_path):
+    ranks = [start() for _ in range(3)]
+    for index, rank in enumerate(ranks):  # Nobody waits for the others, and no store is shared.
+        rank.call(init, f"file://{tmp_path}/{index}", index, 3, enable_reconfigure=True)
+    with pytest.raises(dist.DistBackendError, match="call reconfigure first"):
+        ranks[0].call(total)
+    handles = on_all(ranks, handle)
+    assert on_all(ranks[:2], reconfigure, 1, set(handles[:2])) == [(0, 2, 11), (1, 2, 11)]
+
+    ranks[0].kill()
+    for uuid, given, why in [(1, handles, "used"), (2, handles[2:], "this rank"), (2, ["x"], "x")]:
+        with pytest.raises(ValueError, match=why):
+            ranks[1].call(reconfigure, uuid, given)
+    with pytest.raises(dist.DistBackendError, match="rank 0"):
+        ranks[1].call(reconfigure, 2, handles[:2], seconds=0.05)
+    assert on_all(ranks[1:], reconfigure, 3, [handles[2], handles[1]]) == [(1, 2, 11), (0, 2, 11)]
+    on_all(ranks[1:], dist.destroy_process_group)
