@@ -63,7 +63,8 @@ manyworld_add_layer(http src/http USES core link)
 target_include_directories(manyworld_http SYSTEM PRIVATE ${MANYWORLD_BOOST_INCLUDE_DIR})
 
 if(MANYWORLD_HAS_CUDA)
-  set(gpu_sources cuda/copy_batch.cpp cuda/cuda_gpu.cpp cuda/driver.cpp cuda/gpu_copies.cpp)
+  file(GLOB gpu_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src/gpu
+       ${PROJECT_SOURCE_DIR}/src/gpu/cuda/*.cpp)
   file(GLOB gpu_channels CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src/channel
        ${PROJECT_SOURCE_DIR}/src/channel/cuda_ipc/*.cpp ${PROJECT_SOURCE_DIR}/src/channel/nccl/*.cpp)
 else()

@@ -22,11 +22,9 @@ std::size_t size_class(std::size_t bytes) {
 
 }  // namespace
 
-BufferPool::BufferPool(std::shared_ptr<SpareBuffers> spares, std::size_t limit_bytes,
-                       MemoryKind kind, Job fence)
+BufferPool::BufferPool(std::shared_ptr<SpareBuffers> spares, std::size_t limit_bytes, Device device)
     : spares_(std::move(spares)),
-      owner_(std::make_shared<SpareBuffers::Owner>(
-          SpareBuffers::Owner{kind, std::move(fence), limit_bytes})) {}
+      owner_(std::make_shared<SpareBuffers::Owner>(SpareBuffers::Owner{device, limit_bytes})) {}
 
 BufferPool::BufferPool(std::size_t limit_bytes)
     : BufferPool(std::make_shared<SpareBuffers>(std::make_shared<MemoryBudget>(limit_bytes)),
@@ -43,7 +41,7 @@ std::shared_ptr<void> BufferPool::map(std::size_t bytes) {
 
 std::shared_ptr<void> BufferPool::take(std::size_t bytes, const Source& source) const {
   bytes = size_class(std::max(bytes, min_bytes));
-  std::shared_ptr<void> memory = spares_->take(owner_->kind, bytes);
+  std::shared_ptr<void> memory = spares_->take(owner_->device, bytes);
   if (!memory) memory = before_spares([&] { return source(bytes); });
   void* start = memory.get();
   return {start, [weak = std::weak_ptr(spares_), owner = owner_, memory = std::move(memory),

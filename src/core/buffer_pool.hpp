@@ -9,7 +9,7 @@
 
 namespace manyworld::detail {
 
-/// Memory of one kind. It takes any spare of that kind, and keeps up to `limit_bytes` of the
+/// Memory of one device. It takes any spare of that device, and keeps up to `limit_bytes` of the
 /// buffers that it has handed out as spares. Thread-safe.
 class BufferPool {
  public:
@@ -17,13 +17,11 @@ class BufferPool {
   static constexpr std::size_t smallest = std::size_t{128} << 10U;
   using Source = std::function<std::shared_ptr<void>(std::size_t bytes)>;
 
-  /// `fence` is as in SpareBuffers::Owner.
-  BufferPool(std::shared_ptr<SpareBuffers> spares, std::size_t limit_bytes, MemoryKind kind = {},
-             Job fence = nullptr);
+  BufferPool(std::shared_ptr<SpareBuffers> spares, std::size_t limit_bytes, Device device = {});
   /// A pool that shares its spares with no other. Only `age` ages them.
   explicit BufferPool(std::size_t limit_bytes);
 
-  /// Memory that comes back here when it is dropped. `source` makes memory of the pool's kind.
+  /// Memory that comes back here when it is dropped. `source` makes memory on the pool's device.
   /// Throws Exception.
   std::shared_ptr<void> take(std::size_t bytes, const Source& source = map) const;
   /// Page-aligned host memory, outside any pool.

@@ -37,11 +37,11 @@ void SpareBuffers::set_alarm(std::function<void(TimePoint)> ask) {
   alarm_.swap(ask);
 }
 
-std::shared_ptr<void> SpareBuffers::take(MemoryKind kind, std::size_t bytes) {
+std::shared_ptr<void> SpareBuffers::take(Device device, std::size_t bytes) {
   Surplus surplus;
   const std::lock_guard lock(mutex_);
   const auto newest = std::find_if(spares_.rbegin(), spares_.rend(), [&](const Spare& spare) {
-    return spare.bytes == bytes && spare.owner->kind == kind && !awaits_fence(spare);
+    return spare.bytes == bytes && spare.owner->device == device;
   });
   std::shared_ptr<void> memory;
   if (newest != spares_.rend()) memory = remove(std::next(newest).base());
@@ -63,13 +63,10 @@ void SpareBuffers::give_back(const std::shared_ptr<Owner>& owner, std::shared_pt
   if (spares_.size() == max_spares) surplus.add(remove(spares_.begin()));
 
   const TimePoint now = coarse_now();
-  const std::uint64_t fences_needed =
-      owner->fence ? fences_by_gpu_[owner->kind.device.index].begun + 1 : 0;
-  spares_.push_back({std::move(memory), bytes, now, owner, fences_needed});
+  spares_.push_back({std::move(memory), bytes, now, owner});
   held_bytes_ += bytes;
   owner->held_bytes += bytes;
   if (spares_.size() == 1) ask_for_ageing(now);
-  if (owner->fence) fence_if_worthwhile(owner);
 }
 
 void SpareBuffers::age(TimePoint now) {
@@ -118,38 +115,6 @@ std::shared_ptr<void> SpareBuffers::remove(Position spare) {
 
 void SpareBuffers::shrink_to(std::size_t bytes, Surplus& surplus) {
   while (held_bytes_ > bytes) surplus.add(remove(spares_.begin()));
-}
-
-bool SpareBuffers::awaits_fence(const Spare& spare) {
-  return spare.fences_needed != 0 &&
-         spare.fences_needed > fences_by_gpu_[spare.owner->kind.device.index].ended;
-}
-
-// A fence can keep a thread busy for as long as the GPU is, so one serves several buffers.
-void SpareBuffers::fence_if_worthwhile(const std::shared_ptr<Owner>& owner) {
-  Fences& fences = fences_by_gpu_[owner->kind.device.index];
-  if (fences.begun != fences.ended) return;
-  std::size_t count = 0;
-  std::size_t bytes = 0;
-  std::size_t room = budget_->unclaimed();
-  for (const Spare& spare : spares_) {
-    if (spare.owner->kind != owner->kind || spare.fences_needed <= fences.ended) continue;
-    ++count;
-    bytes += spare.bytes;
-    room = std::min(room, spare.owner->limit_bytes);
-  }
-  if (count < 8 && bytes <= room / 8) return;
-  ++fences.begun;
-  run_on_worker([self = shared_from_this(), owner, &fences] {
-    try {
-      owner->fence();
-    } catch (const Exception&) {
-      return;  // Nothing is reused from now on, and the next allocation reports what is wrong.
-    }
-    const std::lock_guard lock(self->mutex_);
-    ++fences.ended;
-    self->fence_if_worthwhile(owner);
-  });
 }
 
 void SpareBuffers::ask_for_ageing(TimePoint now) {

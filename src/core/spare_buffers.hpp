@@ -2,9 +2,7 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -17,25 +15,14 @@
 
 namespace manyworld::detail {
 
-/// A spare serves only a request for the same kind.
-struct MemoryKind {
-  Device device{};
-  bool pinned = false;
-
-  friend bool operator==(const MemoryKind&, const MemoryKind&) = default;
-};
-
 /// Together they use only what is unclaimed of the budget, and the oldest go first. Thread-safe.
-class SpareBuffers : public std::enable_shared_from_this<SpareBuffers> {
+class SpareBuffers {
  public:
   static constexpr Duration keep_for = std::chrono::seconds(5);
 
   /// One BufferPool's spares. The last two fields are guarded by the SpareBuffers that has them.
   struct Owner {
-    MemoryKind kind;
-    /// Waits until the kind's GPU has finished all earlier work. If there is one, a spare is reused
-    /// only after a whole call to it, which a worker makes.
-    Job fence;
+    Device device;
     std::size_t limit_bytes = 0;
     std::size_t held_bytes = 0;
   };
@@ -46,8 +33,8 @@ class SpareBuffers : public std::enable_shared_from_this<SpareBuffers> {
   /// under the lock. Null stops that.
   void set_alarm(std::function<void(TimePoint due)> ask);
 
-  /// The newest spare of that kind and size, whoever gave it back, or else null.
-  std::shared_ptr<void> take(MemoryKind kind, std::size_t bytes);
+  /// The newest spare of that device and size, whoever gave it back, or else null.
+  std::shared_ptr<void> take(Device device, std::size_t bytes);
   void give_back(const std::shared_ptr<Owner>& owner, std::shared_ptr<void> memory,
                  std::size_t bytes);
   /// Frees what has lain unused for `keep_for`, and what the budget no longer has room for.
@@ -65,12 +52,6 @@ class SpareBuffers : public std::enable_shared_from_this<SpareBuffers> {
     std::size_t bytes;
     TimePoint since;
     std::shared_ptr<Owner> owner;
-    /// It may be reused once this many of its GPU's fences have ended.
-    std::uint64_t fences_needed;
-  };
-  struct Fences {
-    std::uint64_t begun = 0;
-    std::uint64_t ended = 0;
   };
   class Surplus;
   using Position = std::vector<Spare>::iterator;
@@ -78,8 +59,6 @@ class SpareBuffers : public std::enable_shared_from_this<SpareBuffers> {
   // These need the lock.
   std::shared_ptr<void> remove(Position spare);
   void shrink_to(std::size_t bytes, Surplus& surplus);
-  bool awaits_fence(const Spare& spare);
-  void fence_if_worthwhile(const std::shared_ptr<Owner>& owner);
   void ask_for_ageing(TimePoint now);
 
   const std::shared_ptr<const MemoryBudget> budget_;
@@ -87,7 +66,6 @@ class SpareBuffers : public std::enable_shared_from_this<SpareBuffers> {
   mutable std::mutex mutex_;
   std::function<void(TimePoint)> alarm_;
   std::size_t held_bytes_ = 0;
-  std::map<int, Fences> fences_by_gpu_;
   std::vector<Spare> spares_;  // Oldest first.
 };
 

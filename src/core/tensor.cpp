@@ -7,6 +7,7 @@
 #include "core/access.hpp"
 #include "core/buffer_pool.hpp"
 #include "core/layout.hpp"
+#include "core/loan.hpp"
 #include "core/tensor_body.hpp"
 #include "core/text.hpp"
 #include "core/user_code.hpp"
@@ -118,6 +119,13 @@ void destroy(const TensorHeader* header) noexcept {
   }
   body->~TensorBody();
   ::operator delete(body);
+}
+
+void hand_over(const Tensor& tensor) noexcept {
+  const TensorBody& body = body_of(tensor);
+  const TensorBody& holder = body.slab != nullptr ? body_of(body.slab->elements) : body;
+  auto* loan = std::get_deleter<EndOfLoan>(holder.owner);
+  if (loan != nullptr && !loan->handed_over) loan->handed_over = true;
 }
 
 // For manyworld/torch.hpp, which declares it.

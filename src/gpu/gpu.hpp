@@ -19,6 +19,15 @@ class GpuEvent {
   virtual void wait() const = 0;
 };
 
+/// What memory that the program has dropped waits for before it is used again.
+struct FenceRule {
+  /// The streams given to `record_stream`, and not the whole GPU.
+  bool recorded_streams_only = false;
+  /// A wait for the whole GPU spoils a graph's capture, so one serves a batch of this size.
+  std::size_t batch_bytes = std::size_t{64} << 20U;
+  std::size_t batch_buffers = 1024;
+};
+
 /// Its calls throw Exception, leave the thread's current device as it was, and are never made on
 /// the control thread or under a session's lock.
 class Gpu {
@@ -35,14 +44,24 @@ class Gpu {
 
   /// Throws `invalid_argument` unless `data` is memory of this GPU.
   virtual void check_pointer(const void* data) const = 0;
-  /// The end of the work that is now in `stream`; null if that has finished. It does not block.
+  /// Throws `invalid_argument` if `stream` is capturing a graph, and does not spoil the capture.
+  virtual void refuse_capture(Stream stream) const = 0;
+  /// The end of the work that is now in `stream`; null if that has finished. It does not block, and
+  /// it refuses a capture.
   [[nodiscard]] virtual std::shared_ptr<const GpuEvent> mark(Stream stream) const = 0;
 
-  // These may block. Dropping the memory does not: it is freed on a worker, once the GPU is idle.
+  /// The same memory, which is fenced by `rule` when it is dropped if `hand_over` was called for
+  /// it.
+  [[nodiscard]] virtual std::shared_ptr<void> lend(std::shared_ptr<void> memory, std::size_t bytes,
+                                                   const FenceRule& rule) const = 0;
+  /// As the public function. Throws `invalid_argument` unless `data` is in memory that is lent.
+  virtual void record_stream(const void* data, Stream stream) const = 0;
+
+  // These may block. Dropping the memory does not, and waits for no work: none may still use it.
 
   [[nodiscard]] virtual std::shared_ptr<void> allocate(std::size_t bytes) const = 0;
   [[nodiscard]] virtual std::shared_ptr<void> allocate_pinned(std::size_t bytes) const = 0;
-  /// Returns when what has been dropped so far is free.
+  /// Returns when what has been dropped so far is free. It does not wait for the GPU.
   virtual void finish_freeing() const = 0;
   /// Copies between tensors of one shape and dtype, of which at least one is on this GPU. It uses a
   /// stream of its own, and no longer touches either when it returns or throws.
@@ -51,7 +70,8 @@ class Gpu {
   virtual void copy_blocks(std::span<const Tensor> to, std::span<const Tensor> from) {
     for (std::size_t i = 0; i < to.size(); ++i) copy(to[i], from[i]);
   }
-  /// Waits for the work that is now in any of the process's streams on this GPU.
+  /// Waits for the work that is now in any of the process's streams on this GPU, and for
+  /// any pause. It is only for the fence of lent memory.
   virtual void synchronize() const = 0;
 };
 

@@ -10,7 +10,7 @@ namespace {
 
 /// Runs the job if its event has fired. True if it is done with.
 bool run_if_fired(const GpuJobQueue::GpuJob& job) {
-  if (job.operation->ended()) return true;
+  if (job.operation.get() != nullptr && job.operation->ended()) return true;
   std::optional<Error> failure;
   try {
     if (!job.event->fired()) return false;

@@ -19,7 +19,7 @@ class GpuJobQueue : public std::enable_shared_from_this<GpuJobQueue> {
   struct GpuJob {
     /// Null if the job need not wait. Those run in the order in which they were posted.
     std::shared_ptr<const GpuEvent> event;
-    /// If there is an event: once this operation has ended, the job is dropped without running.
+    /// May be null. If there is an event: once this has ended, the job is dropped without running.
     Ref<Operation> operation;
     /// Runs with no lock held. `failure` is null, or says that the event has failed or that no
     /// thread could be started. In that case this must not block.

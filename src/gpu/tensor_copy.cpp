@@ -4,6 +4,7 @@
 
 #include "core/block_map.hpp"
 #include "core/layout.hpp"
+#include "core/loan.hpp"
 #include "core/text.hpp"
 #include "gpu/gpu.hpp"
 #include "manyworld/gpu.hpp"
@@ -49,8 +50,11 @@ Result<int> gpu_count() {
 Tensor Tensor::empty(const Shape& shape, DType dtype, Device device) {
   if (device.type == DeviceType::cpu) return detail::allocate_tensor(shape, dtype, nullptr);
   const detail::Gpu& gpu = open_gpu(device);
-  return detail::tensor_in(shape, dtype, device,
-                           [&](std::size_t bytes) { return gpu.allocate(bytes); });
+  Tensor tensor = detail::tensor_in(shape, dtype, device, [&](std::size_t bytes) {
+    return gpu.lend(gpu.allocate(bytes), bytes, {});
+  });
+  detail::hand_over(tensor);
+  return tensor;
 }
 
 Tensor Tensor::to(Device device, Stream stream) const {

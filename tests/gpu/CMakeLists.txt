@@ -26,7 +26,9 @@ manyworld_add_test(NAME manyworld_gpu_test
     encryption_test.cpp
     fallback_test.cpp
     faults_test.cpp
+    graphs_test.cpp
     isolation_test.cpp
+    memory_test.cpp
     messages_test.cpp
     routes_test.cpp
     streams_test.cpp

@@ -354,4 +354,57 @@ TEST_F(Double, AWaitingKernelBlocksAbortsInitsAndFirstLaunches) {
   for (auto& call : calls) call.get();
 }
 
+TEST_F(Double, APendingFreeHoldsUpTheDestructionOfAnEventButAPoolsFreeWaitsForNothing) {
+  const Side side(0);
+  const Side idle(0);
+  CUevent event = nullptr;
+  check(cuEventCreate(&event, CU_EVENT_DISABLE_TIMING));
+  CUmemPoolProps properties{};
+  properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  CUmemoryPool pool = nullptr;
+  CUdeviceptr pooled = 0;
+  check(cuMemPoolCreate(&pool, &properties));
+  check(cuMemAllocFromPoolAsync(&pooled, size, pool, idle.stream));
+  std::binary_semaphore latch(0);
+  side.hold(latch);
+  check(cuMemFreeAsync(pooled, idle.stream));
+  check(cuStreamSynchronize(idle.stream));
+
+  auto free = std::async(std::launch::async, [&] {
+    use_device(0);
+    check(cuMemFree(idle.out));
+  });
+  until([] { return gpu_double_get("pending_frees") == 1; });
+  auto destroy = std::async(std::launch::async, [&] {
+    use_device(0);
+    check(cuEventDestroy(event));
+  });
+  EXPECT_TRUE(stays_blocked(destroy));
+  latch.release();
+  free.get();
+  destroy.get();
+}
+
+TEST_F(Double, AnotherThreadSpoilsACaptureUnlessItIsRelaxedAndWaitsOnlyForItsOwnWork) {
+  const Side capturing(0);
+  const Side other(0);
+  const auto spoils = [&](CUstreamCaptureMode mode, const std::function<CUresult()>& call) {
+    check(cuStreamBeginCapture(capturing.stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    const CUresult result = std::async(std::launch::async, [&] {
+                              use_device(0);
+                              check(cuThreadExchangeStreamCaptureMode(&mode));
+                              return call();
+                            }).get();
+    CUgraph graph = nullptr;
+    const bool spoilt = cuStreamEndCapture(capturing.stream, &graph) != CUDA_SUCCESS;
+    EXPECT_EQ(result, spoilt ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : CUDA_SUCCESS);
+    return spoilt;
+  };
+  const auto query = [&] { return cuStreamQuery(other.stream); };
+  EXPECT_TRUE(spoils(CU_STREAM_CAPTURE_MODE_GLOBAL, query));
+  EXPECT_FALSE(spoils(CU_STREAM_CAPTURE_MODE_RELAXED, query));
+  EXPECT_TRUE(spoils(CU_STREAM_CAPTURE_MODE_RELAXED, [] { return cuCtxSynchronize(); }));
+}
+
 }  // namespace

@@ -323,17 +323,19 @@ TEST_P(GpuRoutes, KillsAndRejoinsLeakNothingAndLeavingReturnsTheGpuMemory) {
   const std::size_t free = free_gpu_bytes();
   const std::size_t threads = thread_count();
   const std::size_t descriptors = open_descriptors().size();
+  const std::int64_t handles = on_double() ? read_double("events") + read_double("streams") : 0;
 
+  constexpr int cycles = 8;
   const World world = join_here(shared);
-  for (int cycle = 0; cycle < 8; ++cycle) live_once(world);
+  for (int cycle = 0; cycle < cycles; ++cycle) live_once(world);
   finish(world.leave());
   if (on_double()) {
     // A real GPU's figure also counts other processes, whose memory the driver frees late.
     EXPECT_GE(free_gpu_bytes(), free);
-    for (const char* gauge : {"communicators", "pinned_bytes", "events"}) {
-      EXPECT_EQ(read_double(gauge), 0) << gauge;
-    }
-    EXPECT_LE(read_double("streams"), 4) << "more than the few that are kept for copies";
+    EXPECT_EQ(read_double("communicators"), 0);
+    until([] { return read_double("pinned_bytes") == 0; });
+    // As many are kept as were ever in use at once, which is not more with each cycle.
+    EXPECT_LT(read_double("events") + read_double("streams") - handles, cycles);
   }
   until([&] { return free_gpu_bytes() >= free; });
   until([&] { return open_descriptors().size() <= descriptors; });

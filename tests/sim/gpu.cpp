@@ -32,9 +32,16 @@ class SimulatedGpu final : public Gpu {
   [[nodiscard]] std::vector<Uuid> ipc_reach() const override { return {}; }
   void check_pointer(const void* /*data*/) const override {}
 
+  void refuse_capture(Stream /*stream*/) const override {}
   [[nodiscard]] std::shared_ptr<const GpuEvent> mark(Stream /*stream*/) const override {
     return rng().one_in(3) ? nullptr : std::make_shared<SimulatedEvent>();
   }
+
+  [[nodiscard]] std::shared_ptr<void> lend(std::shared_ptr<void> memory, std::size_t /*bytes*/,
+                                           const FenceRule& /*rule*/) const override {
+    return memory;
+  }
+  void record_stream(const void* /*data*/, Stream /*stream*/) const override {}
 
   [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const override {
     void* memory = ::operator new(bytes, std::nothrow);

@@ -3,16 +3,13 @@
 
 #include <gtest/gtest.h>
 
-#include <future>
-#include <thread>
+#include <array>
 
 #include "core/buffer_pool.hpp"
 #include "core/text.hpp"
 
 namespace manyworld::detail {
 namespace {
-
-using namespace std::chrono_literals;
 
 class SharedSpares : public testing::Test {
  protected:
@@ -29,10 +26,9 @@ class SharedSpares : public testing::Test {
   BufferPool other{spares, 3 * unit};
 };
 
-TEST_F(SharedSpares, APoolTakesAnothersSpareOfItsKindOnly) {
+TEST_F(SharedSpares, APoolTakesAnothersSpareOfItsDeviceOnly) {
   const void* const first = one.take(unit).get();
-  const auto pinned = BufferPool(spares, unit, {.pinned = true}).take(unit);
-  const auto on_gpu = BufferPool(spares, unit, {.device = cuda(0)}).take(unit);
+  const auto on_gpu = BufferPool(spares, unit, cuda(0)).take(unit);
   EXPECT_EQ(spares->held_bytes(), unit);
   EXPECT_EQ(other.take(unit).get(), first);
   EXPECT_EQ(one.close(), nullptr);
@@ -76,7 +72,7 @@ TEST_F(SharedSpares, AllGoBeforeAnAllocationFails) {
     if (spares->held_bytes() != 0) throw_error(Errc::resource_exhausted, "no memory");
     return BufferPool::map(bytes);
   };
-  EXPECT_NE(BufferPool(spares, 0, {.pinned = true}).take(unit, scarce), nullptr);
+  EXPECT_NE(BufferPool(spares, 0, cuda(0)).take(unit, scarce), nullptr);
 }
 
 TEST_F(SharedSpares, AskToBeAgedOnlyWhileThereAreAny) {
@@ -92,21 +88,6 @@ TEST_F(SharedSpares, AskToBeAgedOnlyWhileThereAreAny) {
   spares->age(Clock::now() + SpareBuffers::keep_for);
   EXPECT_EQ(alarms, 2);
   EXPECT_EQ(spares->held_bytes(), 0U);
-}
-
-TEST_F(SharedSpares, NoPoolReusesGpuMemoryBeforeItsFence) {
-  std::promise<void> gpu_is_idle;
-  const Job fence = [idle = gpu_is_idle.get_future().share()] { idle.wait(); };
-  const BufferPool giver(spares, unit, {.device = cuda(0)}, fence);
-  const BufferPool taker(spares, 0, {.device = cuda(0)}, fence);
-  const void* const given = giver.take(unit).get();
-  EXPECT_NE(taker.take(unit).get(), given);
-  gpu_is_idle.set_value();
-  const TimePoint deadline = Clock::now() + 30s;
-  while (taker.take(unit).get() != given) {
-    ASSERT_LT(Clock::now(), deadline);
-    std::this_thread::sleep_for(1ms);
-  }
 }
 
 }  // namespace

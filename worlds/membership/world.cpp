@@ -429,7 +429,7 @@ void WorldImpl::begin_closing(Error error, std::span<const Error> losses) {
     each->begin_leaving(own);
   }
   Context::retire_in_turn(context_, context_->memory.close_host_pool());
-  Context::retire(context_, context_->memory.close_gpu_pools());
+  Context::retire(context_, context_->memory.close_gpu_pool());
 }
 
 void WorldImpl::review_closing() {
@@ -464,7 +464,11 @@ void WorldImpl::review_closing() {
     for (Slot* each : other_slots_) each->abort(true, "the time for leaving was up");
   }
   const bool quiet = !any_slot(&Slot::has_session, true) && context_->resources == 0;
-  if (phase_ != Phase::flushing && quiet) return finish_closing();
+  if (phase_ != Phase::flushing && quiet) {
+    std::shared_ptr<void> clean_up = context_->memory.stop_running();
+    if (!clean_up) return finish_closing();
+    Context::retire(context_, std::move(clean_up));
+  }
   timer_->arm(leave_deadline_);
 }
 

@@ -10,7 +10,7 @@ target_compile_options(manyworld_protocol PRIVATE -fno-semantic-interposition -f
 set(visible ${CMAKE_CURRENT_BINARY_DIR}/visible)
 file(MAKE_DIRECTORY ${visible}/core ${visible}/link)
 foreach(header
-        core/layout core/list core/recycling core/text core/time_point
+        core/layout core/list core/loan core/recycling core/text core/time_point
         link/byte_stream link/description link/frame link/message_size link/plain_frame
         link/spec_list link/wire)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/src/${header}.hpp ${visible}/${header}.hpp SYMBOLIC)

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "core/layout.hpp"
+#include "core/loan.hpp"
 #include "core/text.hpp"
 
 namespace manyworld::detail {
@@ -70,7 +71,12 @@ void IncomingMessage::allocate_on_heap() {
 }
 
 void IncomingMessage::move_to(Message& message, Provenance& provenance) {
-  if (!in_place) message.tensors = std::move(tensors);
+  if (!in_place) {
+    for (const Tensor& tensor : tensors) {
+      if (!on_cpu(tensor)) hand_over(tensor);
+    }
+    message.tensors = std::move(tensors);
+  }
   if (!description.metadata.empty()) message.metadata = std::move(description.metadata);
   message.tag = tag;
   provenance = {sequence, cost, made_by, timed_from};

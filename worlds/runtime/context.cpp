@@ -160,7 +160,8 @@ Context::Context(Settings checked, Communicator routes, const SessionServices& s
       deleters(std::make_shared<DeleterQueue>(services.callback_threads)),
       retirements(services.retirements),
       budget(services.budget),
-      memory(services.spares, settings.options.pool_limit, communicator.gpu()) {}
+      memory(services.spares, settings.options.pool_limit, communicator.gpu(),
+             settings.options.fence_recorded_streams_only) {}
 
 void Context::retire(const std::shared_ptr<Context>& context, std::shared_ptr<void> resource) {
   if (!resource) return;

@@ -97,9 +97,12 @@ Work<void> sent_work(const Context& context) { return Work<void>(new SentOp(cont
 
 Result<std::vector<Tensor>> copies_of(std::span<const Tensor> tensors, const Memory& memory) {
   try {
-    std::vector<Tensor> copies;
-    copies.reserve(tensors.size());
-    for (const Tensor& tensor : tensors) copies.push_back(memory.like(tensor));
+    std::vector<SpecView> specs;
+    specs.reserve(tensors.size());
+    for (const Tensor& tensor : tensors)
+      specs.push_back({tensor.shape(), tensor.dtype(), tensor.device()});
+    std::vector<Tensor> copies =
+        memory.tensors_for(specs, [&](std::size_t i) { return PoolChoice{specs[i].device}; });
     copy_each(copies, tensors);
     return copies;
   } catch (const Exception& failure) {
@@ -208,14 +211,16 @@ RecvOp::RecvOp(const Context& context, int rank,
   into = buffers.has_value();
   tag = options.tag;
   deadline = deadline_after(options.timeout);
-  if (!into && !options.allocator) {
+  if (!into && !options.allocator && options.stream.handle == nullptr) {
     allocator = context.settings.allocator;
     return;
   }
   try {
     if (!into) {
-      context.deleters->require_room();
-      allocator = share_user_value(options.allocator, context.deleters);
+      if (const Gpu* gpu = context.communicator.gpu()) gpu->refuse_capture(options.stream);
+      if (options.allocator) context.deleters->require_room();
+      allocator = options.allocator ? share_user_value(options.allocator, context.deleters)
+                                    : context.settings.allocator;
       return;
     }
     if (is_one_plain_buffer(*buffers, context)) {

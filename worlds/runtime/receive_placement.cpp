@@ -29,40 +29,6 @@ Tensor ask(const Allocator& allocator, const TensorSpec& spec, DeleterQueue& del
   return made;
 }
 
-/// Where the library's own memory for a tensor comes from.
-struct PoolChoice {
-  Device device;
-  /// Set for pinned host memory: the GPU that it is on its way to.
-  const Gpu* pinned_for = nullptr;
-
-  [[nodiscard]] Tensor take(Dims shape, DType dtype, const Memory& memory) const {
-    if (pinned_for != nullptr) return memory.pinned(shape, dtype, *pinned_for);
-    return device.type == DeviceType::cpu ? memory.on_host(shape, dtype)
-                                          : memory.on_gpu(shape, dtype);
-  }
-  friend bool operator==(const PoolChoice&, const PoolChoice&) = default;
-};
-
-/// A tensor for each spec, from `pool_of(i)`. Many from one pool share an allocation.
-template <class F>
-std::vector<Tensor> from_pools(std::span<const SpecView> specs, const Memory& memory,
-                               const F& pool_of) {
-  if (specs.size() >= least_tensors_in_slab) {
-    const PoolChoice pool = pool_of(0);
-    std::size_t alike = 1;
-    while (alike < specs.size() && pool_of(alike) == pool) ++alike;
-    if (alike == specs.size()) {
-      return carve_slab(pool.take(slab_shape(specs, pool.device), uint8, memory), specs);
-    }
-  }
-  std::vector<Tensor> tensors;
-  tensors.reserve(specs.size());
-  for (std::size_t i = 0; i < specs.size(); ++i) {
-    tensors.push_back(pool_of(i).take(specs[i].shape, specs[i].dtype, memory));
-  }
-  return tensors;
-}
-
 std::vector<Tensor> from_allocator(const PlacementJob& job, const Context& context) {
   std::vector<Tensor> tensors;
   tensors.reserve(job.specs.size());
@@ -74,7 +40,7 @@ std::vector<Tensor> from_allocator(const PlacementJob& job, const Context& conte
 
 std::vector<Tensor> allocate_for(const PlacementJob& job, const Context& context) {
   if (job.allocator) return from_allocator(job, context);
-  return from_pools(job.specs, context.memory, [&](std::size_t i) {
+  return context.memory.tensors_for(job.specs, [&](std::size_t i) {
     const Device goal = job.buffers ? (*job.buffers)[i].device() : job.specs[i].device;
     const bool pinned =
         job.may_block && job.side.type == DeviceType::cpu && goal.type != DeviceType::cpu;
@@ -92,7 +58,7 @@ std::vector<Tensor> moved_to_own_devices(const PlacementJob& job, const Memory& 
     originals.push_back(job.landed[i]);
   }
   const std::vector<Tensor> copies =
-      from_pools(specs, memory, [&](std::size_t i) { return PoolChoice{specs[i].device}; });
+      memory.tensors_for(specs, [&](std::size_t i) { return PoolChoice{specs[i].device}; });
   copy_each(copies, originals);
   std::vector<Tensor> tensors = job.landed;
   auto copy = copies.begin();

@@ -18,17 +18,22 @@ Result<std::vector<Tensor>> brought_to(Device side, std::span<const Tensor> tens
                                        const Memory& memory) {
   std::vector<Tensor> payload(tensors.begin(), tensors.end());
   std::vector<Tensor> originals;
-  std::vector<Tensor> copies;
+  std::vector<SpecView> specs;
+  for (const Tensor& tensor : tensors) {
+    if (can_go_from(tensor, side)) continue;
+    originals.push_back(tensor);
+    specs.push_back({tensor.shape(), tensor.dtype(), side});
+  }
   try {
-    for (Tensor& tensor : payload) {
-      if (can_go_from(tensor, side)) continue;
-      Tensor copy = side.type == DeviceType::cpu
-                        ? memory.pinned(tensor.shape(), tensor.dtype(), open_gpu(tensor.device()))
-                        : memory.on_gpu(tensor.shape(), tensor.dtype());
-      originals.push_back(std::exchange(tensor, copy));
-      copies.push_back(std::move(copy));
-    }
+    const std::vector<Tensor> copies = memory.tensors_for(specs, [&](std::size_t i) {
+      const bool pinned = side.type == DeviceType::cpu;
+      return PoolChoice{side, pinned ? &open_gpu(originals[i].device()) : nullptr};
+    });
     copy_each(copies, originals);
+    auto copy = copies.begin();
+    for (Tensor& tensor : payload) {
+      if (!can_go_from(tensor, side)) tensor = *copy++;
+    }
   } catch (const Exception& failure) {
     return failure.error();
   }

@@ -1,14 +1,16 @@
 // A GPU through the CUDA driver.
 #include <array>
-#include <future>
 #include <map>
 #include <mutex>
 
 #include "core/layout.hpp"
-#include "core/user_code.hpp"
-#include "core/workers.hpp"
 #include "gpu/cuda/driver.hpp"
+#include "gpu/cuda/driver_memory.hpp"
 #include "gpu/cuda/gpu_copies.hpp"
+#include "gpu/cuda/program_streams.hpp"
+#include "gpu/gpu_gate.hpp"
+#include "gpu/loans.hpp"
+#include "gpu/running_worlds.hpp"
 
 namespace manyworld::detail {
 namespace {
@@ -32,7 +34,10 @@ class CudaGpu final : public Gpu {
   explicit CudaGpu(int index) : index_(index), handle_(handle_of(index)) {
     driver_.check(driver_.retain_primary_context(&context_, handle_),
                   cat("open ", to_string(cuda(index))));
+    memory_ = std::make_unique<DriverMemory>(*this, has(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED),
+                                             peers());
     copies_ = std::make_unique<GpuCopies>(*this);
+    RunningWorlds::get().after_the_last([this] { release_dropped_memory(); });
   }
 
   [[nodiscard]] CUcontext context() const noexcept { return context_; }
@@ -71,39 +76,36 @@ class CudaGpu final : public Gpu {
                 type == CU_MEMORYTYPE_DEVICE ? to_string(cuda(ordinal)) : "host memory");
   }
 
+  void refuse_capture(Stream stream) const override { refuse_capturing_stream(*this, stream); }
+
   [[nodiscard]] std::shared_ptr<const GpuEvent> mark(Stream stream) const override {
-    auto event = std::make_shared<CudaEvent>(*this, static_cast<CUstream>(stream.handle));
-    if (event->fired()) return nullptr;
-    // Destroying it is a CUDA call, and the last holder may be the control thread.
-    const GpuEvent* pointer = event.get();
-    return {pointer,
-            [event = std::move(event)](const GpuEvent*) mutable { dispose(std::move(event)); }};
+    return mark_stream(*this, stream);
+  }
+
+  [[nodiscard]] std::shared_ptr<void> lend(std::shared_ptr<void> memory, std::size_t bytes,
+                                           const FenceRule& rule) const override {
+    return loans_->lend(std::move(memory), bytes, rule);
+  }
+
+  void record_stream(const void* data, Stream stream) const override {
+    loans_->record_stream(data, stream_to_mark_later(*this, stream));
   }
 
   [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes) const override {
-    const CurrentGpu current(*this);
-    CUdeviceptr address = 0;
-    driver_.check(patiently([&] { return driver_.allocate(&address, bytes); }),
-                  cat("allocate ", bytes, " bytes of GPU memory on ", to_string(device())));
-    return owning(reinterpret_cast<void*>(address),
-                  [this](void* memory) { driver_.free(address_of(memory)); });
+    try {
+      return memory_->allocate(bytes);
+    } catch (const Exception& error) {
+      if (error.code() != Errc::resource_exhausted) throw;
+    }
+    release_dropped_memory();
+    return memory_->allocate(bytes);
   }
 
   [[nodiscard]] std::shared_ptr<void> allocate_pinned(std::size_t bytes) const override {
-    const CurrentGpu current(*this);
-    void* start = nullptr;
-    driver_.check(
-        patiently([&] { return driver_.allocate_host(&start, bytes, CU_MEMHOSTALLOC_PORTABLE); }),
-        cat("allocate ", bytes, " bytes of pinned host memory"));
-    return owning(start, [this](void* memory) { driver_.free_host(memory); });
+    return memory_->allocate_pinned(bytes);
   }
 
-  void finish_freeing() const override {
-    const auto reached = std::make_shared<std::promise<void>>();
-    const std::future<void> done = reached->get_future();
-    frees_->post([reached] { reached->set_value(); });
-    done.wait();
-  }
+  void finish_freeing() const override { memory_->finish_freeing(); }
 
   void copy(const Tensor& to, const Tensor& from) override { copies_->copy(to, from); }
 
@@ -113,7 +115,9 @@ class CudaGpu final : public Gpu {
 
   void synchronize() const override {
     const CurrentGpu current(*this);
-    driver_.check(driver_.context_synchronize(), "wait for the GPU");
+    const CudaEvent event(*this);
+    driver_.check(retrying([&] { return begin_fence(event); }), "wait for the GPU");
+    event.wait();
   }
 
  private:
@@ -122,33 +126,43 @@ class CudaGpu final : public Gpu {
     return driver_.device_attribute(&value, attribute, handle_) == CUDA_SUCCESS && value != 0;
   }
 
-  /// Tries an allocation again if memory is short while some is still waiting to be freed.
-  template <class Allocate>
-  CUresult patiently(Allocate attempt) const {
-    const CUresult result = attempt();
-    if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
-    finish_freeing();
-    return attempt();
+  /// The other GPUs that can map this one's memory.
+  [[nodiscard]] std::vector<int> peers() const {
+    std::vector<int> found;
+    for (int index = 0, count = count_gpus(); index < count; ++index) {
+      int can = 0;
+      if (index != index_) driver_.can_access_peer(&can, handle_of(index), handle_);
+      if (can != 0) found.push_back(index);
+    }
+    return found;
   }
 
-  /// A free waits for every kernel on the GPU, so it has a queue that nothing else waits in.
-  template <class Free>
-  std::shared_ptr<void> owning(void* start, Free free) const {
-    return {start, [this, free](void* memory) {
-              if (origin_.inherited()) return;
-              frees_->post([this, free, memory] {
-                const CurrentGpu current(*this, std::nothrow);
-                if (current.active()) free(memory);
-              });
-            }};
+  /// Makes `event` fire no sooner than all work that is now on the GPU has finished.
+  [[nodiscard]] CUresult begin_fence(const CudaEvent& event) const {
+    const GpuGate::Hold hold = GpuGate::of(device()).fence();
+    if (driver_.context_record_event != nullptr) {
+      const CUresult result = driver_.context_record_event(context_, event.get());
+      if (result != CUDA_ERROR_NOT_SUPPORTED) return result;
+    }
+    // This spins a core, and keeps a pause from starting, for as long as the work lasts.
+    return driver_.context_synchronize();
+  }
+
+  /// The wait has a limit, since the caller may be what a kernel or a pause is waiting for.
+  void release_dropped_memory() const {
+    const bool paused = GpuGate::of(device()).paused();
+    const TimePoint deadline = Clock::now() + std::chrono::seconds(paused ? 0 : 5);
+    loans_->reclaim(deadline);
+    memory_->finish_freeing();
+    memory_->free_slabs(deadline);
   }
 
   const Driver& driver_ = Driver::get();
-  OriginProcess origin_;
   int index_;
   CUdevice handle_;
   CUcontext context_ = nullptr;
-  std::shared_ptr<SerialQueue> frees_ = std::make_shared<SerialQueue>();
+  std::unique_ptr<DriverMemory> memory_;
+  std::unique_ptr<Loans> loans_ = std::make_unique<Loans>(*this);
   /// Made last, since it uses the GPU.
   std::unique_ptr<GpuCopies> copies_;
 };

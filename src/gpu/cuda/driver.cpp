@@ -142,17 +142,21 @@ void OwnStream::copy(void* to, const void* from, std::size_t bytes) const {
       "copy GPU memory");
 }
 
-CudaEvent::CudaEvent(const Gpu& gpu, CUstream stream) : gpu_(gpu), event_(idle_events().take(gpu)) {
+CudaEvent::CudaEvent(const Gpu& gpu) : gpu_(gpu), event_(idle_events().take(gpu)) {
+  if (event_ != nullptr) return;
   const Driver& driver = Driver::get();
   const CurrentGpu current(gpu);
-  if (event_ == nullptr) {
-    driver.check(retrying([&] { return driver.event_create(&event_, CU_EVENT_DISABLE_TIMING); }),
-                 "create an event");
-  }
+  driver.check(retrying([&] { return driver.event_create(&event_, CU_EVENT_DISABLE_TIMING); }),
+               "create an event");
+}
+
+CudaEvent::CudaEvent(const Gpu& gpu, CUstream stream) : CudaEvent(gpu) {
+  const Driver& driver = Driver::get();
+  const CurrentGpu current(gpu);
   const CUresult result = retrying([&] { return driver.event_record(event_, stream); });
-  if (result == CUDA_SUCCESS) return;
-  idle_events().give_back(gpu, event_);
-  driver.fail(result, cat("use that stream with ", to_string(gpu.device())));
+  if (result != CUDA_SUCCESS) {
+    driver.fail(result, cat("use that stream with ", to_string(gpu.device())));
+  }
 }
 
 CudaEvent::~CudaEvent() {

@@ -49,14 +49,23 @@ struct Driver {
   MANYWORLD_IMPORT(pop_context, cuCtxPopCurrent);
   MANYWORLD_IMPORT(context_device, cuCtxGetDevice);
   MANYWORLD_IMPORT(context_synchronize, cuCtxSynchronize);
+  /// Null before CUDA 12.5.
+  CUresult (*context_record_event)(CUcontext, CUevent) =
+      library.find_if_present<decltype(context_record_event)>("cuCtxRecordEvent");
   MANYWORLD_IMPORT(allocate, cuMemAlloc);
   MANYWORLD_IMPORT(free, cuMemFree);
+  MANYWORLD_IMPORT(pool_create, cuMemPoolCreate);
+  MANYWORLD_IMPORT(pool_set_access, cuMemPoolSetAccess);
+  MANYWORLD_IMPORT(pool_trim, cuMemPoolTrimTo);
+  MANYWORLD_IMPORT(allocate_from_pool, cuMemAllocFromPoolAsync);
+  MANYWORLD_IMPORT(free_to_pool, cuMemFreeAsync);
   MANYWORLD_IMPORT(allocate_host, cuMemHostAlloc);
   MANYWORLD_IMPORT(free_host, cuMemFreeHost);
   MANYWORLD_IMPORT(pointer_attributes, cuPointerGetAttributes);
   MANYWORLD_IMPORT(copy, cuMemcpyAsync);
   MANYWORLD_IMPORT(copy_2d, cuMemcpy2DAsync);
   MANYWORLD_IMPORT(stream_create, cuStreamCreate);
+  MANYWORLD_IMPORT(stream_synchronize, cuStreamSynchronize);
   MANYWORLD_IMPORT(stream_query, cuStreamQuery);
   MANYWORLD_IMPORT(stream_context, cuStreamGetCtx);
   MANYWORLD_IMPORT(stream_is_capturing, cuStreamIsCapturing);
@@ -143,6 +152,8 @@ class OwnStream {
 class CudaEvent final : public GpuEvent {
  public:
   CudaEvent(const Gpu& gpu, CUstream stream);
+  /// An event that the caller records.
+  explicit CudaEvent(const Gpu& gpu);
   CudaEvent(const CudaEvent&) = delete;
   CudaEvent& operator=(const CudaEvent&) = delete;
   ~CudaEvent() override;

@@ -27,6 +27,7 @@ void notify();
   X(memory_mib, 16384)         \
   X(peer_access, 1)            \
   X(shareable_memory, 1)       \
+  X(context_events, 1)         \
   X(memory_pools, 1)           \
   X(batch_copies, 1)           \
   X(init_error, 0)             \
@@ -54,6 +55,7 @@ std::int64_t setting(Setting which);
   X(held)                    \
   X(streams)                 \
   X(events)                  \
+  X(event_records)           \
   X(pinned_bytes)            \
   X(allocations)             \
   X(frees)                   \

@@ -28,6 +28,12 @@ struct Shareable {
   bool exportable = false;
 };
 
+struct MemoryPool {
+  Context* context = nullptr;
+  /// Memory that was freed, and that others cannot have until the pool is trimmed.
+  std::size_t kept_bytes = 0;
+};
+
 namespace {
 
 constexpr std::size_t granularity = std::size_t{2} << 20U;
@@ -47,6 +53,7 @@ struct Memory {
   std::map<CUdeviceptr, std::shared_ptr<Block>> blocks;
   std::map<CUdeviceptr, Reservation> reservations;
   std::map<CUmemGenericAllocationHandle, std::shared_ptr<Shareable>> shareables;
+  std::map<CUmemoryPool, MemoryPool> pools;
   CUmemGenericAllocationHandle last_handle = 0;
 };
 
@@ -76,16 +83,27 @@ void scribble(const Pages& pages) {
   std::memset(pages.data(), 0xcd, std::min<std::size_t>(pages.size(), 4096));
 }
 
-CUresult allocate(Block::Kind kind, std::size_t size, CUdeviceptr& address) {
+MemoryPool& find_pool(CUmemoryPool handle) {
+  const auto found = memory().pools.find(handle);
+  if (found == memory().pools.end()) violation("use of an unknown memory pool");
+  return found->second;
+}
+
+CUresult allocate(Block::Kind kind, std::size_t size, CUdeviceptr& address,
+                  CUmemoryPool pool = nullptr) {
   if (const CUresult error = check_context()) return error;
   if (size == 0) return CUDA_ERROR_INVALID_VALUE;
   const bool on_device = kind == Block::Kind::device;
   const Lock lock = lock_driver();
+  if (const CUresult error = check_unsafe_call()) return error;
+  if (const CUresult error = injected_failure(Setting::failing_allocations)) return error;
   auto block = std::make_shared<Block>();
   block->kind = kind;
-  block->context = current_context();
+  block->pool = pool != nullptr ? &find_pool(pool) : nullptr;
+  block->context = pool != nullptr ? block->pool->context : current_context();
   block->size = size;
-  if (on_device && size > block->context->free_bytes()) return CUDA_ERROR_OUT_OF_MEMORY;
+  const std::size_t reused = pool != nullptr ? std::min(size, block->pool->kept_bytes) : 0;
+  if (on_device && size - reused > block->context->free_bytes()) return CUDA_ERROR_OUT_OF_MEMORY;
   block->bytes = Pages(size, PROT_READ | PROT_WRITE);
   if (on_device) block->addresses = Pages(size, PROT_NONE);
   address = reinterpret_cast<CUdeviceptr>((on_device ? block->addresses : block->bytes).data());
@@ -93,28 +111,43 @@ CUresult allocate(Block::Kind kind, std::size_t size, CUdeviceptr& address) {
   ::madvise(block->bytes.data(), size, MADV_HUGEPAGE);
   scribble(block->bytes);
   block->address = address;
-  if (on_device) block->context->used_bytes += size;
+  if (pool != nullptr) block->pool->kept_bytes -= reused;
+  if (on_device) block->context->used_bytes += size - reused;
   if (!on_device) count(Gauge::pinned_bytes, static_cast<std::int64_t>(size));
+  count(Gauge::allocations, 1);
   memory().blocks[address] = std::move(block);
   return CUDA_SUCCESS;
+}
+
+std::shared_ptr<Block> block_to_free(Block::Kind kind, CUdeviceptr address) {
+  std::shared_ptr<Block> block = block_at(address);
+  if (!block || block->address != address || block->kind != kind) {
+    violation("a free of memory that is not allocated");
+  }
+  return block;
+}
+
+void free_block(Block& block) {
+  if (block.freed.exchange(true)) violation("two threads free the same memory");
+  if (block.pool != nullptr) {
+    block.pool->kept_bytes += block.size;
+  } else if (block.kind == Block::Kind::device) {
+    block.context->used_bytes -= block.size;
+  } else {
+    count(Gauge::pinned_bytes, -static_cast<std::int64_t>(block.size));
+  }
+  count(Gauge::frees, 1);
+  memory().blocks.erase(block.address);
 }
 
 CUresult release(Block::Kind kind, CUdeviceptr address) {
   if (const CUresult error = check_context()) return error;
   if (address == 0) return CUDA_SUCCESS;
   Lock lock = lock_driver();
-  const std::shared_ptr<Block> block = block_at(address);
-  if (!block || block->address != address || block->kind != kind) {
-    violation("a free of memory that is not allocated");
-  }
-  wait_for(lock, block->context->all_work());
-  if (block->freed.exchange(true)) violation("two threads free the same memory");
-  memory().blocks.erase(address);
-  if (kind == Block::Kind::device) {
-    block->context->used_bytes -= block->size;
-  } else {
-    count(Gauge::pinned_bytes, -static_cast<std::int64_t>(block->size));
-  }
+  if (const CUresult error = check_unsafe_call()) return error;
+  const std::shared_ptr<Block> block = block_to_free(kind, address);
+  if (block->pool == nullptr) block->context->free_synchronously(lock);
+  free_block(*block);
   return CUDA_SUCCESS;
 }
 
@@ -192,6 +225,64 @@ CUresult cuMemFreeHost(void* pointer) {
   return release(Block::Kind::pinned, reinterpret_cast<CUdeviceptr>(pointer));
 }
 
+CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
+  if (!initialised()) return CUDA_ERROR_NOT_INITIALIZED;
+  if (setting(Setting::memory_pools) == 0) return CUDA_ERROR_NOT_SUPPORTED;
+  Context* context = find_device(properties->location.id);
+  if (context == nullptr || properties->allocType != CU_MEM_ALLOCATION_TYPE_PINNED ||
+      properties->location.type != CU_MEM_LOCATION_TYPE_DEVICE) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  const Lock lock = lock_driver();
+  *pool = new_handle<CUmemoryPool>();
+  memory().pools[*pool] = {context};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolSetAccess(CUmemoryPool pool, const CUmemAccessDesc* grants, size_t count) {
+  if (!initialised()) return CUDA_ERROR_NOT_INITIALIZED;
+  const Lock lock = lock_driver();
+  const int physical = find_pool(pool).context->physical;
+  const bool possible = std::ranges::all_of(std::span(grants, count), [&](const auto& grant) {
+    const Context* user = find_device(grant.location.id);
+    return user != nullptr && can_access(*user, physical);
+  });
+  return possible ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuMemPoolTrimTo(CUmemoryPool handle, size_t bytes_to_keep) {
+  if (!initialised()) return CUDA_ERROR_NOT_INITIALIZED;
+  if (bytes_to_keep != 0) violation("a trim that keeps memory is not modelled");
+  const Lock lock = lock_driver();
+  if (const CUresult error = check_unsafe_call()) return error;
+  MemoryPool& pool = find_pool(handle);
+  pool.context->used_bytes -= std::exchange(pool.kept_bytes, 0);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr* address, size_t size, CUmemoryPool pool,
+                                 CUstream /*stream*/) {
+  return allocate(Block::Kind::device, size, *address, pool);
+}
+
+// It waits for the work in its stream, and for no other.
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream handle) {
+  if (const CUresult error = check_context()) return error;
+  const Lock lock = lock_driver();
+  if (const CUresult error = check_unsafe_call()) return error;
+  const std::shared_ptr<Block> block = block_to_free(Block::Kind::device, address);
+  const auto stream = find_stream(handle);
+  if (stream->record().reached()) {
+    free_block(*block);
+  } else {
+    stream->enqueue([block] {
+      const Lock later = lock_driver();
+      free_block(*block);
+    });
+  }
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
   if (const CUresult error = check_context()) return error;
   const Lock lock = lock_driver();
@@ -246,6 +337,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
   if (const CUresult error = check_properties(*properties)) return error;
   if (size == 0 || size % granularity != 0 || flags != 0) return CUDA_ERROR_INVALID_VALUE;
   const Lock lock = lock_driver();
+  if (const CUresult error = check_unsafe_call()) return error;
   Context* context = find_device(properties->location.id);
   if (size > context->free_bytes()) return CUDA_ERROR_OUT_OF_MEMORY;
   auto shareable = std::make_shared<Shareable>();
@@ -260,6 +352,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
   shareable->exportable =
       (properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0;
   context->used_bytes += size;
+  count(Gauge::allocations, 1);
   *handle = add(std::move(shareable));
   return CUDA_SUCCESS;
 }
@@ -269,6 +362,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   const Lock lock = lock_driver();
   find_shareable(handle);
   memory().shareables.erase(handle);
+  count(Gauge::frees, 1);
   return CUDA_SUCCESS;
 }
 

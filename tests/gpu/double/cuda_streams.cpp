@@ -1,4 +1,5 @@
 // The driver's entry points for streams, events, host functions and the application's kernels.
+#include <algorithm>
 #include <map>
 #include <string>
 #include <string_view>
@@ -13,7 +14,9 @@ namespace {
 struct Event {
   Context* context = nullptr;
   /// An event that was never recorded counts as reached.
-  StreamPoint point{};
+  StreamPoints points{};
+  /// Set if it was last recorded in a capture.
+  std::shared_ptr<Capture> capture{};
 };
 
 /// A module has one kernel, which does nothing. Its handle is also the kernel's.
@@ -39,6 +42,33 @@ auto& find_in(Map& map, typename Map::key_type handle, const char* kind) {
 }
 
 Event& find_event(CUevent handle) { return find_in(handles().events, handle, "event"); }
+
+// These two say what a query or a wait fails with before it looks at the work.
+
+CUresult check_wait(const Stream& stream) {
+  if (stream.capture) {
+    stream.capture->spoilt = true;
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  }
+  if (const CUresult error = check_usable(stream)) return error;
+  if (const CUresult error = check_unsafe_call()) return error;
+  return injected_failure(Setting::failing_waits);
+}
+
+CUresult check_wait(const Event& event) {
+  if (event.capture) {
+    event.capture->spoilt = true;
+    return CUDA_ERROR_CAPTURED_EVENT;
+  }
+  if (const CUresult error = check_unsafe_call()) return error;
+  return injected_failure(Setting::failing_waits);
+}
+
+CUresult begin_fence(const Context& context) {
+  count(Gauge::fences, 1);
+  if (const CUresult error = check_no_capture(context)) return error;
+  return injected_failure(Setting::failing_fences);
+}
 
 }  // namespace
 
@@ -71,10 +101,12 @@ CUresult cuStreamCreate(CUstream* stream, unsigned int flags) {
 // Queued work still runs.
 CUresult cuStreamDestroy(CUstream stream) {
   if (const CUresult error = check_context()) return error;
-  const Lock lock = lock_driver();
+  Lock lock = lock_driver();
+  find_stream(stream)->context().wait_for_frees(lock);
   find_stream(stream)->require_no_nccl_call("cuStreamDestroy");
   if (handles().streams.erase(stream) == 0) return CUDA_ERROR_INVALID_HANDLE;
   count(Gauge::streams, -1);
+  count(Gauge::destroyed_handles, 1);
   return CUDA_SUCCESS;
 }
 
@@ -88,22 +120,46 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
 CUresult cuStreamQuery(CUstream stream) {
   if (const CUresult error = check_context()) return error;
   const Lock lock = lock_driver();
+  if (const CUresult error = check_wait(*find_stream(stream))) return error;
   return find_stream(stream)->record().reached() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
   if (const CUresult error = check_context()) return error;
   Lock lock = lock_driver();
+  if (const CUresult error = check_wait(*find_stream(stream))) return error;
   wait_for(lock, {find_stream(stream)->record()});
   return CUDA_SUCCESS;
 }
+
+CUresult cuCtxSynchronize() {
+  if (const CUresult error = check_context()) return error;
+  Lock lock = lock_driver();
+  if (const CUresult error = begin_fence(*current_context())) return error;
+  wait_for(lock, current_context()->all_work());
+  return CUDA_SUCCESS;
+}
+
+#if CUDA_VERSION >= 12050
+CUresult cuCtxRecordEvent(CUcontext context, CUevent event_handle) {
+  if (!initialised()) return CUDA_ERROR_NOT_INITIALIZED;
+  if (setting(Setting::context_events) == 0) return CUDA_ERROR_NOT_SUPPORTED;
+  const Lock lock = lock_driver();
+  Event& event = find_event(event_handle);
+  if (reinterpret_cast<Context*>(context) != event.context) return CUDA_ERROR_INVALID_HANDLE;
+  if (const CUresult error = begin_fence(*event.context)) return error;
+  event = {event.context, event.context->all_work()};
+  return CUDA_SUCCESS;
+}
+#endif
 
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned int /*flags*/) {
   if (const CUresult error = check_context()) return error;
   const Lock lock = lock_driver();
   const auto stream = find_stream(handle);
   stream->require_no_nccl_call("cuStreamWaitEvent");
-  stream->enqueue({}, {find_event(event).point});
+  if (const CUresult error = check_usable(*stream)) return error;
+  stream->enqueue({}, find_event(event).points);
   return CUDA_SUCCESS;
 }
 
@@ -123,27 +179,37 @@ CUresult cuEventRecord(CUevent event_handle, CUstream stream_handle) {
   const auto stream = find_stream(stream_handle);
   if (&stream->context() != event.context) return CUDA_ERROR_INVALID_HANDLE;
   stream->require_no_nccl_call("cuEventRecord");
-  event.point = stream->record();
+  if (const CUresult error = check_usable(*stream)) return error;
+  if (const CUresult error = injected_failure(Setting::failing_records)) return error;
+  // The GPU fires an event, so even one on an idle stream takes a moment.
+  const StreamPoint end = stream->record();
+  event = {event.context, {end.reached() ? stream->enqueue({}) : end}, stream->capture};
+  count(Gauge::event_records, 1);
   return CUDA_SUCCESS;
 }
 
 CUresult cuEventQuery(CUevent event) {
   if (!initialised()) return CUDA_ERROR_NOT_INITIALIZED;
   const Lock lock = lock_driver();
-  return find_event(event).point.reached() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  if (const CUresult error = check_wait(find_event(event))) return error;
+  return std::ranges::all_of(find_event(event).points, &StreamPoint::reached)
+             ? CUDA_SUCCESS
+             : CUDA_ERROR_NOT_READY;
 }
 
 CUresult cuEventSynchronize(CUevent event) {
   if (const CUresult error = check_context()) return error;
   Lock lock = lock_driver();
-  wait_for(lock, {find_event(event).point});
+  if (const CUresult error = check_wait(find_event(event))) return error;
+  wait_for(lock, find_event(event).points);
   return CUDA_SUCCESS;
 }
 
 CUresult cuEventDestroy(CUevent event) {
   if (const CUresult error = check_context()) return error;
-  const Lock lock = lock_driver();
-  find_event(event);
+  Lock lock = lock_driver();
+  find_event(event).context->wait_for_frees(lock);
+  count(Gauge::destroyed_handles, 1);
   handles().events.erase(event);
   count(Gauge::events, -1);
   return CUDA_SUCCESS;
@@ -183,6 +249,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned int /*grid_x*/, unsigned i
                         void** /*parameters*/, void** /*extra*/) {
   if (const CUresult error = check_context()) return error;
   Lock lock = lock_driver();
+  current_context()->wait_for_frees(lock);
   Module& module = find_in(handles().modules, reinterpret_cast<CUmodule>(function), "kernel");
   // The first launch loads the kernel, which cannot happen while an NCCL kernel is on the device.
   if (!std::exchange(module.launched, true)) wait_for(lock, current_context()->nccl_kernels);

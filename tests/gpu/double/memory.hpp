@@ -15,6 +15,9 @@ namespace gpu_double {
 /// What `cuMemCreate` makes and other processes import. Its owners are its handle and its mappings.
 struct Shareable;
 
+/// What `cuMemPoolCreate` makes.
+struct MemoryPool;
+
 /// A range of addresses that the driver knows.
 struct Block {
   enum class Kind { device, pinned, mapped };
@@ -26,6 +29,8 @@ struct Block {
   Pages bytes{};
   /// For `device`: keeps the addresses from other uses.
   Pages addresses{};
+  /// For `device`: the pool that it came from, if any.
+  MemoryPool* pool = nullptr;
   /// For `mapped`: the memory, and the devices that were given access.
   std::shared_ptr<Shareable> shareable{};
   std::set<int> readers{};
