@@ -15,7 +15,7 @@ import pytest
 from support import BUILD
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 # tests/docs/ has cpp and tests/embedding/ has cmake. `text` and `console` show output.
@@ -74,7 +74,11 @@ def test_python_samples_fit_the_stubs(tmp_path):
         # Padded, so that an error has the page's line number.
         code = head + "\n" * (sample.line - 2) + sample.code
         compile(code, str(sample.page), "exec")
-        (tmp_path / f"{sample.page.stem}_{sample.line}.py").write_text(code)
+        # The tutorial's programs name their files, and import each other.
+        named = re.match(r"# (\w+\.py)\n", sample.code)
+        (tmp_path / (named[1] if named else f"{sample.page.stem}_{sample.line}.py")).write_text(
+            code
+        )
     # It shares its cache with scripts/lint, so only the first of the two reads torch.
     run(sys.executable, "-m", "mypy", *tmp_path.iterdir())
 
