@@ -99,6 +99,13 @@ require_python_env() {
   say "Using torch $("$python" -c 'import importlib.metadata as m; print(m.version("torch"))')"
 }
 
+# require_older_torch PREFIX VERSION: a virtual environment with the last patch of that release.
+require_older_torch() {
+  local python=$1/bin/python
+  "$python" -c 'import pip' 2>/dev/null || make_venv "$1"
+  pip_install --no-compile --upgrade "torch==$2.*" numpy pytest
+}
+
 vllm_python=$root/build-vllm-env/bin/python
 
 # Makes build-vllm-env/, with the release of vLLM that the connector is tested with. The wheel is for

@@ -57,7 +57,9 @@ def _lift_skips():
 
 
 def _cpu_for_gpu(device):
-    is_gpu = type(device) is int or (isinstance(device, str | torch.device) and "cuda" in str(device))
+    is_gpu = type(device) is int or (
+        isinstance(device, str | torch.device) and "cuda" in str(device)
+    )
     return "cpu" if is_gpu else device
 
 
