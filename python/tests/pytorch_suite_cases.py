@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import torch
 import torch._dynamo  # DDP imports it, which would take each rank seconds.
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 #: It only catches hangs.
@@ -28,6 +29,15 @@ FACTORIES = ("arange", "empty", "full", "ones", "rand", "randint", "randn", "ten
 class Outcome(NamedTuple):
     verdict: str  # "passed", "failed" or "skipped"
     output: str = ""
+
+
+class _AlsoGloo(str):
+    """A backend's name, for which a case that asks `BACKEND == "gloo"` takes gloo's branch."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        return other in (str(self), "gloo")
 
 
 def _unchanged(case):
@@ -123,6 +133,7 @@ def _load():
 
     class Cases(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
         def _barrier(self, wait_for=None, timeout=None):
+            assert not dist.is_initialized() or str(dist.get_backend()) == os.environ["BACKEND"]
             super()._barrier(wait_for, timeout=PATIENCE)
 
     return suite, Cases
@@ -160,7 +171,7 @@ def run(name, backend):
     """Runs one case, in ranks that are forked from this process."""
     suite, cases = _load()
     size = getattr(getattr(cases, name), "ranks", RANKS)
-    suite.BACKEND = backend
+    suite.BACKEND = _AlsoGloo(backend)
     os.environ.update(BACKEND=backend, WORLD_SIZE=str(size))
     suite.initialize_temp_directories()
     suite.INIT_METHOD = os.environ["INIT_METHOD"]
