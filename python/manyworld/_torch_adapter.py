@@ -87,8 +87,8 @@ class AdaptedGroup(BaseGroup):
         if PYTHON_BACKENDS:
             self._register()
         # These have one form.
-        self.send, self.recv = backend.send, backend.recv  # type: ignore[method-assign]
-        self.recv_anysource = backend.recv_anysource  # type: ignore[method-assign]
+        self.send, self.recv = backend.send, backend.recv  # type: ignore[method-assign, unused-ignore]
+        self.recv_anysource = backend.recv_anysource  # type: ignore[method-assign, unused-ignore]
 
     barrier = _collective("barrier")
     broadcast = _collective("broadcast", "root", tensor=_list)

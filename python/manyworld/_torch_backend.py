@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-import weakref
+import gc
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -133,8 +133,6 @@ class Backend(_Base):
         self.used_uuids: set[int] = set()
         self.job = job
         self._collectives = 0
-        #: A WeakSet would cost each receive a microsecond.
-        self._receives: set[weakref.ref[Operation]] = set()
         self._coalesced: list[Operation] | None = None
         self._dropped_scalars: deque[ScalarWork] = deque(maxlen=_MAX_DROPPED_SCALARS)
         device = options.get("device")
@@ -200,9 +198,10 @@ class Backend(_Base):
             raise torch_error(error) from error
 
     def discard_messages(self) -> None:
-        for reference in list(self._receives):
-            if (receive := reference()) is not None:
-                receive.cancel()
+        # To keep a list of the transfers would add a tenth to the latency of every message.
+        for holder in gc.get_referrers(self.regrouping):
+            if isinstance(holder, Transfer):
+                holder.operation.cancel()
         self.receiver.forget_messages()
         world = self.world
         others = [rank for rank in range(world.size) if rank != world.rank]
@@ -220,6 +219,10 @@ class Backend(_Base):
     ) -> Backend:
         return resizing.shrink(self, ranks_to_exclude, opts_override)
 
+    def _set_group_uid(self, name: str) -> None:
+        super()._set_group_uid(name)  # type: ignore[misc, unused-ignore]
+        resizing.mend_shrunk_group(self)
+
     def get_reconfigure_handle(self) -> str:
         return resizing.handle_of(self)
 
@@ -236,7 +239,9 @@ class Backend(_Base):
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> Transfer:
         tensor = tensors[0] if len(tensors) == 1 else _only(tensors, "send")
-        if tensor.is_cuda:
+        if not tensor.is_cpu:
+            if tensor.is_meta:
+                return self.nothing()
             self._warn_if_staged(tensor.device)
         operation: Operation
         operation = self.world.send(tensor if tensor.ndim == 1 else flat(tensor), dstRank, tag=tag)
@@ -248,7 +253,9 @@ class Backend(_Base):
 
     def recv(self, tensors: list[Tensor], srcRank: int | None, tag: int) -> Transfer:
         tensor = tensors[0] if len(tensors) == 1 else _only(tensors, "recv")
-        if tensor.is_cuda:
+        if not tensor.is_cpu:
+            if tensor.is_meta:
+                return self.nothing()
             self._warn_if_staged(tensor.device)
         source = None if srcRank is None else index(srcRank)
         operation: Operation
@@ -260,7 +267,6 @@ class Backend(_Base):
             operation = self.world.recv_into(flat(tensor), source, tag=tag)
         else:
             operation = self.receiver.receive(tensor, source, index(tag))
-        self._receives.add(weakref.ref(operation, self._receives.discard))
         if is_profiling():
             operation = Profiled(operation, "recvAnySource" if source is None else "recv", tensors)
         if self._coalesced is not None:
@@ -271,7 +277,7 @@ class Backend(_Base):
         return self.recv(tensors, None, tag)
 
     def _warn_if_staged(self, device: torch.device) -> None:
-        if device not in self._known_gpus:
+        if device.type == "cuda" and device not in self._known_gpus:
             self._known_gpus.add(device)
             self.job.logger.warning(
                 "tensors on %s are staged through host memory, since the group was made for %s; "
@@ -302,8 +308,9 @@ class Backend(_Base):
             return ScalarWork(operation, results[0], self._dropped_scalars)
         return Work(operation, list(results))
 
-    def nothing(self) -> Work:
-        return Work(Batch([]), [])
+    def nothing(self) -> Transfer:
+        """For meta tensors, which have no data."""
+        return Transfer(Batch([]), [], self.timeout, self.regrouping)
 
     def start_coalescing(self) -> None:
         self._coalesced = []

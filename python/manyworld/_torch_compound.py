@@ -40,7 +40,11 @@ def _combined(tensors: Sequence[Tensor], op: ReduceOp) -> Tensor:
 def _copy_when_done(
     operations: Sequence[Operation], copies: Sequence[tuple[Destination, Tensor]]
 ) -> Operation:
-    return Batch(operations, lambda: [destination.fill(source) for destination, source in copies])
+    def copy() -> None:
+        for destination, source in copies:
+            destination.fill(source)
+
+    return Batch(operations, copy)
 
 
 def all_gather(
@@ -102,7 +106,7 @@ def all_gather_several(
     own = torch.stack([tensor.detach().to(inputs[0].device) for tensor in inputs])
     gathered = own.new_empty(count, *inputs[0].shape)
     copies = [(Destination(t), gathered[index]) for row in outputs for index, t in enumerate(row)]
-    shares = gathered.split(len(inputs))
+    shares = gathered.chunk(world.size)
     return _copy_when_done([world.all_gather(own, shares, timeout=timeout)], copies)
 
 
@@ -131,7 +135,7 @@ def all_reduce_sparse(
     gathered = [part.new_empty(sum(counts), *part.shape[1:]) for part in (indices, values)]
     pairs = zip(gathered, (indices, values), strict=True)
     operation = Batch(
-        [all_gather(world, into.split(counts), part, timeout) for into, part in pairs]
+        [all_gather(world, into.split_with_sizes(counts), part, timeout) for into, part in pairs]
     )
     wait_for_success(operation)
     total = torch.sparse_coo_tensor(gathered[0].t(), gathered[1], own.shape, check_invariants=True)

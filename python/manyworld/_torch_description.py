@@ -27,17 +27,18 @@ class Description:
     reconfigurable: bool = False
 
 
-def _callers_variables() -> dict[str, Any]:
-    """torch tells a backend neither the group's other backends nor, before 2.15, its device."""
+def variables_of(caller: str) -> dict[str, Any]:
+    """The local variables of a function of torch's that has led to this call, if one has."""
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
+    while frame is not None and frame.f_code.co_name != caller:
         frame = frame.f_back
     return {} if frame is None else frame.f_locals
 
 
 def describe(request: Any) -> Description:
     """`request` is the first argument that torch gives to a backend's creator."""
-    variables = _callers_variables()
+    # It has neither the group's other backends nor, in an older torch, its device.
+    variables = variables_of("_new_process_group_helper")
     config = variables.get("backend_config")
     backends = {} if config is None else config.get_device_backend_map()
     return Description(

@@ -23,6 +23,13 @@ from ._torch_features import count_dispatch_modes, is_profiling, registers_works
 DEVICES = torch.device("cpu"), torch.device("cuda")
 
 
+def register(backend: Backend, group: dist.ProcessGroup) -> None:
+    """Gives `backend` all the devices of `group`."""
+    group._set_default_backend(group.BackendType.CUSTOM)
+    for device in DEVICES:
+        group._register_backend(device, group.BackendType.CUSTOM, backend)
+
+
 @untraced
 class BaseGroup(dist.ProcessGroup):
     """What a Group has in common with the adapter for older torches."""
@@ -49,9 +56,7 @@ class BaseGroup(dist.ProcessGroup):
 
     def _register(self) -> None:
         self.backend.renumbers = True
-        self._set_default_backend(self.BackendType.CUSTOM)
-        for device in DEVICES:
-            self._register_backend(device, self.BackendType.CUSTOM, self.backend)
+        register(self.backend, self)
 
 
 @untraced
@@ -74,7 +79,6 @@ class Group(BaseGroup):
         return (
             len(tensors) != 1
             or type(tensors[0]) is not Tensor
-            or tensors[0].is_meta
             or self._hooked
             or count_dispatch_modes()
             or is_profiling()

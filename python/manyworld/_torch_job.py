@@ -16,6 +16,7 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, Store, TCPStore
 
 from ._core import World
 from ._manager import WorldManager
@@ -195,22 +196,22 @@ class Job:
     def store_dies_with_rank_0(self) -> bool:
         return self._flags.dies_with_rank_0
 
-    def move_store(self, world: World, options: dict[str, Any], seconds: float) -> dist.Store:
+    def move_store(self, world: World, options: dict[str, Any], seconds: float) -> Store:
         """Rank 0 of `world` opens a TCPStore in place of the old one. All its ranks call this."""
-        store: dist.Store
+        store: Store
         if self._flags.encrypted and not has_tls_variables():
             # The keys were arguments of the old store, and one without them would be unguarded.
-            store, self._has_store = dist.HashStore(), False
+            store, self._has_store = HashStore(), False
         else:
             timeout = timedelta(seconds=seconds)
             if world.rank == 0:
                 host = self.doorway(options).address.rpartition(":")[0].strip("[]")
-                store = dist.TCPStore(host, 0, None, True, timeout, wait_for_workers=False)
+                store = TCPStore(host, 0, None, True, timeout, wait_for_workers=False)
                 for rank in range(1, world.size):
                     world.send([], rank, metadata=f"{host} {store.port}", timeout=timeout).wait()
             else:
                 host, port = world.recv(0, timeout=timeout).wait().metadata.decode().split()
-                store = dist.TCPStore(host, int(port), timeout=timeout)
+                store = TCPStore(host, int(port), timeout=timeout)
         self._flags.close()
         self._flags = JobFlags(store)
         process.jobs[store] = self

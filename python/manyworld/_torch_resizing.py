@@ -10,8 +10,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore
 
 from ._core import World
+from ._torch_description import variables_of
 from ._torch_work import Work, torch_error
 from .errors import Error
 
@@ -82,8 +84,20 @@ def _keep_a_store(parent: Backend, world: World, kept: list[int]) -> None:
             store = job.move_store(world, parent.world_options, parent.timeout)
         job.carry_on_in(world, f"{job.roster}/{kept}")
     elif job.store_dies_with_rank_0:
-        store = dist.HashStore()  # Only the default group's store is needed again.
+        store = HashStore()  # Only the default group's store is needed again.
     groups[group] = name, store
+
+
+def mend_shrunk_group(backend: Backend) -> None:
+    """Call it when torch names a group, which is its last step in making a shrunk one.
+
+    torch has registered the backend as gloo or NCCL, and for one device. DDP would then take it for
+    an object of gloo's class, and could crash.
+    """
+    from ._torch_group import register
+
+    if (group := variables_of("_create_shrunk_process_group").get("new_pg")) is not None:
+        register(backend, group)
 
 
 class Unconfigured:

@@ -22,12 +22,21 @@ def shrink(excluded, group=None, **options):
     return shrunk.rank(), shrunk.size()
 
 
+def train_a_step():
+    group = dist.group.WORLD
+    assert group.name() != "gloo" and len(group._device_types) == 2
+    ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    ddp(torch.full((1, 1), float(dist.get_rank()))).sum().backward()
+    return ddp.module.weight.grad.item()
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 def test_the_survivors_shrink_the_default_group_and_make_new_groups(trio, victim):
     trio.pop(victim).kill()
     assert on_all(trio, shrink, [victim]) == [(0, 2), (1, 2)]
     on_all(trio, new_group, "pair", [0, 1])
     assert on_all(trio, total) == on_all(trio, total, "pair") == [11, 11]
+    assert on_all(trio, train_a_step) == [0.5, 0.5]
 
     trio[0].kill()
     with pytest.raises(dist.DistBackendError, match="min_size"):
