@@ -19,6 +19,7 @@ from ._core import (
     local_rank_from_env,
     options_from_env,
     prometheus_content_type,
+    record_stream,
     warm_up,
 )
 from ._manager import WorldManager
@@ -115,13 +116,14 @@ __all__ = [
     "WorldStatus",
     "__version__",
     "blocks",
-    "fetch_metrics",
     "discard_messages",
+    "fetch_metrics",
     "fetch_status",
     "gpu_count",
     "local_rank_from_env",
     "options_from_env",
     "prometheus_content_type",
+    "record_stream",
     "regroup",
     "warm_up",
 ]

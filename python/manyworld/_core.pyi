@@ -544,6 +544,12 @@ def fetch_metrics(
 ) -> str:
     """As `fetch_status`, in Prometheus's text format."""
 
+def record_stream(tensor: TensorLike, stream: StreamLike | None = None) -> None:
+    """Keeps a received tensor's memory, once it is dropped, until `stream` is done with it.
+
+    Only a world with `fence_recorded_streams_only` needs it. None means torch's current stream.
+    """
+
 def gpu_count() -> int:
     """The number of CUDA devices. UnavailableError says why there are none."""
 

@@ -4,6 +4,7 @@
 #include "channel/nccl_file.hpp"
 #include "convert.hpp"
 #include "manyworld/gpu.hpp"
+#include "tensors.hpp"
 
 namespace manyworld::python {
 namespace {
@@ -39,6 +40,14 @@ void bind(nb::module_& module) {
   bind_replica(module);
   bind_torch_store(module);
 
+  module.def(
+      "record_stream",
+      [](nb::handle tensor, nb::handle stream) {
+        Importer importer(stream);
+        const Tensor memory = importer.one(tensor, "tensor", Use::share);
+        without_gil([&] { record_stream(memory, importer.stream()).value(); });
+      },
+      required("tensor"), or_none("stream"));
   module.def("gpu_count", [] { return without_gil([] { return gpu_count().value(); }); });
   module.def(
       "warm_up",
