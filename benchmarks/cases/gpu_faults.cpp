@@ -41,20 +41,23 @@ Device warm_device(int process) {
   return device;
 }
 
-WorldOptions gpu_world_options(int sender, int rank, const std::string& address, Device device) {
+/// Without shared memory `auto` too chooses NCCL, and stages what is sent before it has connected.
+WorldOptions gpu_world_options(int sender, int rank, const std::string& address, Device device,
+                               Backend backend) {
   return {.name = "bench" + std::to_string(sender),
           .rank = rank,
           .size = 2,
           .address = address,
-          .backend = Backend::nccl,
+          .backend = backend,
           .timeout = gpu_watchdog_timeout,
+          .shared_memory = backend == Backend::nccl,
           .device = device,
           .connect_early = true};
 }
 
 /// Warms up, waits for the address, and streams until it is killed. Two sends are pending, so that
 /// a transfer starts as soon as there is a receive. The metadata says when it called `join`.
-void gpu_run_sender(int sender, std::size_t bytes) {
+void gpu_run_sender(int sender, std::size_t bytes, Backend backend) {
   const Device device = warm_device(sender);
   const GpuPayload payload(device, bytes);
   payload.fill(static_cast<std::uint32_t>(::getpid()));
@@ -65,7 +68,7 @@ void gpu_run_sender(int sender, std::size_t bytes) {
 
   // The steady clock is the same for all processes on a machine.
   const SendOptions joined{.metadata = std::to_string(Clock::now().time_since_epoch().count())};
-  const World world = manager.join(gpu_world_options(sender, 1, address, device));
+  const World world = manager.join(gpu_world_options(sender, 1, address, device, backend));
   for (Work<void> older = world.send(payload.tensor(), 0, joined);;) {
     std::exchange(older, world.send(payload.tensor(), 0, joined)).wait().value();
   }
@@ -81,10 +84,11 @@ struct ReceiveLog {
 /// The leader's side of one world, and the sender that it currently has.
 class GpuTraffic {
  public:
-  GpuTraffic(WorldManager& manager, Device device, int sender, std::size_t bytes)
+  GpuTraffic(WorldManager& manager, Device device, int sender, std::size_t bytes, Backend backend)
       : number_(sender),
+        backend_(backend),
         payload_(device, bytes),
-        world_(manager.join(gpu_world_options(sender, 0, "127.0.0.1:0", device))) {}
+        world_(manager.join(gpu_world_options(sender, 0, "127.0.0.1:0", device, backend))) {}
   GpuTraffic(const GpuTraffic&) = delete;
   GpuTraffic& operator=(const GpuTraffic&) = delete;
   ~GpuTraffic() { stop_ = true; }
@@ -108,6 +112,7 @@ class GpuTraffic {
     const Clock::time_point arrived = Clock::now();
     sender_ = std::move(sender);
     check_delivery();
+    receive_until_nccl_carries();
     return arrived - Clock::time_point(Clock::duration(std::stoll(first.metadata)));
   }
 
@@ -163,15 +168,29 @@ class GpuTraffic {
     return world_.recv_into(payload_.tensor(), 1, {.timeout = gpu_patience}).wait();
   }
 
+  void receive_until_nccl_carries() const {
+    const auto carried = [this] {
+      return world_.status().peers.at(0).counters.bytes[Route::nccl].received;
+    };
+    const Clock::time_point deadline = Clock::now() + gpu_patience;
+    for (const std::uint64_t before = carried(); carried() == before; receive().value()) {
+      if (Clock::now() < deadline) continue;
+      throw std::runtime_error("nccl carries nothing: " +
+                               world_.status().peers.at(0).gpu_route_reason);
+    }
+  }
+
   void check_delivery() const {
     payload_.check(static_cast<std::uint32_t>(sender_->pid()));
     const PeerStatus peer = world_.status().peers.at(0);
+    if (backend_ != Backend::nccl) return;
     if (peer.counters.bytes.size() != 1 || !peer.counters.bytes.contains(Route::nccl)) {
       throw std::runtime_error("nccl did not carry every byte: " + peer.gpu_route_reason);
     }
   }
 
   int number_;
+  Backend backend_;
   GpuPayload payload_;
   World world_;
   std::optional<Child> sender_;
@@ -183,7 +202,8 @@ class GpuTraffic {
 
 /// A leader whose victim has delivered its first message.
 struct GpuLeader {
-  explicit GpuLeader(const Trial& trial) : victim(manager, device, 1, trial.bytes) {
+  GpuLeader(const Trial& trial, Backend backend)
+      : victim(manager, device, 1, trial.bytes, backend) {
     victim.connect(victim.warm_sender(trial));
   }
 
@@ -198,15 +218,15 @@ struct GpuLeader {
   GpuTraffic victim;
 };
 
-Milliseconds time_to_fail(const Trial& trial) {
-  GpuLeader leader(trial);
+Milliseconds time_to_fail(const Trial& trial, Backend backend) {
+  GpuLeader leader(trial, backend);
   leader.stream_for_a_while();
   return leader.victim.lose_sender(SIGKILL);
 }
 
 /// The replacement joins at once, while the old communicator is still being aborted.
-Milliseconds time_to_rejoin_on_gpu(const Trial& trial) {
-  GpuLeader leader(trial);
+Milliseconds time_to_rejoin_on_gpu(const Trial& trial, Backend backend) {
+  GpuLeader leader(trial, backend);
   Child replacement = leader.victim.warm_sender(trial);
   leader.stream_for_a_while();
   leader.victim.lose_sender(SIGKILL);
@@ -215,10 +235,10 @@ Milliseconds time_to_rejoin_on_gpu(const Trial& trial) {
 
 /// The longest gap in a healthy world's stream of small messages, from the signal until the victim
 /// has been aborted and replaced.
-Milliseconds healthy_pause(const Trial& trial, int signal) {
-  GpuLeader leader(trial);
+Milliseconds healthy_pause(const Trial& trial, Backend backend, int signal) {
+  GpuLeader leader(trial, backend);
   Child replacement = leader.victim.warm_sender(trial);
-  GpuTraffic healthy(leader.manager, leader.device, 2, small_bytes);
+  GpuTraffic healthy(leader.manager, leader.device, 2, small_bytes, backend);
   healthy.connect(healthy.warm_sender(trial));
   healthy.start();
   leader.stream_for_a_while();
@@ -231,7 +251,8 @@ Milliseconds healthy_pause(const Trial& trial, int signal) {
 }
 
 Case gpu_fault_case(const std::string& name, std::size_t bytes, Milliseconds limit,
-                    const std::function<Milliseconds(const Trial&)>& lead) {
+                    const std::function<Milliseconds(const Trial&, Backend)>& lead,
+                    Backend backend = Backend::nccl) {
   return {
       .name = name,
       .unit = "ms",
@@ -242,12 +263,12 @@ Case gpu_fault_case(const std::string& name, std::size_t bytes, Milliseconds lim
       .applies_to = [](const Contender& c) { return c.system == "manyworld" && c.route == "nccl"; },
       .sample = [](const Trial& trial) { return run_alone(trial.argv, "0 0\n"); },
       .in_child =
-          [lead](const Trial& trial) {
+          [lead, backend](const Trial& trial) {
             int process = 0;
             std::size_t sender_bytes = 0;
             std::cin >> process >> sender_bytes;
-            if (process != 0) return gpu_run_sender(process, sender_bytes);
-            print_result(lead(trial).count());
+            if (process != 0) return gpu_run_sender(process, sender_bytes, backend);
+            print_result(lead(trial, backend).count());
           }};
 }
 
@@ -256,18 +277,20 @@ Case gpu_fault_case(const std::string& name, std::size_t bytes, Milliseconds lim
 Case gpu_crash_case() { return gpu_fault_case("crash", 4 * mib, 20ms, time_to_fail); }
 
 Case gpu_crash_pause_case() {
-  return gpu_fault_case("crash_pause", 4 * mib, 20ms,
-                        [](const Trial& trial) { return healthy_pause(trial, SIGKILL); });
+  return gpu_fault_case("crash_pause", 4 * mib, 20ms, [](const Trial& trial, Backend backend) {
+    return healthy_pause(trial, backend, SIGKILL);
+  });
 }
 
 // Large, so that the stream spends most of its time in mid-transfer.
 Case gpu_freeze_pause_case() {
-  return gpu_fault_case("freeze_pause", 64 * mib, gpu_watchdog_timeout,
-                        [](const Trial& trial) { return healthy_pause(trial, SIGSTOP); });
+  return gpu_fault_case(
+      "freeze_pause", 64 * mib, gpu_watchdog_timeout,
+      [](const Trial& trial, Backend backend) { return healthy_pause(trial, backend, SIGSTOP); });
 }
 
 Case gpu_rejoin_case() {
-  return gpu_fault_case("rejoin", small_bytes, 200ms, time_to_rejoin_on_gpu);
+  return gpu_fault_case("rejoin", small_bytes, 20ms, time_to_rejoin_on_gpu, Backend::automatic);
 }
 
 }  // namespace manyworld::bench

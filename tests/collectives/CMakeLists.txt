@@ -11,7 +11,3 @@ manyworld_add_test(NAME manyworld_collectives_test
 add_dependencies(manyworld_collectives_test manyworld_collective_rank)
 set_source_files_properties(faults_test.cpp PROPERTIES
   COMPILE_DEFINITIONS MANYWORLD_RANK="$<TARGET_FILE:manyworld_collective_rank>")
-
-if(MANYWORLD_HAS_CUDA)
-  manyworld_add_real_gpu_test(Collectives manyworld_collectives_test "*cuda_ipc*:*nccl*:*staged*")
-endif()

@@ -17,12 +17,4 @@ set_property(SOURCE demo.cpp PROPERTY COMPILE_DEFINITIONS
 
 if(MANYWORLD_HAS_CUDA)
   target_sources(demo_tests PRIVATE gpu_test.cpp)
-  manyworld_add_real_gpu_test(Demos demo_tests "GpuDemo.*HealsOnOneGpu")
-
-  # Flat out, so that most faults strike in mid-transfer. The output gives the seed.
-  add_test(NAME RealGpu.FiftyRandomFaults
-           COMMAND multi_world --backend nccl --chaos --faults 50 --interval 0 --bytes 1MiB
-                   --port 29517)
-  set_tests_properties(RealGpu.FiftyRandomFaults PROPERTIES
-    LABELS real-gpu SKIP_REGULAR_EXPRESSION "nccl needs a GPU" RESOURCE_LOCK gpu TIMEOUT 1200)
 endif()

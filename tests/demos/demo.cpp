@@ -9,6 +9,8 @@
 
 #include "support/routes.hpp"
 
+#include "support/built_file.hpp"
+
 namespace manyworld::test {
 namespace {
 
@@ -59,12 +61,12 @@ std::string Program::left(int rank, int sender) const {
 }
 
 const Program& single_world() {
-  static const Program program{"single_world", MANYWORLD_SINGLE_WORLD, false};
+  static const Program program{"single_world", built_file(MANYWORLD_SINGLE_WORLD), false};
   return program;
 }
 
 const Program& multi_world() {
-  static const Program program{"multi_world", MANYWORLD_MULTI_WORLD, true};
+  static const Program program{"multi_world", built_file(MANYWORLD_MULTI_WORLD), true};
   return program;
 }
 

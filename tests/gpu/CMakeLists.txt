@@ -5,6 +5,7 @@ if(NOT MANYWORLD_HAS_CUDA)
 endif()
 
 add_subdirectory(double)
+add_subdirectory(rank_processes)
 
 manyworld_add_test(NAME manyworld_double_test
   SOURCES double_test.cpp
@@ -27,6 +28,7 @@ manyworld_add_test(NAME manyworld_gpu_test
     fallback_test.cpp
     faults_test.cpp
     graphs_test.cpp
+    in_flight_test.cpp
     isolation_test.cpp
     memory_test.cpp
     messages_test.cpp
@@ -35,8 +37,5 @@ manyworld_add_test(NAME manyworld_gpu_test
   LIBRARIES manyworld_every_collective manyworld_test_driven manyworld_cuda_headers)
 target_compile_definitions(manyworld_gpu_test PRIVATE MANYWORLD_BROKEN_LIBRARIES="${broken}")
 
-manyworld_add_real_gpu_test(Setups manyworld_gpu_test "-GpuRoutes.*")
-foreach(route cuda_ipc nccl staged)
-  manyworld_add_real_gpu_test(Routes/${route} manyworld_gpu_test "GpuRoutes.*/${route}")
-  manyworld_add_real_gpu_test(Conformance/${route} manyworld_conformance_test "*/${route}")
-endforeach()
+add_subdirectory(probes)
+add_subdirectory(bundle)

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <cstddef>
+#include <cstdint>
 
 #include "support/wait.hpp"
 
@@ -14,6 +15,7 @@
 
 namespace manyworld::test {
 
+bool driver_has(const char* name);
 void* cuda_symbol(const char* name);
 void check_cuda(CUresult result, const char* call);
 
@@ -29,6 +31,10 @@ class OnGpu {
 CUcontext current_context();
 /// On GPU 0.
 std::size_t free_gpu_bytes();
+/// Loads a kernel that does nothing, on GPU 0. Each call gives another.
+CUfunction load_idle_kernel();
+/// Launches one thread of `kernel`. GPU 0 must be current.
+void launch(CUfunction kernel, CUstream stream, void** parameters = nullptr);
 /// Launches a kernel on GPU 0 for the first time, and waits for the whole device.
 void run_a_new_kernel();
 
@@ -51,7 +57,9 @@ class SlowKernel {
 
  private:
   CUstream stream_ = nullptr;
+  /// What it waits for: on the double the latch, and on hardware this word of pinned memory.
   Latch latch_;
+  std::uint32_t* flag_ = nullptr;
   bool finished_ = false;
 };
 

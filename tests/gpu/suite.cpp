@@ -3,6 +3,8 @@
 
 #include <utility>
 
+#include "support/built_file.hpp"
+
 namespace manyworld::test {
 
 INSTANTIATE_TEST_SUITE_P(, GpuRoutes, ::testing::ValuesIn(gpu_routes()),
@@ -46,7 +48,7 @@ WorldOptions GpuRoutes::route_options(std::string name) {
 }
 
 std::string folder_without(const std::string& library) {
-  return std::string(MANYWORLD_BROKEN_LIBRARIES) + "/" + library;
+  return built_file(MANYWORLD_BROKEN_LIBRARIES) + "/" + library;
 }
 
 int other_rank(const World& world) { return 1 - world.rank(); }

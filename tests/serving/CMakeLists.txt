@@ -65,16 +65,11 @@ add_stateful_run(RollingLeaders --scenario leaders --conversations 300 --streams
 if(MANYWORLD_HAS_CUDA)
   target_sources(manyworld_serving_test PRIVATE gpu_test.cpp ../gpu/driver.cpp)
   target_link_libraries(manyworld_serving_test PRIVATE manyworld_cuda_headers)
-  manyworld_add_real_gpu_test(ServingBuffers manyworld_serving_test "GpuServing.*")
 
-  set(on_gpu --requests 300 --kills 4 --freezes 1 --gpu)
   add_dependencies(manyworld_serving_chaos manyworld_double_nccl)
-  add_serving_run(ServingChaos.OnTheGpuDouble ${on_gpu})
+  add_serving_run(ServingChaos.OnTheGpuDouble --requests 300 --kills 4 --freezes 1 --gpu)
   set_tests_properties(ServingChaos.OnTheGpuDouble PROPERTIES
     ENVIRONMENT LD_LIBRARY_PATH=$<TARGET_FILE_DIR:manyworld_double_cuda>)
-  add_serving_run(RealGpu.Serving ${on_gpu})
-  set_tests_properties(RealGpu.Serving PROPERTIES
-    LABELS real-gpu SKIP_RETURN_CODE 77 RESOURCE_LOCK gpu)
 endif()
 
 if(TARGET torch_pipeline)

@@ -1,8 +1,9 @@
 # What the suites share. It uses the public API alone.
 
 add_library(manyworld_test_support STATIC
-  fixture.cpp gpus.cpp payloads.cpp prometheus.cpp proxy.cpp routes.cpp sockets.cpp test_manager.cpp usage.cpp
-  wait.cpp)
+  built_file.cpp fixture.cpp gpus.cpp payloads.cpp prometheus.cpp proxy.cpp routes.cpp sockets.cpp
+  test_manager.cpp usage.cpp wait.cpp)
+target_compile_definitions(manyworld_test_support PRIVATE MANYWORLD_BUILD_DIR="${PROJECT_BINARY_DIR}")
 target_include_directories(manyworld_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
 target_link_libraries(manyworld_test_support
   PUBLIC manyworld::manyworld manyworld_process manyworld_translated_ports GTest::gtest
@@ -15,8 +16,9 @@ if(TARGET manyworld_gloo_library)
 endif()
 if(MANYWORLD_HAS_CUDA)
   target_compile_definitions(manyworld_test_support PRIVATE
-    MANYWORLD_TEST_DOUBLE="$<TARGET_FILE_DIR:manyworld_double_cuda>")
-  add_dependencies(manyworld_test_support manyworld_double_nccl)
+    MANYWORLD_TEST_DOUBLE="$<TARGET_FILE_DIR:manyworld_double_cuda>"
+    MANYWORLD_TEST_FORWARDING_NCCL="$<TARGET_FILE:manyworld_forwarding_nccl>")
+  add_dependencies(manyworld_test_support manyworld_double_nccl manyworld_forwarding_nccl)
 endif()
 
 # Test bodies gain nothing from the optimiser, which triples the time that they take to compile.

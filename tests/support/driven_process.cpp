@@ -8,6 +8,7 @@
 #include <iomanip>
 #include <utility>
 
+#include "support/built_file.hpp"
 #include "support/gpus.hpp"
 
 namespace manyworld::test {
@@ -17,7 +18,7 @@ DrivenProcess::DrivenProcess(Environment environment, std::vector<std::string> p
   const auto append = [&](const std::string& more) { path += (path.empty() ? "" : ":") + more; };
   if (has_gpu_support() && on_double()) append(double_folder());
   if (const char* inherited = std::getenv("LD_LIBRARY_PATH")) append(inherited);
-  prefix.emplace_back(MANYWORLD_DRIVEN_PROCESS);
+  prefix.emplace_back(built_file(MANYWORLD_DRIVEN_PROCESS));
   process_ = std::make_unique<tools::Child>(
       tools::ChildOptions{.argv = std::move(prefix), .environment = std::move(environment)});
 }

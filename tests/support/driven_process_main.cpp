@@ -19,6 +19,7 @@
 #include <utility>
 
 #include "support/every_collective.hpp"
+#include "support/first_word.hpp"
 #include "support/gpus.hpp"
 #include "support/payloads.hpp"
 #include "support/sockets.hpp"
@@ -120,6 +121,7 @@ class Interpreter {
     if (command == "receive") return number_in(world_.recv(read<int>(arguments)).wait().value());
     if (command == "received") return number_in(receives_.at(world_.name()).wait().value());
     if (command == "arrived") return written_per_mille(last_buffer_);
+    if (command == "first_word") return first_word(last_buffer_);
     if (command == "echo") return echo(read<int>(arguments));
 
     if (command == "send") {

@@ -20,8 +20,9 @@ namespace {
 void require_gpus_for(const RouteCase& route, int size) {
   // Every session of a world in one process has staging memory at both ends.
   constexpr int max_ranks = 8;
-  const int gpus = load_gpus();
-  if (size <= (route.backend == Backend::nccl ? std::min(gpus, max_ranks) : max_ranks)) return;
+  const int gpus = load_gpus_for_local_ranks();
+  const bool one_each = route.backend == Backend::nccl && gpus > 1;
+  if (size <= (one_each ? std::min(gpus, max_ranks) : max_ranks)) return;
   [&] { GTEST_SKIP() << size << " ranks are too many for " << gpus << " GPUs"; }();
   throw ::testing::AssertionException({::testing::TestPartResult::kSkip, __FILE__, __LINE__, ""});
 }
@@ -92,7 +93,7 @@ WorldOptions RouteTest::inline_options(int size, std::string name) {
 void RouteTest::SetUp() {
   if (GetParam().encrypted) translated_ports_.emplace();
   if (!GetParam().on_gpu) return;
-  load_gpus();
+  load_gpus_for_local_ranks();
   put_payloads_on(cuda(0));
 }
 

@@ -4,10 +4,14 @@
 #include <dlfcn.h>
 #include <gtest/gtest.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <iostream>
+#include <memory>
+#include <mutex>
 #include <string_view>
 
+#include "support/built_file.hpp"
 #include "support/wait.hpp"
 
 namespace manyworld::test {
@@ -37,6 +41,29 @@ Function* hook(const char* name) {
   return reinterpret_cast<Function*>(symbol);
 }
 
+/// The library then finds it by its soname, as it finds a copy that torch has loaded.
+void load(const std::string& path) {
+  if (::dlopen(path.c_str(), RTLD_NOW) == nullptr) give_up(::dlerror());
+}
+
+int load_driver() {
+  if (on_double()) load(double_folder() + "/libcuda.so.1");
+  return gpu_count().value();
+}
+
+std::atomic<bool> nccl_is_forwarded = false;
+constexpr const char* own_host_id = "test";
+
+void forward_nccl() {
+  if (nccl_is_forwarded.exchange(true)) return;
+  // Adding a variable can move the environment under other threads, so it is done before any runs.
+  ::setenv("NCCL_HOSTID", own_host_id, 1);
+  if (on_double()) ::setenv("LD_LIBRARY_PATH", double_folder().c_str(), 1);
+#if defined(MANYWORLD_TEST_FORWARDING_NCCL)
+  load(built_file(MANYWORLD_TEST_FORWARDING_NCCL));
+#endif
+}
+
 }  // namespace
 
 bool has_gpu_support() {
@@ -53,18 +80,33 @@ bool on_double() {
 }
 
 int load_gpus() {
-  if (on_double()) {
-    // The library then finds them by their sonames, as it finds the copies that torch has loaded.
-    for (const char* name : {"/libcuda.so.1", "/libnccl.so.2"}) {
-      if (::dlopen((double_folder() + name).c_str(), RTLD_NOW) == nullptr) give_up(::dlerror());
-    }
-  }
-  return gpu_count().value();
+  const int gpus = load_driver();
+  if (on_double()) load(double_folder() + "/libnccl.so.2");
+  return gpus;
+}
+
+int load_gpus_for_local_ranks() {
+  if (load_driver() > 1) return load_gpus();
+  forward_nccl();
+  return 1;
+}
+
+World join_as_nccl_rank(WorldManager& manager, WorldOptions options) {
+  options.device = cuda(nccl_is_forwarded ? 0 : options.rank);
+  if (!nccl_is_forwarded) return manager.join(options);
+
+  // `join` reads the variable, and refuses a peer with the same GPU and the same value.
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  ::setenv("NCCL_HOSTID", ("rank" + std::to_string(options.rank)).c_str(), 1);
+  const std::shared_ptr<void> restore(nullptr,
+                                      [](void*) { ::setenv("NCCL_HOSTID", own_host_id, 1); });
+  return manager.join(options);
 }
 
 std::string double_folder() {
 #if defined(MANYWORLD_TEST_DOUBLE)
-  return MANYWORLD_TEST_DOUBLE;
+  return built_file(MANYWORLD_TEST_DOUBLE);
 #else
   give_up("this build has no GPU support");
 #endif

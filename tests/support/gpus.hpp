@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <string>
 
+#include "manyworld/manyworld.hpp"
+
 namespace manyworld::test {
 
 /// Whether this build has GPU support, and so has the double.
@@ -15,6 +17,13 @@ bool on_double();
 /// Makes the GPUs ready for use and returns how many there are. Call it before the library first
 /// needs CUDA. Throws if there are none.
 int load_gpus();
+
+/// `load_gpus` for a test whose ranks are all in its own process. NCCL refuses two ranks on one GPU
+/// in one process, so with one GPU the library gets the NCCL of tests/gpu/rank_processes.
+int load_gpus_for_local_ranks();
+/// Joins as `options.rank` of a world whose backend is `nccl`. Rank N takes GPU N, or with
+/// tests/gpu/rank_processes it poses as a host of its own on GPU 0.
+World join_as_nccl_rank(WorldManager& manager, WorldOptions options);
 
 /// The folder to put on a child's LD_LIBRARY_PATH, so that it finds the double.
 std::string double_folder();

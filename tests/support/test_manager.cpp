@@ -9,6 +9,8 @@
 #include <mutex>
 #include <utility>
 
+#include "support/gpus.hpp"
+
 namespace manyworld::test {
 
 /// Shared with the callbacks, which a closing manager may leave behind.
@@ -60,8 +62,9 @@ TestManager::~TestManager() {
 
 World TestManager::join(WorldOptions options, int rank) {
   options.rank = rank;
-  if (options.backend == Backend::nccl) options.device = cuda(rank);
-  return worlds_.emplace_back(manager_.join(options));
+  return worlds_.emplace_back(options.backend == Backend::nccl
+                                  ? join_as_nccl_rank(manager_, options)
+                                  : manager_.join(options));
 }
 
 std::vector<EventKind> TestManager::event_kinds() const {

@@ -23,7 +23,7 @@ class TestManager {
 
   [[nodiscard]] WorldManager& manager() { return manager_; }
 
-  /// Joins with `options` as `rank`. With the backend `nccl`, rank N takes GPU N.
+  /// Joins with `options` as `rank`. With the backend `nccl`, see `join_as_nccl_rank`.
   World join(WorldOptions options, int rank);
   /// The worlds that `join` returned.
   [[nodiscard]] const std::vector<World>& worlds() const { return worlds_; }
