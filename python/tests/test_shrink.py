@@ -214,7 +214,7 @@ def test_it_can_be_awaited_and_cancelled(pair):
 
 VICTIM = """
     rank, size, address, timeout = sys.argv[1:]
-    manager = mw.WorldManager(log_level="off")
+    manager = mw.WorldManager()
     world = manager.join("w", int(rank), int(size), address, timeout=float(timeout))
     print(world.address)
     world.regroup().wait()

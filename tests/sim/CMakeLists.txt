@@ -37,6 +37,8 @@ else()
   set(schedules 20000)
 endif()
 
+include(planting.cmake)
+add_subdirectory(shrink)
 include(planted.cmake)
 
 add_test(NAME Simulation.KeepsEveryPromise COMMAND manyworld_sim --count ${schedules})

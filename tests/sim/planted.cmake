@@ -6,26 +6,7 @@
 # The protocol's files are compiled together and inline each other, so all of them are copied.
 file(GLOB planted_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
      ${PROJECT_SOURCE_DIR}/worlds/protocol/*.cpp)
-set(planted_faults "")
-
-# Puts `wrong` in place of `right` in the copy of `source`. In `wrong`, PLANTED is true if this fault
-# is turned on. Its test passes if the simulator's output then matches `finding`.
-function(manyworld_plant name finding source right wrong)
-  if(NOT DEFINED text_of_${source})
-    file(READ ${PROJECT_SOURCE_DIR}/${source} text_of_${source})
-  endif()
-  string(REPLACE PLANTED "sim::is_planted(\"${name}\")" wrong "${wrong}")
-  string(REPLACE "${right}" "${wrong}" changed "${text_of_${source}}")
-  if(changed STREQUAL text_of_${source})
-    message(WARNING "Planted.${name} will fail, since ${source} no longer has: ${right}")
-  endif()
-  set(text_of_${source} "${changed}" PARENT_SCOPE)
-  set(planted_sources ${planted_sources} ${source} PARENT_SCOPE)
-
-  add_test(NAME Planted.${name} COMMAND manyworld_sim_planted --count 20000)
-  set_tests_properties(Planted.${name} PROPERTIES
-    TIMEOUT 300 ENVIRONMENT MANYWORLD_PLANTED_FAULT=${name} PASS_REGULAR_EXPRESSION "${finding}")
-endfunction()
+set(planted_program manyworld_sim_planted)
 
 if(MANYWORLD_SANITIZE MATCHES address)
   # A plain build reuses the freed message, and goes on as if nothing had happened.
@@ -75,20 +56,7 @@ else()
               : received.position == position())")
 endif()
 
-list(REMOVE_DUPLICATES planted_sources)
-set(copies "")
-foreach(source IN LISTS planted_sources)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${source})
-  if(NOT DEFINED text_of_${source})
-    file(READ ${PROJECT_SOURCE_DIR}/${source} text_of_${source})
-  endif()
-  set(copy ${CMAKE_CURRENT_BINARY_DIR}/planted/${source})
-  file(GENERATE OUTPUT ${copy} CONTENT "${text_of_${source}}")
-  list(APPEND copies ${copy})
-  string(REGEX MATCH "^[a-z]+" folder ${source})
-  set_source_files_properties(${copy} PROPERTIES UNITY_GROUP ${folder})
-endforeach()
-
+manyworld_write_planted_copies()
 manyworld_add_simulator(manyworld_sim_planted ${copies})
 set_target_properties(manyworld_sim_planted PROPERTIES UNITY_BUILD_MODE GROUP)
 target_compile_options(manyworld_sim_planted PRIVATE
