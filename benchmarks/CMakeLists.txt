@@ -8,7 +8,7 @@ add_executable(manyworld_bench
   cases/all_reduce.cpp cases/behind_bulk.cpp cases/bulk.cpp cases/churn.cpp cases/faults.cpp
   cases/gpu_faults.cpp cases/gpu_transfers.cpp cases/large_crash.cpp cases/latency.cpp
   cases/network.cpp cases/oversubscribed.cpp
-  cases/rate.cpp cases/receive.cpp cases/sparse.cpp cases/worlds.cpp
+  cases/rate.cpp cases/receive.cpp cases/shrink.cpp cases/sparse.cpp cases/worlds.cpp
   systems/bare_ring.cpp systems/bare_socket.cpp systems/bare_tls.cpp systems/rank_socket.cpp
   systems/manyworld.cpp)
 target_include_directories(manyworld_bench PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})

@@ -115,6 +115,7 @@ Case crash_case();
 Case freeze_case();
 Case rejoin_case();
 Case large_crash_case();
+Case shrink_case();
 
 Case network_case();
 Case behind_bulk_case();

@@ -23,6 +23,7 @@ inline std::vector<Case> all_cases(bool gpu) {
           freeze_case(),
           rejoin_case(),
           large_crash_case(),
+          shrink_case(),
           serving_overhead_case(),
           serving_kill_case(),
           serving_scale_case(),

@@ -93,7 +93,8 @@ endforeach()
 foreach(route shm tcp)
   list(APPEND expected "serving/4194304/copies more/manyworld/${route}")
 endforeach()
-expect_rows(--case rate,crash,freeze,rejoin,large_crash,serving)
+list(APPEND expected shrink/4/8/ms/manyworld/shm shrink/4/8/ms/manyworld/tcp)
+expect_rows(--case rate,crash,freeze,rejoin,large_crash,shrink,serving)
 
 # The other cases would be slow at their own sizes, and 1,000 worlds need many descriptors.
 set(expected "")

@@ -180,7 +180,7 @@ void declare_options(CLI::App& app, Options& options) {
       ->check(CLI::Range(Payload::min_bytes, 4096 * mib));
   add_list("--worlds", options.world_counts, "These numbers of idle worlds in the case `worlds`")
       ->check(CLI::Range(1, 16384));
-  add_list("--ranks", options.rank_counts, "These numbers of ranks in the case `all_reduce`")
+  add_list("--ranks", options.rank_counts, "These numbers of ranks in `all_reduce` and `shrink`")
       ->check(CLI::Range(2, 16));
   add_list("--round-trip", options.round_trips_ms, "These round trips of the slow link, in ms")
       ->check(CLI::Range(1, 500));

@@ -238,6 +238,7 @@ def other_tables(results: list[Result]) -> list[str]:
         ),
         part("A freeze is reported, with a timeout of 2 s, ms", case="freeze"),
         part("A restarted sender's first message arrives, from its `join`, ms", case="rejoin"),
+        part("Seven survivors of eight finish their next `all_reduce`, ms", case="shrink", ranks=8),
     ]
     both = routes("shm", "tcp")
     gloo = [

@@ -3,7 +3,7 @@
 add_library(manyworld_basics STATIC launch.cpp)
 target_link_libraries(manyworld_basics PUBLIC manyworld::manyworld)
 
-foreach(example IN ITEMS send_recv smoke collectives collectives_multi_world)
+foreach(example IN ITEMS send_recv smoke collectives collectives_multi_world survivors)
   add_executable(${example} ${example}.cpp)
   target_link_libraries(${example} PRIVATE manyworld_basics)
 endforeach()

@@ -68,6 +68,20 @@ def test_the_new_world_has_the_token_job_and_limits_and_needs_no_lookup(stack, t
         shrunk[0].send(np.zeros(65, np.uint8), 1).wait()
 
 
+def test_the_new_host_is_dialled_where_it_listens(stack):
+    worlds = []
+    for rank in range(4):
+        manager = stack.enter_context(mw.WorldManager())
+        address = worlds[0].address if worlds else "127.0.0.1:0"
+        own = {"listen_address": f"127.0.0.{rank + 1}", "backend": "tcp"}
+        worlds.append(manager.join("w", rank, 4, address, **CALM | own))
+    results(world.wait_ready(timeout=PATIENCE) for world in worlds)
+    worlds[0].leave().wait()
+    shrunk = shrink_all(worlds[1:])
+    assert {each.address.partition(":")[0] for each in shrunk} == {"127.0.0.2"}
+    assert sums(shrunk) == [111] * 3
+
+
 @pytest.mark.parametrize("through", ["original", "shrunk", "both"])
 def test_a_second_shrink_ends_the_first_and_needs_the_same_majority(through):
     with formed(5) as worlds:

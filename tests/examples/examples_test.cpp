@@ -245,5 +245,20 @@ TEST(Examples, NameWhatIsWrongWithTheirInput) {
   expect_error({example("collectives_multi_world"), "--ws", "2"}, 2, "no arguments");
 }
 
+TEST(SurvivorsExample, GoesOnWithoutRankZeroAndMovesBack) {
+  Child run =
+      start({MANYWORLD_COMMAND, "run", "-n", "3", "--chaos", "kill", "--victims", "0", "--interval",
+             "0.2", "--down-for", "0.2", "--duration", "90", "--", example("survivors")});
+  const auto step_of_next = [&](std::string_view text) {
+    while (const auto line = run.read_line(90s)) {
+      if (line->ends_with(text)) return std::stoi(line->substr(line->find("step ") + 5));
+    }
+    throw std::runtime_error("no line ends with " + std::string(text));
+  };
+  step_of_next(": shrunk to ranks 1 2");
+  // The restarted rank 0 says this, so it has caught up.
+  EXPECT_GT(step_of_next(": the whole world"), 0);
+}
+
 }  // namespace
 }  // namespace manyworld::tools

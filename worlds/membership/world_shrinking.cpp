@@ -54,7 +54,9 @@ void WorldImpl::open_shrunk(std::shared_ptr<Branch> branch, std::string_view ori
   if (rank == options.size - 1) plan.listeners.reset();
   if (rank != 0) {
     settings.address = parse_address(host_address, "the new host's address");
-  } else if (plan.listeners && (this->rank() != 0 || settings.lookup)) {
+  } else if (!plan.listeners) {
+    settings.address = {};
+  } else if (this->rank() != 0 || settings.lookup) {
     settings.address =
         addresses_to_publish(settings, settings.interface, plan.listeners->first()).front();
   }

@@ -252,7 +252,8 @@ void Family::check_limits() {
 }
 
 void Family::plan_worlds(Chores& chores) {
-  const auto close = [&](std::shared_ptr<Branch>& branch, std::string_view why) {
+  const auto close = [&](std::shared_ptr<Branch>& branch,
+                         std::string_view why) MW_REQUIRES(mutex_) {
     const std::shared_ptr<Branch> closing = std::move(branch);
     if (!closing || closing->closed || !closing->context) return;
     chores.to_close.emplace_back(closing, agreement_.is_left_out()
@@ -292,7 +293,7 @@ void Family::plan_outcome(Chores& chores) {
     chores.failure = std::move(call->failure);
   } else if (agreement_.outcome() == Outcome::mismatch) {
     chores.failure = errors.mismatch(agreement_, call->terms);
-  } else if (agreement_.outcome() == Outcome::left_out || !agreement_.joined()) {
+  } else if (agreement_.outcome() == Outcome::left_out || agreement_.is_left_out()) {
     chores.failure = errors.left_out(agreement_);
   } else if (!call->op->value) {
     chores.failure = call->branch->context->error(Errc::closed, -1, "the new world has closed");

@@ -30,18 +30,20 @@ manyworld_plant(shrink_with_half "breaks \"one group at a time\"" ${agreement}
   "own_.proposal.count() + (PLANTED ? 1 : 0) < terms_.min_size")
 manyworld_plant(shrunk_world_outlives_a_regroup "the original and a shrunk world both go on" ${agreement}
   "joined_.reset();\n  withdraw();" "if (!PLANTED) joined_.reset();\n  withdraw();")
-manyworld_plant(restarted_rank_founds_a_world "breaks \"(one group at a time|a restarted rank counts)"
+manyworld_plant(restarted_host_is_believed "breaks \"a restarted rank counts only after a regroup\""
   ${agreement}
-  "if (!own_.latest && heard == size_) set_latest(make_lineup(0, nullptr));"
-  "if (!own_.latest && heard == size_) set_latest(make_lineup(0, nullptr));
-   if (PLANTED && calling_ && !own_.latest) set_latest(make_lineup(0, nullptr));")
+  "if (&lineup == latest) return false;"
+  "if (&lineup == latest) return false;
+   if (PLANTED && lineup.round == 0) return latest != nullptr && latest->round == 0 && rank_ != 0 &&
+                                            rank == 0 && *latest != lineup;")
 manyworld_plant(replaced_process_still_counts "breaks \"one group at a time\"" ${agreement}
   "met.replaced.push_back(before);" "if (!PLANTED) met.replaced.push_back(before);")
 manyworld_plant(settled_world_is_not_adopted "breaks \"(every survivor gets|survivors finish)"
   ${agreement}
   "if (!candidate_ || *candidate_ != *own_.latest) return false;"
   "if (PLANTED || !candidate_ || *candidate_ != *own_.latest) return false;")
-manyworld_plant(dropped_rank_is_believed "breaks \"every survivor gets the same world\"" ${agreement}
+manyworld_plant(dropped_rank_is_believed "breaks \"(every survivor gets|survivors finish)"
+  ${agreement}
   "return !(dropped && " "return PLANTED || !(dropped && ")
 manyworld_plant(higher_round_is_ignored "breaks \"survivors finish\"" ${agreement}
   "note->round > own_.round" "!PLANTED && note->round > own_.round")

@@ -57,7 +57,7 @@ void Cluster::crash(Process& process) {
 }
 
 bool Cluster::hindered(const Pipe& pipe) {
-  return (pipe.to->process->deaf_to >> index_of(*pipe.from) & 1U) != 0 && pipe.back != nullptr;
+  return (pipe.to->process->deaf_to & pipe.from->process->bit()) != 0 && pipe.back != nullptr;
 }
 
 void Cluster::run_watchdog(Process& process) {
@@ -98,7 +98,7 @@ bool Cluster::connect(Member& one, Member& other) {
   const auto refuses = [](const Member& member, const Member& peer) {
     const std::size_t rank = index_of(peer);
     return member.incoming[rank] != nullptr || member.dialled[rank] ||
-           (member.process->deaf_to >> rank & 1U) != 0;
+           (member.process->deaf_to & peer.process->bit()) != 0;
   };
   if (refuses(one, other) || refuses(other, one)) return false;
   Pipe& there = pipes_.emplace_back(Pipe{&one, &other});
@@ -145,7 +145,8 @@ bool Cluster::drain() {
   for (int turn = 0; turn < 100; ++turn) {
     if (deliver(limit) == limit) return false;
     bool dialled = false;
-    for (Process& each : processes_) dialled = (each.alive && dial(each)) || dialled;
+    for (Process& each : processes_)
+      dialled = (each.alive && !each.frozen && dial(each)) || dialled;
     if (!dialled) return true;
   }
   return false;

@@ -58,6 +58,8 @@ struct Process {
   Process(int own_rank, int size, std::uint64_t id)
       : rank(own_rank), incarnation(id), agreement(rank, size, id), gate(rank, size, id) {}
 
+  [[nodiscard]] std::uint64_t bit() const { return std::uint64_t{1} << incarnation % 64; }
+
   const int rank;
   const std::uint64_t incarnation;
   Agreement agreement;
@@ -74,8 +76,8 @@ struct Process {
   bool displaced = false;
   /// By rank: the last process that it has met.
   std::array<Process*, max_ranks> met{};
-  /// A bit for each rank from which nothing gets through to it.
-  unsigned deaf_to = 0;
+  /// The `bit` of each process from which nothing gets through to it.
+  std::uint64_t deaf_to = 0;
 
   Member* original = nullptr;
   Member* joined = nullptr;

@@ -25,6 +25,7 @@ class Schedule {
     checks_.watch(cluster_, min_size_ == majority());
     for (int rank = 0; rank < size_; ++rank) cluster_.dial(cluster_.start(rank));
     if (only_crashes || !random_.one_in(8)) drain();
+    if (!only_crashes && random_.one_in(6)) split_a_regroup();
     only_crashes ? play_crashes() : play_everything();
   }
 
@@ -86,6 +87,11 @@ class Schedule {
       shrink(process, usual_terms());
     };
     int crashes = size_ - majority();
+    if (crashes != 0 && random_.one_in(2)) {
+      --crashes;
+      for_each_running(call);
+      crash_the_first_to_settle();
+    }
     for (int step = random_.below(6 * size_); step > 0; --step) {
       Process& process = any_process();
       if (process.alive && crashes != 0 && random_.one_in(size_ + 1)) {
@@ -97,6 +103,7 @@ class Schedule {
       }
       deliver_some();
     }
+    for_each_running([](Process& each) { each.deaf_to = 0; });
     for (std::size_t pass = 0; pass <= shrinks; ++pass) {
       for_each_running(call);
       drain();
@@ -113,6 +120,42 @@ class Schedule {
               same_world, "ranks ", first->rank, " and ", each.rank, " differ");
       require(each.results.size() == shrinks, survivors_finish, "rank ", each.rank, " does not");
     });
+  }
+
+  /// Its last notes are lost for some ranks, and late for others.
+  void crash_the_first_to_settle() {
+    const auto has_settled = [](const Process& each) { return each.agreement.joined() != nullptr; };
+    auto& processes = cluster_.processes();
+    while (std::ranges::none_of(processes, has_settled) && cluster_.deliver(1) != 0) {
+    }
+    const auto first = std::ranges::find_if(processes, has_settled);
+    if (first == processes.end()) return;
+    cluster_.crash(*first);
+    for_each_running([&](Process& each) { each.deaf_to = random_.one_in(2) ? first->bit() : 0; });
+    deliver_some();
+    for_each_running([](Process& each) { each.deaf_to = 0; });
+  }
+
+  /// The network splits as the host opens an epoch with a replacement, whose predecessor then
+  /// wakes. Random steps would seldom get there.
+  void split_a_regroup() {
+    Process& old = any_process();
+    replace(old);
+    old.frozen = true;
+    take(Step::watchdogs, old);
+    take(Step::dial, old);
+    drain();
+    take(Step::all_regroup, old);
+    while (cluster_.holder(0).gate.epoch() == 0 && cluster_.deliver(1) != 0) {
+    }
+    cluster_.deliver(random_.below(2 * size_));
+    old.frozen = false;
+    partition();
+    for (const Step step : {Step::dial, Step::all_shrink}) {
+      drain();
+      take(step, old);
+    }
+    drain();
   }
 
   void play_everything() {
@@ -209,13 +252,12 @@ class Schedule {
 
   /// Between two sides in both directions or in one, or at random between pairs.
   void partition() {
-    const auto any_ranks = [&] { return static_cast<unsigned>(random_.below(1 << size_)); };
-    const unsigned side = any_ranks();
-    const int kind = random_.below(3);
+    const auto any_processes = [&] { return static_cast<std::uint64_t>(random_.below(1 << 30)); };
+    const std::uint64_t side = any_processes();
+    const int kind = random_.below(4);
     for (Process& each : cluster_.processes()) {
-      const bool inside = (side >> static_cast<unsigned>(each.rank) & 1U) != 0;
-      const unsigned across = inside ? ~side : (kind == 0 ? side : 0);
-      each.deaf_to = kind == 2 ? side & any_ranks() : across;
+      const std::uint64_t across = (side & each.bit()) != 0 ? ~side : (kind == 0 ? 0 : side);
+      each.deaf_to = kind == 1 ? side & any_processes() : across;
     }
     run_watchdogs();
   }
