@@ -254,7 +254,7 @@ void Family::check_limits() {
 void Family::plan_worlds(Chores& chores) {
   const auto close = [&](std::shared_ptr<Branch>& branch,
                          std::string_view why) MW_REQUIRES(mutex_) {
-    const std::shared_ptr<Branch> closing = std::move(branch);
+    const std::shared_ptr<Branch> closing = std::exchange(branch, nullptr);
     if (!closing || closing->closed || !closing->context) return;
     chores.to_close.emplace_back(closing, agreement_.is_left_out()
                                               ? errors_of(*closing).left_out(agreement_)
@@ -262,7 +262,7 @@ void Family::plan_worlds(Chores& chores) {
   };
   if (call_ && candidate_ && candidate_->lineup == agreement_.joined()) {
     close(joined_, "it has been shrunk; use the world that shrink() gave");
-    joined_ = std::move(candidate_);
+    joined_ = std::exchange(candidate_, nullptr);
     joined_->parent_ranks = ranks_in(*call_->branch, *joined_);
     if (agreement_.outcome() == Agreement::Outcome::settled) {
       call_->op->value = Access::handle<World>(joined_->world.lock());
@@ -286,7 +286,7 @@ void Family::plan_worlds(Chores& chores) {
 void Family::plan_outcome(Chores& chores) {
   using Outcome = Agreement::Outcome;
   if (!call_ || (!call_->failure && agreement_.outcome() == Outcome::pending)) return;
-  const std::unique_ptr<Call> call = std::move(call_);
+  const std::unique_ptr<Call> call = std::exchange(call_, nullptr);
   const ShrinkErrors errors = errors_of(*call->branch);
   chores.op = call->op;
   if (call->failure) {
