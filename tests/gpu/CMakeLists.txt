@@ -21,6 +21,7 @@ manyworld_add_test(NAME manyworld_gpu_test
   SOURCES
     driver.cpp
     suite.cpp
+    aborts_test.cpp
     bad_input_test.cpp
     blocks_test.cpp
     collectives_test.cpp

@@ -23,6 +23,24 @@ std::size_t host_hash() {
   return std::hash<std::string>{}(text != nullptr ? text : "");
 }
 
+/// NCCL's threads allocate and free in the global capture mode, whatever their caller's is.
+ncclResult_t call_cuda_on_own_thread() {
+  CUresult result = CUDA_SUCCESS;
+  std::thread([&] {
+    const Lock lock = lock_driver();
+    result = check_unsafe_call();
+  }).join();
+  if (result == CUDA_SUCCESS) return ncclSuccess;
+  return fail(ncclUnhandledCudaError, "Cuda failure 'not permitted when stream is capturing'");
+}
+
+std::int64_t bytes_of(const Batch& batch) {
+  std::size_t bytes = 0;
+  for (const Transfer& transfer : batch.transfers) bytes += transfer.size;
+  for (const Collective& collective : batch.collectives) bytes += collective.size;
+  return static_cast<std::int64_t>(bytes);
+}
+
 struct LastError {
   std::mutex mutex;
   std::string text;
@@ -93,6 +111,7 @@ ncclResult_t Communicator::meet(const ncclUniqueId& id, const std::string& key) 
   }
   if (size() > 1) spend(Setting::init_budget, 1, &fabric_->aborted());
   if (fabric_->aborted()) return ncclInternalError;
+  if (const ncclResult_t error = call_cuda_on_own_thread()) return error;
   {
     // Not even an abort ends this wait, which is inside the driver.
     Lock lock = lock_driver();
@@ -138,7 +157,8 @@ ncclResult_t Communicator::launch(Lock& lock, Batch batch) {
     if (!self_transfers_match(rank(), batch.transfers)) {
       return fail(ncclInvalidUsage, "a send to self and its receive do not match");
     }
-    ncclResult_t result = batch.collectives.empty() ? ncclSuccess : connect_all();
+    ncclResult_t result =
+        batch.collectives.empty() ? ncclSuccess : connect_all(batch.collectives.front());
     if (result == ncclSuccess) result = connect(batch);
     if (result == ncclSuccess) enqueue(batch);
     return result;
@@ -156,8 +176,7 @@ ncclResult_t Communicator::connect(const Batch& batch) {
     }
   }
   if (wanted_directions.empty()) return ncclSuccess;
-  spend(Setting::connect_budget, 1, &fabric_->aborted());
-  if (fabric_->aborted()) return ncclInternalError;
+  if (const ncclResult_t error = begin_connecting()) return error;
   for (const auto& [peer, wanted] : wanted_directions) {
     fabric_->pipe(rank(), peer).wanted_directions[connections_[peer].rounds] = wanted;
     fabric_->wake(peer);
@@ -173,12 +192,21 @@ ncclResult_t Communicator::connect(const Batch& batch) {
   return ncclSuccess;
 }
 
-// The first collective connects the ring, which needs every rank.
-ncclResult_t Communicator::connect_all() {
-  RankInfo& mine = fabric_->rank_info(rank());
-  if (mine.in_ring) return ncclSuccess;
+ncclResult_t Communicator::begin_connecting() {
   spend(Setting::connect_budget, 1, &fabric_->aborted());
   if (fabric_->aborted()) return ncclInternalError;
+  if (setting(Setting::nccl_connect_fails) != 0) {
+    return fail(ncclSystemError, "Call to ibv_modify_qp failed");
+  }
+  return call_cuda_on_own_thread();
+}
+
+// The size chooses the algorithm, and each connects at its first use. The first needs every rank.
+ncclResult_t Communicator::connect_all(const Collective& first) {
+  constexpr std::size_t most_for_tree = std::size_t{64} << 10U;
+  if (!algorithms_.insert(first.size <= most_for_tree ? 0 : 1).second) return ncclSuccess;
+  if (const ncclResult_t error = begin_connecting()) return error;
+  RankInfo& mine = fabric_->rank_info(rank());
   mine.in_ring = true;
   for (int peer = 0; peer < size(); ++peer) fabric_->wake(peer);
   for (int peer = 0; peer < size(); ++peer) {
@@ -189,6 +217,7 @@ ncclResult_t Communicator::connect_all() {
 }
 
 void Communicator::enqueue(const Batch& batch) {
+  spend(Setting::launch_budget, bytes_of(batch), &fabric_->aborted());
   Lock lock = lock_driver();
   context_.wait_for_frees(lock);
   // The kernels of one communicator run in one order, whatever their streams.
@@ -210,19 +239,31 @@ void Communicator::enqueue(const Batch& batch) {
   context_.nccl_kernels.push_back(last_kernel_);
 }
 
-void Communicator::abort(Lock& lock) {
+void Communicator::stop(Lock& lock) {
+  stopped_at_ = std::chrono::steady_clock::now();
   fabric_->abort();
   notify();
   wait(lock, [this] { return state_ != ncclInProgress; });
   poll();
+}
+
+// NCCL's proxy thread looks for an abort between two polls. If it has not seen it yet, it sleeps
+// through one more poll before it frees, by when the GPU may have new kernels.
+void Communicator::finish_abort(Lock& lock) {
+  constexpr std::chrono::milliseconds proxy_poll{500};
+  if (std::chrono::steady_clock::now() - stopped_at_ < proxy_poll) {
+    lock.unlock();
+    std::this_thread::sleep_for(std::chrono::milliseconds(setting(Setting::abort_ms)));
+    lock.lock();
+  }
   destroy(lock);
-  lock.unlock();
-  std::this_thread::sleep_for(std::chrono::milliseconds(setting(Setting::abort_ms)));
-  lock.lock();
 }
 
 // Freeing the communicator's memory waits for all work on the device, as any cuMemFree does.
 void Communicator::destroy(Lock& lock) {
+  lock.unlock();
+  call_cuda_on_own_thread();
+  lock.lock();
   context_.free_synchronously(lock);
   context_.used_bytes -= std::exchange(used_bytes_, 0);
   count(Gauge::communicators, -1);

@@ -1,8 +1,10 @@
 // Communicator: one rank of an NCCL communicator, and the calls on it that finish later.
 #pragma once
 
+#include <chrono>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -33,7 +35,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// Whether the owner has yet to see the end of the last call.
   [[nodiscard]] bool in_progress() const { return in_progress_; }
 
-  void abort(Lock& lock);
+  /// The two halves of an abort. The first frees the kernels, and ends the call in progress.
+  void stop(Lock& lock);
+  void finish_abort(Lock& lock);
   void destroy(Lock& lock);
 
   [[nodiscard]] Context& context() const { return context_; }
@@ -46,7 +50,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // These run on the job's thread, without the lock.
   ncclResult_t meet(const ncclUniqueId& id, const std::string& key);
   ncclResult_t connect(const Batch& batch);
-  ncclResult_t connect_all();
+  ncclResult_t connect_all(const Collective& first);
+  ncclResult_t begin_connecting();
   void enqueue(const Batch& batch);
 
   struct Connections {
@@ -64,6 +69,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   bool in_progress_ = false;
   std::vector<std::shared_ptr<Stream>> streams_in_call_;
   std::map<int, Connections> connections_;
+  /// The algorithms whose connections exist.
+  std::set<int> algorithms_;
+  std::chrono::steady_clock::time_point stopped_at_;
   StreamPoint last_kernel_;
   std::size_t used_bytes_ = 0;
 };

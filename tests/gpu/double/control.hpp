@@ -40,6 +40,8 @@ void notify();
   X(copy_budget, -1)           \
   X(nccl_budget, -1)           \
   X(init_budget, -1)           \
+  X(launch_budget, -1)         \
+  X(nccl_connect_fails, 0)     \
   X(connect_budget, -1)        \
   X(injected_error, 900)       \
   X(failing_waits, 0)          \
@@ -64,6 +66,8 @@ std::int64_t setting(Setting which);
   X(fences)                  \
   X(destroyed_handles)       \
   X(communicators)           \
+  X(stopped_communicators)   \
+  X(nccl_whole_calls)        \
   X(nccl_kernels)            \
   X(nccl_bytes)              \
   X(nccl_collectives)        \

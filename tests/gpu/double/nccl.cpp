@@ -31,6 +31,8 @@ struct Group {
   int depth = 0;
   ncclResult_t error = ncclSuccess;
   std::map<ncclComm_t, Batch> batches;
+  /// Those that were aborted in it, and are freed at its end.
+  std::vector<std::shared_ptr<Communicator>> stopped;
 };
 
 /// The process's one key, under the driver's lock.
@@ -120,6 +122,7 @@ ncclResult_t add_call(const char* name, ncclDataType_t type, int peer, ncclComm_
   if (&stream->context() != &communicator->context()) {
     return fail(ncclUnhandledCudaError, "Cuda failure 'invalid resource handle'");
   }
+  if (!group().stopped.empty()) violation(std::string(name) + " in the group of an abort");
   Batch& batch = group().batches[handle];
   add(batch, *communicator);
   if (std::ranges::count(batch.streams, stream) == 0) batch.streams.push_back(stream);
@@ -152,6 +155,29 @@ ncclResult_t add_collective(Collective call, const void* input, void* output, st
     batch.collectives.push_back(call);
   };
   return add_call("a collective", call.type, call.root, handle, stream, add);
+}
+
+/// Calls `add` with each rank and the offset of its piece in `whole`. NCCL allows `own` to overlap
+/// `whole` only as this rank's piece.
+ncclResult_t add_pieces(const void* own, const void* whole, std::size_t piece_bytes,
+                        ncclComm_t handle,
+                        const std::function<ncclResult_t(int, std::size_t)>& add) {
+  if (handle == nullptr) return fail(ncclInvalidArgument, "the communicator is null");
+  Lock lock = lock_driver();
+  const auto communicator = find_idle(handle, "a collective");
+  lock.unlock();
+  const auto offset_of = [&](int rank) { return static_cast<std::size_t>(rank) * piece_bytes; };
+  const auto at = reinterpret_cast<std::uintptr_t>(own);
+  const auto start = reinterpret_cast<std::uintptr_t>(whole);
+  if (at + piece_bytes > start && at < start + offset_of(communicator->size()) &&
+      at != start + offset_of(communicator->rank())) {
+    violation("a collective's input and output overlap, and it is not in place");
+  }
+  count(Gauge::nccl_whole_calls, 1);
+  for (int rank = 0; rank < communicator->size(); ++rank) {
+    if (const ncclResult_t error = add(rank, offset_of(rank))) return error;
+  }
+  return ncclSuccess;
 }
 
 /// Ends the group that a single call opens for itself.
@@ -226,11 +252,17 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
 
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
   if (handle == nullptr) return ncclSuccess;
-  require_context("ncclCommAbort");
+  if (check_context() != CUDA_SUCCESS) violation("ncclCommAbort with no current CUDA context");
   Lock lock = lock_driver();
   const auto communicator = find_communicator(handle, "ncclCommAbort");
   immortal<Communicators>().erase(handle);
-  communicator->abort(lock);
+  communicator->stop(lock);
+  if (group().depth == 0) {
+    communicator->finish_abort(lock);
+  } else {
+    count(Gauge::stopped_communicators, 1);
+    group().stopped.push_back(communicator);
+  }
   return ncclSuccess;
 }
 
@@ -256,6 +288,10 @@ ncclResult_t ncclGroupEnd() {
   Group ended = std::exchange(group(), {});
   if (ended.error != ncclSuccess) return ended.error;
   Lock lock = lock_driver();
+  for (const auto& communicator : ended.stopped) {
+    count(Gauge::stopped_communicators, -1);
+    communicator->finish_abort(lock);
+  }
   ncclResult_t result = ncclSuccess;
   for (auto& [handle, batch] : ended.batches) {
     const ncclResult_t launched = find_idle(handle, "ncclGroupEnd")->launch(lock, std::move(batch));
@@ -295,6 +331,27 @@ ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDa
   ncclGroupStart();
   return end_call(add_collective({Collective::Kind::all_reduce, type, op}, input, output, count,
                                  handle, stream));
+}
+
+ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t type,
+                           ncclComm_t handle, cudaStream_t stream) {
+  const auto add = [&](int root, std::size_t offset) {
+    return add_collective({Collective::Kind::broadcast, type, ncclSum, root}, input,
+                          static_cast<std::byte*>(output) + offset, count, handle, stream);
+  };
+  ncclGroupStart();
+  return end_call(add_pieces(input, output, count * size_of(type), handle, add));
+}
+
+ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t handle, cudaStream_t stream) {
+  const auto add = [&](int root, std::size_t offset) {
+    return add_collective({Collective::Kind::reduce, type, op, root},
+                          static_cast<const std::byte*>(input) + offset, output, count, handle,
+                          stream);
+  };
+  ncclGroupStart();
+  return end_call(add_pieces(output, input, count * size_of(type), handle, add));
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {
