@@ -45,6 +45,7 @@ TEST_F(GpuAborts, TwoProcessesThatOweEachOtherALaunchDoNotDeadlockWhileBothAbort
     until([&] { return read_double(gauge) == here && peer.run("gauge", gauge) == there; });
   };
 
+  set_double("nccl_budget", 0);
   peer.run("set", "nccl_budget", 0);
   Work<Message> cut_off = start_transfer(doomed[0], peer, 1, large);
   await_both("nccl_kernels", 1, 1);
@@ -60,8 +61,11 @@ TEST_F(GpuAborts, TwoProcessesThatOweEachOtherALaunchDoNotDeadlockWhileBothAbort
   EXPECT_TRUE(is(failure(cut_off), Errc::peer_lost));
   await_both("nccl_kernels", 1, 1);
   std::this_thread::sleep_for(ripening);  // Gives a wrongly early free the time to begin.
-  set_double("launch_budget", -1);
-  for (const char* budget : {"launch_budget", "nccl_budget"}) peer.run("set", budget, -1);
+  EXPECT_EQ(read_double("pending_frees") + peer.run("gauge", "pending_frees"), 0);
+  for (const char* budget : {"launch_budget", "nccl_budget"}) {
+    set_double(budget, -1);
+    peer.run("set", budget, -1);
+  }
   EXPECT_EQ(number_on_gpu(on_left), 2);
   EXPECT_EQ(number_on_gpu(on_right), 3);
   await_both("communicators", 2, 2);
