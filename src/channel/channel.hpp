@@ -38,6 +38,8 @@ class ChannelHost {
   virtual void send_control(ConstBytes control) = 0;
   /// Once, when transfers no longer have to wait for the channel to be set up.
   virtual void connected() = 0;
+  /// Connecting has not begun, because one side's GPU is paused. Its time limit starts again.
+  virtual void postponed() = 0;
   /// A part of some transfer has moved.
   virtual void progressed(Direction direction) = 0;
   /// All of the transfer has moved, and the channel has let go of its memory.
@@ -88,7 +90,7 @@ class ChannelFactory {
 /// What a module exports, as `manyworld_channel_module`.
 struct ChannelModule {
   /// Changes with this header and with group.hpp.
-  static constexpr int current_version = 4;
+  static constexpr int current_version = 5;
 
   int version = current_version;
   std::unique_ptr<ChannelFactory> (*make_factory)() = nullptr;

@@ -29,6 +29,7 @@ class ChannelTrial {
   /// The peer has started this attempt, so this side joins it whatever its own clock says.
   void on_peer_started() noexcept { paused_until_ = {}; }
   void start(TimePoint now) noexcept { current_ = Attempt{.deadline = now + connect_limit}; }
+  void postpone(TimePoint now) noexcept { current_.deadline = now + connect_limit; }
   void on_connected() noexcept { current_.connected = true; }
   /// False if that breaks the protocol.
   bool on_peer_connected() noexcept {

@@ -80,13 +80,18 @@ class Group {
   /// fails or is aborted, and is then never called again. Either way it has let go of the memory.
   virtual void run(const GroupCall& call) = 0;
 
-  // These two come from any thread, under a lock: they may not block or call `send_control`.
+  // These come from any thread, under a lock: they may not block or call `send_control`.
 
   /// False if the control message breaks the protocol. Control messages can come before this rank's
   /// first `run`.
   virtual bool on_control(int rank, ByteReader& control) = 0;
   /// Makes `run` throw soon, and for good.
   virtual void abort() = 0;
+  /// How long this `run` has waited for a paused GPU, on any rank, since it was last asked.
+  virtual Duration take_paused_time() { return {}; }
+  /// Whether it was `on_trial` and could not connect. All ranks come to the same answer, and none
+  /// has touched the call's memory.
+  virtual bool failed_its_trial() { return false; }
 };
 
 struct GroupSetup {
@@ -104,6 +109,8 @@ struct GroupSetup {
   std::vector<std::string> local_hosts;
   /// The limit on connecting.
   Duration timeout{};
+  /// The call takes another route if this group cannot connect.
+  bool on_trial = false;
   /// Runs a job that may block, with SIGPIPE blocked.
   std::function<void(std::function<void()>)> run_on_worker;
 };

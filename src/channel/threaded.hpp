@@ -12,6 +12,7 @@
 #include <stdexcept>
 #include <thread>
 #include <utility>
+#include <variant>
 
 #include "link/wire.hpp"
 
@@ -77,10 +78,19 @@ class Threaded {
   /// Runs `job(lock)` on a worker, with the mutex held. It must not throw.
   template <class F>
   void spawn(F job) {
+    spawn_with<std::monostate>(
+        [job = std::move(job)](UniqueLock& lock, std::monostate& /*unused*/) { job(lock); });
+  }
+
+  /// The same for `job(lock, local)`. The worker destroys `local` last, without the mutex, and
+  /// `join_workers` does not wait for that.
+  template <class Local, class F>
+  void spawn_with(F job) {
     ++workers_;
     run_on_worker_([this, job = std::move(job)] {
+      Local local;
       UniqueLock lock(mutex);
-      job(lock);
+      job(lock, local);
       --workers_;
       changed.notify_all();
     });
@@ -111,17 +121,12 @@ class Threaded {
     }
   }
 
-  /// Calls `finished` without the mutex until it returns true. False if it throws, or if `grace`
-  /// has passed since a failure.
+  /// Calls `finished` without the mutex until it returns true. False if there is a failure first.
   template <class F>
-  bool poll_until(UniqueLock& lock, SteadyClock::duration grace, F finished) {
+  bool poll_until(UniqueLock& lock, F finished) {
     const auto start = SteadyClock::now();
-    auto give_up = SteadyClock::time_point::max();
     bool done = false;
-    while (unlocked(lock, [&] { done = finished(); }) && !done) {
-      const auto now = SteadyClock::now();
-      if (failed_) give_up = std::min(give_up, now + grace);
-      if (now >= give_up) break;
+    while (unlocked(lock, [&] { done = finished(); }) && !done && !failed_) {
       pause(lock, start, std::chrono::microseconds(200));
     }
     return done;

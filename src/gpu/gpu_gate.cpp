@@ -5,6 +5,7 @@
 #include <map>
 
 #include "core/process.hpp"
+#include "gpu/running_worlds.hpp"
 
 namespace manyworld::detail {
 namespace {
@@ -18,6 +19,8 @@ constexpr Duration least_open_time = std::chrono::milliseconds(5);
 constexpr Duration most_open_time = std::chrono::seconds(1);
 /// NCCL counts as idle this long after its last launch.
 constexpr Duration nccl_idle_time = std::chrono::seconds(1);
+/// NCCL's proxy thread takes up to 500 ms to see an abort. A free that begins sooner waits for it.
+constexpr Duration ripening_time = std::chrono::milliseconds(600);
 
 }  // namespace
 
@@ -28,12 +31,15 @@ GpuGate& GpuGate::of(Device device) {
   };
   auto& gates = per_process<Gates>();
   const std::lock_guard lock(gates.mutex);
-  return gates.by_index[device.index];
+  const auto [entry, is_new] = gates.by_index.try_emplace(device.index);
+  GpuGate& gate = entry->second;
+  if (is_new) RunningWorlds::get().after_the_last([&gate] { gate.free_stopped(); });
+  return gate;
 }
 
-GpuGate::Hold GpuGate::add_communicator() {
+GpuGate::Hold GpuGate::add_stopped() {
   const std::lock_guard lock(mutex_);
-  return take(Use::communicator);
+  return take(Use::stopped);
 }
 
 GpuGate::Hold GpuGate::try_launch() {
@@ -53,11 +59,6 @@ GpuGate::Hold GpuGate::try_fence() {
   return holds(Use::pause) == 0 ? take(Use::fence) : Hold{};
 }
 
-bool GpuGate::paused() const {
-  const std::lock_guard lock(mutex_);
-  return holds_[static_cast<std::size_t>(Use::pause)] != 0;
-}
-
 GpuGate::Hold GpuGate::fence() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return holds(Use::pause) == 0; });
@@ -68,11 +69,20 @@ GpuGate::Hold GpuGate::free() { return wait_to_free(waiting_); }
 
 GpuGate::Hold GpuGate::free_when_idle() { return wait_to_free(parked_); }
 
+void GpuGate::free_stopped() {
+  std::unique_lock lock(mutex_);
+  ++hurries_;
+  changed_.notify_all();
+  changed_.wait(lock, [&] { return holds(Use::stopped) == 0 || holds(Use::pause) != 0; });
+  --hurries_;
+}
+
 GpuGate::Hold GpuGate::pause(TimePoint deadline) {
   // Declared first, so that it is dropped after the lock.
   Hold hold;
   std::unique_lock lock(mutex_);
   hold = take(Use::pause);
+  changed_.notify_all();
   const bool quiet = changed_.wait_until(lock, deadline, [&] {
     return holds(Use::connect) == 0 && holds(Use::fence) == 0 && holds(Use::free) == 0;
   });
@@ -103,7 +113,7 @@ void GpuGate::release(Use use) noexcept {
 
 GpuGate::Hold GpuGate::wait_to_free(std::vector<Waiter*>& queue) {
   std::unique_lock lock(mutex_);
-  Waiter waiter;
+  Waiter waiter{Clock::now() + ripening_time};
   queue.push_back(&waiter);
   while (!waiter.admitted) {
     const TimePoint again = advance(Clock::now());
@@ -129,11 +139,15 @@ TimePoint GpuGate::advance(TimePoint now) {
 }
 
 TimePoint GpuGate::unpark(TimePoint now) {
-  if (parked_.empty()) return never;
   const TimePoint idle_at = (holds(Use::launch) == 0 ? last_launch_ : now) + nccl_idle_time;
-  if (holds(Use::communicator) != 0 && now < idle_at && parked_.size() < max_parked) return idle_at;
-  waiting_.insert(waiting_.end(), parked_.begin(), parked_.end());
-  parked_.clear();
+  const bool crowded = parked_.size() >= max_parked;
+  while (!parked_.empty()) {
+    const TimePoint ripe_at = parked_.front()->ripe_at;
+    const TimePoint due = crowded ? ripe_at : std::max(ripe_at, idle_at);
+    if (now < due && hurries_ == 0) return due;
+    waiting_.push_back(parked_.front());
+    parked_.erase(parked_.begin());
+  }
   return never;
 }
 

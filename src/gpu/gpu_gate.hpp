@@ -29,7 +29,7 @@ namespace manyworld::detail {
 
 /// Every call is thread-safe. A thread that has a hold must not make a call that blocks.
 class GpuGate {
-  enum class Use : std::uint8_t { communicator, launch, connect, fence, free, pause };
+  enum class Use : std::uint8_t { stopped, launch, connect, fence, free, pause };
   struct Release {
     Use use;
     void operator()(GpuGate* gate) const noexcept { gate->release(use); }
@@ -47,16 +47,14 @@ class GpuGate {
 
   // These do not block.
 
-  /// For as long as a communicator may ask for launches.
-  [[nodiscard]] Hold add_communicator();
+  /// From when a communicator is stopped until it is free.
+  [[nodiscard]] Hold add_stopped();
   /// From before a launch is promised to a peer until its kernel has left the stream.
   [[nodiscard]] Hold try_launch();
   /// While NCCL's own threads may allocate memory or wait for a stream.
   [[nodiscard]] Hold try_connect();
   /// As `fence`, but null in place of blocking.
   [[nodiscard]] Hold try_fence();
-  /// Whether a pause is held or asked for.
-  [[nodiscard]] bool paused() const;
 
   // These block, the first three for as long as a pause lasts.
 
@@ -64,15 +62,19 @@ class GpuGate {
   [[nodiscard]] Hold fence();
   /// Around calls that free, as many as there are to make. It gets in under steady traffic too.
   [[nodiscard]] Hold free();
-  /// The same for a stopped communicator, whose free is slow. It is parked until NCCL is idle on
-  /// this GPU, or until `max_parked` are parked.
+  /// The same for a communicator that has just been stopped. It is parked for a moment, and then
+  /// until NCCL is idle on this GPU or `max_parked` are parked.
   [[nodiscard]] Hold free_when_idle();
+  /// Ends the parking, and returns when no communicator is stopped or there is a pause.
+  void free_stopped();
   /// Null if what is under way has not finished by `deadline`.
   [[nodiscard]] Hold pause(TimePoint deadline);
 
  private:
   /// A thread that waits to free.
   struct Waiter {
+    /// A parked one waits at least until then.
+    TimePoint ripe_at;
     bool admitted = false;
   };
 
@@ -85,12 +87,15 @@ class GpuGate {
   TimePoint unpark(TimePoint now);
   void admit_waiters(TimePoint now);
 
-  mutable std::mutex mutex_;
+  std::mutex mutex_;
   std::condition_variable changed_;
   /// That of `pause` includes those that still wait.
   std::array<int, static_cast<std::size_t>(Use::pause) + 1> holds_{};
   std::vector<Waiter*> waiting_;
+  /// The oldest first.
   std::vector<Waiter*> parked_;
+  /// The calls of `free_stopped` that have not returned.
+  int hurries_ = 0;
 
   TimePoint last_launch_{};
   /// Launches are refused until then, so that those under way run out.

@@ -209,6 +209,9 @@ void Collectives::on_timer() {
   next_deadline_ = never;
   for (const Ref<Op>& op : queue_) {
     if (op->forced_error) continue;
+    if (op->stalls_at <= now && op->stage == Op::Stage::running) {
+      op->stalls_at += gate_.take_paused_time(op->route);
+    }
     if (op->deadline <= now) {
       const std::string how =
           cat(op->name(), " timed out after ", *op->timeout, gate_.describe_wait());
@@ -216,7 +219,6 @@ void Collectives::on_timer() {
               "gave up: its " + how);
     } else if (op->stalls_at <= now) {
       op->stalls_at = never;
-      gate_.on_group_failure(op->route, op->stall);
       gate_.stop({Errc::peer_lost, -1, op->stall});
     }
     if (!op->forced_error) wake_at(std::min(op->deadline, op->stalls_at));
@@ -342,7 +344,7 @@ void Collectives::step_in_epoch(Op& op) {
     // One rank has nobody to run a group with.
     const std::optional<Route> host =
         size_ > 1 ? context_->communicator.host_group() : std::nullopt;
-    return run(op, common->nccl ? Route::nccl : host);
+    return run(op, common->nccl && !gate_.nccl_cannot_connect() ? Route::nccl : host);
   }
   if (op.stage == Stage::ran && op.route) {
     op.stage = Stage::confirming;
@@ -434,13 +436,14 @@ void Collectives::on_ran(Op& op, const std::optional<Error>& failure) {
   const Lock lock(mutex_);
   op.stage = failure ? Op::Stage::cut_off : Op::Stage::ran;
   if (failure && gate_.state() == Gate::State::open) {
-    if (failure->code == Errc::peer_lost) {
+    if (gate_.falls_back(op.route, failure->cause)) {
+      op.stage = Op::Stage::entered;
+      op.stalls_at = never;
+    } else if (failure->code == Errc::peer_lost) {
       op.stall = failure->cause;
       op.stalls_at = Clock::now() + wait_for_real_cause;
       wake_at(op.stalls_at);
     } else {
-      if (failure->code != Errc::resource_exhausted)
-        gate_.on_group_failure(op.route, failure->cause);
       give_up_for(op, *failure);
     }
   }

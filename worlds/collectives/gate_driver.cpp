@@ -173,7 +173,6 @@ void GateDriver::complete_inline(const GroupCall& memory) {
 }
 
 void GateDriver::finish(const GroupCall& sizes, std::optional<Route> route) {
-  if (route == Route::nccl) nccl_has_connected_ = true;
   for (const std::shared_ptr<Session>& session : *sessions_) {
     if (!session || (!route && was_brought_at_once(session->rank()))) continue;
     session->count_collective_bytes(
@@ -250,21 +249,25 @@ std::shared_ptr<Group> GateDriver::group_on(std::optional<Route> route) {
     setup.local_hosts.push_back(session ? session->identity().local_host : "");
   }
   setup.timeout = context_->settings.timeout;
+  setup.on_trial = context_->settings.options.backend == Backend::automatic;
   return groups_[route] = context_->communicator.open_group(*route, std::move(setup));
 }
 
-void GateDriver::on_group_failure(std::optional<Route> route, std::string_view why) {
-  if (route != Route::nccl || nccl_has_connected_ || gate_.state() != Gate::State::open ||
-      context_->settings.options.backend != Backend::automatic) {
-    return;
-  }
+bool GateDriver::falls_back(std::optional<Route> route, std::string_view why) {
+  const auto found = groups_.find(route);
+  if (found == groups_.end() || !found->second->failed_its_trial()) return false;
   nccl_cannot_connect_ = true;
   context_->write_log(LogLevel::warning, "collectives of GPU tensors are staged through host ",
                       "memory until a rank comes or goes, since NCCL cannot connect: ", why);
+  return true;
+}
+
+Duration GateDriver::take_paused_time(std::optional<Route> route) {
+  const auto found = groups_.find(route);
+  return found != groups_.end() ? found->second->take_paused_time() : Duration{};
 }
 
 void GateDriver::drop_groups() {
-  nccl_has_connected_ = false;
   while (!groups_.empty()) {
     auto entry = groups_.extract(groups_.begin());
     entry.mapped()->abort();

@@ -61,9 +61,12 @@ class GateDriver {
   /// The open epoch's group on `route`, or on the links if that is unset. It is made at first use.
   /// Null if this world has no such route.
   std::shared_ptr<Group> group_on(std::optional<Route> route);
-  /// A call on `route` has failed by itself. If it was NCCL's first of the epoch, the backend
-  /// `auto` stages collectives from now on, until a rank comes or goes.
-  void on_group_failure(std::optional<Route> route, std::string_view why);
+  /// A call on `route` has failed. True if that is because NCCL could not connect, and the backend
+  /// is `auto`. This call and the later ones are then staged, until a rank comes or goes.
+  bool falls_back(std::optional<Route> route, std::string_view why);
+  [[nodiscard]] bool nccl_cannot_connect() const noexcept { return nccl_cannot_connect_; }
+  /// As Group's. Zero if that group is gone.
+  Duration take_paused_time(std::optional<Route> route);
 
   // The short cut, which skips the queues of frames and of notes. Whatever it does not expect is
   // left in the link for the long way, and the two can be mixed in one collective.
@@ -125,7 +128,6 @@ class GateDriver {
   std::uint64_t reported_epoch_ = 0;
   std::shared_ptr<const SessionsByRank> sessions_;
   std::map<std::optional<Route>, std::shared_ptr<Group>> groups_;
-  bool nccl_has_connected_ = false;
   bool nccl_cannot_connect_ = false;
   /// The session whose end broke the gate, if one did. It is looked up once for each epoch.
   std::shared_ptr<Session> blamed_;

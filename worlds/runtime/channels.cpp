@@ -15,6 +15,7 @@ class SessionAsHost final : public ChannelHost {
 
   void send_control(ConstBytes bytes) override { session_->send_channel_control(id_, bytes); }
   void connected() override { session_->on_channel_connected(id_); }
+  void postponed() override { session_->on_channel_postponed(id_); }
   void progressed(Direction direction) override {
     if (direction == Direction::incoming) session_->on_channel_progressed();
   }

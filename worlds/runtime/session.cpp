@@ -344,6 +344,17 @@ void Session::on_channel_connected(ChannelId id) {
   });
 }
 
+void Session::on_channel_postponed(ChannelId id) {
+  transact([&]() MW_UNDER_SLOT_LOCK {
+    if (!is_current(id)) return;
+    if (ChannelTrial* trial = channels_.trial_of(id.route)) {
+      trial->postpone(Clock::now());
+    } else {
+      liveness_.connecting(Clock::now());
+    }
+  });
+}
+
 void Session::on_channel_progressed() {
   transact([&]() MW_UNDER_SLOT_LOCK { on_transfer_moved(); });
 }

@@ -132,6 +132,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
 
   void send_channel_control(ChannelId id, ConstBytes bytes) MW_TAKES_SLOT_LOCK;
   void on_channel_connected(ChannelId id) MW_TAKES_SLOT_LOCK;
+  void on_channel_postponed(ChannelId id) MW_TAKES_SLOT_LOCK;
   void on_channel_progressed() MW_TAKES_SLOT_LOCK;
   void on_channel_finished(Direction direction, std::uint64_t offer) MW_TAKES_SLOT_LOCK;
   void on_channel_failed(ChannelId id, Errc code, const std::string& cause) MW_TAKES_SLOT_LOCK;

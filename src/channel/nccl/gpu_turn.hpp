@@ -33,7 +33,6 @@ class GpuTurn {
   void kernel_left() {
     if (--kernels_ == 0) --busy_;
   }
-  [[nodiscard]] bool idle() const noexcept { return kernels_ == 0; }
 
  private:
   static constexpr std::size_t max_gpus = 64;

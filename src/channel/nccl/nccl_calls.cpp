@@ -1,8 +1,8 @@
 // Launches a call as NCCL's collectives.
 //
-// ncclAllGather and ncclReduceScatter need a list's tensors to lie end to end. A rank cannot know
-// whether the others' do, and all must make the same calls. So these two are a group of broadcasts
-// or reductions, which needs no copy. Gather, scatter and all-to-all came only with NCCL 2.28.
+// ncclAllGather and ncclReduceScatter need a list's tensors to lie end to end, on every rank.
+// Otherwise these two are a group of broadcasts or reductions, which needs no copy. Gather, scatter
+// and all-to-all came only with NCCL 2.28.
 #include "channel/nccl/nccl_calls.hpp"
 
 #include <algorithm>
@@ -58,6 +58,17 @@ class NcclCall {
         call_(call),
         rank_(rank),
         arithmetic_(arithmetic_of(call.dtype, call.op).value_or(Arithmetic{})) {}
+
+  void add_end_to_end() {
+    const Bytes input = call_.inputs[0];
+    const Bytes output = call_.outputs[0];
+    if (call_.kind == CollectiveKind::all_gather) {
+      batch_.add(nccl_.all_gather, input.data(), output.data(), input.size(), ncclUint8);
+    } else {
+      batch_.add(nccl_.reduce_scatter, input.data(), output.data(),
+                 output.size() / arithmetic_.element_bytes, arithmetic_.type, arithmetic_.op);
+    }
+  }
 
   void add() {
     const std::vector<Bytes>& inputs = call_.inputs;
@@ -140,8 +151,35 @@ bool nccl_has(const GroupCall& call) {
   return arithmetic_of(call.dtype, call.op).has_value();
 }
 
-void launch_on_nccl(NcclComm& comm, const GroupCall& call, int rank, CUstream stream) {
-  comm.launch(stream, [&](NcclBatch& batch) { NcclCall(batch, call, rank).add(); });
+bool lies_end_to_end(const GroupCall& call) {
+  const bool gathers = call.kind == CollectiveKind::all_gather;
+  if (!gathers && call.kind != CollectiveKind::reduce_scatter) return false;
+  const std::vector<Bytes>& pieces = gathers ? call.outputs : call.inputs;
+  const auto leaves_gap = [](Bytes piece, Bytes next) {
+    return piece.data() + piece.size() != next.data();
+  };
+  return !pieces[0].empty() && std::ranges::adjacent_find(pieces, leaves_gap) == pieces.end();
+}
+
+NcclCallKey nccl_key_of(const GroupCall& call, bool end_to_end) {
+  const auto number = [](auto value) { return static_cast<std::size_t>(value); };
+  NcclCallKey key{number(call.kind), number(call.dtype.code), number(call.dtype.bits),
+                  number(call.op),   number(call.root),       number(end_to_end)};
+  // Sends and receives connect by peer, whatever their sizes.
+  const bool by_peer = call.kind == CollectiveKind::gather || call.kind == CollectiveKind::scatter ||
+                       call.kind == CollectiveKind::all_to_all;
+  for (const std::vector<Bytes>* pieces : {&call.inputs, &call.outputs}) {
+    for (const Bytes piece : *pieces) key.push_back(by_peer ? number(piece.empty()) : piece.size());
+  }
+  return key;
+}
+
+void launch_on_nccl(NcclComm& comm, const GroupCall& call, int rank, bool end_to_end,
+                    CUstream stream) {
+  comm.launch(stream, [&](NcclBatch& batch) {
+    NcclCall calls(batch, call, rank);
+    end_to_end ? calls.add_end_to_end() : calls.add();
+  });
 }
 
 }  // namespace manyworld::detail

@@ -5,6 +5,9 @@
 // the lower rank proposes one, and the higher one says go. An aborted sender can make its receiver
 // succeed with stale bytes, so a round's receives count only once the sender has confirmed it.
 //
+// Each side holds its GPU's gate from before it promises a round until the kernel has left, and
+// while NCCL connects. If the higher rank's gate refuses, it says later, and the lower lets go too.
+//
 // The owner thread makes every NCCL call, the abort included, and no CUDA call that another world's
 // abort could hold up. The monitor thread makes those, and sees the kernels leave during the abort.
 #include <deque>
@@ -28,8 +31,10 @@ constexpr std::size_t max_round_bytes = std::size_t{64} << 20U;
 constexpr std::size_t max_round_segments = 32;
 constexpr std::size_t max_rounds_in_flight = 4;
 constexpr std::size_t scratch_bytes = 256;
+constexpr Duration retry_round_after = 1ms;
+constexpr Duration retry_connect_after = 10ms;
 
-enum class ChannelControl : std::uint8_t { ready, id, propose, go, confirm };
+enum class ChannelControl : std::uint8_t { ready, id, propose, go, later, confirm };
 
 /// Both sides cut transfers alike. Those of the opening round have the id 0.
 struct Segment {
@@ -51,6 +56,7 @@ struct Round {
   std::vector<Segment> receives;
   /// It runs on scratch memory, and pays for NCCL's lazy connections.
   bool opening = false;
+  GpuGate::Hold hold;
   Stage stage = Stage::launching;
 };
 
@@ -73,17 +79,15 @@ std::size_t round_share(const std::deque<Segment>& queue) {
 class NcclChannel final : public ThreadedChannel {
  public:
   NcclChannel(ChannelSetup channel_setup, const Gpu& gpu, int max_ctas)
-      : ThreadedChannel(std::move(channel_setup)), gpu_(gpu), max_ctas_(max_ctas), turn_(gpu) {
+      : ThreadedChannel(std::move(channel_setup)), gpu_(gpu), gate_(GpuGate::of(gpu.device())), max_ctas_(max_ctas), turn_(gpu) {
     const std::lock_guard lock(mutex);
-    spawn([this](UniqueLock& owner_lock) { run_owner(owner_lock); });
+    spawn_with<std::optional<NcclComm>>(std::bind_front(&NcclChannel::run_owner, this));
   }
   NcclChannel(const NcclChannel&) = delete;
   NcclChannel& operator=(const NcclChannel&) = delete;
   ~NcclChannel() override {
     abort();
     join_workers();
-    scratch_.reset();
-    gpu_.finish_freeing();
   }
 
   void start(Direction direction, Transfer transfer) override {
@@ -112,7 +116,10 @@ class NcclChannel final : public ThreadedChannel {
         plan_ = Plan{control.get<std::uint32_t>(), control.get<std::uint32_t>()};
         return true;
       case ChannelControl::go:
-        return setup.lower_rank && plan_ && !std::exchange(go_, true);
+        return take_answer(ChannelControl::go);
+      case ChannelControl::later:
+        peer_paused_ = !setup.lower_rank;
+        return peer_paused_ || take_answer(ChannelControl::later);
       case ChannelControl::confirm:
         return ++confirmed_ <= max_rounds_in_flight + 1;
     }
@@ -122,15 +129,17 @@ class NcclChannel final : public ThreadedChannel {
  private:
   using Stage = Round::Stage;
 
-  // The owner thread.
+  bool take_answer(ChannelControl answer) {
+    return setup.lower_rank && plan_ && !std::exchange(answer_, answer);
+  }
 
-  void run_owner(UniqueLock& lock) {
-    std::optional<CurrentGpu> current;
+  // The owner thread. It outlives the channel, until the stopped communicator has been freed.
+
+  void run_owner(UniqueLock& lock, std::optional<NcclComm>& comm) {
     const bool prepared = unlocked(lock, [&] {
       scratch_ = gpu_.allocate(2 * scratch_bytes);
       stream_.emplace(gpu_);
-      current.emplace(gpu_);
-      comm_.emplace();
+      comm_ = &comm.emplace(gpu_);
       send_control(ChannelControl::ready);
     });
     if (prepared && connect(lock)) {
@@ -138,11 +147,9 @@ class NcclChannel final : public ThreadedChannel {
         if (!finish_round(lock) && !start_round(lock)) idle(lock);
       }
     }
-    // NCCL's abort waits for all of the GPU's kernels, and blocks other worlds' launches meanwhile.
-    // If this communicator has no kernel to stop, wait for the GPU first, so that the abort is
-    // short.
-    if (connected_ && turn_.idle()) unlocked(lock, [&] { gpu_.synchronize(); });
-    unlocked(lock, [&] { comm_.reset(); });
+    promise_.reset();
+    if (comm) unlocked(lock, [&] { comm->stop(); });
+    connecting_.reset();
     // An unfinished launch may have put a kernel in the stream. After the abort it adds no more, so
     // the stream can be monitored.
     if (!rounds_.empty() && rounds_.back().stage == Stage::launching)
@@ -150,8 +157,7 @@ class NcclChannel final : public ThreadedChannel {
   }
 
   bool connect(UniqueLock& lock) {
-    if (!await(lock, [&] { return setup.lower_rank ? peer_ready_ : id_.has_value(); }))
-      return false;
+    if (!(setup.lower_rank ? propose_to_connect(lock) : agree_to_connect(lock))) return false;
     ncclUniqueId id = id_.value_or(ncclUniqueId{});
     const bool started = unlocked(lock, [&] {
       if (setup.lower_rank) {
@@ -160,46 +166,100 @@ class NcclChannel final : public ThreadedChannel {
       }
       comm_->start(id, setup.lower_rank ? 0 : 1, 2, false, max_ctas_);
     });
-    if (!started || !wait_for_call(lock, 0ms)) return false;
+    if (!started || !wait_for_call(lock)) return false;
     const Bytes scratch(static_cast<std::byte*>(scratch_.get()), 2 * scratch_bytes);
     sends_.push_front({scratch.first(scratch_bytes)});
     receives_.push_front({scratch.last(scratch_bytes)});
     return true;
   }
 
-  bool wait_for_call(UniqueLock& lock, Duration grace) {
-    return poll_until(lock, grace, [&] { return comm_->call_finished(); });
+  bool propose_to_connect(UniqueLock& lock) {
+    while (await(lock, [&] { return peer_ready_; })) {
+      connecting_ = gate_.try_connect();
+      if (connecting_) {
+        propose(lock, {});
+        if (!await(lock, [&] { return answer_.has_value(); })) break;
+        plan_.reset();
+        if (std::exchange(answer_, {}) == ChannelControl::go) return true;
+        connecting_.reset();
+      } else {
+        unlocked(lock, [&] { send_control(ChannelControl::later); });
+      }
+      unlocked(lock, [&] { setup.host->postponed(); });
+      changed.wait_for(lock, retry_connect_after, [&] { return failed(); });
+    }
+    return false;
+  }
+
+  bool agree_to_connect(UniqueLock& lock) {
+    while (await(lock, [&] { return plan_ || peer_paused_; })) {
+      peer_paused_ = false;
+      if (std::exchange(plan_, {})) {
+        connecting_ = gate_.try_connect();
+        if (answer(lock, connecting_)) return await(lock, [&] { return id_.has_value(); });
+      }
+      unlocked(lock, [&] { setup.host->postponed(); });
+    }
+    return false;
+  }
+
+  void propose(UniqueLock& lock, Plan plan) {
+    plan_ = plan;
+    unlocked(lock, [&] {
+      send_control(ChannelControl::propose, static_cast<std::uint32_t>(plan.receives),
+                   static_cast<std::uint32_t>(plan.sends));
+    });
+  }
+
+  /// Says go, and returns true, if the gate has given the hold.
+  bool answer(UniqueLock& lock, const GpuGate::Hold& hold) {
+    unlocked(lock, [&] { send_control(hold ? ChannelControl::go : ChannelControl::later); });
+    return hold != nullptr;
+  }
+
+  bool wait_for_call(UniqueLock& lock) {
+    return poll_until(lock, [&] { return comm_->call_finished(); });
   }
 
   void idle(UniqueLock& lock) {
-    const bool held_by_cap = plan_ || (setup.lower_rank && (!sends_.empty() || !receives_.empty()));
-    if (rounds_.empty() && !held_by_cap) return changed.wait(lock);
+    const bool held_back = plan_ || (setup.lower_rank && (!sends_.empty() || !receives_.empty()));
+    if (rounds_.empty() && !held_back) return changed.wait(lock);
     if (changed.wait_for(lock, 1ms) == std::cv_status::timeout && !rounds_.empty() && !failed()) {
       unlocked(lock, [&] { comm_->call_finished(); });
     }
   }
 
   bool start_round(UniqueLock& lock) {
-    if (std::exchange(go_, false)) {
-      launch(lock, *std::exchange(plan_, {}));
+    if (answer_) {
+      const Plan plan = std::exchange(plan_, {}).value_or(Plan{});
+      if (std::exchange(answer_, {}) == ChannelControl::go) {
+        launch(lock, plan);
+      } else {
+        promise_.reset();
+        propose_at_ = Clock::now() + retry_round_after;
+      }
       return true;
     }
     if (rounds_.size() >= (connected_ ? max_rounds_in_flight : 1)) return false;
-    if (setup.lower_rank) {
-      const Plan plan = connected_ ? Plan{round_share(sends_), round_share(receives_)} : Plan{1, 1};
-      if (plan_ || plan.sends + plan.receives == 0 || !turn_.may_launch()) return false;
-      plan_ = plan;
-      unlocked(lock, [&] {
-        send_control(ChannelControl::propose, static_cast<std::uint32_t>(plan.receives),
-                     static_cast<std::uint32_t>(plan.sends));
-      });
-      return true;
-    }
+    return setup.lower_rank ? propose_round(lock) : answer_round(lock);
+  }
+
+  bool propose_round(UniqueLock& lock) {
+    const Plan plan = connected_ ? Plan{round_share(sends_), round_share(receives_)} : Plan{1, 1};
+    if (plan_ || plan.sends + plan.receives == 0) return false;
+    if (Clock::now() < propose_at_ || !turn_.may_launch()) return false;
+    promise_ = gate_.try_launch();
+    if (!promise_) return false;
+    propose(lock, plan);
+    return true;
+  }
+
+  bool answer_round(UniqueLock& lock) {
     if (!plan_ || plan_->sends > sends_.size() || plan_->receives > receives_.size()) return false;
     if (!turn_.may_launch()) return false;
     const Plan plan = *std::exchange(plan_, {});
-    unlocked(lock, [&] { send_control(ChannelControl::go); });
-    launch(lock, plan);
+    promise_ = gate_.try_launch();
+    if (answer(lock, promise_)) launch(lock, plan);
     return true;
   }
 
@@ -212,16 +272,14 @@ class NcclChannel final : public ThreadedChannel {
       return taken;
     };
     Round& round = rounds_.emplace_back(
-        Round{take(sends_, plan.sends), take(receives_, plan.receives), !connected_});
+        Round{take(sends_, plan.sends), take(receives_, plan.receives), !connected_, std::move(promise_)});
     if (!round.opening) start_using_memory();
     turn_.kernel_entered();
     const bool called = unlocked(lock, [&] {
       comm_->exchange(memory_of(round.sends), memory_of(round.receives), setup.lower_rank ? 1 : 0,
                       stream_->get());
     });
-    // Even after an abort, give the launch a moment to finish. Its kernel can then be monitored,
-    // and its memory released long before NCCL's abort returns.
-    if (!called || !wait_for_call(lock, round.opening ? 0ms : 5ms)) return;
+    if (!called || !wait_for_call(lock)) return;
     start_monitoring(round);
     await(lock, [&] { return round.stage >= Stage::recorded; });
   }
@@ -248,6 +306,7 @@ class NcclChannel final : public ThreadedChannel {
     const Round round = std::move(rounds_.front());
     rounds_.pop_front();
     connected_ = true;
+    connecting_.reset();
     unlocked(lock, [&] {
       if (round.opening) setup.host->connected();
       report(Direction::incoming, round.receives);
@@ -312,6 +371,7 @@ class NcclChannel final : public ThreadedChannel {
     if (!left) return false;
     const bool opening = oldest.round->opening;
     oldest.round->stage = Stage::left_stream;
+    oldest.round->hold.reset();
     launched_.pop_front();
     turn_.kernel_left();
     changed.notify_all();
@@ -325,20 +385,27 @@ class NcclChannel final : public ThreadedChannel {
   };
 
   const Gpu& gpu_;
+  GpuGate& gate_;
   const int max_ctas_;
   std::shared_ptr<void> scratch_;
   std::optional<OwnStream> stream_;
-  std::optional<NcclComm> comm_;
+  /// It belongs to the owner thread.
+  NcclComm* comm_ = nullptr;
   GpuTurn turn_;
 
   bool peer_ready_ = false;
+  bool peer_paused_ = false;
+  GpuGate::Hold connecting_;
   std::optional<ncclUniqueId> id_;
   bool connected_ = false;
   std::deque<Segment> sends_;
   std::deque<Segment> receives_;
   /// The round that has been proposed, from this side's point of view.
   std::optional<Plan> plan_;
-  bool go_ = false;
+  std::optional<ChannelControl> answer_;
+  /// The hold for that round, until it is launched.
+  GpuGate::Hold promise_;
+  TimePoint propose_at_{};
   std::size_t confirmed_ = 0;
 
   std::deque<Round> rounds_;

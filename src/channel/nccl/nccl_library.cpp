@@ -63,8 +63,8 @@ void try_one_rank(const Gpu& gpu) {
   const std::shared_ptr<void> scratch = gpu.allocate(2 * bytes);
   const std::span memory(static_cast<std::byte*>(scratch.get()), 2 * bytes);
   const OwnStream stream(gpu);
-  const CurrentGpu current(gpu);
-  NcclComm comm;
+  NcclComm comm(gpu);
+  GpuGate::Hold no_pause = GpuGate::of(gpu.device()).fence();
   const auto wait_for_call = [&] {
     while (!comm.call_finished()) std::this_thread::yield();
   };
@@ -74,6 +74,7 @@ void try_one_rank(const Gpu& gpu) {
     comm.exchange(std::array{memory.first(bytes)}, std::array{memory.last(bytes)}, 0, stream.get());
     wait_for_call();
   });
+  no_pause.reset();
   comm.destroy();
 }
 
@@ -84,7 +85,21 @@ bool read_nccl_id(std::string_view text, std::optional<ncclUniqueId>& id) {
 }
 
 NcclComm::~NcclComm() {
-  if (comm_ != nullptr) Nccl::get().abort(comm_);
+  if (stopped_) {
+    const GpuGate::Hold hold = gate_.free_when_idle();
+    Nccl::get().group_end();
+  } else if (comm_ != nullptr) {
+    const GpuGate::Hold hold = gate_.free();
+    Nccl::get().abort(comm_);
+  }
+}
+
+// Inside a group, ncclCommAbort sets the abort flag at once and leaves the freeing to ncclGroupEnd.
+void NcclComm::stop() {
+  if (comm_ == nullptr) return;
+  stopped_ = gate_.add_stopped();
+  Nccl::get().group_start();
+  Nccl::get().abort(std::exchange(comm_, nullptr));
 }
 
 ncclUniqueId NcclComm::make_id() {
@@ -126,6 +141,7 @@ bool NcclComm::call_finished() {
 }
 
 void NcclComm::destroy() {
+  const GpuGate::Hold hold = gate_.free();
   check(Nccl::get().destroy(std::exchange(comm_, nullptr)), "destroy a communicator");
 }
 

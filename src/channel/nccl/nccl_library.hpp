@@ -12,6 +12,7 @@
 #include "channel/nccl_file.hpp"
 #include "gpu/cuda/driver.hpp"
 #include "gpu/gpu.hpp"
+#include "gpu/gpu_gate.hpp"
 
 namespace manyworld::detail {
 
@@ -32,13 +33,15 @@ struct Nccl {
   MANYWORLD_IMPORT(broadcast, ncclBroadcast);
   MANYWORLD_IMPORT(reduce, ncclReduce);
   MANYWORLD_IMPORT(all_reduce, ncclAllReduce);
+  MANYWORLD_IMPORT(all_gather, ncclAllGather);
+  MANYWORLD_IMPORT(reduce_scatter, ncclReduceScatter);
   MANYWORLD_IMPORT(abort, ncclCommAbort);
   MANYWORLD_IMPORT(destroy, ncclCommDestroy);
   MANYWORLD_IMPORT(error_string, ncclGetErrorString);
   MANYWORLD_IMPORT(last_error, ncclGetLastError);
 };
 
-/// Makes, uses and destroys a communicator of one rank.
+/// Makes, uses and destroys a communicator of one rank. It waits while the GPU is paused.
 void try_one_rank(const Gpu& gpu);
 
 /// Takes the id from a peer's control message. False if it is no id, or if `id` is set already.
@@ -65,7 +68,7 @@ class NcclBatch {
   ncclResult_t first_failure_ = ncclSuccess;
 };
 
-/// One thread makes all its calls, the destructor included, with the GPU current. After `start` and
+/// One thread makes all its calls, from the constructor to the destructor. After `start` and
 /// after `launch` or `exchange`, nothing else may be called, and the stream may not be used, until
 /// `call_finished`.
 class NcclComm {
@@ -75,11 +78,12 @@ class NcclComm {
   /// Makes all later ones use NCCL's network Socket, which is the only one that it encrypts.
   static inline std::atomic<bool> sockets_only{false};
 
-  NcclComm() = default;
+  /// The GPU is current for as long as it lives.
+  explicit NcclComm(const Gpu& gpu) : current_(gpu), gate_(GpuGate::of(gpu.device())) {}
   NcclComm(const NcclComm&) = delete;
   NcclComm& operator=(const NcclComm&) = delete;
-  /// Aborts it. That frees its kernels soon, but can take half a second, and waits for as long as
-  /// any other NCCL kernel on the GPU does.
+  /// Frees it, which waits for the GPU's gate and then for all of the GPU's kernels. After `stop`
+  /// it is parked first, for as long as NCCL stays busy.
   ~NcclComm();
 
   /// An id that is never used leaks a thread, so make it only once all ranks are ready.
@@ -95,8 +99,14 @@ class NcclComm {
   bool call_finished();
   /// In place of the abort, for one that has no call in progress and no kernel running.
   void destroy();
+  /// Ends the call in progress and makes its kernels leave their streams, but frees nothing. The
+  /// thread can make no other NCCL call until the destructor has returned.
+  void stop();
 
  private:
+  CurrentGpu current_;
+  GpuGate& gate_;
+  GpuGate::Hold stopped_;
   ncclComm_t comm_ = nullptr;
 };
 
