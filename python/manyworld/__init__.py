@@ -23,6 +23,7 @@ from ._core import (
     warm_up,
 )
 from ._manager import WorldManager
+from ._pause import pause_gpu
 from ._regroup import discard_messages, regroup
 from ._types import (
     Allocator,
@@ -122,6 +123,7 @@ __all__ = [
     "gpu_count",
     "local_rank_from_env",
     "options_from_env",
+    "pause_gpu",
     "prometheus_content_type",
     "record_stream",
     "regroup",

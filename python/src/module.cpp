@@ -58,6 +58,15 @@ void bind(nb::module_& module) {
       required("device"));
   module.def("_prefer_nccl_file",
              [](nb::handle path) { detail::prefer_nccl_file(bytes_from(path, "path")); });
+  nb::class_<GpuPause>(module, "_GpuPause").def("end", &GpuPause::end);
+  module.def(
+      "_pause_gpu",
+      [](nb::handle device, nb::handle timeout) {
+        const Device chosen = device_from(device, "device");
+        const Duration limit = timeout_from(timeout).value_or(Duration::max());
+        return without_gil([&] { return pause_gpu(chosen, limit).value(); });
+      },
+      required("device"), required("timeout"));
   module.def("_shut_out_threads", &shut_out_threads);
   module.def("_forget_threads", &forget_threads);
 }

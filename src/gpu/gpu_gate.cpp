@@ -54,9 +54,9 @@ GpuGate::Hold GpuGate::try_connect() {
   return holds(Use::pause) == 0 ? take(Use::connect) : Hold{};
 }
 
-GpuGate::Hold GpuGate::try_fence() {
+bool GpuGate::paused() {
   const std::lock_guard lock(mutex_);
-  return holds(Use::pause) == 0 ? take(Use::fence) : Hold{};
+  return holds(Use::pause) != 0;
 }
 
 GpuGate::Hold GpuGate::fence() {

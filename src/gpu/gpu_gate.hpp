@@ -53,10 +53,10 @@ class GpuGate {
   [[nodiscard]] Hold try_launch();
   /// While NCCL's own threads may allocate memory or wait for a stream.
   [[nodiscard]] Hold try_connect();
-  /// As `fence`, but null in place of blocking.
-  [[nodiscard]] Hold try_fence();
+  /// Whether a pause is held or asked for.
+  [[nodiscard]] bool paused();
 
-  // These block, the first three for as long as a pause lasts.
+  // These block, all but `pause` and `free_stopped` for as long as a pause lasts.
 
   /// Around a wait for the whole GPU. Launches go on.
   [[nodiscard]] Hold fence();

@@ -9,6 +9,9 @@ namespace manyworld {
 Result<GpuPause> pause_gpu(Device device, Duration timeout) {
   using namespace detail;
   try {
+    if (device.type == DeviceType::cpu) {
+      throw_error(Errc::invalid_argument, "pause_gpu needs a GPU, not the CPU");
+    }
     if (timeout < Duration::zero()) {
       throw_error(Errc::invalid_argument, "the timeout of pause_gpu must not be negative");
     }

@@ -161,6 +161,39 @@ TEST_F(GpuCollectives, OnlyTheReductionsThatNcclLacksAreStaged) {
   }
 }
 
+/// Two pieces of `whole`, which lie end to end unless they are `swapped`.
+std::vector<Tensor> halves_of(const Tensor& whole, bool swapped) {
+  const std::int64_t half = whole.numel() / 2;
+  const auto piece = [&](std::int64_t index) {
+    return Tensor::borrow(static_cast<float*>(whole.data()) + index * half, {half}, float32, {},
+                          whole.device());
+  };
+  return {piece(swapped ? 1 : 0), piece(swapped ? 0 : 1)};
+}
+
+TEST_F(GpuCollectives, AllGatherAndReduceScatterAreOneCallIfEveryRanksPiecesLieEndToEnd) {
+  REQUIRE_DOUBLE();
+  const auto [first, second] = form_pair(gpu_options(Backend::nccl));
+  for (const bool swapped : {false, true}) {
+    const std::int64_t before = read_double("nccl_whole_calls");
+    const std::array wholes{Tensor::full({2 * sum_elements}, 1.0F).to(cuda(0)),
+                            Tensor::full({2 * sum_elements}, 2.0F).to(cuda(1))};
+    const std::array pieces{halves_of(wholes[0], false), halves_of(wholes[1], swapped)};
+    // One rank works in place, and the other does not.
+    const Tensor apart = filled(5).to(cuda(1));
+    Work<void> theirs = second.all_gather(apart, pieces[1]);
+    finish(first.all_gather(pieces[0][0], pieces[0]));
+    finish(theirs);
+    for (const auto& gathered : pieces) EXPECT_TRUE(holds(gathered[0], 1) && holds(gathered[1], 5));
+
+    theirs = second.reduce_scatter(pieces[1], apart);
+    finish(first.reduce_scatter(pieces[0], pieces[0][0]));
+    finish(theirs);
+    EXPECT_TRUE(holds(pieces[0][0], 2) && holds(apart, 10));
+    EXPECT_EQ(read_double("nccl_whole_calls") - before, swapped ? 0 : 4);
+  }
+}
+
 TEST_P(GpuRoutes, ACollectiveWaitsForItsStreamWithNoKernelInFlight) {
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
@@ -224,7 +257,11 @@ TEST_F(GpuCollectives, ARankKilledAtAnyMomentFailsAllAndIsReplaced) {
     expect_sum(world, {&witness, &replacement});
     finish(regrouped);
     EXPECT_TRUE(holds(tensor, 9)) << "it was written after its collective ended";
-    if (on_double()) until([&] { return witness.run("gauge", "communicators") == 1; });
+    if (!on_double()) continue;
+    until([&] {
+      return witness.run("gauge", "communicators") ==
+             1 + witness.run("gauge", "stopped_communicators");
+    });
   }
 }
 
@@ -263,7 +300,7 @@ TEST_F(GpuCollectives, AnAbortedRankFailsTheOthersWhoDoNotWaitForTheirOwnAbort) 
   const Tensor tensor = filled(1);
   Work<void> sum = stall_sum(world, tensor, peer, "nccl_budget");
   until([] { return read_double("nccl_kernels") == 1; });
-  // The abort cannot return while this runs.
+  // The communicator cannot be freed while this runs.
   SlowKernel kernel;
   peer.run("cancel_sum");
   EXPECT_FALSE(outcome(sum));

@@ -140,30 +140,33 @@ TEST_F(NcclFallback, TheBackendNcclStagesNothing) {
   EXPECT_EQ(other(world).counters.messages_sent, 0);
 }
 
-TEST_F(NcclFallback, CollectivesAreStagedOnceNcclHasFailedToConnectUntilARankIsReplaced) {
-  const WorldOptions shared = between_machines();
-  const World world = join_here(shared);
-  const auto sum_after_regroup = [&](DrivenProcess& peer) {
+TEST_F(NcclFallback, ACollectiveThatNcclCannotConnectIsStagedAndSoAreOthersUntilARankIsReplaced) {
+  for (const char* fault : {"nccl_unreachable", "nccl_connect_fails"}) {
+    SCOPED_TRACE(fault);
+    const WorldOptions shared = between_machines();
+    const World world = join_here(shared);
+    const auto expect_sum = [&](DrivenProcess& peer) {
+      const Tensor tensor = Tensor::full({1000}, 1.0F).to(gpu);
+      peer.run("post_sum", 2, 1000);
+      finish(world.all_reduce(tensor));
+      EXPECT_TRUE(same_values(tensor.to(cpu), Tensor::full({1000}, 3.0F)));
+      EXPECT_EQ(peer.run("summed"), 3);
+    };
+    DrivenProcess peer = peer_with(fault, 1, shared, world);
+    for (int i = 0; i < 2; ++i) expect_sum(peer);
+    EXPECT_EQ(on_nccl(world).sent, 0);
+
+    const Peer old = world.peer(1);
+    peer.kill();
+    await_end(old);
+    peer = peer_with(fault, 0, shared, world);
     peer.run("regroup");
     finish(world.regroup());
-    peer.run("post_sum", 2, 1000);
-    finish(world.all_reduce(Tensor::full({1000}, 1.0F).to(gpu)));
-    EXPECT_EQ(peer.run("summed"), 3);
-  };
-  DrivenProcess peer = peer_with("nccl_unreachable", 1, shared, world);
-  peer.run("post_sum", 2, 1000);
-  EXPECT_TRUE(contains(failure(world.all_reduce(Tensor::full({1000}, 1.0F).to(gpu))).cause,
-                       "No route to host"));
-  EXPECT_FALSE(peer.ask("summed"));
-  sum_after_regroup(peer);
-  EXPECT_EQ(on_nccl(world).sent, 0);
-
-  const Peer old = world.peer(1);
-  peer.kill();
-  await_end(old);
-  peer = peer_with("nccl_unreachable", 0, shared, world);
-  sum_after_regroup(peer);
-  EXPECT_GT(on_nccl(world).sent, 0);
+    expect_sum(peer);
+    EXPECT_GT(on_nccl(world).sent, 0);
+  }
+  EXPECT_EQ(warnings("No route to host"), 1U);
+  EXPECT_EQ(warnings("ibv_modify_qp"), 1U);
 }
 
 }  // namespace

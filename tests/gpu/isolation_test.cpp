@@ -1,4 +1,5 @@
 // A long kernel, or a world that ends during one, does not delay other worlds.
+#include <array>
 #include <atomic>
 #include <future>
 #include <thread>
@@ -43,7 +44,8 @@ TEST_F(GpuTest, FreeingBehindAKernelHoldsUpNeitherTheCallerNorAHostDeleter) {
   kernel.finish();
 }
 
-TEST_F(GpuTest, APeerThatLeavesDuringALongKernelHoldsUpNoOtherNcclWorld) {
+TEST_F(GpuTest, APeerThatLeavesDuringALongKernelHoldsUpNoBusyNcclWorld) {
+  REQUIRE_DOUBLE();
   const WorldOptions staying = gpu_options(Backend::nccl, "staying");
   const WorldOptions going = gpu_options(Backend::nccl, "going");
   const World healthy = join_here(staying);
@@ -52,19 +54,22 @@ TEST_F(GpuTest, APeerThatLeavesDuringALongKernelHoldsUpNoOtherNcclWorld) {
   DrivenProcess other_peer = start_peer(going, other);
   talk(healthy, healthy_peer);
   talk(other, other_peer);
-  const Tensor buffer = numbered_on_gpu(0);
-  const Peer session = other.peer(1);
-  healthy_peer.post(0, 1, large);
-  await_queued(healthy, 1, 1);
+  const std::array buffers{numbered_on_gpu(0), numbered_on_gpu(0)};
+  healthy_peer.run("set", "nccl_budget", 0);
+  for (const int number : {1, 2}) healthy_peer.post(0, number, large);
+  Work<Message> first = healthy.recv_into(buffers[0], 1);
+  until([] { return read_double("nccl_kernels") == 1; });
 
   SlowKernel kernel;
   other_peer.kill();
-  await_end(session);
-  std::this_thread::sleep_for(moment);  // Gives a wrongly early abort the time to begin.
-  Work<Message> receive = healthy.recv_into(buffer, 1);
-  EXPECT_TRUE(receive.wait_for(patience));
+  until([] { return read_double("stopped_communicators") == 1; });
+  Work<Message> second = healthy.recv_into(buffers[1], 1);
+  until([] { return read_double("nccl_kernels") == 2; });
+  healthy_peer.run("set", "nccl_budget", -1);
+  EXPECT_TRUE(second.wait_for(patience));
   kernel.finish();
-  EXPECT_EQ(number_on_gpu(receive), 1);
+  EXPECT_EQ(number_on_gpu(first), 1);
+  EXPECT_EQ(number_on_gpu(second), 2);
 }
 
 TEST_F(GpuTest, EightNcclWorldsThatNeverFinishLeaveRoomForANinth) {

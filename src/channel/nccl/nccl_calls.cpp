@@ -166,7 +166,8 @@ NcclCallKey nccl_key_of(const GroupCall& call, bool end_to_end) {
   NcclCallKey key{number(call.kind), number(call.dtype.code), number(call.dtype.bits),
                   number(call.op),   number(call.root),       number(end_to_end)};
   // Sends and receives connect by peer, whatever their sizes.
-  const bool by_peer = call.kind == CollectiveKind::gather || call.kind == CollectiveKind::scatter ||
+  const bool by_peer = call.kind == CollectiveKind::gather ||
+                       call.kind == CollectiveKind::scatter ||
                        call.kind == CollectiveKind::all_to_all;
   for (const std::vector<Bytes>* pieces : {&call.inputs, &call.outputs}) {
     for (const Bytes piece : *pieces) key.push_back(by_peer ? number(piece.empty()) : piece.size());

@@ -79,7 +79,11 @@ std::size_t round_share(const std::deque<Segment>& queue) {
 class NcclChannel final : public ThreadedChannel {
  public:
   NcclChannel(ChannelSetup channel_setup, const Gpu& gpu, int max_ctas)
-      : ThreadedChannel(std::move(channel_setup)), gpu_(gpu), gate_(GpuGate::of(gpu.device())), max_ctas_(max_ctas), turn_(gpu) {
+      : ThreadedChannel(std::move(channel_setup)),
+        gpu_(gpu),
+        gate_(GpuGate::of(gpu.device())),
+        max_ctas_(max_ctas),
+        turn_(gpu) {
     const std::lock_guard lock(mutex);
     spawn_with<std::optional<NcclComm>>(std::bind_front(&NcclChannel::run_owner, this));
   }
@@ -271,8 +275,9 @@ class NcclChannel final : public ThreadedChannel {
       queue.erase(queue.begin(), end);
       return taken;
     };
-    Round& round = rounds_.emplace_back(
-        Round{take(sends_, plan.sends), take(receives_, plan.receives), !connected_, std::move(promise_)});
+    Round& round =
+        rounds_.emplace_back(Round{take(sends_, plan.sends), take(receives_, plan.receives),
+                                   !connected_, std::move(promise_)});
     if (!round.opening) start_using_memory();
     turn_.kernel_entered();
     const bool called = unlocked(lock, [&] {
