@@ -167,7 +167,8 @@ TEST_F(GpuTest, InAPauseNcclConnectsAndFreesNothingAndConnectedSessionsGoOn) {
   peer.run("use", connected.name());
   peer.run("post_sum", 2, summand.numel());
   Work<void> sum = connected.all_reduce(summand);
-  talk(connected, peer);
+  peer.post(0, 2, large);
+  EXPECT_EQ(number_on_gpu(connected.recv(1)), 2);
   // Long enough for NCCL to count as idle, so that a stopped communicator is due.
   EXPECT_FALSE(sum.wait_for(full ? 36s : 1100ms));
   for (const Work<Message>& receive : waiting) EXPECT_FALSE(receive.done());
