@@ -55,7 +55,6 @@ TEST_F(Probe, S6_AnAbortWaitsForAKernelThatStartsAfterIt) {
 
 // Manyworld stops a communicator by aborting it in a group that it leaves open.
 TEST_F(Probe, S6_AnAbortInAnOpenGroupFreesNothingUntilTheGroupEnds) {
-  if (on_double()) GTEST_SKIP() << "the double has no aborts in a group";
   const OnGpu current;
   ncclComm_t comm = make_lone_communicator();
   const ProbeStream stream;

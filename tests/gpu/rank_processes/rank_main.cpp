@@ -11,8 +11,6 @@
 
 #include "protocol.hpp"
 
-#pragma weak ncclAllGather
-#pragma weak ncclReduceScatter
 namespace rank_processes {
 namespace {
 
