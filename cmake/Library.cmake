@@ -33,7 +33,8 @@ endfunction()
 
 manyworld_add_layer(core src/core)
 target_include_directories(manyworld_core SYSTEM PRIVATE ${MANYWORLD_ASIO_INCLUDE_DIR})
-target_link_libraries(manyworld_core PRIVATE spdlog::spdlog Threads::Threads)
+target_link_libraries(manyworld_core PRIVATE
+  $<IF:$<BOOL:${MANYWORLD_SELF_CONTAINED}>,spdlog::spdlog_header_only,spdlog::spdlog> Threads::Threads)
 # So that Asio allocates with `new`, which has the memory reserve behind it.
 target_compile_definitions(manyworld_core PRIVATE ASIO_DISABLE_STD_ALIGNED_ALLOC)
 # The simulator replaces these at the link, so no other file may have them inlined.

@@ -31,7 +31,8 @@ if(MANYWORLD_BUILD_COMMAND)
 endif()
 
 if(MANYWORLD_BUILD_PYTHON)
-  find_package(Python 3.11 QUIET COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.11 QUIET COMPONENTS Interpreter Development.Module
+               ${SKBUILD_SABI_COMPONENT})
   if(NOT Python_FOUND)
     list(APPEND missing python3-dev)
   endif()

@@ -27,6 +27,12 @@ if(MANYWORLD_SANITIZE)
   endif()
 endif()
 
+if(MANYWORLD_SELF_CONTAINED)
+  set(OPENSSL_USE_STATIC_LIBS ON)
+  # Each binary keeps to its own hidden copies, whichever others the process has loaded.
+  add_link_options(-static-libstdc++ LINKER:--exclude-libs,ALL LINKER:-Bsymbolic-functions)
+endif()
+
 find_package(Threads REQUIRED)
 
 # Gloo's own CMake package is incomplete in some distributions, so look for its files.

@@ -8,8 +8,11 @@ if(NOT nanobind_FOUND)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
-nanobind_add_module(manyworld_extension NB_DOMAIN manyworld NB_SUPPRESS_WARNINGS ${sources})
-target_compile_options(nanobind-static PRIVATE -w)
+# It takes the stable ABI only in a wheel that asks for that.
+nanobind_add_module(manyworld_extension STABLE_ABI NB_DOMAIN manyworld NB_SUPPRESS_WARNINGS ${sources})
+get_target_property(nanobind_library manyworld_extension LINK_LIBRARIES)
+list(FILTER nanobind_library INCLUDE REGEX ^nanobind-static)
+target_compile_options(${nanobind_library} PRIVATE -w)
 manyworld_expose_headers(manyworld_extension PRIVATE core src/core)
 manyworld_expose_headers(manyworld_extension PRIVATE link src/link)
 manyworld_expose_headers(manyworld_extension PRIVATE channel src/channel)
