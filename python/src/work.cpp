@@ -1,6 +1,7 @@
 // Python's Work: waiting without the GIL, a result that can be read again, and callbacks.
 #include "work.hpp"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -138,7 +139,7 @@ bool wait_interruptibly(const std::function<bool(Duration)>& ended, Duration tim
     if (slice == timeout) return false;
     if (timeout != Duration::max()) timeout -= slice;
     // Python runs signal handlers only on the main thread, so the others need not wake up.
-    if (gettid() != getpid()) slice = timeout;
+    if (syscall(SYS_gettid) != getpid()) slice = timeout;
   }
 }
 

@@ -20,7 +20,9 @@ static_assert(sizeof(BeaconPage::Futex) == sizeof(robust_list),
               "one offset serves all the futexes");
 
 /// After sealing, only this process's existing mapping can write to the page.
-constexpr int seals = size_seals | F_SEAL_FUTURE_WRITE;
+/// The kernel's F_SEAL_FUTURE_WRITE, which older headers lack.
+constexpr int seal_future_write = 0x10;
+constexpr int seals = size_seals | seal_future_write;
 
 struct Shared {
   std::mutex mutex;
@@ -81,7 +83,7 @@ void Beacon::hold() {
   if (syscall(SYS_set_robust_list, &head, sizeof head) != 0) return;
 
   // Watchers cannot write, so the bit that asks the kernel to wake them is set for them.
-  set_futexes(static_cast<std::uint32_t>(gettid()) | FUTEX_WAITERS);
+  set_futexes(static_cast<std::uint32_t>(syscall(SYS_gettid)) | FUTEX_WAITERS);
   until_released_.wait();
   set_futexes(0);
   syscall(SYS_set_robust_list, before, before_bytes);

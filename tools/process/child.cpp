@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -135,7 +136,7 @@ struct Child::State {
   /// The kernel sends the parent-death signal when the forking *thread* ends. So unless that is the
   /// main thread, the fork is made on one that lasts as long as the Child.
   void start(const Launch& launch) {
-    if (::gettid() == launch.parent) {
+    if (::syscall(SYS_gettid) == launch.parent) {
       pid = fork_program(launch);
       return;
     }
