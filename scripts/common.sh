@@ -121,6 +121,32 @@ require_vllm_env() {
   pip_install --no-compile --no-warn-conflicts pytest "${needed[@]}"
 }
 
+conda_cache=$root/build-conda
+
+# install_from_conda PREFIX PACKAGE...: does nothing if it has made that prefix with those packages.
+install_from_conda() {
+  [[ $(cat "$1/packages" 2>/dev/null) != "${*:2}" ]] || return 0
+  have micromamba || die "this needs micromamba on the PATH, to install ${*:2}"
+  say "Installing ${*:2}"
+  rm -rf "$1"
+  micromamba create --quiet --yes --no-rc --root-prefix "$conda_cache" --override-channels \
+    --channel conda-forge --prefix "$@" >&2
+  echo "${*:2}" >"$1/packages"
+}
+
+# make_bare_root FOLDER [RELEASE]: a minimal Debian, by default of this release. It is made once.
+make_bare_root() {
+  local own mirror
+  [[ ! -f $1/complete ]] || return 0
+  require debootstrap:debootstrap
+  # shellcheck source=/dev/null
+  own=$(source /etc/os-release && echo "$VERSION_CODENAME")
+  # shellcheck disable=SC2016  # apt expands it.
+  mirror=$(apt-get indextargets --format '$(REPO_URI)' "Release: $own" | sed -n 1p)
+  PATH=$PATH:/usr/sbin:/sbin debootstrap --variant=minbase "${2:-$own}" "$1" "$mirror" >&2
+  touch "$1/complete"
+}
+
 # One job per core, as far as memory allows: a compiler that reads Asio can take 1.5 GiB.
 job_count() {
   if [[ -n ${CMAKE_BUILD_PARALLEL_LEVEL:-} ]]; then

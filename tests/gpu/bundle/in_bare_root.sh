@@ -2,18 +2,13 @@
 # in_bare_root.sh BUNDLE ROOT [OPTION OF run...]: runs a bundle on the double, in a minimal system
 # of this machine's release that has nothing else of the project's. It makes ROOT once, and needs root.
 set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "$(readlink -f "$0")")/../../../scripts/common.sh"
 export PATH=$PATH:/usr/sbin:/sbin
 bundle=$1 system=$2
 shift 2
 
-if [[ ! -f $system/complete ]]; then
-  # shellcheck source=/dev/null
-  release=$(source /etc/os-release && echo "$VERSION_CODENAME")
-  # shellcheck disable=SC2016  # apt expands it.
-  mirror=$(apt-get indextargets --format '$(REPO_URI)' "Release: $release" | sed -n 1p)
-  debootstrap --variant=minbase "$release" "$system" "$mirror"
-  touch "$system/complete"
-fi
+make_bare_root "$system"
 rm -rf "$system/opt/bundle" "$system/opt/results"
 cp -r "$bundle" "$system/opt/bundle"
 
