@@ -30,7 +30,7 @@ def regroup(group: ProcessGroup | World | None = None, *, timeout: Seconds | Non
 
 
 def discard_messages(group: ProcessGroup | None = None) -> None:
-    """Clears `group` of what a step that failed has left behind. Every rank calls it.
+    """Clears `group` of what a step that failed has left behind. It is a collective.
 
     It cancels this rank's pending sends and receives, and drops the messages that the other ranks
     sent before their own calls. None is the default group.

@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from . import _torch_compound as compound
 from . import _torch_resizing as resizing
-from ._core import World
+from ._core import Peer, World
 from ._torch_description import Description
 from ._torch_features import PYTHON_BACKENDS, WHOLE_WORKS, is_profiling, untraced
 from ._torch_overlap import protect_inputs, reduce_each_element_once
@@ -36,7 +37,7 @@ from ._torch_work import (
     torch_error,
 )
 from ._types import TORCH_OPERATORS, ReduceOp, Seconds
-from .errors import ClosedError, Error, ForkedError
+from .errors import ClosedError, Error, ForkedError, PeerLostError
 
 if TYPE_CHECKING:
     from ._torch_job import Job
@@ -133,6 +134,7 @@ class Backend(_Base):
         self.used_uuids: set[int] = set()
         self.job = job
         self._collectives = 0
+        self._discards = 0
         self._coalesced: list[Operation] | None = None
         self._dropped_scalars: deque[ScalarWork] = deque(maxlen=_MAX_DROPPED_SCALARS)
         device = options.get("device")
@@ -204,15 +206,29 @@ class Backend(_Base):
                 holder.operation.cancel()
         self.receiver.forget_messages()
         world = self.world
-        others = [rank for rank in range(world.size) if rank != world.rank]
-        for rank in others:
-            world.send([], rank, tag=DISCARD_TAG).detach()
-        for rank in others:
-            tag = None
-            while tag != DISCARD_TAG:
-                next_message = world.recv(rank, tag=None)
-                Transfer(next_message, [], self.timeout, self.regrouping).wait()
-                self.regrouping.overhear(rank, tag := next_message.wait().tag)
+        peers = {rank: world.peer(rank) for rank in range(world.size) if rank != world.rank}
+        # The marks are numbered, since a call that a loss broke off has left some unread.
+        mark = torch.tensor([self._discards + 1], device="cpu")
+        self.allreduce([mark], CallOptions(reduceOp=dist.ReduceOp.MAX)).wait()
+        self._discards = int(mark)
+        for rank in peers:
+            world.send([mark], rank, tag=DISCARD_TAG).detach()
+        for rank, peer in peers.items():
+            self._discard_up_to_mark(rank, peer)
+
+    def _discard_up_to_mark(self, rank: int, peer: Peer | None) -> None:
+        while True:
+            receive = self.world.recv(rank, tag=None)
+            try:
+                Transfer(receive, [], self.timeout, self.regrouping).wait()
+            except dist.DistBackendError as error:
+                if isinstance(error.__cause__, PeerLostError) and peer and peer.connected:
+                    continue  # The late report of a loss that is healed.
+                raise
+            message = receive.wait()
+            self.regrouping.overhear(rank, message.tag)
+            if message.tag == DISCARD_TAG and from_dlpack(message.tensors[0]) == self._discards:
+                return
 
     def shrink(
         self, ranks_to_exclude: list[int], shrink_flags: int = 0, opts_override: Any = None

@@ -6,6 +6,7 @@ import runpy
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -237,6 +238,36 @@ def discard_and_exchange():
 
 def test_discard_messages_clears_what_a_failed_step_left(shared_trio):
     assert on_all(shared_trio, discard_and_exchange) == [[7, 8, 9]] * 3
+
+
+def break_off_a_discard():
+    if dist.get_rank() != 2:
+        return manyworld.discard_messages()
+    overhear = "manyworld._torch_regrouping.Regrouping.overhear"
+    with mock.patch(overhear, side_effect=InterruptedError), pytest.raises(InterruptedError):
+        manyworld.discard_messages()
+
+
+def test_discard_messages_is_not_misled_by_a_call_that_was_broken_off(trio):
+    on_all(trio, break_off_a_discard)
+    assert on_all(trio, discard_and_exchange) == [[7, 8, 9]] * 3
+
+
+def discard_and_total(restarted=False):
+    if not restarted:
+        manyworld.regroup()
+    manyworld.discard_messages()
+    return total()
+
+
+def test_discard_messages_does_not_raise_for_a_loss_that_regroup_has_healed(start, trio, tcp):
+    on_all(trio, dist.barrier)
+    trio[1].kill()
+    trio[1] = start()
+    trio[1].call(init, tcp, 1, 3)
+    for index, rank in enumerate(trio):
+        rank.start(discard_and_total, restarted=index == 1)
+    assert [rank.result() for rank in trio] == [111] * 3
 
 
 # Receives from any source.
