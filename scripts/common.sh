@@ -99,10 +99,11 @@ require_python_env() {
   say "Using torch $("$python" -c 'import importlib.metadata as m; print(m.version("torch"))')"
 }
 
-# require_older_torch PREFIX VERSION: a virtual environment with the last patch of that release.
+# require_older_torch PREFIX VERSION: a virtual environment with the last patch of that release, and
+# with the Python that the package is built for.
 require_older_torch() {
+  [[ $("$1/bin/python" -V 2>/dev/null) == "$("$python" -V)" ]] || "$python" -m venv --clear "$1"
   local python=$1/bin/python
-  "$python" -c 'import pip' 2>/dev/null || make_venv "$1"
   pip_install --no-compile --upgrade "torch==$2.*" numpy pytest
 }
 
