@@ -56,6 +56,15 @@ Runs::Runs(const Tensor& first, const Tensor& second) noexcept
   }
 }
 
+Runs::Axis Runs::take_longest_axis() noexcept {
+  if (count_ == 0) return {1, 0, 0};
+  const std::span axes(axes_.data(), count_--);
+  const auto longest = std::ranges::max_element(axes, {}, &Axis::size);
+  const Axis taken = *longest;
+  std::shift_left(longest, axes.end(), 1);
+  return taken;
+}
+
 std::optional<Extent> extent_of(Dims shape, DType dtype) noexcept {
   // Zeros are left out of the product, so that strides cannot overflow either.
   std::int64_t product = 1;

@@ -70,8 +70,9 @@ class Runs {
   Runs(const Tensor& first, const Tensor& second) noexcept;
 
   [[nodiscard]] std::size_t bytes() const noexcept { return static_cast<std::size_t>(bytes_); }
-  /// The innermost axis that the runs repeat along.
-  [[nodiscard]] Axis inner() const noexcept { return count_ == 0 ? Axis{1, 0, 0} : axes_[0]; }
+  /// Leaves the longest strided axis to the caller: `visit` then gives only the first run along it.
+  /// Its size is 1 if there is none.
+  Axis take_longest_axis() noexcept;
 
   /// Calls `function(first, second)` for each run.
   template <class F>
@@ -83,7 +84,11 @@ class Runs {
     });
   }
 
-  /// The same for only the first run along each `inner` axis.
+ private:
+  /// The innermost axis that the runs repeat along.
+  [[nodiscard]] Axis inner() const noexcept { return count_ == 0 ? Axis{1, 0, 0} : axes_[0]; }
+
+  /// As `visit`, for only the first run along each `inner` axis.
   template <class F>
   void visit_outer(F&& function) const {
     const auto& [minor, major] = indexed_;
@@ -95,7 +100,6 @@ class Runs {
     }
   }
 
- private:
   /// An axis along which one of the layouts is blocks. The numbers are null for one that is not.
   struct IndexedAxis {
     [[nodiscard]] std::int64_t first_at(std::int64_t i) const noexcept {
@@ -142,6 +146,10 @@ std::span<std::byte> run_at(const Tensor& blocks, std::size_t offset) noexcept;
 
 inline bool on_cpu(const Tensor& tensor) noexcept {
   return tensor.device().type == DeviceType::cpu;
+}
+
+inline bool between_gpus(const Tensor& a, const Tensor& b) noexcept {
+  return !on_cpu(a) && !on_cpu(b) && a.device() != b.device();
 }
 
 /// Equality, except that the CPU is one place whatever its index.

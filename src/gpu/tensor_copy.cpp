@@ -1,6 +1,8 @@
 // The functions of Tensor that may involve a GPU.
 #include <algorithm>
-#include <optional>
+#include <map>
+#include <utility>
+#include <vector>
 
 #include "core/block_map.hpp"
 #include "core/layout.hpp"
@@ -15,28 +17,45 @@ using detail::on_cpu;
 using detail::open_gpu;
 using detail::throw_error;
 
-void detail::copy_tensor(const Tensor& to, const Tensor& from) {
-  if (on_cpu(to) && on_cpu(from)) return copy_elements(to, from);
-  if (to.nbytes() != 0) open_gpu(on_cpu(to) ? from.device() : to.device()).copy(to, from);
+namespace {
+
+Tensor contiguous_like(const Tensor& model) {
+  return Tensor::empty(model.spec().shape, model.dtype(), model.device());
 }
 
+/// A kernel reaches one GPU, so each side packs or unpacks its own tensor.
+void copy_strided_between_gpus(const Tensor& to, const Tensor& from) {
+  const Tensor source = from.is_contiguous() ? from : contiguous_like(from);
+  const Tensor target = to.is_contiguous() ? to : contiguous_like(to);
+  if (!from.is_contiguous()) detail::copy_tensor(source, from);
+  detail::copy_tensor(target, source);
+  if (!to.is_contiguous()) detail::copy_tensor(to, target);
+}
+
+}  // namespace
+
+void detail::copy_tensor(const Tensor& to, const Tensor& from) { copy_each({&to, 1}, {&from, 1}); }
+
 void detail::copy_each(std::span<const Tensor> to, std::span<const Tensor> from) {
-  std::optional<Device> batch_device;
-  std::vector<Tensor> batch_to;
-  std::vector<Tensor> batch_from;
+  struct Pairs {
+    std::vector<Tensor> to;
+    std::vector<Tensor> from;
+  };
+  std::map<std::pair<DeviceType, int>, Pairs> by_gpu;
   for (std::size_t i = 0; i < to.size(); ++i) {
-    const Device device = on_cpu(to[i]) ? from[i].device() : to[i].device();
-    const bool joins = (to[i].is_blocks() || from[i].is_blocks()) && to[i].nbytes() != 0 &&
-                       device.type != DeviceType::cpu && device == batch_device.value_or(device);
-    if (!joins) {
-      copy_tensor(to[i], from[i]);
-      continue;
+    if (to[i].nbytes() == 0) continue;
+    if (on_cpu(to[i]) && on_cpu(from[i])) {
+      copy_elements(to[i], from[i]);
+    } else if (between_gpus(to[i], from[i]) && !(to[i].is_contiguous() && from[i].is_contiguous())) {
+      copy_strided_between_gpus(to[i], from[i]);
+    } else {
+      const Device device = on_cpu(to[i]) ? from[i].device() : to[i].device();
+      Pairs& pairs = by_gpu[{device.type, device.index}];
+      pairs.to.push_back(to[i]);
+      pairs.from.push_back(from[i]);
     }
-    batch_device = device;
-    batch_to.push_back(to[i]);
-    batch_from.push_back(from[i]);
   }
-  if (batch_device) open_gpu(*batch_device).copy_blocks(batch_to, batch_from);
+  for (const auto& [gpu, pairs] : by_gpu) open_gpu({gpu.first, gpu.second}).copy(pairs.to, pairs.from);
 }
 
 Result<int> gpu_count() {

@@ -6,9 +6,11 @@
 #include <bit>
 #include <deque>
 #include <optional>
+#include <vector>
 
 #include "channel/cuda_ipc/staging.hpp"
 #include "channel/gpu_channels.hpp"
+#include "channel/gpu_pieces.hpp"
 #include "channel/threaded_channel.hpp"
 #include "link/rendezvous.hpp"
 #include "link/wire.hpp"
@@ -39,17 +41,12 @@ class Remainder {
   [[nodiscard]] std::uint64_t id() const noexcept { return transfer_.id; }
   [[nodiscard]] std::size_t bytes() const noexcept { return bytes_; }
 
-  /// Calls `copy(own, staged)` for equal parts of the transfer and of `slot`, until `slot` is used
-  /// up.
-  template <class F>
-  void pair_with(Bytes slot, F&& copy) {
-    bytes_ -= slot.size();
-    while (!slot.empty()) {
+  /// Appends its next `bytes` to `taken`.
+  void take(std::size_t bytes, std::vector<Bytes>& taken) {
+    for (bytes_ -= bytes; bytes != 0; bytes -= taken.back().size()) {
       Bytes& piece = transfer_.pieces[next_];
-      const std::size_t size = std::min(piece.size(), slot.size());
-      copy(piece.first(size), slot.first(size));
-      slot = slot.subspan(size);
-      piece = piece.subspan(size);
+      taken.push_back(piece.first(std::min(piece.size(), bytes)));
+      piece = piece.subspan(taken.back().size());
       if (piece.empty()) ++next_;
     }
   }
@@ -60,8 +57,18 @@ class Remainder {
   std::size_t bytes_ = 0;
 };
 
-/// One direction. Only its worker touches the stream and the staging memory.
+/// One direction. Only its worker touches the staging memory.
 struct IpcQueue {
+  /// What fits in `limit`: a part of the oldest transfer, or else as many whole ones as possible,
+  /// since each hand-over can cost a context switch.
+  [[nodiscard]] std::size_t bytes_within(std::size_t limit) const noexcept {
+    std::size_t bytes = 0;
+    for (const Remainder& transfer : transfers) {
+      if (bytes + transfer.bytes() > limit) return bytes != 0 ? bytes : limit;
+      bytes += transfer.bytes();
+    }
+    return bytes;
+  }
   [[nodiscard]] std::size_t slot_bytes() const noexcept {
     return staging ? staging->memory().size() / slots : 0;
   }
@@ -71,7 +78,6 @@ struct IpcQueue {
 
   std::deque<Remainder> transfers;
   bool has_worker = false;
-  std::optional<OwnStream> stream;
   std::unique_ptr<Staging> staging;
   std::size_t slots_used = 0;
 };
@@ -125,36 +131,37 @@ class CudaIpcChannel final : public ThreadedChannel {
   void ensure_worker(IpcQueue& queue, Step step) {
     if (failed() || std::exchange(queue.has_worker, true)) return;
     spawn([this, &queue, step](UniqueLock& lock) {
-      if (!queue.stream) unlocked(lock, [&] { queue.stream.emplace(gpu_); });
       while (!failed() && (this->*step)(lock)) {
       }
       queue.has_worker = false;
     });
   }
 
-  /// Moves the next `bytes` of the queue's oldest transfer to or from the next slot.
+  /// Moves the next `bytes` of the queue's transfers to or from the next slot.
   void move(UniqueLock& lock, Direction direction, std::size_t bytes) {
     const bool outgoing = direction == Direction::outgoing;
     IpcQueue& queue = outgoing ? out_ : in_;
-    Remainder& transfer = queue.transfers.front();
+    std::vector<Bytes> pieces;
+    std::vector<std::uint64_t> finished;
+    for (std::size_t left = bytes; left != 0;) {
+      Remainder& transfer = queue.transfers.front();
+      const std::size_t share = std::min(left, transfer.bytes());
+      transfer.take(share, pieces);
+      left -= share;
+      if (transfer.bytes() != 0) break;
+      finished.push_back(transfer.id());
+      queue.transfers.pop_front();
+    }
     start_using_memory();
     const bool copied = unlocked(lock, [&] {
-      const CurrentGpu current(gpu_);
-      queue.stream->run([&] {
-        transfer.pair_with(queue.next_slot(bytes), [&](Bytes own, Bytes staged) {
-          queue.stream->copy((outgoing ? staged : own).data(), (outgoing ? own : staged).data(),
-                             own.size());
-        });
-      });
+      (outgoing ? pack_pieces : unpack_pieces)(gpu_, pieces, queue.next_slot(bytes).data());
     });
     stop_using_memory(lock);
     if (!copied) return;
-    const std::uint64_t id = transfer.id();
-    const bool finished = transfer.bytes() == 0;
-    if (finished) queue.transfers.pop_front();
     unlocked(lock, [&] {
       send_control(outgoing ? IpcControl::filled : IpcControl::drained, std::uint64_t{bytes});
-      finished ? setup.host->finished(direction, id) : setup.host->progressed(direction);
+      for (const std::uint64_t id : finished) setup.host->finished(direction, id);
+      if (finished.empty()) setup.host->progressed(direction);
     });
   }
 
@@ -168,7 +175,7 @@ class CudaIpcChannel final : public ThreadedChannel {
     if (left == 0) return false;
     if (!await(lock, [&] { return full_slots_ < slots; })) return false;
     ++full_slots_;
-    move(lock, Direction::outgoing, std::min(left, out_.slot_bytes()));
+    move(lock, Direction::outgoing, out_.bytes_within(out_.slot_bytes()));
     return true;
   }
 
@@ -194,8 +201,8 @@ class CudaIpcChannel final : public ThreadedChannel {
     if (requests_.empty()) return false;
     const PeerRequest request = requests_.front();
     requests_.pop_front();
-    if (request.kind == IpcControl::filled && !in_.transfers.empty() && request.bytes != 0 &&
-        request.bytes <= std::min(in_.slot_bytes(), in_.transfers.front().bytes())) {
+    if (request.kind == IpcControl::filled && request.bytes != 0 && request.bytes <= in_.slot_bytes() &&
+        request.bytes == in_.bytes_within(request.bytes)) {
       move(lock, Direction::incoming, request.bytes);
       return true;
     }

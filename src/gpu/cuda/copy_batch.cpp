@@ -1,74 +1,80 @@
-// CopyBatch: many copies that go to the driver in one call.
+// CopyBatch: many tiles that the GPU copies with one launch.
 #include "gpu/cuda/copy_batch.hpp"
 
 #include <utility>
 
-#include "core/layout.hpp"
-
 namespace manyworld::detail {
 
-void CopyBatch::add(const Tensor& to, const Tensor& from) {
-  if (to.nbytes() == 0) return;
-  const auto* target = static_cast<const std::byte*>(to.data());
-  const auto* source = static_cast<const std::byte*>(from.data());
-  const Runs runs(to, from);
-  // Runs join only within a tensor, since no copy may reach from one allocation into the next.
-  bool may_join = false;
-  runs.visit([&](std::int64_t a, std::int64_t b) {
-    const CUdeviceptr next_to = address_of(target + a);
-    const CUdeviceptr next_from = address_of(source + b);
-    if (std::exchange(may_join, true) && targets_.back() + sizes_.back() == next_to &&
-        sources_.back() + sizes_.back() == next_from) {
-      sizes_.back() += runs.bytes();
-    } else {
-      add_run(next_to, next_from, runs.bytes());
-    }
-  });
-}
-
-void CopyBatch::add_run(CUdeviceptr to, CUdeviceptr from, std::size_t bytes) {
-  // It bounds the lists at 24 MiB.
-  constexpr std::size_t max_copies = std::size_t{1} << 20U;
-  if (sizes_.size() == max_copies) enqueue();
-  targets_.push_back(to);
-  sources_.push_back(from);
-  sizes_.push_back(bytes);
-}
-
-void CopyBatch::enqueue() {
-  if (sizes_.size() < 2 || !enqueue_as_one()) {
+Workspaces::Loan Workspaces::borrow() {
+  std::unique_lock lock(mutex_);
+  if (idle_.empty()) {
+    // Pinning is slow, so it is done for several at a time.
+    constexpr std::size_t count = 4;
+    total_ += count;
+    idle_.reserve(total_);
+    lock.unlock();
     const Driver& driver = Driver::get();
-    for (std::size_t i = 0; i < sizes_.size(); ++i) {
-      driver.check(driver.copy(targets_[i], sources_[i], sizes_[i], stream_.get()), "copy blocks");
-    }
+    void* memory = nullptr;
+    driver.check(retrying([&] {
+                   return driver.allocate_host(&memory, count * sizeof(Workspace),
+                                               CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+                 }),
+                 "allocate pinned host memory for copies");
+    lock.lock();
+    for (std::size_t i = 0; i < count; ++i) idle_.push_back(static_cast<Workspace*>(memory) + i);
   }
-  targets_.clear();
-  sources_.clear();
-  sizes_.clear();
+  Workspace* newest = idle_.back();
+  idle_.pop_back();
+  lock.unlock();
+  return {newest, [this](Workspace* returned) {
+            const std::lock_guard returning(mutex_);
+            idle_.push_back(returned);
+          }};
 }
 
-bool CopyBatch::enqueue_as_one() {
-#if CUDA_VERSION >= 12080
-  // This is CUDA 12.8's form, which later drivers keep under this name.
-  using Function =
-      CUresult (*)(CUdeviceptr * targets, CUdeviceptr * sources, std::size_t * sizes,
-                   std::size_t count, CUmemcpyAttributes * attributes, std::size_t * first_copies,
-                   std::size_t attribute_count, std::size_t * failed_copy, CUstream stream);
-  const Driver& driver = Driver::get();
-  static const auto copy_batch = driver.library.find_if_present<Function>("cuMemcpyBatchAsync");
-  if (copy_batch == nullptr) return false;
-  CUmemcpyAttributes attributes{};
-  attributes.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
-  std::size_t first_copy = 0;
-  std::size_t failed_copy = 0;
-  const CUresult result = copy_batch(targets_.data(), sources_.data(), sizes_.data(), sizes_.size(),
-                                     &attributes, &first_copy, 1, &failed_copy, stream_.get());
-  if (result == CUDA_ERROR_NOT_SUPPORTED) return false;
-  driver.check(result, "copy a batch of blocks");
-  return true;
-#else
-  return false;
-#endif
+void CopyBatch::add(const Tile& tile) {
+  make_room(0);
+  workspace_->table[tiles_++] = tile;
+}
+
+void CopyBatch::add_from_host(const Tile& tile) {
+  Tile on_host = tile;
+  Tile on_gpu = tile;
+  on_gpu.from = on_host.to = take_bounce(tile);
+  copy_on_cpu(on_host);
+  add(on_gpu);
+}
+
+void CopyBatch::add_to_host(const Tile& tile) {
+  Tile on_host = tile;
+  Tile on_gpu = tile;
+  on_gpu.to = on_host.from = take_bounce(tile);
+  deliveries_.push_back(on_host);
+  add(on_gpu);
+}
+
+void CopyBatch::run() {
+  if (tiles_ == 0) return;
+  kernel_.enqueue({workspace_->table.data(), std::exchange(tiles_, 0)}, stream_);
+  stream_.wait();
+  for (const Tile& tile : deliveries_) copy_on_cpu(tile);
+  deliveries_.clear();
+  bounce_used_ = 0;
+}
+
+void CopyBatch::make_room(std::size_t bounce_bytes) {
+  if (!workspace_) workspace_ = workspaces_.borrow();
+  if (tiles_ == workspace_->table.size() ||
+      bounce_used_ + bounce_bytes > workspace_->bounce.size()) {
+    run();
+  }
+}
+
+Tile::Side CopyBatch::take_bounce(const Tile& tile) {
+  constexpr std::size_t alignment = Tile::max_unit;
+  const std::size_t bytes = (tile.bytes() + alignment - 1) / alignment * alignment;
+  make_room(bytes);
+  return tile.packed_at(&workspace_->bounce[std::exchange(bounce_used_, bounce_used_ + bytes)]);
 }
 
 }  // namespace manyworld::detail

@@ -1,7 +1,6 @@
 // The driver's entry points for copying and filling memory.
 #include <algorithm>
 #include <cstring>
-#include <vector>
 
 #include "memory.hpp"
 
@@ -13,6 +12,8 @@ constexpr std::size_t chunk_size = std::size_t{256} << 10U;
 struct Rows {
   CUdeviceptr address = 0;
   std::size_t pitch = 0;
+  /// Null for the stream's.
+  const Context* context = nullptr;
 };
 
 CUresult copy(Rows to, Rows from, std::size_t width, std::size_t height, CUstream handle) {
@@ -22,8 +23,12 @@ CUresult copy(Rows to, Rows from, std::size_t width, std::size_t height, CUstrea
   Lock lock = lock_driver();
   const std::shared_ptr<Stream> stream = find_stream(handle);
   stream->require_no_nccl_call("a copy");
+  // The real driver lets a plain copy reach another GPU only if the memory is from cuMemAlloc, and
+  // a program's tensors need not be.
   const auto find = [&](Rows rows, Use use) {
-    return find_region(rows.address, (height - 1) * rows.pitch + width, stream->context(), use);
+    const Context& user = rows.context != nullptr ? *rows.context : stream->context();
+    const auto region = find_region(rows.address, (height - 1) * rows.pitch + width, user, use);
+    return region && is_on_another_gpu(*region, user) ? std::nullopt : region;
   };
   const std::optional<Region> target = find(to, Use::write);
   const std::optional<Region> source = find(from, Use::read);
@@ -44,41 +49,6 @@ CUresult copy(Rows to, Rows from, std::size_t width, std::size_t height, CUstrea
   });
   return CUDA_SUCCESS;
 }
-
-#if CUDA_VERSION >= 12080
-struct BatchedCopy {
-  Region target;
-  Region source;
-  std::size_t size = 0;
-};
-
-CUresult copy_batch(const CUdeviceptr* to, const CUdeviceptr* from, const std::size_t* sizes,
-                    std::size_t length, std::size_t& failed, CUstream handle) {
-  count(Gauge::copy_calls, 1);
-  const Lock lock = lock_driver();
-  const std::shared_ptr<Stream> stream = find_stream(handle);
-  stream->require_no_nccl_call("a batch of copies");
-  std::vector<BatchedCopy> copies;
-  for (std::size_t i = 0; i < length; ++i) {
-    const auto target = find_region(to[i], sizes[i], stream->context(), Use::write);
-    const auto source = find_region(from[i], sizes[i], stream->context(), Use::read);
-    if (!target || !source || sizes[i] == 0) {
-      failed = i;
-      return CUDA_ERROR_INVALID_VALUE;
-    }
-    copies.push_back({*target, *source, sizes[i]});
-  }
-  // The driver promises no order.
-  std::reverse(copies.begin(), copies.end());
-  stream->enqueue([copies = std::move(copies)] {
-    for (const auto& [target, source, size] : copies) {
-      spend(Setting::copy_budget, static_cast<std::int64_t>(size));
-      std::memcpy(target.data(), source.data(), size);
-    }
-  });
-  return CUDA_SUCCESS;
-}
-#endif
 
 /// One side of a CUDA_MEMCPY2D. Nothing if it is invalid.
 std::optional<Rows> rows_of(CUmemorytype type, const void* host, CUdeviceptr device, std::size_t x,
@@ -124,25 +94,12 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* plan, CUstream stream) {
   return copy(*to, *from, plan->WidthInBytes, plan->Height, stream);
 }
 
-#if CUDA_VERSION >= 12080
-// CUDA 12.8's form. Later headers give its name to another.
-#undef cuMemcpyBatchAsync
-// NOLINTNEXTLINE(readability-identifier-naming): it is the driver's name.
-extern "C" CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes,
-                                       size_t length, CUmemcpyAttributes* attributes,
-                                       size_t* first_copies, size_t attribute_count, size_t* failed,
-                                       CUstream stream) {
-  if (const CUresult error = check_context()) return error;
-  if (setting(Setting::batch_copies) == 0) return CUDA_ERROR_NOT_SUPPORTED;
-  *failed = SIZE_MAX;
-  if (stream == nullptr || stream == CU_STREAM_LEGACY || attribute_count == 0 ||
-      attribute_count > length || first_copies[0] != 0 ||
-      attributes[0].srcAccessOrder == CU_MEMCPY_SRC_ACCESS_ORDER_INVALID) {
-    return CUDA_ERROR_INVALID_VALUE;
-  }
-  return copy_batch(to, from, sizes, length, *failed, stream);
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from,
+                           CUcontext from_context, size_t size, CUstream stream) {
+  if (to_context == nullptr || from_context == nullptr) return CUDA_ERROR_INVALID_CONTEXT;
+  return copy({to, size, reinterpret_cast<const Context*>(to_context)},
+              {from, size, reinterpret_cast<const Context*>(from_context)}, size, 1, stream);
 }
-#endif
 
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t count, CUstream stream) {
   return fill(address, value, count, stream);
