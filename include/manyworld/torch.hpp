@@ -8,7 +8,9 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
@@ -70,6 +72,21 @@ inline c10::Stream current_torch_stream(c10::Device device) {
   return c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
 }
 
+/// The stream in which received tensors are allocated. torch hands out a freed block at once within
+/// its stream, while kernels may still use it, so this is one that the program's kernels are not in.
+inline c10::Stream torch_allocation_stream(c10::Device device) {
+  // torch hands out the 32 streams of each priority in turn, and programs use 0 and -1.
+  constexpr int rarely_used_priority = -3;
+  static std::mutex mutex;
+  static auto& streams = *new std::map<c10::DeviceIndex, c10::Stream>();
+  const std::lock_guard lock(mutex);
+  if (!streams.contains(device.index())) {
+    const auto* backend = c10::impl::getDeviceGuardImpl(device.type());
+    streams.emplace(device.index(), backend->getNewStream(device, rarely_used_priority));
+  }
+  return streams.at(device.index());
+}
+
 /// A libtorch that does not show a stream's handle leaves only one way to order with it.
 template <class TorchStream>
 Stream handle_or_wait(const TorchStream& stream) {
@@ -110,13 +127,16 @@ struct TorchOwner {
   at::Tensor tensor;
   /// The tensor can be pointed at other memory while an operation runs.
   c10::Storage storage;
+  /// It is from `torch_allocation_stream`, so torch must be told of each stream that uses it.
+  bool needs_recording = false;
 
   void operator()(const void* /*data*/) const noexcept {}
 };
 
-inline Tensor share_torch_memory(const at::Tensor& tensor, DType dtype, const void* data) {
+inline Tensor share_torch_memory(const at::Tensor& tensor, DType dtype, const void* data,
+ bool needs_recording = false) {
   void* memory = const_cast<void*>(data);
-  return Tensor::adopt(memory, std::shared_ptr<void>(memory, TorchOwner{tensor, tensor.storage()}),
+  return Tensor::adopt(memory, std::shared_ptr<void>(memory, TorchOwner{tensor, tensor.storage(), needs_recording}),
                        tensor.sizes().vec(), dtype, tensor.strides().vec(),
                        tensor.is_cuda() ? cuda(tensor.get_device()) : Device{});
 }
@@ -164,6 +184,9 @@ inline at::Tensor to_torch(const Tensor& tensor) {
   const c10::IntArrayRef strides(tensor.strides().data(), tensor.strides().size());
   if (const auto* owner = std::get_deleter<detail::TorchOwner>(detail::owner_of(tensor))) {
     const at::Tensor& original = owner->tensor;
+    if (owner->needs_recording) {
+      original.record_stream(detail::current_torch_stream(original.device()));
+    }
     if (original.const_data_ptr() == tensor.data() && original.sizes() == shape &&
         original.strides() == strides) {
       return original;
@@ -199,8 +222,9 @@ inline Stream torch_stream(at::TensorList tensors) {
   return {};
 }
 
-/// Makes received tensors with torch's allocators. GPU memory belongs to the stream that is current
-/// in this call, as if `at::empty` had been called here.
+/// Makes received tensors with torch's allocators, and waits for none of the program's streams. A
+/// GPU tensor may be dropped while the stream that is current in this call, or in its `to_torch`,
+/// still uses it. For any other stream call its `record_stream`, as usual in torch.
 inline Allocator torch_allocator() {
   std::vector<c10::Stream> streams;
   if (c10::impl::hasDeviceGuardImpl(c10::kCUDA)) {
@@ -212,12 +236,13 @@ inline Allocator torch_allocator() {
   return [streams = std::move(streams)](const TensorSpec& spec) {
     const c10::TensorOptions options = detail::torch_options(spec.dtype, spec.device);
     if (spec.device.type == DeviceType::cpu) return torch_buffer(at::empty(spec.shape, options));
-    const c10::Stream stream = streams.at(static_cast<std::size_t>(spec.device.index));
-    const c10::StreamGuard guard(stream);
+    const c10::Stream idle = detail::torch_allocation_stream(options.device());
+    const c10::StreamGuard guard(idle);
     const at::Tensor tensor = at::empty(spec.shape, options);
-    // torch hands out a freed block while its last kernels may still be in the stream.
-    stream.synchronize();
-    return torch_buffer(tensor);
+    // With cudaMallocAsync the allocation is itself work in the stream.
+    idle.synchronize();
+    tensor.record_stream(streams.at(static_cast<std::size_t>(spec.device.index)));
+    return detail::share_torch_memory(tensor, spec.dtype, tensor.mutable_data_ptr(), true);
   };
 }
 
@@ -225,7 +250,15 @@ namespace detail {
 
 template <class Options>
 Options on_torch_stream(Options options, at::TensorList tensors) {
-  if (options.stream.handle == nullptr) options.stream = torch_stream(tensors);
+  const auto is_copied = [](const at::Tensor& tensor) { return tensor.is_cuda() && is_lazy(tensor); };
+  if (options.stream.handle == nullptr) {
+    options.stream = torch_stream(tensors);
+  } else if (std::ranges::any_of(tensors, is_copied) &&
+             options.stream.handle != torch_stream(tensors).handle) {
+    refuse_for_torch(
+        "a conjugated or negated view is copied on torch's current stream, which is not the stream "
+        "of the options; call resolve_conj() and resolve_neg() on that stream first");
+  }
   return options;
 }
 

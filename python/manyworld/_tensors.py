@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -16,6 +16,8 @@ from ._types import Allocator, TensorSpec
 
 _DLPACK_CUDA = (2, 13)
 _DLPACK_DEFAULT_STREAM = 1
+# torch hands out the 32 streams of each priority in turn, and programs use 0 and -1.
+_RARELY_USED_PRIORITY = -3
 
 
 def is_list(value: object) -> bool:
@@ -114,13 +116,14 @@ def _export_torch(
         raise ValueError(f"{name} is on the device {tensor.device}, not the CPU or a CUDA device")
     if tensor.is_quantized:
         raise ValueError(f"{name} is quantized; use its int_repr() or dequantize()")
+    if tensor.is_cuda and stream is None:
+        stream = current_stream(tensor.device.index)
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         # These wrap other tensors. One that stands for a pending collective can be waited for.
         if not hasattr(tensor, "trigger_wait"):
             raise TypeError(f"{name} is a {type(tensor).__name__}, which has no memory of its own")
-        tensor = tensor.trigger_wait()
-    if tensor.is_cuda and stream is None:
-        stream = current_stream(tensor.device.index)
+        with _on_stream(torch, tensor, stream):
+            tensor = tensor.trigger_wait()
     if tensor.is_conj() or tensor.is_neg():
         if purpose:
             raise ValueError(f"{name} is a conjugated or negated view, so it cannot be {purpose}")
@@ -140,12 +143,61 @@ def _on_stream(torch: Any, tensor: Any, stream: int | None) -> Any:
     return torch.cuda.stream(torch.cuda.ExternalStream(stream, tensor.device))
 
 
-def allocate(allocator: Allocator, shape: tuple[int, ...], dtype: str, device: str) -> object:
-    made = allocator(TensorSpec(shape, dtype, device))
-    if device != "cpu" and (cuda := _torch_cuda()):
-        # torch hands out memory that kernels in the stream may still be using.
-        cuda.current_stream(device).synchronize()
-    return made
+def current_streams() -> tuple[object, ...]:
+    """The calling thread's torch stream on each GPU."""
+    cuda = _torch_cuda()
+    return tuple(map(cuda.current_stream, range(cuda.device_count()))) if cuda else ()
+
+
+@cache
+def _allocation_stream(cuda: Any, device: str) -> Any:
+    return cuda.Stream(device, priority=_RARELY_USED_PRIORITY)
+
+
+@contextlib.contextmanager
+def _on_idle_stream(device: str) -> Iterator[None]:
+    """torch hands out a freed block at once within its stream, while kernels may still use it.
+
+    No kernel of the program's is in this stream, so the wait at the end is for the allocator's own.
+    """
+    with contextlib.ExitStack() as stack:
+        if cuda := _torch_cuda():
+            # Without the first, leaving the second would open a context on GPU 0.
+            stack.enter_context(cuda.device(device))
+            stack.enter_context(cuda.stream(_allocation_stream(cuda, device)))
+        yield
+        if cuda := _torch_cuda():  # The allocator may have been the first to use it.
+            cuda.current_stream(device).synchronize()
+
+
+def allocate(
+    allocator: Allocator, streams: Sequence[object], shape: tuple[int, ...], dtype: str, device: str
+) -> tuple[object, bool]:
+    """Calls `allocator` for a receiver that had the `current_streams`.
+
+    Returns its result, and whether that is a CUDA tensor of torch's, which `hand_out` is for.
+    """
+    spec = TensorSpec(shape, dtype, device)
+    if device == "cpu":
+        return allocator(spec), False
+    with _on_idle_stream(device):
+        made: Any = allocator(spec)
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(made, torch.Tensor) or not made.is_cuda:
+        return made, False
+    made.record_stream(torch.cuda.default_stream(made.device))
+    if streams:
+        made.record_stream(streams[made.device.index])
+    return made.detach(), True
+
+
+def hand_out(allocated: Any) -> object:
+    """An alias of what `allocate` made, whose memory is not reused under the current stream.
+
+    torch ignores `record_stream` for a tensor that has come through DLPack, but not for this one.
+    """
+    allocated.record_stream(_torch_cuda().current_stream(allocated.device))
+    return allocated.detach()
 
 
 def to_numpy(tensor: _core.Tensor) -> object:

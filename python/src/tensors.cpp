@@ -9,6 +9,13 @@
 #include "dlpack.hpp"
 #include "module.hpp"
 
+namespace manyworld::detail {
+
+/// What `Tensor::adopt` was given, or the library's own hold on the memory.
+MANYWORLD_API const std::shared_ptr<void>& owner_of(const Tensor& tensor) noexcept;
+
+}  // namespace manyworld::detail
+
 namespace manyworld::python {
 namespace {
 
@@ -104,8 +111,35 @@ nb::dict array_interface(const Tensor& tensor) {
   return interface;
 }
 
+/// The owner of a CUDA tensor that an allocator has made with torch. It is a deleter so that
+/// `hand_out` can recognise it.
+struct AllocatedByTorch {
+  Tensor memory;
+  SharedObject original;
+
+  void operator()(const void* /*data*/) const noexcept {}
+};
+
+Tensor with_original(const Tensor& memory, nb::handle original) {
+  return Tensor::adopt(
+      memory.data(), std::shared_ptr<void>(memory.data(), AllocatedByTorch{memory, share(original)}),
+      memory.spec().shape, memory.dtype(),
+      Strides(memory.strides().begin(), memory.strides().end()), memory.device());
+}
+
+/// Tells torch that its current stream uses the tensor, if its memory is from torch's allocator.
+/// Returns an alias of the original if the tensor is all of that, and otherwise nothing.
+nb::object hand_out(const Tensor& tensor) {
+  const auto* owner = std::get_deleter<AllocatedByTorch>(detail::owner_of(tensor));
+  if (owner == nullptr) return {};
+  nb::object alias = call(from_package("_tensors", "hand_out"), nb::handle(owner->original.get()));
+  const bool whole = tensor.is_contiguous() && tensor.spec() == owner->memory.spec();
+  return whole ? std::move(alias) : nb::object();
+}
+
 nb::object to_torch(const Tensor& tensor) {
   refuse_blocks(tensor, PyExc_TypeError);
+  if (nb::object alias = hand_out(tensor); alias.is_valid()) return alias;
   if (std::ranges::any_of(tensor.strides(), [](std::int64_t stride) { return stride < 0; })) {
     raise(PyExc_ValueError, "torch has no negative strides; use .numpy()");
   }
@@ -125,6 +159,7 @@ nb::object to_dlpack(const Tensor& tensor, nb::handle /*stream*/, nb::handle max
   const bool versioned = !max_version.is_none() && int_from(max_version[0], "max_version") >= 1;
   if (copy.ptr() == Py_True) return pack(without_gil([&] { return tensor.clone(); }), versioned);
   refuse_blocks(tensor, PyExc_BufferError);
+  hand_out(tensor);
   return pack(tensor, versioned);
 }
 
@@ -228,13 +263,17 @@ Tensor Importer::import(nb::handle object, const char* name, int index, Use use)
 Allocator allocator_from(nb::handle callable, const char* name) {
   if (callable.is_none()) return {};
   if (PyCallable_Check(callable.ptr()) == 0) wrong_type(name, "callable", callable);
-  return [shared = share(callable)](const TensorSpec& spec) {
+  const nb::object current = call(from_package("_tensors", "current_streams"));
+  return [allocator = share(callable), streams = share(current)](const TensorSpec& spec) {
     Tensor tensor;
     with_gil([&] {
-      const nb::object made =
-          call(from_package("_tensors", "allocate"), nb::handle(shared.get()), to_tuple(spec.shape),
-               to_python(to_string(spec.dtype)), to_python(to_string(spec.device)));
+      const nb::object result =
+          call(from_package("_tensors", "allocate"), nb::handle(allocator.get()),
+               nb::handle(streams.get()), to_tuple(spec.shape), to_python(to_string(spec.dtype)),
+               to_python(to_string(spec.device)));
+      const nb::object made = result[0];
       tensor = Importer().one(made, "the allocator's result", Use::write);
+      if (nb::cast<bool>(result[1])) tensor = with_original(tensor, made);
     });
     return tensor;
   };

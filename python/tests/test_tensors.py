@@ -190,6 +190,54 @@ def test_cuda_tensors_wait_for_torchs_current_stream_on_the_double():
         ]
 
 
+@pytest.mark.skipif(not (DOUBLE / "libcuda.so.1").exists(), reason="the GPU double was not built")
+def test_torchs_allocator_waits_for_no_stream_and_reuses_nothing_that_one_reads_on_the_double():
+    code = Path(__file__).with_name("allocator_on_gpu_double.py").read_text()
+    with script(code, env=os.environ | {"LD_LIBRARY_PATH": str(DOUBLE)}) as process:
+        assert finish(process).splitlines() == [
+            f"{stream}: reused only once it was idle"
+            for stream in ("default", "of recv", "of torch()", "of __dlpack__", "recorded")
+        ]
+
+
+def allocate_with_torch(spec):
+    return torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device=spec.device)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_dropped_tensor_is_not_overwritten_under_a_side_stream_on_a_gpu(recorded):
+    ones, zeros = torch.ones(1 << 20, device="cuda:0"), torch.zeros(1 << 20, device="cuda:0")
+    side, seen = torch.cuda.Stream(), zeros + 0
+    with formed(2, device="cuda:0") as both:
+        message = carry(both, ones, allocator=allocate_with_torch)
+        with torch.cuda.stream(torch.cuda.default_stream() if recorded else side):
+            got = message.torch()
+        if recorded:
+            got.record_stream(side)
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(10**9)
+            seen.copy_(got)
+        del message, got
+        for _ in range(4):
+            carry(both, zeros, allocator=allocate_with_torch)
+        side.synchronize()
+        assert (seen == 1).all()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_receive_with_torchs_allocator_overlaps_compute_on_a_gpu():
+    ones = torch.ones(1 << 20, device="cuda:0")
+    with formed(2, device="cuda:0") as both:
+        held = [carry(both, ones, allocator=allocate_with_torch) for _ in range(2)]
+        torch.cuda._sleep(10**10)
+        work = both[1].recv(0, allocator=allocate_with_torch)
+        both[0].send(ones, 1, stream=torch.cuda.Stream()).wait()
+        held.append(work.wait().tensor)
+        assert not torch.cuda.default_stream().query()
+        assert (held[-1].torch() == 1).all()
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda_tensors_wait_for_torchs_current_stream_on_a_gpu():
     with formed(2, device="cuda:0") as both, torch.cuda.stream(torch.cuda.Stream()):

@@ -219,5 +219,29 @@ TEST_P(TorchCuda, ASendFollowsTheCurrentStream) {
   EXPECT_TRUE(got.eq(1000).all().item<bool>());
 }
 
+TEST_P(TorchCuda, ATensorThatIsDroppedWhileASideStreamReadsItIsNotOverwritten) {
+  const auto [one, other] = form_on_gpu();
+  const c10::Device device(at::kCUDA, 0);
+  const at::Tensor ones = at::ones({4096, 4096}, device);
+  const at::Tensor zeros = at::zeros_like(ones);
+  const at::Tensor sum = at::zeros_like(ones);
+  const c10::Stream side = c10::impl::getDeviceGuardImpl(at::kCUDA)->getNewStream(device);
+  {
+    Work<void> sent = send(one, ones, 1);
+    const Message message = finish(recv(other, 0));
+    finish(sent);
+    const c10::StreamGuard guard(side);
+    const at::Tensor got = to_torch(message.tensors.at(0));
+    for (int step = 0; step < 1000; ++step) sum.add_(got);
+  }
+  for (int round = 0; round < 4; ++round) {
+    Work<void> sent = send(one, zeros, 1);
+    finish(recv(other, 0));
+    finish(sent);
+  }
+  side.synchronize();
+  EXPECT_TRUE(sum.eq(1000).all().item<bool>());
+}
+
 }  // namespace
 }  // namespace manyworld::test

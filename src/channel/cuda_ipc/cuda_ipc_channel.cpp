@@ -70,15 +70,21 @@ struct IpcQueue {
     return bytes;
   }
   [[nodiscard]] std::size_t slot_bytes() const noexcept {
-    return staging ? staging->memory().size() / slots : 0;
+    return stagings.empty() ? 0 : stagings.back()->memory().size() / slots;
   }
   Bytes next_slot(std::size_t bytes) {
-    return staging->memory().subspan(slots_used++ % slots * slot_bytes(), bytes);
+    return stagings.back()->memory().subspan(slots_used++ % slots * slot_bytes(), bytes);
+  }
+  void switch_to(std::unique_ptr<Staging> larger) {
+    stagings.push_back(std::move(larger));
+    slots_used = 0;
   }
 
   std::deque<Remainder> transfers;
   bool has_worker = false;
-  std::unique_ptr<Staging> staging;
+  /// The last is in use. The others stay mapped while the session lasts, since an unmap may wait
+  /// for the program's kernels.
+  std::vector<std::unique_ptr<Staging>> stagings;
   std::size_t slots_used = 0;
 };
 
@@ -180,19 +186,17 @@ class CudaIpcChannel final : public ThreadedChannel {
   }
 
   void grow(UniqueLock& lock, std::size_t slot_bytes) {
-    const bool first = !out_.staging;
+    const bool first = out_.stagings.empty();
     unlocked(lock, [&] {
       send_control(IpcControl::ask_ticket, std::uint64_t{0});
-      out_.staging.reset();
-      out_.staging = Staging::create(gpu_, slots * slot_bytes);
-      out_.slots_used = 0;
+      out_.switch_to(Staging::create(gpu_, slots * slot_bytes));
     });
     if (!await(lock, [&] { return ticket_.has_value(); })) return;
     const Ticket ticket = *std::exchange(ticket_, {});
     unlocked(lock, [&] {
       Rendezvous::deliver(Rendezvous::visit(ticket, setup.socket_directory), ticket,
-                          out_.staging->share());
-      send_control(IpcControl::staging, std::uint64_t{out_.staging->memory().size()});
+                          out_.stagings.back()->share());
+      send_control(IpcControl::staging, std::uint64_t{slots * out_.slot_bytes()});
       if (first) setup.host->connected();
     });
   }
@@ -208,12 +212,11 @@ class CudaIpcChannel final : public ThreadedChannel {
     }
     return unlocked(lock, [&] {
       if (request.kind == IpcControl::ask_ticket) {
-        in_.staging.reset();
         const Ticket& ticket = rendezvous_.emplace(setup.socket_directory).ticket();
         send_control(IpcControl::ticket, ticket.name, ticket.secret, ticket.in_directory);
-      } else if (request.kind == IpcControl::staging && rendezvous_) {
-        in_.staging = Staging::import(gpu_, rendezvous_->collect().descriptor, request.bytes);
-        in_.slots_used = 0;
+      } else if (request.kind == IpcControl::staging && rendezvous_ &&
+                 request.bytes > slots * in_.slot_bytes()) {
+        in_.switch_to(Staging::import(gpu_, rendezvous_->collect().descriptor, request.bytes));
         rendezvous_.reset();
       } else {
         throw_error(Errc::peer_lost, "it broke the protocol");

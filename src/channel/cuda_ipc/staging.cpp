@@ -6,6 +6,8 @@
 
 #include <cerrno>
 
+#include "gpu/gpu_gate.hpp"
+
 namespace manyworld::detail {
 namespace {
 
@@ -32,7 +34,7 @@ std::unique_ptr<Staging> Staging::create(const Gpu& gpu, std::size_t bytes) {
                "size staging memory");
 
   auto staging = std::make_unique<Staging>(gpu, (bytes + step - 1) / step * step);
-  driver.check(driver.memory_create(&staging->handle_, staging->bytes_, &properties, 0),
+  driver.check(retrying([&] { return driver.memory_create(&staging->handle_, staging->bytes_, &properties, 0); }),
                cat("allocate ", staging->bytes_, " bytes of GPU memory for staging"));
   staging->map();
   return staging;
@@ -56,16 +58,19 @@ void Staging::map() {
   driver.check(driver.map(address_, bytes_, 0, handle_, 0), "map staging memory");
   mapped_ = true;
   const CUmemAccessDesc access{location_of(gpu_), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  driver.check(driver.set_access(address_, bytes_, &access, 1), "reach staging memory");
+  driver.check(retrying([&] { return driver.set_access(address_, bytes_, &access, 1); }), "reach staging memory");
 }
 
 Staging::~Staging() {
+  if (!has_handle_) return;
+  // Like a free, an unmap may wait for the whole GPU and hold up launches meanwhile.
+  const GpuGate::Hold freeing = GpuGate::of(gpu_.device()).free();
   const Driver& driver = Driver::get();
   const CurrentGpu current(gpu_, std::nothrow);
   if (!current.active()) return;
   if (mapped_) driver.unmap(address_, bytes_);
   if (address_ != 0) driver.address_free(address_, bytes_);
-  if (has_handle_) driver.memory_release(handle_);
+  driver.memory_release(handle_);
 }
 
 Fd Staging::share() const {
