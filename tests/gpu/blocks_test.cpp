@@ -1,4 +1,4 @@
-// Blocks on a GPU are gathered and scattered in one batch, whatever their number.
+// Blocks on a GPU are gathered and scattered by one launch, whatever their number.
 #include <vector>
 
 #include "gpu/suite.hpp"
@@ -23,7 +23,7 @@ std::vector<std::int64_t> every_other_block(std::int64_t first) {
   return index;
 }
 
-/// Only whole pools are copied between devices, so the batches do not judge themselves.
+/// Only whole pools are copied between devices, so the kernel does not judge itself.
 void expect_moved(const std::vector<Tensor>& from, const std::vector<Tensor>& to) {
   for (std::size_t i = 0; i < from.size(); ++i) {
     EXPECT_TRUE(same_values(blocks(from[i].to(cpu), every_other_block(0), 1).clone(),
@@ -34,7 +34,6 @@ void expect_moved(const std::vector<Tensor>& from, const std::vector<Tensor>& to
 
 TEST_P(GpuRoutes, BlocksCostNoCallOfTheDriverEach) {
   REQUIRE_DOUBLE();
-  if (CUDA_VERSION < 12080) GTEST_SKIP() << "these headers have no batches";
   const WorldOptions shared = route_options();
   const World world = join_here(shared);
   DrivenProcess peer = start_peer(shared, world);
@@ -43,14 +42,14 @@ TEST_P(GpuRoutes, BlocksCostNoCallOfTheDriverEach) {
   const std::vector<Tensor> from = cache_layers(layers, 0);
   const std::vector<Tensor> to = cache_layers(layers, layers);
 
-  const std::int64_t before = read_double("copy_calls");
+  const std::int64_t before = read_double("copy_calls") + read_double("launches");
   Work<void> send = world.send(blocks(from, every_other_block(0), 1), 1);
   EXPECT_EQ(peer.run("echo", 0), layers);
   finish(send);
   finish(world.recv_into(blocks(to, every_other_block(1), 1), 1));
-  // One batch each way. CUDA IPC also copies each layer to and from its staging memory.
-  EXPECT_EQ(read_double("copy_calls") - before,
-            2 + (GetParam().payload == Route::cuda_ipc ? 2 * layers : 0));
+  // One launch each way. CUDA IPC also copies the layers to and from its staging memory.
+  EXPECT_EQ(read_double("copy_calls") + read_double("launches") - before,
+            GetParam().payload == Route::cuda_ipc ? 4 : 2);
   expect_moved(from, to);
 }
 
@@ -71,20 +70,6 @@ TEST_P(GpuRoutes, BlocksOnTheCpuAndOnTheGpuShareAMessage) {
     finish(world.recv_into(blocks(to, every_other_block(1), 1), 1));
     expect_moved(from, to);
   }
-}
-
-class GpuBlocks : public GpuTest {};
-
-TEST_F(GpuBlocks, ADriverWithoutBatchesCopiesEachRun) {
-  REQUIRE_DOUBLE();
-  const std::vector<Tensor> from = cache_layers(1, 0);
-  const std::vector<Tensor> to = cache_layers(1, 1);
-  const std::int64_t before = read_double("copy_calls");
-  set_double("batch_copies", 0);
-  blocks(to[0], every_other_block(1), 1).copy_from(blocks(from[0], every_other_block(0), 1));
-  set_double("batch_copies", 1);
-  EXPECT_EQ(read_double("copy_calls") - before, cache_blocks);
-  expect_moved(from, to);
 }
 
 }  // namespace

@@ -2,7 +2,9 @@
 #include "manyworld/torch.hpp"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
 #include <dlfcn.h>
 
 #include <cstdlib>
