@@ -78,6 +78,13 @@ manyworld_add_layer(gpu src/gpu USES core SOURCES ${gpu_sources})
 manyworld_add_layer(channel src/channel USES core link gpu SOURCES ${gpu_channels})
 if(MANYWORLD_HAS_CUDA)
   target_link_libraries(manyworld_gpu PRIVATE manyworld_cuda_headers)
+  # The kernel's text, as a string literal.
+  set(ptx_file ${PROJECT_SOURCE_DIR}/src/gpu/cuda/copy_kernel.ptx)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ptx_file})
+  file(READ ${ptx_file} ptx_text)
+  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/kernels/copy_kernel.ptx.inc
+       CONTENT "R\"ptx(@ptx_text@)ptx\"\n" @ONLY)
+  target_include_directories(manyworld_gpu PRIVATE ${PROJECT_BINARY_DIR}/kernels)
   target_link_libraries(manyworld_channel PRIVATE manyworld_cuda_headers OpenSSL::Crypto)
 endif()
 target_link_libraries(manyworld_channel PRIVATE ${CMAKE_DL_LIBS})

@@ -73,7 +73,8 @@ inline c10::Stream current_torch_stream(c10::Device device) {
 }
 
 /// The stream in which received tensors are allocated. torch hands out a freed block at once within
-/// its stream, while kernels may still use it, so this is one that the program's kernels are not in.
+/// its stream, while kernels may still use it, so this is one that the program's kernels are not
+/// in.
 inline c10::Stream torch_allocation_stream(c10::Device device) {
   // torch hands out the 32 streams of each priority in turn, and programs use 0 and -1.
   constexpr int rarely_used_priority = -3;
@@ -134,11 +135,12 @@ struct TorchOwner {
 };
 
 inline Tensor share_torch_memory(const at::Tensor& tensor, DType dtype, const void* data,
- bool needs_recording = false) {
+                                 bool needs_recording = false) {
   void* memory = const_cast<void*>(data);
-  return Tensor::adopt(memory, std::shared_ptr<void>(memory, TorchOwner{tensor, tensor.storage(), needs_recording}),
-                       tensor.sizes().vec(), dtype, tensor.strides().vec(),
-                       tensor.is_cuda() ? cuda(tensor.get_device()) : Device{});
+  return Tensor::adopt(
+      memory, std::shared_ptr<void>(memory, TorchOwner{tensor, tensor.storage(), needs_recording}),
+      tensor.sizes().vec(), dtype, tensor.strides().vec(),
+      tensor.is_cuda() ? cuda(tensor.get_device()) : Device{});
 }
 
 template <class Convert>
@@ -250,7 +252,9 @@ namespace detail {
 
 template <class Options>
 Options on_torch_stream(Options options, at::TensorList tensors) {
-  const auto is_copied = [](const at::Tensor& tensor) { return tensor.is_cuda() && is_lazy(tensor); };
+  const auto is_copied = [](const at::Tensor& tensor) {
+    return tensor.is_cuda() && is_lazy(tensor);
+  };
   if (options.stream.handle == nullptr) {
     options.stream = torch_stream(tensors);
   } else if (std::ranges::any_of(tensors, is_copied) &&

@@ -122,7 +122,8 @@ struct AllocatedByTorch {
 
 Tensor with_original(const Tensor& memory, nb::handle original) {
   return Tensor::adopt(
-      memory.data(), std::shared_ptr<void>(memory.data(), AllocatedByTorch{memory, share(original)}),
+      memory.data(),
+      std::shared_ptr<void>(memory.data(), AllocatedByTorch{memory, share(original)}),
       memory.spec().shape, memory.dtype(),
       Strides(memory.strides().begin(), memory.strides().end()), memory.device());
 }

@@ -1,6 +1,7 @@
 // A GPU, as the rest of the library sees it: no CUDA type appears here.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -63,13 +64,14 @@ class Gpu {
   [[nodiscard]] virtual std::shared_ptr<void> allocate_pinned(std::size_t bytes) const = 0;
   /// Returns when what has been dropped so far is free. It does not wait for the GPU.
   virtual void finish_freeing() const = 0;
-  /// Copies between tensors of one shape and dtype, of which at least one is on this GPU. It uses a
-  /// stream of its own, and no longer touches either when it returns or throws.
-  virtual void copy(const Tensor& to, const Tensor& from) = 0;
-  /// The same for each pair of `to` and `from`, in each of which one or both are blocks.
-  virtual void copy_blocks(std::span<const Tensor> to, std::span<const Tensor> from) {
-    for (std::size_t i = 0; i < to.size(); ++i) copy(to[i], from[i]);
-  }
+  /// Copies between each pair of `to` and `from`, with one wait and as few launches as it can. A
+  /// pair has one shape and dtype, and has elements. One of the two is on this GPU; if the other is
+  /// on another GPU, both are contiguous. It uses a stream of its own, and no longer touches any of
+  /// them when it returns or throws.
+  virtual void copy(std::span<const Tensor> to, std::span<const Tensor> from) = 0;
+  /// Runs the program's code so that its CUDA calls do not spoil another thread's capture of a
+  /// graph.
+  virtual void run_beside_captures(const std::function<void()>& code) const = 0;
   /// Waits for the work that is now in any of the process's streams on this GPU, and for
   /// any pause. It is only for the fence of lent memory.
   virtual void synchronize() const = 0;
@@ -85,7 +87,7 @@ Device current_gpu();
 
 /// Copies between tensors of one shape and dtype, wherever they are. It may block.
 void copy_tensor(const Tensor& to, const Tensor& from);
-/// The same for each pair of `to` and `from`. A GPU gets all their blocks in one batch.
+/// The same for each pair of `to` and `from`. A GPU gets all of its pairs in one batch.
 void copy_each(std::span<const Tensor> to, std::span<const Tensor> from);
 
 }  // namespace manyworld::detail

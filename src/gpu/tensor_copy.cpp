@@ -46,7 +46,8 @@ void detail::copy_each(std::span<const Tensor> to, std::span<const Tensor> from)
     if (to[i].nbytes() == 0) continue;
     if (on_cpu(to[i]) && on_cpu(from[i])) {
       copy_elements(to[i], from[i]);
-    } else if (between_gpus(to[i], from[i]) && !(to[i].is_contiguous() && from[i].is_contiguous())) {
+    } else if (between_gpus(to[i], from[i]) &&
+               !(to[i].is_contiguous() && from[i].is_contiguous())) {
       copy_strided_between_gpus(to[i], from[i]);
     } else {
       const Device device = on_cpu(to[i]) ? from[i].device() : to[i].device();
@@ -55,7 +56,8 @@ void detail::copy_each(std::span<const Tensor> to, std::span<const Tensor> from)
       pairs.from.push_back(from[i]);
     }
   }
-  for (const auto& [gpu, pairs] : by_gpu) open_gpu({gpu.first, gpu.second}).copy(pairs.to, pairs.from);
+  for (const auto& [gpu, pairs] : by_gpu)
+    open_gpu({gpu.first, gpu.second}).copy(pairs.to, pairs.from);
 }
 
 Result<int> gpu_count() {

@@ -12,6 +12,19 @@ manyworld_add_test(NAME manyworld_double_test
   LIBRARIES manyworld_double_cuda manyworld_double_nccl)
 target_compile_options(manyworld_double_test PRIVATE -O1)
 
+# The kernel must assemble for every generation of GPU that this toolkit knows.
+find_program(MANYWORLD_PTXAS ptxas HINTS ${CUDAToolkit_BIN_DIR} /usr/local/cuda/bin)
+if(MANYWORLD_PTXAS)
+  execute_process(COMMAND ${MANYWORLD_PTXAS} --help OUTPUT_VARIABLE ptxas_help)
+  foreach(architecture sm_70 sm_75 sm_80 sm_90 sm_100 sm_120)
+    if(ptxas_help MATCHES "'${architecture}'")
+      add_test(NAME CopyKernel.Assembles/${architecture}
+        COMMAND ${MANYWORLD_PTXAS} --warning-as-error --gpu-name ${architecture}
+                ${PROJECT_SOURCE_DIR}/src/gpu/cuda/copy_kernel.ptx -o ${architecture}.cubin)
+    endif()
+  endforeach()
+endif()
+
 # The loader stops at the first file of the right name, so these hide a library on any machine.
 set(broken ${CMAKE_CURRENT_BINARY_DIR}/broken)
 file(WRITE ${broken}/libcuda/libcuda.so.1 "")
@@ -25,6 +38,7 @@ manyworld_add_test(NAME manyworld_gpu_test
     bad_input_test.cpp
     blocks_test.cpp
     collectives_test.cpp
+    copies_test.cpp
     encryption_test.cpp
     fallback_test.cpp
     faults_test.cpp

@@ -1,4 +1,5 @@
-// The copy kernel and its fallback, and what a message of many tensors costs in calls of the driver.
+// The copy kernel and its fallback, and what a message of many tensors costs in calls of the
+// driver.
 #include <algorithm>
 #include <numeric>
 #include <random>
@@ -42,7 +43,8 @@ void expect_copied(const Shape& shape, DType dtype, Device to, Device from, std:
   const Tensor source = patterned({in.extent}, dtype, 1);
   const Tensor expected = patterned({out.extent}, dtype, 2);
   const Tensor target = expected.to(to);
-  expected.view(shape, out.strides, out.offset).copy_from(source.view(shape, in.strides, in.offset));
+  expected.view(shape, out.strides, out.offset)
+      .copy_from(source.view(shape, in.strides, in.offset));
   target.view(shape, out.strides, out.offset)
       .copy_from(source.to(from).view(shape, in.strides, in.offset));
   EXPECT_TRUE(same_values(target.to(cpu), expected))
@@ -62,14 +64,14 @@ void expect_random_layouts_copied(Device one, Device other, int rounds, std::uin
   }
 }
 
-class GpuCopies : public GpuTest {};
+class CopyKernel : public GpuTest {};
 
-TEST_F(GpuCopies, AnyLayoutIsCopiedWithNothingAroundItTouched) {
+TEST_F(CopyKernel, AnyLayoutIsCopiedWithNothingAroundItTouched) {
   expect_random_layouts_copied(gpu, gpu, 10, 12);
   expect_random_layouts_copied(gpu, cpu, 10, 12);
 }
 
-TEST_F(GpuCopies, RowsAndPlanesMayBeLongerThanATileAndThanThePinnedMemory) {
+TEST_F(CopyKernel, RowsAndPlanesMayBeLongerThanATileAndThanThePinnedMemory) {
   std::mt19937 random(5);
   for (const Shape& shape : {Shape{3, 70001}, Shape{5000, 2, 3}, Shape{70, 70, 64}}) {
     expect_copied(shape, int32, cpu, gpu, random);
@@ -77,20 +79,21 @@ TEST_F(GpuCopies, RowsAndPlanesMayBeLongerThanATileAndThanThePinnedMemory) {
   }
 }
 
-TEST_F(GpuCopies, ThereMayBeMoreBlocksThanOneLaunchTakes) {
+TEST_F(CopyKernel, ThereMayBeMoreBlocksThanOneLaunchTakes) {
   constexpr std::int64_t count = 9000;
   std::vector<std::int64_t> backwards(count);
   std::iota(backwards.rbegin(), backwards.rend(), 0);
   const Tensor pool = patterned({count, 8}, int32, 1);
-  EXPECT_TRUE(same_values(blocks(pool.to(gpu), backwards).to(cpu), blocks(pool, backwards).clone()));
+  EXPECT_TRUE(
+      same_values(blocks(pool.to(gpu), backwards).to(cpu), blocks(pool, backwards).clone()));
 }
 
-TEST_F(GpuCopies, AnyLayoutIsCopiedBetweenTwoGpus) {
+TEST_F(CopyKernel, AnyLayoutIsCopiedBetweenTwoGpus) {
   if (gpus() < 2) GTEST_SKIP() << "it needs two GPUs";
   expect_random_layouts_copied(gpu, cuda(1), 3, 8);
 }
 
-TEST_F(GpuCopies, ATransposedTensorTakesOneLaunch) {
+TEST_F(CopyKernel, ATransposedTensorTakesOneLaunch) {
   REQUIRE_DOUBLE();
   const Tensor from = patterned({200, 300}, int16, 1).to(gpu);
   const Tensor to = Tensor::empty({300 * 200}, int16, gpu).view({200, 300}, {1, 200});
@@ -100,7 +103,7 @@ TEST_F(GpuCopies, ATransposedTensorTakesOneLaunch) {
 }
 
 // A GPU loads the kernel once, when it opens, so these take GPUs that no other test opens.
-TEST_F(GpuCopies, AKernelThatDoesNotCompileOrFailsItsTrialIsDoneWithout) {
+TEST_F(CopyKernel, AKernelThatDoesNotCompileOrFailsItsTrialIsDoneWithout) {
   REQUIRE_DOUBLE();
   const auto open_with = [](const char* setting, std::int64_t value, Device device) {
     set_double(setting, value);
@@ -120,7 +123,8 @@ TEST_F(GpuCopies, AKernelThatDoesNotCompileOrFailsItsTrialIsDoneWithout) {
 /// Tensors of these sizes, with other values for each `first_number`.
 std::vector<Tensor> gpu_tensors_of(const std::vector<std::int64_t>& sizes, int first_number) {
   const Tensor all =
-      patterned({std::reduce(sizes.begin(), sizes.end()) + std::ssize(sizes)}, uint8, first_number).to(gpu);
+      patterned({std::reduce(sizes.begin(), sizes.end()) + std::ssize(sizes)}, uint8, first_number)
+          .to(gpu);
   std::vector<Tensor> tensors;
   std::int64_t offset = 0;
   for (const std::int64_t size : sizes) {
@@ -212,7 +216,9 @@ TEST_P(GpuRoutes, AReceiveWhosePeerDiesEndsOnlyOnceTheKernelHasLetGoOfItsBuffers
   expect_equal_tensors(from, to);
 }
 
-TEST_F(GpuCopies, CudaIpcGrowsItsMemoryWithoutWaitingForTheProgramsKernels) {
+class CudaIpc : public GpuTest {};
+
+TEST_F(CudaIpc, GrowsItsMemoryWithoutWaitingForTheProgramsKernels) {
   REQUIRE_DOUBLE();
   const WorldOptions shared = gpu_options(Backend::automatic);
   const World world = join_here(shared);
@@ -226,7 +232,7 @@ TEST_F(GpuCopies, CudaIpcGrowsItsMemoryWithoutWaitingForTheProgramsKernels) {
   EXPECT_TRUE(carried_by(world, Route::cuda_ipc));
 }
 
-TEST_F(GpuCopies, CudaIpcHandsOverTheMessagesThatWaitTogether) {
+TEST_F(CudaIpc, HandsOverTheMessagesThatWaitTogether) {
   REQUIRE_DOUBLE();
   constexpr int count = 8;
   const WorldOptions shared = gpu_options(Backend::automatic);

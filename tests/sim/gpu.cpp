@@ -53,7 +53,14 @@ class SimulatedGpu final : public Gpu {
   }
   void finish_freeing() const override {}
 
-  void copy(const Tensor& to, const Tensor& from) override {
+  void copy(std::span<const Tensor> to, std::span<const Tensor> from) override {
+    for (std::size_t i = 0; i < to.size(); ++i) copy_pair(to[i], from[i]);
+  }
+  void run_beside_captures(const std::function<void()>& code) const override { code(); }
+  void synchronize() const override {}
+
+ private:
+  static void copy_pair(const Tensor& to, const Tensor& from) {
     if (scheduler().on_worker()) maybe_interrupt(*scheduler().running());
     auto* target = static_cast<std::byte*>(to.data());
     const auto* source = static_cast<const std::byte*>(from.data());
@@ -64,7 +71,6 @@ class SimulatedGpu final : public Gpu {
       target[i * to.strides()[0]] = source[i * from.strides()[0]];
     }
   }
-  void synchronize() const override {}
 };
 
 }  // namespace

@@ -12,7 +12,8 @@ Tensor ask(const Allocator& allocator, const TensorSpec& spec, DeleterQueue& del
   deleters.require_room();
   Tensor made;
   try {
-    made = allocator(spec);
+    const auto call = [&] { made = allocator(spec); };
+    spec.device.type == DeviceType::cpu ? call() : open_gpu(spec.device).run_beside_captures(call);
   } catch (...) {
     if (!std::current_exception()) throw;
     throw_error(Errc::resource_exhausted, "the allocator failed for ", to_string(spec), ": ",

@@ -205,8 +205,8 @@ class CudaIpcChannel final : public ThreadedChannel {
     if (requests_.empty()) return false;
     const PeerRequest request = requests_.front();
     requests_.pop_front();
-    if (request.kind == IpcControl::filled && request.bytes != 0 && request.bytes <= in_.slot_bytes() &&
-        request.bytes == in_.bytes_within(request.bytes)) {
+    if (request.kind == IpcControl::filled && request.bytes != 0 &&
+        request.bytes <= in_.slot_bytes() && request.bytes == in_.bytes_within(request.bytes)) {
       move(lock, Direction::incoming, request.bytes);
       return true;
     }

@@ -34,7 +34,9 @@ std::unique_ptr<Staging> Staging::create(const Gpu& gpu, std::size_t bytes) {
                "size staging memory");
 
   auto staging = std::make_unique<Staging>(gpu, (bytes + step - 1) / step * step);
-  driver.check(retrying([&] { return driver.memory_create(&staging->handle_, staging->bytes_, &properties, 0); }),
+  driver.check(retrying([&] {
+                 return driver.memory_create(&staging->handle_, staging->bytes_, &properties, 0);
+               }),
                cat("allocate ", staging->bytes_, " bytes of GPU memory for staging"));
   staging->map();
   return staging;
@@ -58,7 +60,8 @@ void Staging::map() {
   driver.check(driver.map(address_, bytes_, 0, handle_, 0), "map staging memory");
   mapped_ = true;
   const CUmemAccessDesc access{location_of(gpu_), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  driver.check(retrying([&] { return driver.set_access(address_, bytes_, &access, 1); }), "reach staging memory");
+  driver.check(retrying([&] { return driver.set_access(address_, bytes_, &access, 1); }),
+               "reach staging memory");
 }
 
 Staging::~Staging() {

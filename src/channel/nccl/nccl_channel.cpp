@@ -17,6 +17,7 @@
 #include "channel/gpu_channels.hpp"
 #include "channel/nccl/gpu_turn.hpp"
 #include "channel/nccl/nccl_library.hpp"
+#include "channel/nccl/packing_channel.hpp"
 #include "channel/threaded_channel.hpp"
 #include "core/time.hpp"
 #include "link/wire.hpp"
@@ -421,7 +422,9 @@ class NcclChannel final : public ThreadedChannel {
 }  // namespace
 
 std::shared_ptr<Channel> make_nccl_channel(ChannelSetup setup, const Gpu& gpu, int max_ctas) {
-  return std::make_shared<NcclChannel>(std::move(setup), gpu, max_ctas);
+  return make_packing_channel(std::move(setup), gpu, [&](ChannelSetup inner) {
+    return std::make_shared<NcclChannel>(std::move(inner), gpu, max_ctas);
+  });
 }
 
 }  // namespace manyworld::detail

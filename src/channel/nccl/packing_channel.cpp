@@ -104,7 +104,9 @@ class PackingChannel final : public ThreadedChannel {
     void connected() override { session_.connected(); }
     void progressed(Direction direction) override { session_.progressed(direction); }
     void failed(const std::exception& error) override { session_.failed(error); }
-    void finished(Direction direction, std::uint64_t /*id*/) override { outer_.on_moved(direction); }
+    void finished(Direction direction, std::uint64_t /*id*/) override {
+      outer_.on_moved(direction);
+    }
     void released() override {
       UniqueLock lock(outer_.mutex);
       outer_.stop_using_memory(lock);

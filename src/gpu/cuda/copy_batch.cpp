@@ -16,8 +16,9 @@ Workspaces::Loan Workspaces::borrow() {
     const Driver& driver = Driver::get();
     void* memory = nullptr;
     driver.check(retrying([&] {
-                   return driver.allocate_host(&memory, count * sizeof(Workspace),
-                                               CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+                   return driver.allocate_host(
+                       &memory, count * sizeof(Workspace),
+                       CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
                  }),
                  "allocate pinned host memory for copies");
     lock.lock();

@@ -82,8 +82,9 @@ bool CopyKernel::passes_trial(const Gpu& gpu, std::byte* pinned) const {
   std::iota(reinterpret_cast<std::uint8_t*>(source), reinterpret_cast<std::uint8_t*>(target), 1);
   std::memset(target, 0, bytes);
   std::array<std::byte, bytes> expected{};
-  Tile& tile = *std::construct_at(reinterpret_cast<Tile*>(pinned),
-                                  Tile{{}, {reinterpret_cast<std::intptr_t>(source), 64, 32}, 16, 2, 3, 12});
+  Tile& tile =
+      *std::construct_at(reinterpret_cast<Tile*>(pinned),
+                         Tile{{}, {reinterpret_cast<std::intptr_t>(source), 64, 32}, 16, 2, 3, 12});
   tile.to = tile.packed_at(expected.data());
   copy_on_cpu(tile);
   tile.to = tile.packed_at(target);

@@ -107,10 +107,13 @@ class CudaGpu final : public Gpu {
 
   void finish_freeing() const override { memory_->finish_freeing(); }
 
-  void copy(const Tensor& to, const Tensor& from) override { copies_->copy(to, from); }
+  void copy(std::span<const Tensor> to, std::span<const Tensor> from) override {
+    copies_->copy(to, from);
+  }
 
-  void copy_blocks(std::span<const Tensor> to, std::span<const Tensor> from) override {
-    copies_->copy_blocks(to, from);
+  void run_beside_captures(const std::function<void()>& code) const override {
+    const CurrentGpu current(*this);
+    code();
   }
 
   void synchronize() const override {

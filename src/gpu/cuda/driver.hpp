@@ -64,6 +64,10 @@ struct Driver {
   MANYWORLD_IMPORT(pointer_attributes, cuPointerGetAttributes);
   MANYWORLD_IMPORT(copy, cuMemcpyAsync);
   MANYWORLD_IMPORT(copy_2d, cuMemcpy2DAsync);
+  MANYWORLD_IMPORT(copy_peer, cuMemcpyPeerAsync);
+  MANYWORLD_IMPORT(module_load, cuModuleLoadData);
+  MANYWORLD_IMPORT(module_function, cuModuleGetFunction);
+  MANYWORLD_IMPORT(launch_kernel, cuLaunchKernel);
   MANYWORLD_IMPORT(stream_create, cuStreamCreate);
   MANYWORLD_IMPORT(stream_synchronize, cuStreamSynchronize);
   MANYWORLD_IMPORT(stream_query, cuStreamQuery);

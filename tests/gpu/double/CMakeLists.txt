@@ -2,9 +2,12 @@
 
 add_library(manyworld_double_cuda SHARED
   context.cpp control.cpp cuda_capture.cpp
-  cuda_copies.cpp cuda_devices.cpp cuda_memory.cpp cuda_streams.cpp)
+  cuda_copies.cpp cuda_devices.cpp cuda_memory.cpp cuda_streams.cpp
+  cuda_modules.cpp ptx_parser.cpp ptx_runner.cpp)
 target_link_libraries(manyworld_double_cuda PUBLIC manyworld_cuda_headers Threads::Threads)
 set_target_properties(manyworld_double_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+set_source_files_properties(ptx_runner.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-O2;-fno-sanitize=all")
 
 add_library(manyworld_double_nccl SHARED
   collective.cpp communicator.cpp fabric.cpp kernel.cpp nccl.cpp)

@@ -29,7 +29,8 @@ void notify();
   X(shareable_memory, 1)       \
   X(context_events, 1)         \
   X(memory_pools, 1)           \
-  X(batch_copies, 1)           \
+  X(ptx_compiler, 1)           \
+  X(idle_kernels, 0)           \
   X(init_error, 0)             \
   X(nccl_version, 0)           \
   X(nccl_tls, 0)               \
@@ -68,6 +69,7 @@ std::int64_t setting(Setting which);
   X(communicators)           \
   X(stopped_communicators)   \
   X(nccl_whole_calls)        \
+  X(launches)                \
   X(nccl_kernels)            \
   X(nccl_bytes)              \
   X(nccl_collectives)        \

@@ -309,6 +309,9 @@ CUresult cuPointerGetAttributes(unsigned int count, CUpointer_attribute* attribu
       case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
         store(block ? block->context->ordinal : CU_DEVICE_INVALID);
         break;
+      case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
+        store(block ? address : CUdeviceptr{0});
+        break;
       case CU_POINTER_ATTRIBUTE_IS_MANAGED:
         store(0U);
         break;
@@ -454,13 +457,15 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
   return CUDA_SUCCESS;
 }
 
-// Unlike cuMemFree, it does not wait for queued work.
+// The real one may or may not wait for queued work. This is the worst of both: that work fails, and
+// the call waits for it.
 CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
   if (const CUresult error = check_sharing()) return error;
-  const Lock lock = lock_driver();
+  Lock lock = lock_driver();
   const std::shared_ptr<Block> block = mapping_at(address, size);
   if (!block) return CUDA_ERROR_INVALID_VALUE;
   block->freed = true;
+  if (Context* context = current_context()) context->free_synchronously(lock);
   block->shareable.reset();
   memory().blocks.erase(address);
   return CUDA_SUCCESS;

@@ -1,8 +1,7 @@
-// The driver's entry points for streams, events, host functions and the application's kernels.
+// The driver's entry points for streams, events and host functions.
 #include <algorithm>
 #include <map>
 #include <string>
-#include <string_view>
 #include <thread>
 #include <utility>
 
@@ -19,17 +18,10 @@ struct Event {
   std::shared_ptr<Capture> capture{};
 };
 
-/// A module has one kernel, which does nothing. Its handle is also the kernel's.
-struct Module {
-  std::string image;
-  bool launched = false;
-};
-
 struct Handles {
   std::map<CUstream, std::shared_ptr<Stream>> streams;
   std::map<std::pair<std::thread::id, Context*>, std::shared_ptr<Stream>> per_thread_streams;
   std::map<CUevent, Event> events;
-  std::map<CUmodule, Module> modules;
 };
 
 Handles& handles() { return immortal<Handles>(); }
@@ -221,40 +213,5 @@ CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void* argument) {
   const auto stream = find_stream(handle);
   stream->require_no_nccl_call("cuLaunchHostFunc");
   stream->enqueue([=] { function(argument); });
-  return CUDA_SUCCESS;
-}
-
-CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-  if (const CUresult error = check_context()) return error;
-  const Lock lock = lock_driver();
-  *module = new_handle<CUmodule>();
-  handles().modules[*module] = {static_cast<const char*>(image)};
-  return CUDA_SUCCESS;
-}
-
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-  if (const CUresult error = check_context()) return error;
-  const Lock lock = lock_driver();
-  const std::string& image = find_in(handles().modules, module, "module").image;
-  if (image.find(std::string(".entry ") + name + "()") == std::string::npos) {
-    return CUDA_ERROR_NOT_FOUND;  // Only PTX kernels without parameters are modelled.
-  }
-  *function = reinterpret_cast<CUfunction>(module);
-  return CUDA_SUCCESS;
-}
-
-CUresult cuLaunchKernel(CUfunction function, unsigned int /*grid_x*/, unsigned int /*grid_y*/,
-                        unsigned int /*grid_z*/, unsigned int /*block_x*/, unsigned int /*block_y*/,
-                        unsigned int /*block_z*/, unsigned int /*shared_bytes*/, CUstream handle,
-                        void** /*parameters*/, void** /*extra*/) {
-  if (const CUresult error = check_context()) return error;
-  Lock lock = lock_driver();
-  current_context()->wait_for_frees(lock);
-  Module& module = find_in(handles().modules, reinterpret_cast<CUmodule>(function), "kernel");
-  // The first launch loads the kernel, which cannot happen while an NCCL kernel is on the device.
-  if (!std::exchange(module.launched, true)) wait_for(lock, current_context()->nccl_kernels);
-  const auto stream = find_stream(handle);
-  stream->require_no_nccl_call("cuLaunchKernel");
-  stream->enqueue({});
   return CUDA_SUCCESS;
 }

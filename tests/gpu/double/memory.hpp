@@ -54,6 +54,12 @@ class Region {
   std::byte* data_ = nullptr;
 };
 
+/// Whether it is another GPU's own memory, which `user` has not mapped.
+inline bool is_on_another_gpu(const Region& region, const Context& user) {
+  const Block* block = region.block();
+  return block != nullptr && block->kind == Block::Kind::device && block->context != &user;
+}
+
 enum class Use { read, write };
 
 /// Needs the lock. Nothing if the range leaves its allocation or `user` has no access to it.

@@ -22,7 +22,19 @@ struct Window {
 using FindWindow = std::function<Window(std::uint64_t address, std::size_t size, bool store)>;
 
 struct Instruction {
-  enum class Op { move, add, multiply_add, divide, remainder, equal, at_least, branch, leave, load, store };
+  enum class Op {
+    move,
+    add,
+    multiply_add,
+    divide,
+    remainder,
+    equal,
+    at_least,
+    branch,
+    leave,
+    load,
+    store
+  };
 
   Op op = Op::leave;
   /// It runs if this register is true, or with `negated` if it is false.
