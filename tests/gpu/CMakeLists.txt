@@ -13,7 +13,7 @@ manyworld_add_test(NAME manyworld_double_test
 target_compile_options(manyworld_double_test PRIVATE -O1)
 
 # The kernel must assemble for every generation of GPU that this toolkit knows.
-find_program(MANYWORLD_PTXAS ptxas HINTS ${CUDAToolkit_BIN_DIR} /usr/local/cuda/bin)
+find_program(MANYWORLD_PTXAS ptxas HINTS ${MANYWORLD_CUDA_INCLUDE_DIR}/../bin)
 if(MANYWORLD_PTXAS)
   execute_process(COMMAND ${MANYWORLD_PTXAS} --help OUTPUT_VARIABLE ptxas_help)
   foreach(architecture sm_70 sm_75 sm_80 sm_90 sm_100 sm_120)

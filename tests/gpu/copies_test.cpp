@@ -120,19 +120,21 @@ TEST_F(CopyKernel, AKernelThatDoesNotCompileOrFailsItsTrialIsDoneWithout) {
   }
 }
 
-/// Tensors of these sizes, with other values for each `first_number`.
-std::vector<Tensor> gpu_tensors_of(const std::vector<std::int64_t>& sizes, int first_number) {
-  const Tensor all =
-      patterned({std::reduce(sizes.begin(), sizes.end()) + std::ssize(sizes)}, uint8, first_number)
-          .to(gpu);
-  std::vector<Tensor> tensors;
-  std::int64_t offset = 0;
-  for (const std::int64_t size : sizes) {
-    tensors.push_back(all.view({size}, {1}, offset));
-    offset += size + 1;
+/// GPU tensors of these sizes, a byte apart in one allocation.
+struct ManyTensors {
+  ManyTensors(const std::vector<std::int64_t>& sizes, int number)
+      : all(patterned({std::reduce(sizes.begin(), sizes.end(), std::ssize(sizes))}, uint8, number)
+                .to(gpu)) {
+    std::int64_t offset = 0;
+    for (const std::int64_t size : sizes) {
+      each.push_back(all.view({size}, {1}, offset));
+      offset += size + 1;
+    }
   }
-  return tensors;
-}
+
+  Tensor all;
+  std::vector<Tensor> each;
+};
 
 void echo_into(const World& world, DrivenProcess& peer, const std::vector<Tensor>& from,
                const std::vector<Tensor>& to) {
@@ -142,9 +144,15 @@ void echo_into(const World& world, DrivenProcess& peer, const std::vector<Tensor
   finish(world.recv_into(to, 1));
 }
 
-void expect_equal_tensors(const std::vector<Tensor>& from, const std::vector<Tensor>& to) {
-  for (std::size_t i = 0; i < from.size(); ++i) {
-    ASSERT_TRUE(same_values(from[i].to(cpu), to[i].to(cpu))) << i;
+void expect_equal_tensors(const ManyTensors& from, const ManyTensors& to) {
+  const Tensor sent = from.all.to(cpu);
+  const Tensor received = to.all.to(cpu);
+  std::int64_t offset = 0;
+  for (const Tensor& tensor : from.each) {
+    const Shape shape{tensor.numel()};
+    ASSERT_TRUE(same_values(sent.view(shape, {1}, offset), received.view(shape, {1}, offset)))
+        << offset;
+    offset += tensor.numel() + 1;
   }
 }
 
@@ -155,11 +163,11 @@ TEST_P(GpuRoutes, AMessageOfManySmallTensorsTakesOneLaunchOnEachSide) {
   DrivenProcess peer = start_peer(shared, world);
   talk(world, peer);
   const std::vector<std::int64_t> sizes(1024, 600);
-  const std::vector<Tensor> from = gpu_tensors_of(sizes, 1);
-  const std::vector<Tensor> to = gpu_tensors_of(sizes, 2);
+  const ManyTensors from(sizes, 1);
+  const ManyTensors to(sizes, 2);
 
   const std::int64_t calls = calls_so_far();
-  echo_into(world, peer, from, to);
+  echo_into(world, peer, from.each, to.each);
   EXPECT_EQ(calls_so_far() - calls, 2);
   expect_equal_tensors(from, to);
 }
@@ -177,9 +185,9 @@ TEST_P(GpuRoutes, SmallAndLargeTensorsShareAMessageWithAPeerThatHasNoKernel) {
     sizes.push_back((std::int64_t{1} << 20U) + 15);
   }
   sizes.pop_back();
-  const std::vector<Tensor> from = gpu_tensors_of(sizes, 1);
-  const std::vector<Tensor> to = gpu_tensors_of(sizes, 2);
-  echo_into(world, peer, from, to);
+  const ManyTensors from(sizes, 1);
+  const ManyTensors to(sizes, 2);
+  echo_into(world, peer, from.each, to.each);
   expect_equal_tensors(from, to);
   EXPECT_TRUE(carried_by(world, GetParam().payload));
 }
@@ -191,15 +199,15 @@ TEST_P(GpuRoutes, AReceiveWhosePeerDiesEndsOnlyOnceTheKernelHasLetGoOfItsBuffers
   DrivenProcess peer = start_peer(shared, world);
   talk(world, peer);
   const std::vector<std::int64_t> sizes(64, 4000);
-  const std::vector<Tensor> from = gpu_tensors_of(sizes, 1);
-  const std::vector<Tensor> to = gpu_tensors_of(sizes, 2);
-  Work<void> send = world.send(from, 1);
+  const ManyTensors from(sizes, 1);
+  const ManyTensors to(sizes, 2);
+  Work<void> send = world.send(from.each, 1);
   peer.run("echo", 0);
   finish(send);
 
   const Peer session = world.peer(1);
   set_double("copy_budget", 0);
-  Work<Message> receive = world.recv_into(to, 1);
+  Work<Message> receive = world.recv_into(to.each, 1);
   until([] { return read_double("held") > 0; });
   peer.kill();
   await_end(session);
@@ -209,10 +217,10 @@ TEST_P(GpuRoutes, AReceiveWhosePeerDiesEndsOnlyOnceTheKernelHasLetGoOfItsBuffers
   if (outcome(receive)) expect_equal_tensors(from, to);
 
   DrivenProcess replacement = start_peer(shared, world);
-  Work<void> again = world.peer(1).send(from);
+  Work<void> again = world.peer(1).send(from.each);
   replacement.run("echo", 0);
   finish(again);
-  finish(world.peer(1).recv_into(to));
+  finish(world.peer(1).recv_into(to.each));
   expect_equal_tensors(from, to);
 }
 
