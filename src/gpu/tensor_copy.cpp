@@ -19,8 +19,11 @@ using detail::throw_error;
 
 namespace {
 
+/// The program never has it, so dropping it needs no fence.
 Tensor contiguous_like(const Tensor& model) {
-  return Tensor::empty(model.spec().shape, model.dtype(), model.device());
+  return detail::tensor_in(model.shape(), model.dtype(), model.device(), [&](std::size_t bytes) {
+    return open_gpu(model.device()).allocate(bytes);
+  });
 }
 
 /// A kernel reaches one GPU, so each side packs or unpacks its own tensor.

@@ -198,9 +198,11 @@ TEST_F(Double, WorkOnUnmappedMemoryFailsTheTest) {
     std::binary_semaphore latch(0);
     side.hold(latch);
     side.fill(address, 1);
+    const std::jthread releaser([&] {
+      until([] { return gpu_double_get("pending_frees") > 0; });
+      latch.release();
+    });
     check(cuMemUnmap(address, size));
-    latch.release();
-    check(cuStreamSynchronize(side.stream));
   };
   EXPECT_DEATH(fill_after_unmap(), "freed or unmapped");
 }

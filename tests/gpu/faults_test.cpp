@@ -304,6 +304,7 @@ TEST_P(GpuRoutes, AProcessExitsCleanlyWhileItsTransferIsStuck) {
 }
 
 TEST_P(GpuRoutes, KillsAndRejoinsLeakNothingAndLeavingReturnsTheGpuMemory) {
+  const std::int64_t pinned = pinned_bytes_of_open_gpu();
   WorldOptions shared = route_options();
   const Tensor buffer = blank(bulk).to(gpu);
   const auto live_once = [&](const World& world) {
@@ -333,7 +334,7 @@ TEST_P(GpuRoutes, KillsAndRejoinsLeakNothingAndLeavingReturnsTheGpuMemory) {
     // A real GPU's figure also counts other processes, whose memory the driver frees late.
     EXPECT_GE(free_gpu_bytes(), free);
     EXPECT_EQ(read_double("communicators"), 0);
-    until([] { return read_double("pinned_bytes") == 0; });
+    until([&] { return read_double("pinned_bytes") <= pinned; });
     // As many are kept as were ever in use at once, which is not more with each cycle.
     EXPECT_LT(read_double("events") + read_double("streams") - handles, cycles);
   }

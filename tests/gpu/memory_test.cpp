@@ -208,13 +208,14 @@ TEST_P(GpuMemory, TransientErrorsFailNothing) {
 }
 
 TEST_P(GpuMemory, TheLastWorldToLeaveTakesEverythingAlong) {
+  const std::int64_t pinned = pinned_bytes_of_open_gpu();
   connect();
   const std::size_t free = free_gpu_bytes();
   EXPECT_EQ(number_on_gpu(pass(1)), 1);
   Tensor::empty({kib}, uint8, gpu);
   finish(sender_.leave());
   finish(receiver_.leave());
-  until([&] { return free_gpu_bytes() >= free && read_double("pinned_bytes") == 0; });
+  until([&] { return free_gpu_bytes() >= free && read_double("pinned_bytes") <= pinned; });
 }
 
 TEST_F(GpuTest, ADroppedTensorOfTheProgramsOwnOutlivesItsKernels) {

@@ -51,6 +51,11 @@ std::string folder_without(const std::string& library) {
   return built_file(MANYWORLD_BROKEN_LIBRARIES) + "/" + library;
 }
 
+std::int64_t pinned_bytes_of_open_gpu() {
+  Tensor::empty({0}, uint8, gpu);
+  return on_double() ? read_double("pinned_bytes") : 0;
+}
+
 int other_rank(const World& world) { return 1 - world.rank(); }
 
 Tensor numbered_on_gpu(int number, std::size_t bytes) { return numbered(number, bytes).to(gpu); }

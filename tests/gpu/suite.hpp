@@ -52,6 +52,9 @@ class GpuRoutes : public GpuTest, public ::testing::WithParamInterface<RouteCase
 /// A folder for LD_LIBRARY_PATH in which `library`, "libcuda" or "libnccl", cannot be loaded.
 std::string folder_without(const std::string& library);
 
+/// Opens GPU 0, and returns the pinned memory that it keeps from then on. 0 on a real GPU.
+std::int64_t pinned_bytes_of_open_gpu();
+
 int other_rank(const World& world);
 
 /// `numbered` on GPU 0, and `number_in` for a tensor that must be there.
