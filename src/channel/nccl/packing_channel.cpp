@@ -102,6 +102,7 @@ class PackingChannel final : public ThreadedChannel {
 
     void send_control(ConstBytes control) override { session_.send_control(control); }
     void connected() override { session_.connected(); }
+    void postponed() override { session_.postponed(); }
     void progressed(Direction direction) override { session_.progressed(direction); }
     void failed(const std::exception& error) override { session_.failed(error); }
     void finished(Direction direction, std::uint64_t /*id*/) override {
