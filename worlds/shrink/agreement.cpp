@@ -234,6 +234,8 @@ void Agreement::set_latest(SharedLineup lineup) {
   own_.latest = std::move(lineup);
   ++own_.version;
   if (is_left_out()) joined_.reset();
+  // An epoch that this member had missed can bring ranks that its proposal lacks.
+  regained_ = regained_ || !own_.latest->shrunk;
   if (candidate_ && is_newer(*own_.latest, *candidate_)) {
     candidate_.reset();
     own_.stage = Stage::none;

@@ -16,6 +16,8 @@ endfunction()
 manyworld_add_shrink_simulator(manyworld_shrink_sim)
 add_test(NAME Simulation.ShrinkKeepsEveryPromise COMMAND manyworld_shrink_sim --count ${schedules})
 set_tests_properties(Simulation.ShrinkKeepsEveryPromise PROPERTIES TIMEOUT 300)
+# A rank hears of an epoch only in the middle of its shrink. Few seeds get there.
+add_test(NAME Simulation.ShrinkCountsTheRanksOfAMissedEpoch COMMAND manyworld_shrink_sim --seed 266944)
 
 if(MANYWORLD_SANITIZE)
   return()

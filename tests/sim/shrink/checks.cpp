@@ -43,20 +43,46 @@ void Checks::check_groups() {
   require(!whole || shrunk == nullptr, one_group, "the original and a shrunk world both go on");
 }
 
+bool Checks::is_known_as_restarted(const Process& member) const {
+  return std::ranges::any_of(member.elders, [&](const Process* elder) {
+    // The member takes the word of whichever process it meets in that rank.
+    const auto stands_in = [&](const Process& each) {
+      return &each != elder && each.rank == elder->rank && (member.has_met & each.bit()) != 0;
+    };
+    return elder->alive && !elder->replaced &&
+           std::ranges::none_of(cluster_->processes(), stands_in);
+  });
+}
+
 void Checks::check_members(const Lineup& lineup) {
   bool restarted = false;
   for (const std::uint64_t incarnation : lineup.incarnations) {
     if (incarnation == 0) continue;
     const Process& member = process_of(incarnation);
+    const bool known_as_restarted = is_known_as_restarted(member);
     // In a world of two, a restarted rank that meets nobody who calls can hear of nothing.
-    const bool known_as_restarted = std::ranges::any_of(
-        member.elders, [](const Process* elder) { return elder->alive && !elder->replaced; });
     require(
         !known_as_restarted || member.was_in_an_epoch || (!majorities_ && cluster_->size() == 2),
         "a restarted rank counts only after a regroup", "rank ", member.rank, " is in a world");
     restarted = restarted || known_as_restarted;
   }
   counts_.with_a_restarted_rank += restarted ? 1 : 0;
+}
+
+bool Checks::continues_last(const Lineup& lineup) const {
+  bool last_is_gone = true;
+  bool formed_anew = false;
+  for (int rank = 0; rank < cluster_->size(); ++rank) {
+    const std::uint64_t member = lineup.incarnations[static_cast<std::size_t>(rank)];
+    const std::uint64_t before = last_->incarnations[static_cast<std::size_t>(rank)];
+    if (last_->lists(rank, member)) return true;
+    last_is_gone =
+        last_is_gone && (before == 0 || !process_of(before).alive || process_of(before).replaced);
+    formed_anew = formed_anew || (member > static_cast<std::uint64_t>(cluster_->size()) &&
+                                  !process_of(member).was_in_an_epoch);
+  }
+  // Once nobody is left who knew the world without them, new processes are taken for its first.
+  return last_is_gone && formed_anew;
 }
 
 void Checks::on_outcome(const Process& process) {
@@ -70,14 +96,8 @@ void Checks::on_outcome(const Process& process) {
   check_members(*lineup);
   check_groups();
   // Two groups that share no process would be a fork, even if one has stopped by now.
-  bool continues = !last_ || !majorities_;
-  bool all_are_new = true;
-  for (int rank = 0; rank < cluster_->size() && !continues; ++rank) {
-    const std::uint64_t member = lineup->incarnations[static_cast<std::size_t>(rank)];
-    continues = last_->lists(rank, member);
-    all_are_new = all_are_new && (member == 0 || member > std::ranges::max(last_->incarnations));
-  }
-  require(continues || all_are_new, one_group, "a world shares no process with the one before");
+  require(!last_ || !majorities_ || continues_last(*lineup), one_group,
+          "a world shares no process with the one before");
   last_ = lineup;
 
   ++counts_.worlds;

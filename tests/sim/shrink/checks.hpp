@@ -44,6 +44,8 @@ class Checks final : public Cluster::Observer {
   /// Every member is alive, and has it as its shrunk world.
   [[nodiscard]] bool goes_on(const Lineup& lineup) const;
   [[nodiscard]] bool is_open_everywhere(const Process& process) const;
+  [[nodiscard]] bool continues_last(const Lineup& lineup) const;
+  [[nodiscard]] bool is_known_as_restarted(const Process& member) const;
   void check_members(const Lineup& lineup);
   void check_groups();
 

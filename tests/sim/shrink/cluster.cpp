@@ -187,6 +187,7 @@ void Cluster::on_started(Pipe& pipe) {
     say(process, "meets ", peer.rank, ".", peer.incarnation);
     Process* before = std::exchange(process.met[index_of(*pipe.from)], &peer);
     if (before != nullptr && before != &peer) before->displaced = true;
+    process.has_met |= peer.bit();
     process.agreement.on_met(peer.rank, peer.incarnation);
   }
   if (process.called == &member) process.agreement.on_reachable(peer.rank, true);

@@ -91,6 +91,8 @@ struct Process {
   // For the checks.
   /// The processes that knew a lineup when this one started.
   std::vector<const Process*> elders;
+  /// The `bit` of each process that it has ever met.
+  std::uint64_t has_met = 0;
   bool was_in_an_epoch = false;
 };
 
