@@ -103,7 +103,7 @@ class Trial {
   /// Now and then a small one is strided.
   Tensor tensor(std::size_t rank, std::int64_t count, const Period& before, const Period& after) {
     const bool own_gpu = ranks_[rank].status().backend == Backend::nccl;
-    const Device device = own_gpu ? cuda(static_cast<int>(rank)) : device_;
+    const Device device = own_gpu ? cuda(static_cast<int>(rank) % gpu_count().value()) : device_;
     const bool strided = count < 20'000 && pick(8) == 0;
     Tensor made = strided ? Tensor::empty({count * 2}, dtype_, device).view({count}, {2})
                           : Tensor::empty({count}, dtype_, device);

@@ -13,7 +13,7 @@ class GpuDemo : public ::testing::Test {
   [[nodiscard]] Words command(const Program& program, const Words& variables,
                               const Words& flags) const {
     Words start{"env", "-u", "NCCL_HOSTID", "-u", "NCCL_SOCKET_IFNAME"};
-    if (on_double()) start.push_back("LD_LIBRARY_PATH=" + double_folder());
+    start.push_back("LD_LIBRARY_PATH=" + child_library_path());
     return start + variables + program.on(port_) +
            Words{"--backend",  "nccl", "--worldsize", "3",
                  "--interval", "0.01", "--timeout",   seconds(long_timeout)} +

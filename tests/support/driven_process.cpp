@@ -4,7 +4,6 @@
 #include <gtest/gtest.h>
 
 #include <csignal>
-#include <cstdlib>
 #include <iomanip>
 #include <utility>
 
@@ -15,9 +14,8 @@ namespace manyworld::test {
 
 DrivenProcess::DrivenProcess(Environment environment, std::vector<std::string> prefix) {
   std::string& path = environment["LD_LIBRARY_PATH"];
-  const auto append = [&](const std::string& more) { path += (path.empty() ? "" : ":") + more; };
-  if (has_gpu_support() && on_double()) append(double_folder());
-  if (const char* inherited = std::getenv("LD_LIBRARY_PATH")) append(inherited);
+  const std::string usual = child_library_path();
+  path += (path.empty() || usual.empty() ? "" : ":") + usual;
   prefix.emplace_back(built_file(MANYWORLD_DRIVEN_PROCESS));
   process_ = std::make_unique<tools::Child>(
       tools::ChildOptions{.argv = std::move(prefix), .environment = std::move(environment)});

@@ -41,6 +41,14 @@ Function* hook(const char* name) {
   return reinterpret_cast<Function*>(symbol);
 }
 
+std::string double_folder() {
+#if defined(MANYWORLD_TEST_DOUBLE)
+  return built_file(MANYWORLD_TEST_DOUBLE);
+#else
+  give_up("this build has no GPU support");
+#endif
+}
+
 /// The library then finds it by its soname, as it finds a copy that torch has loaded.
 void load(const std::string& path) {
   if (::dlopen(path.c_str(), RTLD_NOW) == nullptr) give_up(::dlerror());
@@ -58,7 +66,7 @@ void forward_nccl() {
   if (nccl_is_forwarded.exchange(true)) return;
   // Adding a variable can move the environment under other threads, so it is done before any runs.
   ::setenv("NCCL_HOSTID", own_host_id, 1);
-  if (on_double()) ::setenv("LD_LIBRARY_PATH", double_folder().c_str(), 1);
+  ::setenv("LD_LIBRARY_PATH", child_library_path().c_str(), 1);
 #if defined(MANYWORLD_TEST_FORWARDING_NCCL)
   load(built_file(MANYWORLD_TEST_FORWARDING_NCCL));
 #endif
@@ -104,12 +112,11 @@ World join_as_nccl_rank(WorldManager& manager, WorldOptions options) {
   return manager.join(options);
 }
 
-std::string double_folder() {
-#if defined(MANYWORLD_TEST_DOUBLE)
-  return built_file(MANYWORLD_TEST_DOUBLE);
-#else
-  give_up("this build has no GPU support");
-#endif
+std::string child_library_path() {
+  const char* variable = std::getenv("LD_LIBRARY_PATH");
+  std::string inherited = variable != nullptr ? variable : "";
+  if (!has_gpu_support() || !on_double()) return inherited;
+  return double_folder() + (inherited.empty() ? "" : ":") + inherited;
 }
 
 void set_double(const std::string& setting, std::int64_t value) {

@@ -25,8 +25,8 @@ int load_gpus_for_local_ranks();
 /// tests/gpu/rank_processes it poses as a host of its own on GPU 0.
 World join_as_nccl_rank(WorldManager& manager, WorldOptions options);
 
-/// The folder to put on a child's LD_LIBRARY_PATH, so that it finds the double.
-std::string double_folder();
+/// A child's LD_LIBRARY_PATH: this process's, after the double's folder if that is under test.
+std::string child_library_path();
 
 /// Changes one of the double's settings in this process, or reads one of its gauges.
 void set_double(const std::string& setting, std::int64_t value);

@@ -141,8 +141,7 @@ run_the_suites() {
   done
   gtest copies_without_jit 200 $gpu_tests 'GpuRoutes.Strided*' CUDA_DISABLE_PTX_JIT=1
   gtest serving/buffers 120 tests/serving/manyworld_serving_test 'GpuServing.*'
-  check serving/chaos 300 prints_figures tests/serving/manyworld_serving_chaos \
-    --requests 300 --kills 4 --freezes 1 --gpu
+  check serving/chaos 300 prints_figures bin/manyworld_serving_chaos --requests 300 --kills 4 --freezes 1 --gpu
   gtest demos 200 tests/demos/demo_tests 'GpuDemo.*HealsOnOneGpu'
   # The cases that only the double can run expect several of its GPUs.
   if $double; then many_gpus=(GPU_DOUBLE_DEVICES=8); fi
