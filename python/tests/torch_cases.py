@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 SIZE = 3
 CASES = {}
+OLD_TORCH = torch.__version__ < "2.14"
 BEYOND_OLD_GLOO = {"broadcast", "short_forms_and_keywords", "all_to_all"}
 Op = dist.ReduceOp
 
@@ -44,7 +45,7 @@ class Inputs:
 
 def run_all(device):
     warnings.simplefilter("ignore", FutureWarning)
-    old_gloo = dist.get_backend() == "gloo" and torch.__version__ < "2.14"
+    old_gloo = dist.get_backend() == "gloo" and OLD_TORCH
     names = [name for name in CASES if not (old_gloo and name in BEYOND_OLD_GLOO)]
     results = {name: CASES[name](Inputs(device)) for name in names}
     return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), results)
@@ -218,7 +219,8 @@ def all_gather(t):
 @case
 def reduce_scatter(t):
     listed, joined, in_place = t.blank(5), t.blank(2, 4), t.new(12)
-    dist.reduce_scatter(listed, [t.new(5) for _ in range(SIZE)], Op.MAX)
+    op = Op.SUM if OLD_TORCH else Op.MAX  # An old gloo gives other values for MAX.
+    dist.reduce_scatter(listed, [t.new(5) for _ in range(SIZE)], op)
     dist.reduce_scatter_tensor(joined, t.new(6, 4))
     dist.reduce_scatter_tensor(in_place.chunk(SIZE)[t.rank], in_place)
     return listed, joined, in_place.chunk(SIZE)[t.rank]
