@@ -12,9 +12,6 @@ Result<GpuPause> pause_gpu(Device device, Duration timeout) {
     if (device.type == DeviceType::cpu) {
       throw_error(Errc::invalid_argument, "pause_gpu needs a GPU, not the CPU");
     }
-    if (timeout < Duration::zero()) {
-      throw_error(Errc::invalid_argument, "the timeout of pause_gpu must not be negative");
-    }
     GpuGate& gate = GpuGate::of(open_gpu(device).device());
     GpuGate::Hold hold = gate.pause(deadline_after(timeout));
     if (!hold) {

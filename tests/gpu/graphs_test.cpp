@@ -222,10 +222,9 @@ TEST_F(GpuTest, APauseWaitsForNcclToFinishConnecting) {
   EXPECT_EQ(number_on_gpu(receive), 1);
 }
 
-TEST_F(GpuTest, APauseNeedsAGpuThatExistsAndATimeoutThatIsNotNegative) {
+TEST_F(GpuTest, APauseNeedsAGpuThatExists) {
   EXPECT_TRUE(is(pause_gpu(cuda(gpus())).error(), Errc::invalid_argument));
   EXPECT_TRUE(is(pause_gpu(cpu).error(), Errc::invalid_argument));
-  EXPECT_TRUE(is(pause_gpu(gpu, -1s).error(), Errc::invalid_argument));
 }
 
 }  // namespace
