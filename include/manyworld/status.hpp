@@ -86,6 +86,7 @@ struct PeerStatus {
   std::size_t queued_bytes = 0;
   Counters counters{};
   /// What carries GPU tensors; unset if they are staged through host memory and take `route`.
+  /// Under `auto` they are also staged while it is `nccl` and `channels_connected` is false.
   std::optional<Route> gpu_route{};
   std::string gpu_route_reason{};
   /// Whether the channels among `route` and `gpu_route` have been connected, if there are any.

@@ -60,7 +60,8 @@ class MANYWORLD_API Tensor {
   /// An undefined tensor, which cannot be sent.
   Tensor() = default;
 
-  /// Contiguous memory, aligned to 64 bytes and not initialised.
+  /// Contiguous memory, aligned to 64 bytes and not initialised. On a GPU it may be dropped while
+  /// kernels on any stream still use it.
   static Tensor empty(const Shape& shape, DType dtype = float32, Device device = {});
   static Tensor zeros(const Shape& shape, DType dtype = float32);
 
