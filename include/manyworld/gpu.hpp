@@ -23,7 +23,8 @@ MANYWORLD_API Result<void> warm_up(Device device);
 MANYWORLD_API Result<void> record_stream(const Tensor& tensor, Stream stream);
 
 /// While one lives, Manyworld starts nothing on its GPU that would spoil the capture of a CUDA
-/// graph: NCCL connects and frees nothing, and nobody waits for the whole GPU.
+/// graph: NCCL connects and frees nothing, and nobody waits for the whole GPU. What needs a new
+/// NCCL connection waits until it ends, so do not wait for that inside it.
 class [[nodiscard]] GpuPause {
  public:
   GpuPause() = default;
