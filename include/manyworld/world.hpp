@@ -96,14 +96,16 @@ class MANYWORLD_API World {
   /// Makes collectives work again. It is a barrier: it ends once the world is whole and every rank
   /// has called it, and waits through further losses. A new member need not call it, since its
   /// first collective counts as the call. Collectives that are made meanwhile wait behind it.
+  /// It ends a pending `shrink`, and closes the world that one has made of this.
   Work<void> regroup(const WaitOptions& options = {}) const;
 
   /// Gives every survivor the same new world of the ranks that are left, renumbered in order. Each
   /// of them calls it. This world goes on healing, and its collectives fail until `regroup`. A rank
-  /// that has restarted is no survivor until then.
+  /// that has restarted is no survivor until then. It closes the world that an earlier shrink gave.
+  /// Dropping the Work cancels it.
   Work<World> shrink(const ShrinkOptions& options = ShrinkOptions()) const;
-  /// For each rank of a world that `shrink` made, its rank in the world that was shrunk. Empty for
-  /// any other world.
+  /// For each rank of a world that `shrink` made, its rank in the world whose `shrink` was called.
+  /// Empty for any other world.
   [[nodiscard]] std::vector<int> parent_ranks() const;
 
   /// The current session with `rank`, or an empty Peer if there is none.
