@@ -43,8 +43,8 @@ void raise(PyObject* type, std::string_view text) {
 }
 
 void wrong_type(std::string_view name, std::string_view wanted, nb::handle value) {
-  raise(PyExc_TypeError, std::string(name) + " must be " + std::string(wanted) + ", not " +
-                             Py_TYPE(value.ptr())->tp_name);
+  raise(PyExc_TypeError,
+        std::string(name) + " must be " + std::string(wanted) + ", not " + type_name_of(value));
 }
 
 std::int64_t signed_from(nb::handle value, const char* name, std::int64_t low, std::int64_t high) {

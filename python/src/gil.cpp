@@ -47,14 +47,20 @@ WithoutGil::~WithoutGil() {
   if (state_ != nullptr) or_stop_here([&] { PyEval_RestoreThread(state_); });
 }
 
+std::string type_name_of(nb::handle object) {
+  const auto name = nb::steal<nb::str>(PyType_GetName(Py_TYPE(object.ptr())));
+  if (!name.is_valid()) throw nb::python_error();
+  return name.c_str();
+}
+
 std::string describe(nb::handle exception) {
-  std::string type = Py_TYPE(exception.ptr())->tp_name;
+  std::string type = type_name_of(exception);
   // Its `__str__` may raise, and its text may hold surrogates, as a file's name can.
   const nb::object text = nb::steal(PyObject_Str(exception.ptr()));
   const nb::object bytes =
       nb::steal(text.is_valid() ? PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace")
                                 : nullptr);
-  if (bytes.is_valid()) return type + ": " + PyBytes_AS_STRING(bytes.ptr());
+  if (bytes.is_valid()) return type + ": " + PyBytes_AsString(bytes.ptr());
   PyErr_Clear();
   return type;
 }

@@ -30,6 +30,7 @@ auto without_gil(F&& function, bool release = true) {
   return std::forward<F>(function)();
 }
 
+std::string type_name_of(nb::handle object);
 /// An exception's type and text, as in "ValueError: too long".
 std::string describe(nb::handle exception);
 

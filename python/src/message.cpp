@@ -11,8 +11,8 @@ namespace {
 
 Tensor tensor_named(const Message& self, nb::handle name) {
   if (!PyUnicode_Check(name.ptr())) {
-    raise(PyExc_TypeError, std::string("a tensor's name is a str, not ") +
-                               Py_TYPE(name.ptr())->tp_name + "; for a position use .tensors");
+    raise(PyExc_TypeError, std::string("a tensor's name is a str, not ") + type_name_of(name) +
+                               "; for a position use .tensors");
   }
   try {
     return self[string_from(name, "name")];

@@ -34,7 +34,8 @@ Torch torch;
 Tensor import_quickly(nb::handle object) {
   if (!object.type().is(torch.tensor_type)) return {};
   const auto apply = [](nb::handle function, nb::handle tensor) {
-    nb::object result = nb::steal(PyObject_CallOneArg(function.ptr(), tensor.ptr()));
+    nb::object result =
+        nb::steal(PyObject_CallFunctionObjArgs(function.ptr(), tensor.ptr(), nullptr));
     if (!result.is_valid()) PyErr_Clear();
     return result;
   };
@@ -51,8 +52,9 @@ Tensor import_quickly(nb::handle object) {
 }
 
 bool is_mapping(nb::handle object) {
-  // The flag that `match` looks at, which every collections.abc.Mapping has.
-  return PyType_HasFeature(Py_TYPE(object.ptr()), Py_TPFLAGS_MAPPING) != 0;
+  if (PyDict_Check(object.ptr())) return true;
+  return !object.type().is(torch.tensor_type) && !PyList_Check(object.ptr()) &&
+         nb::isinstance(object, nb::module_::import_("collections.abc").attr("Mapping"));
 }
 
 bool is_several(nb::handle objects) {
