@@ -240,6 +240,16 @@ TEST(Run, RestartsRanksWhileNobodyReadsItsOutput) {
   }
 }
 
+TEST(Run, AStalledOutputHoldsUpNeitherTheDurationNorTheCommandsOwnLines) {
+  tools::Child stalled({.argv = run({"-n", "1", "--duration", "200ms", "yes"}),
+                        .capture = tools::Capture::separately});
+  const auto deadline = tools::Child::Clock::now() + patience;
+  for (std::string line; !has(line, "--duration has passed");) {
+    line = stalled.read_error_line(deadline).value();
+  }
+  EXPECT_EQ(stalled.wait_for(patience), tools::ExitStatus{.code = 0});
+}
+
 TEST(Run, CtrlCReachesAFrozenRankAndStillWritesTheReport) {
   const TemporaryDirectory directory;
   const std::string report = directory.path() + "/report.html";

@@ -48,7 +48,7 @@ std::string outcome_in_words(const Incident& incident) {
 
 }  // namespace
 
-EventCollector::EventCollector(const RunOptions& options, OutputQueue& output)
+EventCollector::EventCollector(const RunOptions& options, Output& output)
     : options_(options), output_(output) {
   if (!options.report.empty()) check_writable(options.report);
   if (!options.chaos && options.report.empty()) return;
@@ -61,7 +61,7 @@ EventCollector::EventCollector(const RunOptions& options, OutputQueue& output)
 }
 
 void EventCollector::print_untimed(std::string line) const {
-  output_.print(OutputQueue::Stream::errors, std::move(line));
+  output_.print(Output::Stream::errors, std::move(line));
 }
 
 void EventCollector::print(const std::string& text) const {

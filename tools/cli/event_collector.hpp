@@ -20,7 +20,7 @@ class EventCollector {
   using Clock = std::chrono::steady_clock;
 
   /// Throws if the report could not be written, so that a long run is not wasted.
-  EventCollector(const RunOptions& options, OutputQueue& output);
+  EventCollector(const RunOptions& options, Output& output);
 
   [[nodiscard]] Duration elapsed() const { return Clock::now() - start_; }
   /// Prints one line to standard error, with the time.
@@ -51,7 +51,7 @@ class EventCollector {
   void print_untimed(std::string line) const;
 
   const RunOptions& options_;
-  OutputQueue& output_;
+  Output& output_;
   Clock::time_point start_ = Clock::now();
   std::optional<tools::Timeline> timeline_;
   std::optional<tools::TemporaryDirectory> directory_;

@@ -1,6 +1,10 @@
 // Queues lines, and writes them.
 #include "cli/output_queue.hpp"
 
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
 #include <utility>
 
 #include "process/output.hpp"
@@ -12,6 +16,13 @@ namespace {
 constexpr std::size_t backed_up_bytes = std::size_t{1} << 20U;
 /// Only the command's own lines and those of ended ranks come on top of `backed_up_bytes`.
 constexpr std::size_t most_queued_bytes = std::size_t{64} << 20U;
+
+bool streams_are_one_file() {
+  struct stat output {};
+  struct stat errors {};
+  return ::fstat(STDOUT_FILENO, &output) == 0 && ::fstat(STDERR_FILENO, &errors) == 0 &&
+         output.st_dev == errors.st_dev && output.st_ino == errors.st_ino;
+}
 
 }  // namespace
 
@@ -57,6 +68,18 @@ void OutputQueue::write_all() {
     }
     lock.lock();
   }
+}
+
+Output::Output() : queues_(streams_are_one_file() ? 1 : 2) {}
+
+void Output::print(Stream stream, std::string line) {
+  (stream == Stream::output ? queues_.front() : queues_.back()).print(stream, std::move(line));
+}
+
+bool Output::is_backed_up() { return std::ranges::any_of(queues_, &OutputQueue::is_backed_up); }
+
+void Output::finish() {
+  for (OutputQueue& queue : queues_) queue.finish();
 }
 
 }  // namespace manyworld::cli

@@ -12,7 +12,7 @@
 
 namespace manyworld::cli {
 
-/// Make it after tools::Interrupts. Lines keep their order, also across the two streams.
+/// Lines keep their order, also across the two streams.
 class OutputQueue {
  public:
   using Stream = tools::ProcessSet::Stream;
@@ -46,6 +46,23 @@ class OutputQueue {
   std::size_t dropped_ = 0;
   bool finishing_ = false;
   std::thread writer_{[this] { write_all(); }};
+};
+
+/// A queue for each stream, or one for both if they have the same reader. Make it after
+/// tools::Interrupts.
+class Output {
+ public:
+  using Stream = OutputQueue::Stream;
+
+  Output();
+
+  void print(Stream stream, std::string line);
+  [[nodiscard]] bool is_backed_up();
+  void finish();
+
+ private:
+  /// The first is for standard output, and the last for standard error.
+  std::deque<OutputQueue> queues_;
 };
 
 }  // namespace manyworld::cli

@@ -277,7 +277,7 @@ class Supervisor {
   const RunOptions& options_;
   tools::Interrupts interrupts_;
   tools::Warnings warnings_;
-  OutputQueue output_;
+  Output output_;
   EventCollector events_;
   std::optional<tools::Port> free_port_;
   int port_ = 0;
