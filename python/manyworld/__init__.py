@@ -24,7 +24,7 @@ from ._core import (
 )
 from ._manager import WorldManager
 from ._pause import pause_gpu
-from ._regroup import discard_messages, regroup
+from ._regroup import discard_messages, regroup, shrink
 from ._types import (
     Allocator,
     Backend,
@@ -127,5 +127,6 @@ __all__ = [
     "prometheus_content_type",
     "record_stream",
     "regroup",
+    "shrink",
     "warm_up",
 ]

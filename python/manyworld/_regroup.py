@@ -1,4 +1,4 @@
-"""`regroup` and `discard_messages`, for the process groups of torch.distributed."""
+"""`regroup`, `shrink` and `discard_messages`, for the process groups of torch.distributed."""
 
 from __future__ import annotations
 
@@ -27,6 +27,30 @@ def regroup(group: ProcessGroup | World | None = None, *, timeout: Seconds | Non
         group.regroup(timeout=timeout).wait()
     elif (backend := _backend(group)) is not None:
         backend.regroup(timeout)
+
+
+def shrink(
+    group: ProcessGroup | None = None,
+    *,
+    timeout: Seconds | None = None,
+    min_size: int | None = None,
+) -> ProcessGroup:
+    """`dist.shrink_group`, for survivors that need not know who is lost. None is the default group.
+
+    Every survivor calls it, and gets the new group. If no rank is lost, that is `group` itself,
+    whose collectives work again. Blocked sends and receives raise as they do for `regroup`.
+    """
+    import torch.distributed as dist
+
+    from ._torch_resizing import shrink_to_survivors
+
+    backend = _backend(group)
+    group = dist.group.WORLD if group is None else group
+    if backend is None or group is None:
+        raise ValueError("only a member of a group can shrink it")
+    options = {"timeout": timeout, "min_size": min_size}
+    given = {name: value for name, value in options.items() if value is not None}
+    return shrink_to_survivors(backend, group, given)
 
 
 def discard_messages(group: ProcessGroup | None = None) -> None:

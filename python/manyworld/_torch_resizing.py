@@ -1,12 +1,12 @@
-"""Changes who is in a group: `dist.shrink_group`, and torch's reconfigure interface."""
+"""Changes who is in a group: the two ways to shrink, and torch's reconfigure interface."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import re
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch.distributed as dist
@@ -41,23 +41,77 @@ def _shrink_options(given: Any, backend: Backend) -> dict[str, Any]:
     return {**options, **given}
 
 
-def shrink(parent: Backend, excluded: list[int], pg_options: Any) -> Backend:
-    """torch destroys `parent` afterwards, and puts the result into a new ProcessGroup."""
-    options = _shrink_options(pg_options, parent)
-    kept = [rank for rank in range(parent.world.size) if rank not in excluded]
-    # torch numbers the new ranks itself, so the world may not leave out any other.
-    options["min_size"] = max(options["min_size"], len(kept))
-    with contextlib.ExitStack() as undo:
-        try:
-            with parent.regrouping.announced():
-                world = parent.world.shrink(exclude=excluded, **options).wait()
-            undo.callback(leave_at_once, world)
+@dataclass(frozen=True)
+class _Agreed:
+    """As the `pg_options` of `dist.shrink_group`, it brings a world that is shrunk already."""
+
+    world: World
+
+
+@contextlib.contextmanager
+def _left_on_failure(world: World) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        leave_at_once(world)
+        raise
+
+
+def _agree(parent: Backend, excluded: list[int], options: dict[str, Any]) -> World:
+    try:
+        with parent.regrouping.announced():
+            world = parent.world.shrink(exclude=excluded, **options).wait()
+        with _left_on_failure(world):
             # No rank may leave the parent while another one still needs it.
             world.barrier(timeout=options["timeout"]).wait()
+    except Error as error:
+        raise torch_error(error) from error
+    return world
+
+
+def shrink_to_survivors(
+    parent: Backend, group: dist.ProcessGroup, given: dict[str, Any]
+) -> dist.ProcessGroup:
+    """Agrees on the lost ranks first, since torch needs their list."""
+    if not parent.supports_shrinking:
+        raise NotImplementedError("to shrink a group needs torch 2.14.1 or newer")
+    if parent.description.mixed:
+        raise ValueError("a group that has a second backend cannot be shrunk")
+    options = _shrink_options(given, parent)
+    was_shrunk = bool(parent.world.parent_ranks)
+    world = _agree(parent, [], options)
+    if lost := sorted(set(range(group.size())) - set(world.parent_ranks)):
+        with _left_on_failure(world):
+            agreed: Any = _Agreed(world)
+            return dist.distributed_c10d.shrink_group(lost, group, pg_options=agreed)
+    if was_shrunk:
+        _move(parent, world, world.name)  # The shrink has closed its old world.
+    else:
+        parent.regroup(options["timeout"])  # Only the original world takes replacements.
+    return group
+
+
+def _move(backend: Backend, world: World, roster: str) -> None:
+    if not backend.description.global_ranks:
+        backend.job.carry_on_in(world, roster)
+    backend.move_to(world)
+
+
+def shrink(parent: Backend, excluded: list[int], pg_options: Any) -> Backend:
+    """torch destroys `parent` afterwards, and puts the result into a new ProcessGroup."""
+    kept = [rank for rank in range(parent.world.size) if rank not in excluded]
+    if isinstance(pg_options, _Agreed):
+        world = pg_options.world
+    else:
+        options = _shrink_options(pg_options, parent)
+        # torch numbers the new ranks itself, so the world may not leave out any other.
+        options["min_size"] = max(options["min_size"], len(kept))
+        world = _agree(parent, excluded, options)
+    try:
+        with _left_on_failure(world):
             _keep_a_store(parent, world, kept)
-        except Error as error:
-            raise torch_error(error) from error
-        undo.pop_all()
+    except Error as error:
+        raise torch_error(error) from error
     global_ranks = parent.description.global_ranks
     description = replace(
         parent.description,
@@ -70,12 +124,22 @@ def shrink(parent: Backend, excluded: list[int], pg_options: Any) -> Backend:
     return parent.job.adopt(shrunk)
 
 
-def _keep_a_store(parent: Backend, world: World, kept: list[int]) -> None:
-    """torch connects the new group to its parent's store, which can have died with rank 0."""
+def _group_of(backend: Backend) -> dist.ProcessGroup | None:
     from ._torch_group import backend_of
 
+    groups = dist.distributed_c10d._world.pg_map
+    return next((group for group in groups if backend_of(group) is backend), None)
+
+
+def _global_ranks(backend: Backend) -> list[int]:
+    """What torch's table must list for the group, in the order of its own ranks."""
+    return backend.description.global_ranks or list(range(backend.world.size))
+
+
+def _keep_a_store(parent: Backend, world: World, kept: list[int]) -> None:
+    """torch connects the new group to its parent's store, which can have died with rank 0."""
     job, groups = parent.job, dist.distributed_c10d._world.pg_map
-    group = next((group for group in groups if backend_of(group) is parent), None)
+    group = _group_of(parent)
     if group is None:
         return
     name, store = groups[group]
@@ -93,11 +157,17 @@ def mend_shrunk_group(backend: Backend) -> None:
 
     torch has registered the backend as gloo or NCCL, and for one device. DDP would then take it for
     an object of gloo's class, and could crash.
+
+    torch is also about to make its table of global ranks from a wrong list: it takes the excluded
+    ranks of a subgroup for global ones, and does not renumber the default group.
     """
     from ._torch_group import register
 
-    if (group := variables_of("_create_shrunk_process_group").get("new_pg")) is not None:
+    variables = variables_of("_create_shrunk_process_group")
+    if (group := variables.get("new_pg")) is not None:
         register(backend, group)
+        # In place, since the caller makes the table from the same list.
+        variables.get("remaining_ranks", [])[:] = _global_ranks(backend)
 
 
 class Unconfigured:
@@ -114,7 +184,8 @@ class Unconfigured:
 
 def handle_of(backend: Backend) -> str:
     doorway = backend.job.doorway(backend.world_options)
-    return f"manyworld:{backend.world.rank}:{doorway.name}@{doorway.address}"
+    rank = _global_ranks(backend)[backend.world.rank]
+    return f"manyworld:{rank}:{doorway.name}@{doorway.address}"
 
 
 def _parse(handle: str) -> re.Match[str]:
@@ -133,6 +204,10 @@ def reconfigure(backend: Backend, opts: Any) -> Work:
     own = handle_of(backend).split(":", 2)[2]
     if len(set(processes)) < len(processes) or own not in processes:
         raise ValueError("handles must have each member's handle once, and this rank's too")
+    is_subgroup = bool(backend.description.global_ranks)
+    global_ranks = [int(member["rank"]) for member in members] if is_subgroup else []
+    if len(set(global_ranks)) < len(global_ranks):
+        raise ValueError(f"a subgroup's members must differ in their global ranks: {global_ranks}")
     if opts.uuid in backend.used_uuids:
         raise ValueError(f"the uuid {opts.uuid} has been used before; give a new one each time")
     name = f"reconfigured/{opts.uuid}/{hashlib.sha256(str(processes).encode()).hexdigest()[:16]}"
@@ -145,8 +220,10 @@ def reconfigure(backend: Backend, opts: Any) -> Work:
         raise torch_error(error) from error
     backend.used_uuids.add(opts.uuid)
     leave_at_once(backend.world)
-    if not backend.description.global_ranks:
-        backend.job.carry_on_in(world, name)
-    backend.move_to(world)
+    backend.description = replace(backend.description, global_ranks=global_ranks)
+    _move(backend, world, name)
+    if (group := _group_of(backend)) is not None:  # torch would keep its old table.
+        table = {global_rank: rank for rank, global_rank in enumerate(_global_ranks(backend))}
+        dist.distributed_c10d._world.pg_group_ranks[group] = table
     backend.original_size = world.size
     return Work(world.wait_ready(timeout=opts.timeout or backend.timeout), [])

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 import manyworld
+from manyworld._torch_group import backend_of
 from torch_ranks import until
 
 #: In a rank: its groups and works, by name.
@@ -46,5 +47,5 @@ def regroup_and_total(group=None):
 
 
 def await_session(rank, present=True, group=None):
-    world = kept.get(group, dist.group.WORLD).world
+    world = backend_of(kept.get(group, dist.group.WORLD)).world
     until(lambda: (world.peer(rank) is not None) == present)
