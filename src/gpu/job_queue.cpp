@@ -21,6 +21,12 @@ bool run_if_fired(const GpuJobQueue::GpuJob& job) {
   return true;
 }
 
+/// A job may hold the last reference to the program's tensors, whose deleters may block.
+void drop_job(std::list<GpuJobQueue::GpuJob>& jobs, std::list<GpuJobQueue::GpuJob>::iterator job) {
+  const NoUserCode guard;
+  jobs.erase(job);
+}
+
 }  // namespace
 
 void GpuJobQueue::post(GpuJob job) {
@@ -52,7 +58,7 @@ void GpuJobQueue::work() {
         waiting.splice(waiting.end(), fresh, fresh.begin());
       } else {
         fresh.front().run(nullptr);
-        fresh.pop_front();
+        drop_job(fresh, fresh.begin());
       }
     }
     busy = run_ready(waiting, resume_at) || busy;
@@ -72,7 +78,7 @@ bool GpuJobQueue::run_ready(Jobs& waiting, Jobs::iterator& resume_at) {
       const auto polled = job++;
       if (!run_if_fired(*polled)) continue;
       if (resume_at == polled) resume_at = job;
-      waiting.erase(polled);
+      drop_job(waiting, polled);
     }
     return job;
   };

@@ -90,7 +90,7 @@ TEST_F(GpuDemo, NoGpuOrNoNcclIsAnError) {
 
     Demo old_nccl(command(multi_world(), {"GPU_DOUBLE_NCCL_VERSION=21000"}, flags));
     EXPECT_EQ(old_nccl.await_exit().code, 1);
-    EXPECT_GE(old_nccl.count_text("NCCL's version"), 1U);
+    EXPECT_GE(old_nccl.count_text("has version 2.10.0"), 1U);
   }
 }
 

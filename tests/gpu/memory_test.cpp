@@ -218,6 +218,18 @@ TEST_P(GpuMemory, TheLastWorldToLeaveTakesEverythingAlong) {
   until([&] { return free_gpu_bytes() >= free && read_double("pinned_bytes") <= pinned; });
 }
 
+TEST_P(GpuMemory, WhatWorldsLeaveInsideAPauseIsReturnedAfterIt) {
+  connect();
+  const std::size_t free = free_gpu_bytes();
+  Message received = pass(1);
+  GpuPause pause = pause_gpu(gpu).value();
+  received = {};
+  finish(sender_.leave());
+  finish(receiver_.leave());
+  pause.end();
+  until([&] { return free_gpu_bytes() >= free; });
+}
+
 TEST_F(GpuTest, ADroppedTensorOfTheProgramsOwnOutlivesItsKernels) {
   const World world = join_here(gpu_options(Backend::tcp));
   const Tensor seen = blank(small).to(gpu);

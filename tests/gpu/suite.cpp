@@ -52,8 +52,10 @@ std::string folder_without(const std::string& library) {
 }
 
 std::int64_t pinned_bytes_of_open_gpu() {
-  Tensor::empty({0}, uint8, gpu);
-  return on_double() ? read_double("pinned_bytes") : 0;
+  if (!on_double()) return 0;
+  for (int index = 0; index < std::min(load_gpus(), 2); ++index)
+    Tensor::empty({0}, uint8, cuda(index));
+  return read_double("pinned_bytes");
 }
 
 int other_rank(const World& world) { return 1 - world.rank(); }

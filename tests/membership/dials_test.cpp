@@ -49,8 +49,8 @@ TEST(DialQueue, DialsThatHangHoldTheRestUpOnlyForAWhile) {
 
 TEST_F(Dials, WorldsThatWaitForOneAddressShareAProbeAndAllFindTheHost) {
   constexpr int count = 50;
-  std::optional<WireListener> mute(std::in_place);
-  const std::string address = mute->address();
+  WireListener mute;
+  const std::string address = mute.address();
   std::vector<World> worlds;
   worlds.reserve(count);
   for (int i = 0; i < count; ++i)
@@ -59,11 +59,11 @@ TEST_F(Dials, WorldsThatWaitForOneAddressShareAProbeAndAllFindTheHost) {
   // Alone, each would dial seven times in its first 100 ms.
   int dials = 0;
   for (const TimePoint end = deadline_after(400ms); Clock::now() < end; ++dials) {
-    mute->accept().hang_up();
+    mute.accept().hang_up();
   }
   EXPECT_LT(dials, 3 * count);
 
-  mute.reset();
+  mute.stop();
   other_manager.accept({"*", 2, address, options_for("", 0, 2)});
   for (const World& world : worlds) EXPECT_TRUE(outcome(world.wait_ready()));
 }

@@ -193,9 +193,15 @@ void WirePeer::read(Bytes into) const {
   }
 }
 
-WireListener::WireListener() : socket_(new_socket()) {
+WireListener::WireListener() : port_holder_(new_socket()), socket_(new_socket()) {
   const Endpoint any_port = loopback(0);
-  require(bind(socket_.get(), any_port.data(), any_port.size()) == 0, "bind");
+  require(bind(port_holder_.get(), any_port.data(), any_port.size()) == 0, "bind");
+  const int on = 1;
+  for (const int each : {port_holder_.get(), socket_.get()}) {
+    require(setsockopt(each, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0, "socket");
+  }
+  const Endpoint held = Endpoint::local_of(port_holder_.get());
+  require(bind(socket_.get(), held.data(), held.size()) == 0, "bind");
   require(listen(socket_.get(), SOMAXCONN) == 0, "listen");
 }
 

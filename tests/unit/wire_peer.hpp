@@ -94,8 +94,11 @@ class WireListener {
 
   [[nodiscard]] std::string address() const;
   [[nodiscard]] WirePeer accept() const;
+  /// The port stays reserved, for a listener with SO_REUSEADDR.
+  void stop() { socket_ = {}; }
 
  private:
+  Fd port_holder_;
   Fd socket_;
 };
 

@@ -508,6 +508,8 @@ void WorldImpl::finish_closing() {
     connector_->reap(each->rank());
     each->close();
   }
+  // A world that ran out of time has not done this yet.
+  Context::retire(context_, context_->memory.stop_running());
   phase_ = Phase::closed;
   connector_.reset();
   timer_.reset();

@@ -6,6 +6,7 @@
 
 #include <cerrno>
 
+#include "core/workers.hpp"
 #include "gpu/gpu_gate.hpp"
 
 namespace manyworld::detail {
@@ -66,14 +67,19 @@ void Staging::map() {
 
 Staging::~Staging() {
   if (!has_handle_) return;
-  // Like a free, an unmap may wait for the whole GPU and hold up launches meanwhile.
-  const GpuGate::Hold freeing = GpuGate::of(gpu_.device()).free();
-  const Driver& driver = Driver::get();
-  const CurrentGpu current(gpu_, std::nothrow);
-  if (!current.active()) return;
-  if (mapped_) driver.unmap(address_, bytes_);
-  if (address_ != 0) driver.address_free(address_, bytes_);
-  driver.memory_release(handle_);
+  const auto give_back = [gpu = &gpu_, handle = handle_, address = address_, bytes = bytes_,
+                          mapped = mapped_] {
+    // Like a free, an unmap may wait for the whole GPU and hold up launches meanwhile.
+    const GpuGate::Hold freeing = GpuGate::of(gpu->device()).free();
+    const Driver& driver = Driver::get();
+    const CurrentGpu current(*gpu, std::nothrow);
+    if (!current.active()) return;
+    if (mapped) driver.unmap(address, bytes);
+    if (address != 0) driver.address_free(address, bytes);
+    driver.memory_release(handle);
+  };
+  // A world that leaves must not wait for the end of a pause.
+  GpuGate::of(gpu_.device()).paused() ? run_on_worker(give_back) : give_back();
 }
 
 Fd Staging::share() const {
