@@ -221,7 +221,7 @@ TEST_P(GpuMemory, TheLastWorldToLeaveTakesEverythingAlong) {
 TEST_P(GpuMemory, WhatWorldsLeaveInsideAPauseIsReturnedAfterIt) {
   connect();
   const std::size_t free = free_gpu_bytes();
-  Message received = pass(1);
+  Tensor received = pass(1);
   GpuPause pause = pause_gpu(gpu).value();
   received = {};
   finish(sender_.leave());
