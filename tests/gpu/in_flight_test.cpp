@@ -35,6 +35,12 @@ class KernelInFlight : public GpuTest, public ::testing::WithParamInterface<Blow
     if (on_double()) peer->run("set", "nccl_budget", bytes / 2);
   }
 
+  /// `has_arrived` reads memory that a kernel is writing, which a sanitizer takes for a fault.
+  void await_first_bytes(const std::function<bool()>& has_arrived) {
+    until(
+        [&] { return sanitized && on_double() ? peer->run("gauge", "held") != 0 : has_arrived(); });
+  }
+
   /// Call it once the first bytes have arrived. Proves that a kernel was in flight from the blow
   /// until the loss, and that the operation ends with that loss.
   template <class T>
@@ -74,7 +80,7 @@ TEST_P(KernelInFlight, AReceiveFailsAndItsBufferIsLeftAlone) {
   slow_down_peer();
   peer->post(0, 7, bytes);
   Work<Message> receive = world.recv_into(buffer, 1);
-  until([&] { return first_word(buffer) == 7; });
+  await_first_bytes([&] { return first_word(buffer) == 7; });
   strike(receive);
 
   buffer.copy_from(numbered(9, bytes));
@@ -88,7 +94,7 @@ TEST_P(KernelInFlight, ASendFailsAndAReplacementGetsTheTensorWhole) {
   slow_down_peer();
   peer->post_receive(0, bytes);
   Work<void> send = world.send(tensor, 1);
-  until([&] { return peer->run("first_word") == number; });
+  await_first_bytes([&] { return peer->run("first_word") == number; });
   strike(send);
 
   replace_peer();
