@@ -115,7 +115,7 @@ TEST_F(Network, AfterAPowerCutTheReplacementGetsInOnceTheOldSessionTimesOut) {
   shared.address = proxy.address();
   DrivenProcess victim = start_process(shared, 1, host);
   proxy.set(Proxy::Mode::silent);
-  victim.kill();
+  victim.freeze();  // The kernel would report its death, which a machine without power cannot.
 
   shared.address = behind.address();
   const World replacement = join(shared, 1);
