@@ -27,6 +27,7 @@ std::vector<World> new_worlds(std::vector<Work<World>> works) {
 void expect_sum_of_all(const std::vector<World>& worlds) {
   std::vector<Tensor> sums;
   std::vector<Work<void>> works;
+  works.reserve(worlds.size());
   for (const World& world : worlds) {
     works.push_back(world.all_reduce(sums.emplace_back(Tensor::of({1.0F}))));
   }

@@ -9,7 +9,7 @@
 #include "gpu/suite.hpp"
 
 /// A function of the NCCL that is loaded.
-#define NCCL_FUNCTION(name) reinterpret_cast<decltype(&name)>(nccl_symbol(#name))
+#define NCCL_FUNCTION(name) reinterpret_cast<decltype(&(name))>(nccl_symbol(#name))
 
 namespace manyworld::test {
 

@@ -79,7 +79,7 @@ TEST_F(Probe, S9_NcclSettingsThatWouldChainOrBlockCommunicators) {
     for (const auto& [place, environment] : places) {
       const Result<int> joined = start_process(environment).try_join(gpu_options(Backend::nccl), 0);
       EXPECT_TRUE(joined || is(joined.error(), Errc::unavailable));
-      found("join with " + name + "=1 in " + place, verdict(joined));
+      found(std::string("join with ").append(name).append("=1 in ").append(place), verdict(joined));
     }
   }
 }
