@@ -37,6 +37,11 @@ bool is_name_character(char c) {
 const char* host_fault(const std::string& host, bool bracketed) {
   if (host.empty()) return "the host is missing";
   if (host.find('\0') != npos) return "it contains a NUL";
+  // The kernel would take anything after a colon there for an alias of the interface.
+  if (const std::size_t percent = host.find('%');
+      percent != npos && !std::ranges::all_of(host.substr(percent + 1), is_name_character)) {
+    return "what follows the % is not the name of an interface";
+  }
   if (bracketed || host.find(':') != npos) {
     const auto endpoint = host.find(':') != npos ? Endpoint::numeric(host, 0) : std::nullopt;
     return endpoint ? nullptr : "it is not an IPv6 address";

@@ -31,6 +31,7 @@ TEST(Address, TakesNamesAndBothFamiliesWithOrWithoutAPort) {
   EXPECT_EQ(parsed("[::1]"), "::1 none");
   EXPECT_EQ(parsed("::1:80"), "::1:80 none");
   EXPECT_EQ(parsed("[fe80::1%lo]:1"), "fe80::1%lo 1");
+  EXPECT_THROW(parse_address("[fe80::1%lo:\xcd]:1", "address"), Exception);
 }
 
 TEST(Address, AMalformedOneIsRefusedByTheOptionsName) {
