@@ -1,6 +1,11 @@
 // `manyworld run` and `manyworld status`, as real processes.
+#include <fcntl.h>
+
 #include <algorithm>
+#include <array>
 #include <csignal>
+#include <cstdlib>
+#include <filesystem>
 #include <fstream>
 #include <future>
 #include <nlohmann/json.hpp>
@@ -10,6 +15,7 @@
 #include "chaos/network.hpp"
 #include "demos/demo.hpp"
 #include "manyworld/serving.hpp"
+#include "process/descriptor.hpp"
 #include "support/prometheus.hpp"
 #include "support/usage.hpp"
 
@@ -145,6 +151,100 @@ TEST(Run, RestartsOnlyTheRankThatFailedWithBackoff) {
   Demo hopeless(run({"-n", "2", "--restart", "--max-restarts", "1"}) + program);
   EXPECT_EQ(hopeless.await_exit().code, 1);
   EXPECT_EQ(hopeless.count_text("after 1 restart in a row"), 1U);
+}
+
+void write_script(const std::string& path, const std::string& text) {
+  std::ofstream(path) << text;
+  std::filesystem::permissions(path, std::filesystem::perms::owner_all);
+}
+
+TEST(Run, ARestartThatCannotStartIsAFailureOfThatRankAlone) {
+  const TemporaryDirectory directory;
+  const std::string program = directory.path() + "/program";
+  const std::string report = directory.path() + "/report.html";
+  const std::string script = "#!/bin/sh\necho up $RANK as $$; exec sleep 600\n";
+  const auto remove_and_kill = [&](Demo& demo) {
+    demo.await_text("up 0 as ");
+    const pid_t victim = number_after(demo, "up 1 as ");
+    std::filesystem::rename(program, program + ".away");
+    ::kill(victim, SIGKILL);
+  };
+
+  write_script(program, script);
+  Demo returns(run({"-n", "2", "--restart", "--report", report, program}));
+  remove_and_kill(returns);
+  returns.await_text("rank 1 could not be restarted; restarting it in 200 ms");
+  std::filesystem::rename(program + ".away", program);
+  returns.await_text("rank 1 is restarted as pid");
+  EXPECT_EQ(returns.count_text("stopping"), 0U);
+  returns.process().signal(SIGTERM);
+  returns.await_exit();
+  EXPECT_TRUE(has(contents_of(report), "exited with status 127"));
+  EXPECT_FALSE(has(contents_of(report), "pid 0"));
+
+  Demo stays_away(run({"-n", "2", "--restart", "--max-restarts", "1", "--keep-going", program}));
+  remove_and_kill(stays_away);
+  stays_away.await_text("the others go on");
+  ::kill(number_after(stays_away, "up 0 as "), SIGTERM);
+  EXPECT_EQ(stays_away.await_exit().code, 127);
+}
+
+/// A command line that runs `command` as "$@" of `script`.
+Words within(const std::string& script, const Words& command) {
+  return Words{"sh", "-c", script, "sh"} + command;
+}
+
+TEST(Run, SaysWhatToDoAboutAProgramThatCannotStart) {
+  const TemporaryDirectory directory;
+  write_script(directory.path() + "/from-windows.py", "#!/bin/sh\r\n");
+  write_script(directory.path() + "/in-this-folder", "#!/bin/sh\n");
+  for (const auto& [program, hint] : {std::pair{"./from-windows.py", "check its #! line"},
+                                      {"in-this-folder", "put ./ before"},
+                                      {"serve.py", "put `python` before"},
+                                      {"true", "raise `ulimit -n`"}}) {
+    Demo demo(within("cd " + directory.path() + "; ulimit -n 32; exec \"$@\"",
+                     run({"-n", "16", program})));
+    EXPECT_GE(demo.await_exit().code, 126) << program;
+    EXPECT_EQ(demo.count_text(hint), 1U) << program;
+  }
+}
+
+TEST(Run, OutputThatCannotBeWrittenStopsNoRankAndIsAnError) {
+  const TemporaryDirectory directory;
+  const Words limits{"exec >/dev/full", "ulimit -f 1; exec >" + directory.path() + "/log"};
+  for (const std::string& limit : limits) {
+    Demo demo(within(limit + "; exec \"$@\"", run({"-n", "1", "seq", "2000"})));
+    EXPECT_EQ(demo.await_exit().code, 1) << limit;
+    EXPECT_EQ(demo.count_text("cannot write the output"), 1U) << limit;
+    EXPECT_EQ(demo.count_text("rank 0 has finished"), 1U) << limit;
+  }
+}
+
+TEST(Run, CtrlZSuspendsTheRanksTooAndThawsNoFrozenOne) {
+  Demo demo(Words{"env", "--default-signal=TSTP"} +
+            run({"-n", "2", "--chaos", "freeze", "--victims", "0", "--warmup", "0", "--interval",
+                 "1ms", "--freeze-for", "1h", "sleep", "600"}));
+  const pid_t frozen = number_after(demo, "rank 0 is pid ");
+  const pid_t running = number_after(demo, "rank 1 is pid ");
+  until([frozen] { return state_of(frozen) == 'T'; });
+  for (int times = 0; times < 2; ++times) {
+    demo.process().signal_group(SIGTSTP);
+    until([&] { return state_of(running) == 'T' && state_of(demo.process().pid()) == 'T'; });
+    demo.process().signal_group(SIGCONT);
+    until([running] { return state_of(running) == 'S'; });
+    EXPECT_EQ(state_of(frozen), 'T');
+  }
+}
+
+TEST(Run, ARankThatPromptsAtTheTerminalFailsAndDoesNotHang) {
+  const tools::Descriptor terminal(::posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC));
+  if (!terminal.is_open()) GTEST_SKIP() << "there are no pseudo-terminals here";
+  std::array<char, 64> path{};
+  ASSERT_EQ(::unlockpt(terminal.get()), 0);
+  ASSERT_EQ(::ptsname_r(terminal.get(), path.data(), path.size()), 0);
+  Demo demo(within(std::string("exec setsid --wait --ctty \"$@\" <") + path.data(),
+                   run({"-n", "1"}) + shell("cat /dev/tty || exit 7")));
+  EXPECT_EQ(demo.await_exit().code, 7);
 }
 
 TEST(Run, LeavesNoDescendantBehindHoweverItEnds) {
@@ -297,6 +397,14 @@ TEST(Run, RefusesBadFlagsByNameAndStartsNothing) {
     EXPECT_EQ(demo.await_exit().code, 2) << complaint;
     EXPECT_EQ(demo.count_text(complaint), 1U) << complaint;
     EXPECT_EQ(demo.count_text("started"), 0U);
+  }
+}
+
+TEST(Run, BlamesAVariableForItsOwnBadValue) {
+  for (const std::string name : {"MASTER_ADDR", "MASTER_PORT"}) {
+    Demo demo(Words{"env", name + "=tcp://127.0.0.1:1"} + run({"-n", "1", "true"}));
+    EXPECT_EQ(demo.await_exit().code, 2);
+    EXPECT_EQ(demo.count_text(name + " \"tcp://"), 1U);
   }
 }
 

@@ -160,6 +160,7 @@ class Chart {
     std::string text;
     for (Duration time{}; time <= length_; time += step_) text += mark("grid", {}, time);
     for (const RankProcess& process : timeline_.processes(rank)) {
+      if (process.pid == 0) continue;  // It could not be started.
       text +=
           mark("up", cat("pid ", process.pid, process.until ? " " + to_string(process.status) : ""),
                process.from, process.until.value_or(length_));

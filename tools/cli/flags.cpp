@@ -44,8 +44,15 @@ class Flags {
     const CLI::Option& option = *app.get_option(flag);
     return has(flag) ? option.results().back() : option.get_default_str();
   }
+  /// What to blame for a bad value: the flag, or the variable that gave it.
+  [[nodiscard]] std::string source(const std::string& flag) const {
+    const std::string variable = app.get_option(flag)->get_envname();
+    const bool gave_it = !variable.empty() && has(flag) && !text(flag).empty() &&
+                         detail::variable(variable.c_str()) == detail::unquoted(text(flag));
+    return gave_it ? variable : flag;
+  }
   [[nodiscard]] int integer(const std::string& flag, int low, int high) const {
-    return tools::to_integer(flag, text(flag), low, high);
+    return tools::to_integer(source(flag), text(flag), low, high);
   }
   [[nodiscard]] Duration duration(const std::string& flag, const std::string& low) const {
     return tools::to_duration(flag, text(flag), low);
@@ -157,7 +164,8 @@ tools::FaultPlan to_plan(const Flags& flags, const RunOptions& run) {
 void read_addresses(const Flags& flags, RunOptions& run) {
   run.nodes = flags.integer("--nnodes", 1, max_ranks / run.ranks);
   run.node_rank = flags.integer("--node-rank", 0, run.nodes - 1);
-  run.master_addr = tools::to_host("--master-addr", flags.text("--master-addr"), "--master-port");
+  run.master_addr =
+      tools::to_host(flags.source("--master-addr"), flags.text("--master-addr"), "--master-port");
   if (flags.has("--master-port")) run.master_port = flags.integer("--master-port", 1, 65535);
   if (run.nodes > 1 && !flags.has("--master-addr")) {
     throw tools::BadArgument("--nnodes needs --master-addr, the host of node 0");

@@ -5,8 +5,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <utility>
 
+#include "core/text.hpp"
 #include "process/output.hpp"
 #include "text/format.hpp"
 
@@ -51,6 +53,12 @@ void OutputQueue::finish() {
 }
 
 void OutputQueue::write_all() {
+  // A write beyond `ulimit -f` is to fail, and not to kill the command and so the ranks.
+  sigset_t too_large;
+  sigemptyset(&too_large);
+  sigaddset(&too_large, SIGXFSZ);
+  ::pthread_sigmask(SIG_BLOCK, &too_large, nullptr);
+
   std::unique_lock lock(mutex_);
   for (;;) {
     changed_.wait(lock, [&] { return finishing_ || !lines_.empty(); });
@@ -61,7 +69,11 @@ void OutputQueue::write_all() {
     const std::size_t dropped = std::exchange(dropped_, 0);
     lock.unlock();
     const auto write = line.stream == Stream::output ? tools::print_line : tools::print_stderr_line;
-    write(std::move(line.text));
+    const int error = write(std::move(line.text));
+    if (error != 0 && !failed_.exchange(true)) {
+      tools::print_stderr_line("[manyworld] cannot write the output: " + detail::errno_text(error) +
+                               "; the ranks go on, but lines are lost");
+    }
     if (dropped != 0) {
       tools::print_stderr_line("[manyworld] dropped " + tools::count_of(dropped, "later line") +
                                ", since nobody read the output");
@@ -81,5 +93,7 @@ bool Output::is_backed_up() { return std::ranges::any_of(queues_, &OutputQueue::
 void Output::finish() {
   for (OutputQueue& queue : queues_) queue.finish();
 }
+
+bool Output::has_failed() const { return std::ranges::any_of(queues_, &OutputQueue::has_failed); }
 
 }  // namespace manyworld::cli

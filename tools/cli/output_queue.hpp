@@ -1,6 +1,7 @@
 // OutputQueue: prints the command's lines on a thread, so that a stalled reader holds up nothing.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstddef>
 #include <deque>
@@ -28,6 +29,8 @@ class OutputQueue {
   [[nodiscard]] bool is_backed_up();
   /// Waits until all is printed, or has been dropped because of an interrupt. Print no more then.
   void finish();
+  /// Whether a line could not be written, as on a full disk. The first time, it says so.
+  [[nodiscard]] bool has_failed() const { return failed_; }
 
  private:
   struct Line {
@@ -45,6 +48,7 @@ class OutputQueue {
   std::size_t bytes_ = 0;
   std::size_t dropped_ = 0;
   bool finishing_ = false;
+  std::atomic<bool> failed_{false};
   std::thread writer_{[this] { write_all(); }};
 };
 
@@ -59,6 +63,7 @@ class Output {
   void print(Stream stream, std::string line);
   [[nodiscard]] bool is_backed_up();
   void finish();
+  [[nodiscard]] bool has_failed() const;
 
  private:
   /// The first is for standard output, and the last for standard error.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <filesystem>
 #include <memory>
 #include <stdexcept>
 #include <system_error>
@@ -11,6 +12,7 @@
 #include "cli/event_collector.hpp"
 #include "cli/fault_injector.hpp"
 #include "cli/output_queue.hpp"
+#include "cli/suspension.hpp"
 #include "core/text.hpp"
 #include "process/interrupts.hpp"
 #include "process/process_set.hpp"
@@ -40,6 +42,21 @@ int shell_status(ExitStatus status) {
 
 Duration backoff_after(int failures) {
   return std::min(longest_backoff, first_backoff * (1 << std::min(failures, 16)));
+}
+
+/// What to do about a program that could not be started, or nothing.
+std::string hint_for(std::error_code error, const std::string& program) {
+  if (error == std::errc::too_many_files_open) return " (each rank takes 4; raise `ulimit -n`)";
+  const bool missing = error == std::errc::no_such_file_or_directory;
+  if (!missing && error != std::errc::permission_denied) return "";
+  std::error_code ignored;
+  const bool exists = std::filesystem::is_regular_file(program, ignored);
+  const bool is_path = program.find('/') != std::string::npos;
+  if (missing && exists && is_path) {
+    return " (it exists, but its interpreter does not; check its #! line and its line ends)";
+  }
+  if (program.ends_with(".py")) return " (put `python` before a script)";
+  return exists && !is_path ? " (put ./ before a program in this folder)" : "";
 }
 
 /// If rank 0 found the port taken, the other ranks would meanwhile have dialled whatever holds it.
@@ -82,11 +99,12 @@ class Supervisor {
     if (injector_ && !stopping_) warn_of_faults_that_cannot_fit();
     while (!processes_.empty() || (!stopping_ && any_awaits_restart())) step();
 
+    suspension_.reset();  // The wait for a reader must not hold up Ctrl-Z.
     const bool passed = events_.report();
     output_.finish();
     check_signals();
     if (interrupt_ != 0) throw tools::Interrupted(interrupt_);
-    return status_ == 0 && !passed ? EXIT_FAILURE : status_;
+    return status_ == 0 && (!passed || output_.has_failed()) ? EXIT_FAILURE : status_;
   }
 
  private:
@@ -125,7 +143,7 @@ class Supervisor {
     processes_.reap_orphans();
     check_signals();
     events_.read_events();
-    for (const auto& [rank, status] : ended) handle_end(rank, status);
+    for (const auto& [rank, status] : ended) handle_end(rank, status, to_string(status));
     events_.update_outcomes();
 
     const Clock::time_point now = Clock::now();
@@ -147,7 +165,18 @@ class Supervisor {
     }
   }
 
+  /// The ranks are in groups of their own, which Ctrl-Z does not reach.
+  void suspend() {
+    processes_.signal_all(SIGSTOP);
+    Suspension::stop_until_continued();
+    for (int rank = 0; rank < options_.ranks; ++rank) {
+      tools::Child* process = processes_.find(rank);
+      if (process != nullptr && (stopping_ || !state(rank).thaw_at)) process->signal(SIGCONT);
+    }
+  }
+
   void check_signals() {
+    if (Suspension::is_requested()) suspend();
     while (const int signal = warnings_.take()) {
       events_.print(cat("passing signal ", signal, " on to the ranks"));
       processes_.pass_on_to_all(signal);
@@ -159,7 +188,8 @@ class Supervisor {
       if (interrupt_ == 0) {
         interrupt_ = signal;
         interrupted_at_ = Clock::now();
-        stop(signal == SIGPIPE ? SIGTERM : signal, cat("got signal ", signal));
+        stop(signal == SIGPIPE ? SIGTERM : signal,
+             signal == SIGPIPE ? "the reader of the output has gone" : cat("got signal ", signal));
       } else if (signal != SIGPIPE && Clock::now() - interrupted_at_ > 100ms) {
         // Two signals within 100 ms count as one: `timeout` and other wrappers pass a signal on
         // twice.
@@ -184,10 +214,23 @@ class Supervisor {
       events_.print(
           cat(name(rank), one.starts++ == 0 ? " is" : " is restarted as", " pid ", process.pid()));
     } catch (const std::system_error& error) {
-      const bool script = options_.program.front().ends_with(".py");
-      status_ = error.code() == std::errc::no_such_file_or_directory ? 127 : 126;
-      stop(SIGTERM, cat(error.what(), script ? " (put `python` before a script)" : ""));
+      handle_failed_start(rank, error);
     }
+  }
+
+  /// A first start that fails ends the run. A restart may fail for a moment, as while the program
+  /// is replaced or memory is short, so it counts as a life that failed at once.
+  void handle_failed_start(int rank, const std::system_error& error) {
+    const ExitStatus status{.code =
+                                error.code() == std::errc::no_such_file_or_directory ? 127 : 126};
+    const std::string why = error.what() + hint_for(error.code(), options_.program.front());
+    if (state(rank).starts == 0) {
+      status_ = status.code;
+      return stop(SIGTERM, why);
+    }
+    events_.print(why);
+    events_.started(rank, /*pid=*/0, state(rank).started_at);
+    handle_end(rank, status, "could not be restarted");
   }
 
   void undo_if_due(int rank, Clock::time_point now) {
@@ -215,18 +258,18 @@ class Supervisor {
         Clock::now() + (fault.restart_at - fault.inject_at);
   }
 
-  void handle_end(int rank, ExitStatus status) {
+  void handle_end(int rank, ExitStatus status, const std::string& how) {
     Rank& one = state(rank);
     one.thaw_at.reset();
     const bool expected = stopping_ || one.restart_at || status.success();
     if (!expected) {
       events_.failed(rank, status);
-      handle_failure(rank, status);
+      handle_failure(rank, status, cat(name(rank), " ", how));
     } else if (!stopping_ && !one.restart_at) {
       events_.print(name(rank) + " has finished");
     } else if (stopping_ && crashed_while_stopping(status)) {
       events_.failed(rank, status);
-      events_.print(cat(name(rank), " ", to_string(status), " while it was stopping"));
+      events_.print(cat(name(rank), " ", how, " while it was stopping"));
       if (status_ == 0) status_ = shell_status(status);
     }
     events_.ended(rank, status, one.restart_at.has_value());
@@ -238,9 +281,8 @@ class Supervisor {
            status.signal == SIGFPE;
   }
 
-  void handle_failure(int rank, ExitStatus status) {
+  void handle_failure(int rank, ExitStatus status, const std::string& what) {
     Rank& one = state(rank);
-    const std::string what = cat(name(rank), " ", to_string(status));
     if (Clock::now() - one.started_at >= steady_uptime) one.failures_in_a_row = 0;
     if (options_.restart && one.failures_in_a_row < options_.max_restarts) {
       const Duration backoff = backoff_after(one.failures_in_a_row++);
@@ -277,6 +319,7 @@ class Supervisor {
   const RunOptions& options_;
   tools::Interrupts interrupts_;
   tools::Warnings warnings_;
+  std::optional<Suspension> suspension_{std::in_place};
   Output output_;
   EventCollector events_;
   std::optional<tools::Port> free_port_;

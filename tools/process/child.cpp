@@ -2,6 +2,7 @@
 #include "process/child.hpp"
 
 #include <fcntl.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -63,10 +64,22 @@ void redirect(int from, int to) noexcept {
   ::fcntl(to, F_SETFD, 0);
 }
 
+/// A background group that touches its terminal is stopped for good. With none, a prompt fails.
+void leave_terminal() noexcept {
+  const int terminal = ::open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+  if (terminal >= 0) {
+    ::ioctl(terminal, TIOCNOTTY);
+    ::close(terminal);
+  }
+  // Discards a Ctrl-Z that came to the parent's group since the fork. The parent acts on it.
+  std::signal(SIGTSTP, std::signal(SIGTSTP, SIG_IGN));
+}
+
 [[noreturn]] void become_program(const Launch& launch) noexcept {
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (::getppid() != launch.parent) ::_exit(127);
   if (launch.options.own_process_group || launch.options.whole_group) ::setpgid(0, 0);
+  if (launch.options.whole_group) leave_terminal();
 
   redirect(launch.input, STDIN_FILENO);
   if (launch.options.capture != Capture::nothing) redirect(launch.output, STDOUT_FILENO);

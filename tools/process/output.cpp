@@ -32,25 +32,28 @@ bool await_room(int descriptor) {
   return true;
 }
 
-void write_line(int descriptor, std::string line) {
+int write_line(int descriptor, std::string line) {
   line.push_back('\n');
   for (std::string_view rest = line; !rest.empty() && await_room(descriptor);) {
     const ssize_t size =
         ::write(descriptor, rest.data(), std::min<std::size_t>(rest.size(), PIPE_BUF));
     if (size >= 0) {
       rest.remove_prefix(static_cast<std::size_t>(size));
-    } else if (errno != EAGAIN && errno != EINTR) {
+    } else if (errno == EPIPE) {
       // The kernel's SIGPIPE goes to this thread alone, and the library's threads block it.
-      if (errno == EPIPE) ::kill(::getpid(), SIGPIPE);
-      return;
+      ::kill(::getpid(), SIGPIPE);
+      break;
+    } else if (errno != EAGAIN && errno != EINTR) {
+      return errno;
     }
   }
+  return 0;
 }
 
 }  // namespace
 
-void print_line(std::string line) { write_line(STDOUT_FILENO, std::move(line)); }
+int print_line(std::string line) { return write_line(STDOUT_FILENO, std::move(line)); }
 
-void print_stderr_line(std::string line) { write_line(STDERR_FILENO, std::move(line)); }
+int print_stderr_line(std::string line) { return write_line(STDERR_FILENO, std::move(line)); }
 
 }  // namespace manyworld::tools

@@ -7,9 +7,10 @@ namespace manyworld::tools {
 
 /// To standard output. If its reader has gone, the process gets SIGPIPE, whichever thread calls.
 /// It waits for a slow reader, but drops the line once `Interrupts::any_came()`.
-void print_line(std::string line);
+/// Returns the errno of a write that failed otherwise, as on a full disk, or else 0.
+int print_line(std::string line);
 
 /// The same to standard error, for reasons, hints and errors.
-void print_stderr_line(std::string line);
+int print_stderr_line(std::string line);
 
 }  // namespace manyworld::tools
