@@ -16,7 +16,13 @@ def main() -> None:
             # Python ignores these, and the programs that the command starts would inherit that.
             for number in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(number, signal.SIG_DFL)
-            os.execv(command, ["manyworld", *sys.argv[1:]])
+            try:
+                os.execv(command, ["manyworld", *sys.argv[1:]])
+            except OSError as error:
+                sys.exit(
+                    f"manyworld: cannot run {command}: {error.strerror}; it needs `chmod +x`, "
+                    "and a file system that is not mounted noexec"
+                )
     sys.exit(f"manyworld: the command is missing from {package}; install the package again")
 
 

@@ -1,8 +1,8 @@
 """The types of the extension module. Every call is thread-safe."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
 from os import PathLike
-from typing import Any, Generic, Self, TypeVar, final
+from typing import Any, Self, TypeVar, final
 
 import numpy as np
 import torch as _torch
@@ -130,7 +130,7 @@ class Request(Message):
         """The outputs that the caller already has, when a generation resumes after a loss."""
 
 @final
-class Work(Generic[_T_co]):
+class Work(Coroutine[Any, None, _T_co]):
     """One operation. Wait for it, await it, or give it a callback.
 
     Dropping it cancels a receive, and puts the message of a `recv` or `recv_any` back. A send or a
@@ -155,7 +155,7 @@ class Work(Generic[_T_co]):
         """Cancelling the task cancels the operation, and loses no message."""
     # With these three it is a coroutine, which `asyncio.create_task` takes. They are for asyncio.
     def send(self, value: None, /) -> Any: ...
-    def throw(self, error: BaseException, /) -> Any: ...
+    def throw(self, error: BaseException, /) -> Any: ...  # type: ignore[override]
     def close(self) -> None: ...
     def _add_wake_up(self, wake: Callable[[], object]) -> None: ...
     def _give_up(self) -> bool: ...

@@ -178,3 +178,13 @@ def test_the_demo_heals():
     before, after = output.split("killing pid")
     assert "left: received [0 0 0 0]" in before and "left: received [0 0 0 0]" in after
     assert "right: received" in after and "healed" in after
+
+
+def test_a_command_that_may_not_be_run_says_what_to_do(tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/manyworld").touch()
+    code = "import sys, manyworld.__main__ as m; m._core.__file__ = sys.argv[1]; m.main()"
+    command = [sys.executable, "-c", code, tmp_path / "_core.so"]
+    done = subprocess.run(command, text=True, capture_output=True, timeout=PATIENCE)
+    assert done.returncode == 1 and done.stderr.startswith("manyworld: cannot run")
+    assert "chmod +x" in done.stderr
