@@ -93,7 +93,7 @@ std::size_t descriptors_of(std::string_view kind) {
   }));
 }
 
-/// Gloo opens its own descriptors, which are not close-on-exec and stay open in a forked child.
+/// Gloo opens its own descriptors, which stay open in a forked child.
 bool has_foreign_descriptors(const RouteCase& route) { return route.payload == Route::gloo; }
 
 constexpr const char* no_fork = "sanitizers do not support a fork of a threaded process";
@@ -220,7 +220,6 @@ TEST_P(Chaos, TheProcessKeepsItsSignalsEnvironmentAndStandardOutput) {
 }
 
 TEST_P(Chaos, DescriptorsAreCloseOnExecAndSharedMemoryHasNoName) {
-  if (has_foreign_descriptors(route())) GTEST_SKIP() << "this channel opens its own descriptors";
   const std::vector<int> inherited = open_descriptors();
   const std::vector<World> ranks = form(options(3));
   talk(ranks[1], ranks[2]);

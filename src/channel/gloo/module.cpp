@@ -1,4 +1,5 @@
 // The entry point of the Gloo module.
+#include <fcntl.h>
 #include <gloo/transport/tcp/device.h>
 #include <pthread.h>
 #include <sched.h>
@@ -8,6 +9,19 @@
 #include "channel/gloo/gloo_channel.hpp"
 
 namespace manyworld::detail {
+
+/// Gloo opens this without close-on-exec, and keeps it private. An explicit instantiation may name
+/// private members, and so can define this function.
+int epoll_descriptor_of(const gloo::transport::tcp::Device& device);
+
+template <auto loop, auto descriptor>
+struct EpollDescriptorAt {
+  friend int epoll_descriptor_of(const gloo::transport::tcp::Device& device) {
+    return (*(device.*loop)).*descriptor;
+  }
+};
+template struct EpollDescriptorAt<&gloo::transport::tcp::Device::loop_,
+                                  &gloo::transport::tcp::Loop::fd_>;
 
 namespace {
 
@@ -21,7 +35,10 @@ std::shared_ptr<gloo::transport::Device> make_device(const std::string& local_ho
                       if (sched_getscheduler(0) == SCHED_OTHER)
                         sched_setscheduler(0, SCHED_BATCH, &none);
                       pthread_setname_np(pthread_self(), "mw-gloo");
-                      return gloo::transport::tcp::CreateDevice(local_host.c_str());
+                      auto device = gloo::transport::tcp::CreateDevice(local_host.c_str());
+                      const auto& tcp_device = dynamic_cast<gloo::transport::tcp::Device&>(*device);
+                      fcntl(epoll_descriptor_of(tcp_device), F_SETFD, FD_CLOEXEC);
+                      return device;
                     })
       .get();
 }
