@@ -46,6 +46,77 @@ TEST_P(Conformance, TheLastMessageAndLossOfAnAcceptedWorldCanBePutBackAfterItHas
   EXPECT_FALSE(leader.manager().recv_any().done());
 }
 
+/// An accepted world whose member has left, with two finished receives that nobody has read.
+class UnreadAtTheEnd : public WorldTest {
+ protected:
+  void SetUp() override {
+    WorldTest::SetUp();
+    shared = options();
+    leader.manager().accept({"*", 2, shared.address, shared, /*max_worlds=*/1});
+    const World member = join(shared, 1);
+    accepted = leader.await(EventKind::peer_joined).world;
+    unread = {accepted.recv(1), accepted.recv(1)};
+    for (const int number : {1, 2}) finish(member.send(numbered(number), 0));
+    ASSERT_TRUE(unread[1].wait_for(patience));
+    finish(member.leave());
+    leader.await(EventKind::peer_left);
+  }
+
+  void drop_once_closed() {
+    leader.await(EventKind::closed);
+    for (const std::size_t i : {1U, 0U}) unread.at(i) = {};
+  }
+  void expect_both_by_rank(Errc then) const {
+    EXPECT_TRUE(is(failure(accepted.recv(1, {.tag = 7})), then));
+    for (const int number : {1, 2}) EXPECT_EQ(number_in(accepted.recv(1)), number);
+    EXPECT_TRUE(is(failure(accepted.recv(1)), then));
+  }
+
+  TestManager& leader = start();
+  WorldOptions shared;
+  World accepted;
+  std::array<Work<Message>, 2> unread;
+};
+
+TEST_F(UnreadAtTheEnd, MessagesGoToTheNextReceivesByRank) {
+  EXPECT_TRUE(is(failure(accepted.recv(1)), Errc::peer_left));
+  drop_once_closed();
+  expect_both_by_rank(Errc::closed);
+}
+
+TEST_F(UnreadAtTheEnd, MessagesOutliveAWorldThatMadeRoomForAnother) {
+  shared.name = "newcomer";
+  finish(join(shared, 1).wait_ready());
+  drop_once_closed();
+  expect_both_by_rank(Errc::peer_left);
+}
+
+TEST_F(UnreadAtTheEnd, MessagesGoToAnInboxThatIsInUse) {
+  const Error loss = failure(leader.manager().recv_any());
+  EXPECT_TRUE(is(loss, Errc::peer_left));
+  drop_once_closed();
+  for (const int number : {1, 2}) {
+    const Message message = finish(leader.manager().recv_any());
+    EXPECT_EQ(number_in(message.tensors.at(0)), number);
+    EXPECT_EQ(message.from, loss.peer);
+  }
+  EXPECT_FALSE(leader.manager().recv_any().done());
+}
+
+TEST_F(UnreadAtTheEnd, AMessageGoesToARecvAnyThatIsWaiting) {
+  EXPECT_TRUE(is(failure(leader.manager().recv_any()), Errc::peer_left));
+  leader.await(EventKind::closed);
+  Work<Message> waiting = leader.manager().recv_any();
+  unread[0] = {};
+  EXPECT_EQ(number_in(waiting), 1);
+}
+
+TEST_F(UnreadAtTheEnd, MessagesAreThrownAwayByALeave) {
+  finish(accepted.leave());
+  drop_once_closed();
+  EXPECT_TRUE(is(failure(accepted.recv(1)), Errc::closed));
+}
+
 TEST_P(Conformance, ARecvIntoDroppedInMidTransferFreesItsBufferAndLosesNothing) {
   const auto [host, member] = form_pair(options());
   constexpr std::size_t bytes = 16 * mib;

@@ -406,8 +406,7 @@ bool WorldImpl::close_if_deserted() {
       if (last && !each->spent()) losses.push_back((*last)->loss());
     }
     if (closing_) return false;
-    begin_closing(context_->error(Errc::closed, -1, "its members are gone"), losses);
-    leave_deadline_ = Clock::now();
+    begin_closing_deserted(losses);
   }
   for (Error& loss : losses) context_->settings.inbox->report_closing(std::move(loss));
   review_closing();
@@ -432,14 +431,19 @@ void WorldImpl::begin_closing(Error error, std::span<const Error> losses) {
   Context::retire(context_, context_->memory.close_gpu_pool());
 }
 
+void WorldImpl::begin_closing_deserted(std::span<const Error> losses) {
+  for (Slot* each : other_slots_) returned_messages_.push_back(each->mark_deserted());
+  begin_closing(context_->error(Errc::closed, -1, "its members are gone"), losses);
+  leave_deadline_ = Clock::now();
+}
+
 void WorldImpl::review_closing() {
   const Lock lock(mutex_);
   const auto any_slot = [&](bool (Slot::*test)(), bool value) {
     return std::ranges::any_of(other_slots_, [&](Slot* each) { return (each->*test)() == value; });
   };
   if (phase_ == Phase::open && context_->accepted && !any_slot(&Slot::spent, false)) {
-    begin_closing(context_->error(Errc::closed, -1, "its members are gone"));
-    leave_deadline_ = Clock::now();
+    begin_closing_deserted();
   }
   if (phase_ == Phase::open || phase_ == Phase::closed) return;
 

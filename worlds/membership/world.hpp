@@ -127,6 +127,8 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
   [[nodiscard]] std::optional<Remains> find_remains() const MW_REQUIRES(mutex_);
   /// Operations with a rank that is in `losses` fail with that error instead.
   void begin_closing(Error error, std::span<const Error> losses = {}) MW_REQUIRES(mutex_);
+  /// The same for an accepted world whose members are gone.
+  void begin_closing_deserted(std::span<const Error> losses = {}) MW_REQUIRES(mutex_);
   void abort_stalled_slots(TimePoint now) MW_REQUIRES(mutex_);
   void finish_closing() MW_REQUIRES(mutex_);
   /// The error of `leave`, if it has cut something off.
@@ -169,6 +171,8 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
   /// When the peers' progress was last looked at; `never` unless a `leave` has no deadline.
   TimePoint progress_sampled_at_ MW_GUARDED_BY(mutex_) = never;
   std::vector<Ref<LeaveOp>> leaves_ MW_GUARDED_BY(mutex_);
+  /// From `Slot::mark_deserted`.
+  std::vector<std::shared_ptr<void>> returned_messages_ MW_GUARDED_BY(mutex_);
 };
 
 /// Its error goes to the log if nobody reads it.

@@ -69,13 +69,9 @@ Work<Message> InboxImpl::recv_any(const WaitOptions& options) {
 void InboxImpl::serve_pending(Lock& lock) {
   while (!pending_.empty()) {
     if (!kept_.empty()) {
-      InboxOp& op = take(*pending_.first());
-      op.session = std::move(kept_.front().session);
-      op.value = std::move(kept_.front().message);
-      op.provenance = kept_.front().provenance;
+      InboxOp& op = take_with_kept();
       op.succeed();
       op.drop_reference();
-      kept_.erase(kept_.begin());
       continue;
     }
     if (!closings_.empty()) {
@@ -118,12 +114,31 @@ void InboxImpl::report_closing(Error error) {
 void InboxImpl::keep(InboxOp& dropped) {
   Lock lock(mutex_);
   if (closed_) return;
-  const auto later = std::ranges::find_if(kept_, [&](const Kept& other) {
-    return other.session == dropped.session &&
-           other.provenance.sequence > dropped.provenance.sequence;
-  });
-  kept_.insert(later, {dropped.session, std::move(dropped.value), dropped.provenance});
+  add_in_order({dropped.session, std::move(dropped.value), dropped.provenance});
   serve_pending(lock);
+}
+
+InboxOp* InboxImpl::take_pending_or_keep(Kept kept) {
+  const Lock lock(mutex_);
+  if (closed_) return nullptr;
+  add_in_order(std::move(kept));
+  return pending_.empty() ? nullptr : &take_with_kept();
+}
+
+void InboxImpl::add_in_order(Kept kept) {
+  const auto later = std::ranges::find_if(kept_, [&](const Kept& other) {
+    return other.session == kept.session && other.provenance.sequence > kept.provenance.sequence;
+  });
+  kept_.insert(later, std::move(kept));
+}
+
+InboxOp& InboxImpl::take_with_kept() {
+  InboxOp& op = take(*pending_.first());
+  op.session = std::move(kept_.front().session);
+  op.value = std::move(kept_.front().message);
+  op.provenance = kept_.front().provenance;
+  kept_.erase(kept_.begin());
+  return op;
 }
 
 void InboxImpl::enlist(Slot& slot) {

@@ -46,6 +46,13 @@ class InboxOp final : public OperationOf<Message>,
 
 class InboxImpl : public std::enable_shared_from_this<InboxImpl> {
  public:
+  /// A message that has come back, and that its slot can no longer offer.
+  struct Kept {
+    std::shared_ptr<Session> session;
+    Message message{};
+    Provenance provenance{};
+  };
+
   static std::shared_ptr<InboxImpl> make(ControlLoop& loop, std::shared_ptr<SerialQueue> callbacks);
   InboxImpl() = default;
   InboxImpl(const InboxImpl&) = delete;
@@ -87,6 +94,8 @@ class InboxImpl : public std::enable_shared_from_this<InboxImpl> {
     std::forward<F>(fill)(op);
     return &op;
   }
+  /// For a slot whose world has closed. If no call is pending, the next one gets the message.
+  InboxOp* take_pending_or_keep(Kept kept) MW_EXCLUDES(mutex_);
   /// False if the inbox has just become active.
   bool enlist_while_inactive(const std::shared_ptr<Slot>& slot);
   void delist(const Slot& slot);
@@ -107,13 +116,10 @@ class InboxImpl : public std::enable_shared_from_this<InboxImpl> {
  private:
   friend class InboxOp;
 
-  struct Kept {
-    std::shared_ptr<Session> session;
-    Message message;
-    Provenance provenance;
-  };
-
   void enlist(Slot& slot) MW_REQUIRES(mutex_);
+  void add_in_order(Kept kept) MW_REQUIRES(mutex_);
+  /// Stores the first kept message in the first pending call, and takes that off the list.
+  InboxOp& take_with_kept() MW_REQUIRES(mutex_);
   /// Takes `op` off the pending list. The caller ends it and drops the list's reference.
   InboxOp& take(InboxOp& op) noexcept MW_REQUIRES(mutex_);
   void fail(InboxOp& op, Errc code, const char* cause) MW_REQUIRES(mutex_);

@@ -163,7 +163,7 @@ void Slot::make_session() {
   }
   if (&session == current_.get()) return;
   session.prefetcher_.settle();
-  if (closing_) return;
+  if (closing_) return keep_within_reach(session);
   const SessionCore& core = session.core_;
   router_.update(session.ordinal(),
                  {core.queued_messages(), core.pending_receives(), core.backlog()});
@@ -302,12 +302,12 @@ void Slot::review_ended_sessions() {
   // It is declared out here, since dropping a Work takes the lock.
   Work<Message> work;
   transact(nullptr, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
-    if (closing_) {
+    RecvOp& posted = *op;
+    posted.session = closing_ ? kept_session_for(posted) : route(&posted);
+    if (!posted.session) {
       work = failed_work<Message>(closing_error(), context_->callbacks);
       return false;
     }
-    RecvOp& posted = *op;
-    posted.session = route(&posted);
     work = Work<Message>(op.release());
     posted.session->post(posted);
     make_progress(posted.session.get(), lock);
@@ -382,10 +382,35 @@ bool Slot::inbox_can_reach(const Session& session) const {
   return !found_spent_ && router_.reachable(session.ordinal());
 }
 
+void Slot::keep_within_reach(Session& session) {
+  if (!deserted_ || !router_.reachable(session.ordinal())) return;
+  while (inbox_.active() && session.core_.prepare_message_for_inbox()) {
+    InboxImpl::Kept kept{session.shared_from_this()};
+    session.core_.take_for_inbox(kept.message, kept.provenance);
+    kept.message.from = Access::handle<Peer>(kept.session);
+    if (InboxOp* op = inbox_.take_pending_or_keep(std::move(kept))) outbox_.add(*op);
+  }
+  if (has_effects(session)) return absorb(session);
+  const std::shared_ptr<Sessions> sessions = kept_sessions_.lock();
+  if (sessions && session.core_.queued_messages() != 0) {
+    sessions->try_emplace(session.ordinal(), session.shared_from_this());
+  }
+}
+
+std::shared_ptr<Session> Slot::kept_session_for(const Receive& receive) const {
+  const std::shared_ptr<Sessions> sessions = kept_sessions_.lock();
+  if (!sessions) return nullptr;
+  for (const auto& [number, session] : *sessions) {
+    if (session->core_.has_queued(receive.tag)) return session;
+  }
+  return nullptr;
+}
+
 void Slot::warn_if_out_of_reach() const {
-  if (!found_spent_) return;
+  if (!deserted_ || inbox_.active() || !kept_sessions_.expired()) return;
   context_->write_log(LogLevel::warning, "a message from rank ", rank_,
-                      " is lost: its receive was dropped after the rank's loss had been taken");
+                      " is left to its Peer alone: its receive was dropped after the world had "
+                      "closed, and no handle of the world is left");
 }
 
 // ---- Sends that nobody waits for
@@ -567,6 +592,15 @@ PeerStatus Slot::status() {
 
 // ---- Closing
 
+std::shared_ptr<void> Slot::mark_deserted() {
+  auto sessions = std::make_shared<Sessions>();
+  locked([&]() MW_UNDER_SLOT_LOCK {
+    deserted_ = true;
+    kept_sessions_ = sessions;
+  });
+  return sessions;
+}
+
 void Slot::begin_leaving(const Error& error) {
   transact(nullptr, [&](BareLock& /*lock*/) MW_UNDER_SLOT_LOCK {
     // The Works that are left over have been overtaken by later sends, and can no longer go.
@@ -576,7 +610,9 @@ void Slot::begin_leaving(const Error& error) {
     timer_.reset();
     closing_ = error;
     router_.forget_all();
-    ended_sessions_.clear();
+    // A receive may have been dropped since the world was found to be deserted.
+    for (const auto& [number, ended] : std::exchange(ended_sessions_, {}))
+      keep_within_reach(*ended);
     inbox_.delist(*this);
     if (current_) current_->core_.begin_leaving(error);
   });
