@@ -14,9 +14,17 @@ Conversations::Entry* Conversations::find(Id id) noexcept {
   return found != entries_.end() ? &found->second : nullptr;
 }
 
-void Conversations::clear() noexcept {
-  entries_.clear();
-  idle_.clear();
+void Conversations::start_over() noexcept {
+  for (auto& [id, entry] : entries_) {
+    entry.steps.clear();
+    entry.route.clear();
+    entry.compacted = entry.compacting = entry.has_gap = false;
+    entry.unmerged.reset();
+    // Short enough to need no allocation.
+    if (!entry.replayable && entry.lost.empty()) entry.lost = "out of memory";
+    if (entry.closed) stop_timing(entry);
+  }
+  std::erase_if(entries_, [](const auto& each) { return each.second.closed; });
 }
 
 void Conversations::add_step(Entry& entry, Id request) {

@@ -66,7 +66,9 @@ class Conversations {
 
   void open(Id id, ConversationSettings settings);
   [[nodiscard]] Entry* find(Id id) noexcept;
-  void clear() noexcept;
+  /// Forgets every state, step and compaction, and the conversations that are closed. It needs no
+  /// memory, and takes entries that an exception has left half changed.
+  void start_over() noexcept;
 
   void add_step(Entry& entry, Id request);
   /// Call it when it may have no step left. It forgets a closed one, and times an open one.

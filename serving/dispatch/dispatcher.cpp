@@ -424,9 +424,17 @@ void Dispatcher::recover(Entry& entry, std::size_t stage, const Error& cause,
   retry(id, reworded(cause, Errc::peer_lost, ""));
 }
 
-void Dispatcher::clear() noexcept {
+bool Dispatcher::recount_inputs(Id conversation, std::size_t inputs, std::size_t bytes) noexcept {
+  Conversations::Entry* const entry = conversations_.find(conversation);
+  if (entry == nullptr || !entry->lost.empty()) return false;
+  entry->inputs = inputs;
+  entry->input_bytes = bytes;
+  return true;
+}
+
+void Dispatcher::start_over() noexcept {
   requests_.clear();
-  conversations_.clear();
+  conversations_.start_over();
   attempts_.clear();
   fleet_.clear();
   draining_.clear();

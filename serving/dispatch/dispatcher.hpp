@@ -73,8 +73,11 @@ class Dispatcher {
   /// returns, unless that is empty.
   RouteIds on_recalled(Id replica, Id attempt);
   void on_recall_refused(Id replica, Id attempt);
-  /// Forgets every request, conversation, replica and action, and keeps the totals.
-  void clear() noexcept;
+  /// Forgets every request, replica and action. It keeps the totals and the open conversations,
+  /// whose next steps replay. Call `recount_inputs` next, for each whose inputs were kept.
+  void start_over() noexcept;
+  /// As `on_compacted`, with no way back. False if the conversation has no more use for them.
+  bool recount_inputs(Id conversation, std::size_t inputs, std::size_t bytes) noexcept;
 
   /// Applies the timeouts, starts what can start, and moves all actions since the last call into
   /// `actions`, which it clears first.

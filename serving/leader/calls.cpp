@@ -28,11 +28,6 @@ Result<void> Leader::prepare(Pending& request) const {
                            max_message_bytes_);
 }
 
-Error Leader::missing_conversation_error(Id id) const {
-  return id <= lost_through_ ? make_error(Errc::conversation_lost, "the pool ran out of memory")
-                             : make_error(Errc::closed, "the conversation is closed");
-}
-
 Result<void> Leader::admit(Lock& lock, Id id, Pending& request) {
   const auto refuse = [&](Error error) {
     count_ending(request, error);
@@ -42,7 +37,7 @@ Result<void> Leader::admit(Lock& lock, Id id, Pending& request) {
   if (request.conversation != 0) {
     const Conversations::Entry* const conversation = dispatcher_.conversation(request.conversation);
     if (conversation == nullptr || conversation->closed) {
-      return refuse(missing_conversation_error(request.conversation));
+      return refuse(make_error(Errc::closed, "the conversation is closed"));
     }
     const std::string& model = conversation->settings.model;
     if (!request.options.model.empty() && request.options.model != model) {
@@ -157,11 +152,15 @@ Id Leader::open_conversation(ConversationOptions options) {
   if (closing_ || closed_) throw Exception(closed_error());
   if (draining_) throw Exception(draining_error());
   const Id id = ++last_id_;
+  bool opened = false;
   transact(lock, [&] {
     if (options.replay) histories_.emplace(id, std::move(history));
     dispatcher_.open(id, std::move(settings));
+    opened = true;
   });
-  return id;
+  if (opened) return id;
+  close_conversation(id);
+  throw Exception(out_of_memory_error());
 }
 
 void Leader::close_conversation(Id id) noexcept {

@@ -6,6 +6,12 @@
 
 namespace manyworld::serving {
 
+std::size_t History::bytes() const noexcept {
+  std::size_t total = 0;
+  for (const KeptInput& input : inputs) total += kept_bytes(input.message) + input.params.size();
+  return total;
+}
+
 KeptInput compacted(const Compactor& compact, const std::vector<KeptInput>& inputs,
                     const TensorCopier& copier, std::size_t max_message_bytes) {
   std::vector<Request> steps;

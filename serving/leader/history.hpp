@@ -24,6 +24,9 @@ struct History {
   std::vector<KeptInput> unmerged{};
   /// Null if there is none. It is the program's, so it is neither copied nor dropped under a lock.
   std::shared_ptr<const Compactor> compact{};
+
+  /// What `inputs` count towards `max_replay_bytes`.
+  [[nodiscard]] std::size_t bytes() const noexcept;
 };
 
 /// Runs `compact` on copies of `inputs`, so that nothing it does can spoil them. Throws what it

@@ -161,12 +161,13 @@ void Leader::receive_answer(Id replica, const Trailer& trailer, Message& message
   const Id id = dispatcher_.on_report(replica, trailer.id, Outcome::answered, trailer.number);
   if (id == 0) return;
   Pending& request = requests_.at(id);
+  if (trailer.kind == Trailer::Kind::result) note_first_output(request);
+  // Nothing may throw once a step is in its history, or it would fail and yet be replayed.
   if (const auto history = histories_.find(request.conversation); history != histories_.end()) {
     history->second.unmerged = {};
     history->second.inputs.push_back(
         {std::move(request.message), std::move(request.options.params)});
   }
-  if (trailer.kind == Trailer::Kind::result) note_first_output(request);
   if (!request.outputs) return end(id, std::move(message));
   if (trailer.kind == Trailer::Kind::result) request.outputs->push(std::move(message));
   end(id, Message());
@@ -307,7 +308,8 @@ void Leader::start_compaction(Id conversation) {
   const auto found = histories_.find(conversation);
   if (found == histories_.end()) return;
   // A queue of its own, so that a slow one holds up no other.
-  CallbackQueue().post(weakly([conversation, history = found->second](Leader& self) {
+  CallbackQueue().post(weakly([conversation, history = found->second,
+                               as_of = fresh_starts_](Leader& self) {
     std::vector<KeptInput> inputs;
     try {
       inputs.push_back(
@@ -318,14 +320,10 @@ void Leader::start_compaction(Id conversation) {
     Lock lock(self.mutex_);
     self.transact(lock, [&] {
       const auto kept = self.histories_.find(conversation);
-      if (kept == self.histories_.end()) return;
+      if (kept == self.histories_.end() || as_of != self.fresh_starts_) return;
       if (!inputs.empty())
         kept->second.unmerged = std::exchange(kept->second.inputs, std::move(inputs));
-      std::size_t bytes = 0;
-      for (const KeptInput& input : kept->second.inputs) {
-        bytes += kept_bytes(input.message) + input.params.size();
-      }
-      self.dispatcher_.on_compacted(conversation, kept->second.inputs.size(), bytes);
+      self.dispatcher_.on_compacted(conversation, kept->second.inputs.size(), kept->second.bytes());
     });
   }));
 }
@@ -404,14 +402,26 @@ bool Leader::on_sent(Id replica, Id attempt, const Result<void>& result) {
   return false;
 }
 
+void Leader::recount_histories() noexcept {
+  for (auto next = histories_.begin(); next != histories_.end();) {
+    const auto each = next++;
+    History& history = each->second;
+    // No handler has been seen to take the merged input.
+    if (!history.unmerged.empty()) history.inputs = std::exchange(history.unmerged, {});
+    if (!dispatcher_.recount_inputs(each->first, history.inputs.size(), history.bytes())) {
+      discarded_.insert(histories_.extract(each));
+    }
+  }
+}
+
 void Leader::start_over() noexcept {
-  dispatcher_.clear();
+  ++fresh_starts_;
+  dispatcher_.start_over();
   stale_sessions_.merge(sessions_);
   sessions_.clear();
   ids_.clear();
   forgets_.clear();
-  discarded_.merge(histories_);
-  lost_through_ = last_id_;
+  recount_histories();
   try {
     for (auto next = requests_.begin(); next != requests_.end();) {
       const auto& [id, request] = *next++;
@@ -420,7 +430,7 @@ void Leader::start_over() noexcept {
       can_repeat ? dispatch(id, request) : end(id, out_of_memory_error());
     }
   } catch (const std::exception&) {
-    dispatcher_.clear();
+    dispatcher_.start_over();
     while (!requests_.empty()) end(requests_.begin()->first, out_of_memory_error());
   }
   // Makes the thread that reads the inbox call `act` soon.

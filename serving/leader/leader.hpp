@@ -156,7 +156,6 @@ class Leader : public std::enable_shared_from_this<Leader> {
   Result<void> prepare(Pending& request) const;
   /// Queues it and unlocks, unless it is refused.
   Result<void> admit(Lock& lock, Id id, Pending& request);
-  [[nodiscard]] Error missing_conversation_error(Id id) const;
   void cancel(Id id);
   void end_goal_waits(TimePoint now);
   /// Empty once it has been reached.
@@ -201,8 +200,11 @@ class Leader : public std::enable_shared_from_this<Leader> {
   void follow(Work<void>& sent, Id replica, Id attempt, std::shared_ptr<PendingResult> held);
   void follow_sends(Pending& request);
   /// After an exception, which may have left the dispatcher half changed. It forgets the replicas,
-  /// which then join again, and queues the requests anew. Conversations and generations end.
+  /// which then join again, and queues the requests anew. Steps fail, and so do generations that
+  /// have an output. A conversation goes on from its History.
   void start_over() noexcept;
+  /// Its part for the conversations.
+  void recount_histories() noexcept;
   void end(Id id, Result<Message> result) noexcept;
   void count_ending(const Pending& request, const Result<Message>& result) noexcept;
   void end_all() noexcept;
@@ -239,8 +241,8 @@ class Leader : public std::enable_shared_from_this<Leader> {
   std::map<Id, Pending> ended_;
   std::map<Id, History> histories_;
   std::map<Id, History> discarded_;
-  /// Conversations up to this id were lost in `start_over`.
-  Id lost_through_ = 0;
+  /// How often `start_over` has run. That calls off the compactions that are under way.
+  std::uint64_t fresh_starts_ = 0;
   std::map<Id, ReplicaSession> sessions_;
   /// Those that `start_over` forgot, until their sessions have been ended.
   std::map<Id, ReplicaSession> stale_sessions_;

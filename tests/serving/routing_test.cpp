@@ -204,5 +204,18 @@ TEST_F(TwoLeaders, AnEvictionByOneTakesTheReplicaFromBothUntilItsHandlerReturns)
   finish(other.submit({}));
 }
 
+TEST_F(TwoLeaders, OneEvictsAHandlerThatHangsOnTheRequestOfOneThatHasGone) {
+  lead();
+  add(gated(), {.more_addresses = {other.address()}});
+  const Work<Message> hung = pool->submit({});
+  latch.await_arrival();
+  pool->close(0s).value();
+  // Its timeout keeps it from being blamed before the replica has said what it is doing.
+  Work<Message> innocent = other.submit({}, {.timeout = patience});
+  until([&] { return other.status().replicas_lost != 0; });
+  latch.open();
+  finish(innocent);
+}
+
 }  // namespace
 }  // namespace manyworld::test

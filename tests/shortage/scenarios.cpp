@@ -316,6 +316,7 @@ class Steps final : public InAPool {
       : InAPool(stage, add_tag), chat_(pool.conversation({.compact = merge})) {
     for (const Tag tag : {1, 2}) finish(chat_.submit({.tag = tag}));
     EXPECT_TRUE(is(failure(chat_.submit({.tag = 0})), Errc::handler_failed));
+    for (Conversation* other : {&idle_, &unkept_}) finish(other->submit({.tag = 32}));
   }
 
   void start(Operations& operations) override {
@@ -334,11 +335,15 @@ class Steps final : public InAPool {
       EXPECT_TRUE(reply.tag == sum + 4 || reply.tag == sum + 8) << reply.tag << " after " << sum;
       sum = reply.tag;
     }
-    // A leader that has run out of memory loses its conversations, and says so.
-    Work<Message> next = chat_.submit({.tag = 16});
+    EXPECT_EQ(finish(chat_.submit({.tag = 16})).tag, sum + 16);
+    EXPECT_EQ(finish(idle_.submit({.tag = 64})).tag, 96U);
+    // With no inputs to replay, it cannot outlive its state.
+    Work<Message> next = unkept_.submit({.tag = 64});
     if (!next.wait_for(patience)) give_up("a step never ended");
     const Result<Message> reply = next.wait();
-    EXPECT_TRUE(reply ? reply->tag == sum + 16 : reply.error().code == Errc::conversation_lost);
+    EXPECT_TRUE(reply ? reply->tag == 96 : reply.error().code == Errc::conversation_lost);
+    idle_.close();
+    EXPECT_TRUE(is(failure(idle_.submit({.tag = 1})), Errc::closed));
     EXPECT_EQ(finish(pool.conversation().submit({.tag = 5})).tag, 5U);
     expect_side_world_undisturbed();
   }
@@ -357,6 +362,9 @@ class Steps final : public InAPool {
   }
 
   Conversation chat_;
+  /// These two take no step while memory is short.
+  Conversation idle_ = pool.conversation();
+  Conversation unkept_ = pool.conversation({.replay = false});
 };
 
 /// A generation whose reader holds it back after each output.
