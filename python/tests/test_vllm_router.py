@@ -7,7 +7,9 @@ import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx2 as httpx
 import pytest
+from starlette.requests import Request
 from starlette.testclient import TestClient
 
 from support import PATIENCE, eventually
@@ -19,7 +21,7 @@ PATH = "/v1/completions"
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        if self.server.stuck == "server":
+        if self.server.stuck in ("server", "stream"):
             self.rfile.read()
             return
         self.send_response(self.server.status)
@@ -29,6 +31,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         self.server.ids.append(self.headers["X-Request-Id"])
         self.server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        if self.server.stuck == "stream":
+            self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\ndata: first\n\n")
         if self.server.stuck:
             self.rfile.read()
             self.server.aborted.set()
@@ -51,13 +55,14 @@ def serve(stack):
     return start
 
 
-def route(prefillers, decoders, timeout=PATIENCE, prefill_timeout=10 * PATIENCE):
+def route(prefillers, decoders, **limits):
     prefill, decode = (
         [f"http://127.0.0.1:{getattr(each, 'socket', each).getsockname()[1]}" for each in servers]
         for servers in (prefillers, decoders)
     )
-    options = {"timeout": timeout, "prefill_timeout": prefill_timeout}
-    router = Router(argparse.Namespace(prefill=prefill, decode=decode, **options))
+    options = dict.fromkeys(("timeout", "decode_health_timeout"), PATIENCE)
+    options |= dict.fromkeys(("prefill_timeout", "decode_timeout"), 10 * PATIENCE)
+    router = Router(argparse.Namespace(prefill=prefill, decode=decode, **options | limits))
     router.client.timeout = PATIENCE  # So that only `/health` is impatient.
     client = TestClient(router.app())
     client.router = router
@@ -106,6 +111,69 @@ def test_a_frozen_prefiller_gets_no_request_until_it_answers(serve, stuck, limit
         eventually(lambda: not client.router.frozen)
         client.post(PATH, json={"prompt": "third"})
     assert [each["kv_transfer_params"] for each in decoder.bodies] == [None, None, PARAMS]
+
+
+def test_a_frozen_decoder_is_passed_over_until_it_answers(serve):
+    decoder, frozen = serve(), serve(stuck="server")
+    with route([serve()], [decoder, frozen], decode_health_timeout=0.2) as client:
+        pass_over = client.router.pass_over
+
+        def pass_over_and_be_patient(*arguments):
+            client.router.options.decode_health_timeout = PATIENCE
+            pass_over(*arguments)
+
+        client.router.pass_over = pass_over_and_be_patient
+        for prompt in "abc":
+            assert client.post(PATH, json={"prompt": prompt}).status_code == 200
+    assert {each["prompt"] for each in frozen.bodies} <= {"a"}
+    assert [each["kv_transfer_params"] for each in decoder.bodies] == [PARAMS] * 3
+
+
+def test_a_decoder_whose_engine_is_frozen_fails_the_request_and_is_used_once_it_answers(serve):
+    decoder = serve(stuck="engine")
+    with route([], [decoder], decode_timeout=0.1, prefill_timeout=0.3) as client:
+        assert [client.post(PATH, json={}).status_code for _ in range(2)] == [504, 503]
+        decoder.stuck = ""
+        client.router.options.decode_timeout = PATIENCE
+        eventually(lambda: not client.router.frozen)
+        assert client.post(PATH, json={}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("limit", "error"),
+    [("decode_health_timeout", httpx.TimeoutException), ("decode_timeout", TimeoutError)],
+)
+def test_a_stream_is_broken_off_when_its_decoder_freezes(serve, limit, error):
+    decoder = serve(stuck="stream")
+    router = route([serve()], [decoder]).router
+
+    async def read():
+        scope = {"type": "http", "method": "POST", "path": PATH, "headers": []}
+        chunks = (await router.ask_decoders("POST", Request(scope), json={})).body_iterator
+        assert await anext(chunks) == b"data: first\n\n"
+        setattr(router.options, limit, 0.1)
+        with pytest.raises(error):
+            await anext(chunks)
+        assert router.frozen
+        assert await asyncio.to_thread(decoder.aborted.wait, PATIENCE)
+
+    asyncio.run(read())
+
+
+def test_a_decoder_that_drains_is_not_taken_for_frozen(serve):
+    router = route([], [serve()]).router
+    url, refusals = router.decoders[0], []
+
+    async def refuse(url, timeout):
+        refusals.append(url)
+        raise httpx.ConnectError("refused")
+
+    async def slow_step():
+        await asyncio.to_thread(eventually, lambda: len(refusals) > 1)
+        return "answer"
+
+    router.client.get, router.options.decode_health_timeout = refuse, 0.01
+    assert asyncio.run(router.from_decoder(url, [], slow_step())) == "answer"
 
 
 def test_a_busy_decoder_is_passed_over_and_headers_are_passed_on(serve):
