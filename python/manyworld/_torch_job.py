@@ -16,7 +16,7 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, Store, TCPStore
+from torch._C._distributed_c10d import HashStore, Store
 
 from ._core import World
 from ._manager import WorldManager
@@ -25,7 +25,7 @@ from ._torch_description import Description
 from ._torch_handover import AddressHandover
 from ._torch_refusal import RefusalNotice
 from ._torch_resizing import Unconfigured, leave_at_once
-from ._torch_store import JobFlags, has_tls_variables
+from ._torch_store import JobFlags, connect_to_store_of, has_tls_variables, open_store_for
 from ._torch_work import torch_error
 from ._types import Event
 from .errors import Error, UnauthorizedError
@@ -197,23 +197,24 @@ class Job:
         return self._flags.dies_with_rank_0
 
     def move_store(self, world: World, options: dict[str, Any], seconds: float) -> Store:
-        """Rank 0 of `world` opens a TCPStore in place of the old one. All its ranks call this."""
-        store: Store
+        """Rank 0 of `world` opens a TCPStore in place of the old one. All its ranks call this.
+
+        If that rank is lost meanwhile, the others do without until the next shrink opens one.
+        """
+        timeout = timedelta(seconds=seconds)
+        opened: Store | None
         if self._flags.encrypted and not has_tls_variables():
-            # The keys were arguments of the old store, and one without them would be unguarded.
-            store, self._has_store = HashStore(), False
+            opened = None  # The keys were arguments of the old store, and it must not be unguarded.
+        elif world.rank == 0:
+            host = self.doorway(options).address.rpartition(":")[0].strip("[]")
+            opened = open_store_for(world, host, timeout)
         else:
-            timeout = timedelta(seconds=seconds)
-            if world.rank == 0:
-                host = self.doorway(options).address.rpartition(":")[0].strip("[]")
-                store = TCPStore(host, 0, None, True, timeout, wait_for_workers=False)
-                for rank in range(1, world.size):
-                    world.send([], rank, metadata=f"{host} {store.port}", timeout=timeout).wait()
-            else:
-                host, port = world.recv(0, timeout=timeout).wait().metadata.decode().split()
-                store = TCPStore(host, int(port), timeout=timeout)
-        self._flags.close()
-        self._flags = JobFlags(store)
+            opened = connect_to_store_of(world, timeout)
+        self._has_store = opened is not None
+        if opened is not None:
+            self._flags.close()
+            self._flags = JobFlags(opened)
+        store = opened or HashStore()
         process.jobs[store] = self
         return store
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 
 from ._core import World
 from ._torch_description import variables_of
 from ._torch_work import Work, torch_error
-from .errors import Error
+from .errors import Error, MismatchError, PeerError, TimeoutError
 
 if TYPE_CHECKING:
     from ._torch_backend import Backend
@@ -48,6 +48,20 @@ class _Agreed:
     world: World
 
 
+class _LentStore(PrefixStore):
+    """Keeps torch's shrink from connecting to `store` again, whose server may just have died.
+
+    torch would wait for it until its timeout, and then raise with the old group destroyed.
+    """
+
+    def __init__(self, store: Store) -> None:
+        super().__init__("", store)
+        self.store = store
+
+    def clone(self) -> Store:
+        return self.store
+
+
 @contextlib.contextmanager
 def _left_on_failure(world: World) -> Iterator[None]:
     try:
@@ -58,11 +72,16 @@ def _left_on_failure(world: World) -> Iterator[None]:
 
 
 def _agree(parent: Backend, excluded: list[int], options: dict[str, Any]) -> World:
+    """Once the ranks have agreed, no other rank's fault may fail the shrink on this one.
+
+    Some survivors would go on in the new group and the rest in the old, never to meet again. So all
+    go on, and hear of the fault from the new group's first collective.
+    """
     try:
         with parent.regrouping.announced():
             world = parent.world.shrink(exclude=excluded, **options).wait()
-        with _left_on_failure(world):
-            # No rank may leave the parent while another one still needs it.
+        with _left_on_failure(world), contextlib.suppress(PeerError, MismatchError, TimeoutError):
+            # No rank should leave the parent while another one still needs it.
             world.barrier(timeout=options["timeout"]).wait()
     except Error as error:
         raise torch_error(error) from error
@@ -79,16 +98,23 @@ def shrink_to_survivors(
         raise ValueError("a group that has a second backend cannot be shrunk")
     options = _shrink_options(given, parent)
     was_shrunk = bool(parent.world.parent_ranks)
-    world = _agree(parent, [], options)
-    if lost := sorted(set(range(group.size())) - set(world.parent_ranks)):
-        with _left_on_failure(world):
-            agreed: Any = _Agreed(world)
-            return dist.distributed_c10d.shrink_group(lost, group, pg_options=agreed)
-    if was_shrunk:
-        _move(parent, world, world.name)  # The shrink has closed its old world.
-    else:
-        parent.regroup(options["timeout"])  # Only the original world takes replacements.
-    return group
+    patience = parent.world.status().timeout
+    while True:
+        world = _agree(parent, [], options)
+        if lost := sorted(set(range(group.size())) - set(world.parent_ranks)):
+            with _left_on_failure(world):
+                agreed: Any = _Agreed(world)
+                return dist.distributed_c10d.shrink_group(lost, group, pg_options=agreed)
+        if was_shrunk:
+            _move(parent, world, world.name)  # The shrink has closed its old world.
+            return group
+        try:
+            parent.regrouping.regroup(patience)  # Only the original world takes replacements.
+            return group
+        except TimeoutError:
+            patience *= 2  # All have just met, so one was probably lost since. Agree again.
+        except Error as error:
+            raise torch_error(error) from error
 
 
 def _move(backend: Backend, world: World, roster: str) -> None:
@@ -147,6 +173,7 @@ def _keep_a_store(parent: Backend, world: World, kept: list[int]) -> None:
         if 0 not in kept and job.store_dies_with_rank_0:
             store = job.move_store(world, parent.world_options, parent.timeout)
         job.carry_on_in(world, f"{job.roster}/{kept}")
+        store = _LentStore(store)
     elif job.store_dies_with_rank_0:
         store = HashStore()  # Only the default group's store is needed again.
     groups[group] = name, store
@@ -168,6 +195,9 @@ def mend_shrunk_group(backend: Backend) -> None:
         register(backend, group)
         # In place, since the caller makes the table from the same list.
         variables.get("remaining_ranks", [])[:] = _global_ranks(backend)
+    metadata = variables.get("metadata", {})
+    if isinstance(lent := metadata.get("store"), _LentStore):
+        metadata["store"] = lent.store
 
 
 class Unconfigured:

@@ -8,12 +8,15 @@ import os
 import secrets
 import socket
 import struct
+import time
+from datetime import timedelta
 from typing import Any
 
 from torch._C._distributed_c10d import FileStore, PrefixStore, TCPStore
 from torch.distributed import DistError
 
-from ._core import _StoreRejoiner
+from ._core import World, _StoreRejoiner
+from .errors import PeerError
 
 _TLS_VARIABLES = [f"TORCH_TCPSTORE_TLS_{name}" for name in ("CERT", "PSK", "PSK_FILE")]
 # As in torch/csrc/distributed/c10d/store/: a client's greeting, a ping, and the answer that a store
@@ -21,6 +24,7 @@ _TLS_VARIABLES = [f"TORCH_TCPSTORE_TLS_{name}" for name in ("CERT", "PSK", "PSK_
 _GREETING_AND_PING = struct.pack("=BIBI", 0, 0x3C85F7CE, 13, 0)
 _TLS_REQUIRED = struct.pack("=I", 0x7F4C5352)
 _PING_SECONDS = 10
+_CONNECT_ATTEMPT = timedelta(seconds=2)
 
 
 def has_tls_variables() -> bool:
@@ -39,6 +43,36 @@ def _uses_tls(store: TCPStore) -> bool:
             return connection.recv(len(_TLS_REQUIRED)) == _TLS_REQUIRED
     except OSError:
         return False  # Rank 0 is replacing it.
+
+
+def open_store_for(world: World, host: str, timeout: timedelta) -> TCPStore:
+    """For rank 0. It tells the other ranks where the store is, and waits for none of them."""
+    store = TCPStore(host, 0, None, True, timeout, wait_for_workers=False)
+    for rank in range(1, world.size):
+        if (peer := world.peer(rank)) is not None:
+            peer.send([], metadata=f"{host} {store.port}").detach()
+    return store
+
+
+def connect_to_store_of(world: World, timeout: timedelta) -> TCPStore | None:
+    """For the other ranks. None if rank 0 is lost."""
+    if (server := world.peer(0)) is None:
+        return None
+    try:
+        host, port = server.recv(timeout=timeout).wait().metadata.decode().split()
+    except PeerError:
+        return None
+    deadline = time.monotonic() + timeout.total_seconds()
+    while server.connected:  # torch would keep dialling a dead one until the timeout.
+        try:
+            store = TCPStore(host, int(port), timeout=min(timeout, _CONNECT_ATTEMPT))
+        except DistError:
+            if time.monotonic() > deadline:
+                raise
+        else:
+            store.set_timeout(timeout)
+            return store
+    return None
 
 
 class JobFlags:

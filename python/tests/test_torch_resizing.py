@@ -1,6 +1,8 @@
 """The torch.distributed backend: shrink_group, and the reconfigure interface."""
 
+import os
 import re
+import signal
 from datetime import timedelta
 from pathlib import Path
 
@@ -12,7 +14,8 @@ import torch.distributed as dist  # noqa: E402
 
 import manyworld  # noqa: E402
 from manyworld._torch_features import PYTHON_BACKENDS  # noqa: E402
-from torch_ranks import init, init_all, on_all  # noqa: E402
+from manyworld._torch_regrouping import Regrouping  # noqa: E402
+from torch_ranks import init, init_all, on_all, until  # noqa: E402
 from torch_steps import await_session, kept, new_group, recv, total  # noqa: E402
 
 pytestmark = pytest.mark.skipif(not PYTHON_BACKENDS, reason="this torch has no Python backends")
@@ -119,6 +122,55 @@ def shrink_to_survivors(**options):
     after = manyworld.shrink(**options)
     assert after is dist.group.WORLD
     return after is before
+
+
+def shrink_through_a_loss(victim, barrier_fails):
+    """The rank `victim` dies as the shrink's last barrier ends, which fails only on some ranks."""
+    barrier, own_rank = manyworld.World.barrier, dist.get_rank()
+
+    def fatal_barrier(world, **options):
+        manyworld.World.barrier = barrier
+        passed = barrier(world, **options)
+        passed.wait()
+        doomed = world.parent_ranks.index(victim)
+        if own_rank == victim:
+            for rank in set(range(world.size)) - {doomed}:
+                world.recv(rank, tag=1).wait()
+            os.kill(os.getpid(), signal.SIGKILL)
+        world.send([], doomed, tag=1).detach()
+        until(lambda: world.peer(doomed) is None)
+        return barrier(world, **options) if own_rank == barrier_fails else passed
+
+    manyworld.World.barrier = fatal_barrier
+    regroup = Regrouping.regroup  # It would wait two minutes for the victim.
+    Regrouping.regroup = lambda self, seconds: regroup(self, seconds / 2000)
+    return manyworld.shrink(min_size=2).size()
+
+
+@pytest.mark.parametrize(
+    ("lost", "victim"),
+    [(3, 0), (0, 1), (0, 2), (None, 0)],
+    ids=["the store's rank", "the next store's rank", "another rank", "the first loss"],
+)
+def test_a_death_as_a_shrink_ends_leaves_the_survivors_together(start, tcp, lost, victim):
+    ranks = [start() for _ in range(3 if lost is None else 4)]
+    init_all(ranks, tcp)
+    if lost is not None:
+        ranks[lost].kill()
+    kept_ranks = [rank for rank in range(len(ranks)) if rank not in (lost, victim)]
+    survivors = [ranks[rank] for rank in kept_ranks]
+    ranks[victim].start(shrink_through_a_loss, victim, None)
+    sizes = on_all(survivors, shrink_through_a_loss, victim, kept_ranks[-1])
+    if lost is None:
+        assert sizes == [2, 2]
+    else:
+        assert sizes == [3, 3]
+        for rank in survivors:
+            with pytest.raises(dist.DistBackendError):
+                rank.call(total)
+        assert on_all(survivors, shrink_to_survivors, min_size=2) == [False, False]
+    on_all(survivors, new_group, "pair", [0, 1])
+    assert on_all(survivors, total) == on_all(survivors, total, "pair") == [11, 11]
 
 
 def test_a_shrink_that_finds_nobody_lost_keeps_the_group(trio):
