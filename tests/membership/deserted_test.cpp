@@ -101,6 +101,7 @@ TEST_F(Deserted, AWorldStaysWhileAnyMemberIsThereOrOnceOneIsBack) {
   accept(1, 3);
   const World first = clients.join(client("group"), 1);
   const World accepted = await_accepted("group");
+  await_peer(first, 0);
   finish(first.leave());
   host.await(EventKind::peer_left);
   const World second = join(client("group"), 2);
