@@ -300,7 +300,7 @@ def test_what_closing_cuts_off_is_raised_or_else_logged(caplog):
         pass
     with pytest.raises(mw.TimeoutError, match="cut off 1 dropped"):
         asyncio.run(leave_block())
-    with pytest.raises(mw.TimeoutError, match="its timeout passed"):
+    with pytest.raises(mw.TimeoutError, match="it was told to stop at once"):
         stalled().close(timeout=0)
     assert caplog.text == ""
     with pytest.raises(KeyError), stalled():

@@ -25,6 +25,7 @@ Work<void> Leader::begin_close(std::optional<Duration> timeout) {
     readiness_as_of_.reset();
     std::optional<TimePoint>& deadline = closing_->deadline;
     if (timeout) deadline = std::min(deadline.value_or(never), after(now, timeout));
+    if (timeout == Duration::zero()) closing_->at_once = true;
     transact(lock, [&] {
       for (auto next = requests_.begin(); next != requests_.end();) {
         const auto& [id, request] = *next++;
@@ -60,6 +61,7 @@ std::string Leader::reason_to_give_up(Closing& closing, TimePoint now) const {
     if (obstacle.empty()) break;
   }
   const std::string detail = obstacle.empty() ? "" : ": " + obstacle;
+  if (closing.at_once) return "it was told to stop at once" + detail;
   if (closing.deadline) return now < *closing.deadline ? "" : "its timeout passed" + detail;
 
   // With no replica to serve them, go on waiting only if a request was dropped, whose failure

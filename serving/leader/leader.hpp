@@ -114,6 +114,8 @@ class Leader : public std::enable_shared_from_this<Leader> {
   struct Closing {
     /// Unset means for as long as there is progress.
     std::optional<TimePoint> deadline{};
+    /// By a timeout of 0, as after Ctrl-C.
+    bool at_once = false;
     AwakeClock clock;
     std::optional<std::uint64_t> hops_finished{};
     Duration progressed_at{};

@@ -82,6 +82,11 @@ TEST_F(Serving, ClosingKeepsToItsTimeout) {
   EXPECT_TRUE(contains(pool->close(1ms).error().cause, "its timeout passed: there is no replica"));
 }
 
+TEST_F(Serving, ClosingAtOnceBlamesNoTimeout) {
+  submit_and_drop(lead(), 2);
+  EXPECT_TRUE(contains(pool->close(0ms).error().cause, "it was told to stop at once"));
+}
+
 TEST_F(Serving, ADestructorGivesUpAtOnceIfTheReplicasHaveLeftAndLogsIt) {
   lead();
   Runner& leaving = add(echo);

@@ -166,7 +166,8 @@ class Pool {
   Generation generate(Message request, const RequestOptions& options = RequestOptions(),
                       const GenerationLimits& limits = {});
 
-  /// Throws Exception for invalid options, and with `closed` if the pool drains or is closed.
+  /// Throws Exception for invalid options, with `closed` if the pool drains or is closed, and with
+  /// `resource_exhausted` if memory runs out.
   Conversation conversation(ConversationOptions options = ConversationOptions());
 
   /// Ends when replicas of all stages of some model are connected in a row. `submit` need not wait
