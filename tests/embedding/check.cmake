@@ -34,6 +34,13 @@ if(WAY STREQUAL find_package)
   file(RENAME ${WORK_DIR}/installed "${WORK_DIR}/moved prefix")
   set(options "-DCMAKE_PREFIX_PATH=${WORK_DIR}/moved prefix" -DCMAKE_DISABLE_FIND_PACKAGE_spdlog=ON
               -DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON -DCMAKE_DISABLE_FIND_PACKAGE_nlohmann_json=ON)
+
+  # A copy of the short examples needs nothing else.
+  file(COPY ${SOURCE_DIR}/examples/basics DESTINATION ${WORK_DIR})
+  run(${CMAKE_COMMAND} -S ${WORK_DIR}/basics -B ${WORK_DIR}/basics/build -G ${GENERATOR}
+      --no-warn-unused-cli -DCMAKE_CXX_COMPILER=${COMPILER} ${options})
+  run(${CMAKE_COMMAND} --build ${WORK_DIR}/basics/build --target send_recv --parallel 1)
+  run(${WORK_DIR}/basics/build/send_recv --ws 2)
 else()
   set(ENV{CMAKE_CXX_COMPILER_LAUNCHER}
       "sh;${CMAKE_CURRENT_LIST_DIR}/reuse_objects.sh;${BINARY_DIR};${build}/manyworld")
