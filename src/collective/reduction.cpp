@@ -27,9 +27,9 @@ T apply(T a, T b) {
     return a * b;
   } else if constexpr (op == ReduceOp::min) {
     // A NaN on either side wins.
-    return (b < a) | (b != b) ? b : a;  // NOLINT(misc-redundant-expression)
+    return ((b < a) | (b != b)) ? b : a;  // NOLINT(misc-redundant-expression)
   } else if constexpr (op == ReduceOp::max) {
-    return (b > a) | (b != b) ? b : a;  // NOLINT(misc-redundant-expression)
+    return ((b > a) | (b != b)) ? b : a;  // NOLINT(misc-redundant-expression)
   } else if constexpr (op == ReduceOp::bit_and) {
     return a & b;
   } else if constexpr (op == ReduceOp::bit_or) {

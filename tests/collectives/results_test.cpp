@@ -49,6 +49,7 @@ class Trial {
       const World& world = ranks_[rank];
       if (reduces(kind) && (rank == 0 || lists)) {
         std::vector<Period> parts;
+        parts.reserve(size);
         for (std::size_t from = 0; from < size; ++from) parts.push_back(given[from][rank]);
         total = reduced(parts, dtype, op);
       }

@@ -290,7 +290,8 @@ TEST_P(Conformance, ClosingIsSafeWhileOtherThreadsUseTheWorld) {
   until([&watched = host] { return status_of(watched, 1).counters.messages_received > 20; });
 
   WorldManager& manager = owner(host).manager();
-  auto other_closer = std::async(std::launch::async, [&manager] { (void)manager.close(patience); });
+  [[maybe_unused]] auto other_closer =
+      std::async(std::launch::async, [&manager] { (void)manager.close(patience); });
   (void)manager.close(patience);
   EXPECT_TRUE(is(sending.get(), Errc::closed));
   EXPECT_TRUE(is(receiving.get(), Errc::closed));

@@ -95,6 +95,7 @@ TEST_P(GpuMemory, AMessageOf1024TensorsMakesNoAllocationAndNoFreeInSteadyState) 
   constexpr std::int64_t each = bytes / count;
   connect();
   std::vector<Tensor> tensors;
+  tensors.reserve(static_cast<std::size_t>(count));
   for (std::int64_t i = 0; i < count; ++i)
     tensors.push_back(sources_[1].view({each}, {}, i * each));
   const auto round = [&] {

@@ -16,7 +16,7 @@ using Flow = FlowAction::Kind;
 using Plan = std::vector<FlowAction>;
 using Sequences = std::vector<std::uint64_t>;
 
-constexpr std::size_t window = 4000;
+constexpr std::size_t window_bytes = 4000;
 
 Sequences sequences(const List<Arrival>& list) {
   Sequences all;
@@ -93,7 +93,7 @@ class Matching : public testing::Test {
  protected:
   static constexpr bool partial = false;
 
-  void SetUp() override { ASSERT_EQ(plan(), (Plan{{Flow::credit, window}})); }
+  void SetUp() override { ASSERT_EQ(plan(), (Plan{{Flow::credit, window_bytes}})); }
 
   Plan plan(std::size_t leftovers = 0) {
     Plan actions;
@@ -118,7 +118,7 @@ class Matching : public testing::Test {
     return arrival;
   }
 
-  Matcher matcher{window};
+  Matcher matcher{window_bytes};
 
  private:
   std::deque<Arrival> arrivals_;
@@ -151,14 +151,14 @@ TEST_F(Matching, CreditComesBackInBatchesAsMessagesAreTaken) {
 }
 
 TEST_F(Matching, LeftoversOfEarlierSessionsCountAgainstTheWindow) {
-  match(arrive(1, window));
-  EXPECT_EQ(plan(window), Plan{});
+  match(arrive(1, window_bytes));
+  EXPECT_EQ(plan(window_bytes), Plan{});
   EXPECT_EQ(plan(1000), (Plan{{Flow::credit, 3000}}));
   EXPECT_EQ(plan(), (Plan{{Flow::credit, 1000}}));
 }
 
 TEST_F(Matching, AMessageWithNeitherCreditNorWantIsRefused) {
-  arrive(1, 10 * window);
+  arrive(1, 10 * window_bytes);
   EXPECT_FALSE(matcher.arrive(header(1, 1), 0));
   EXPECT_FALSE(matcher.arrive(header(1, 1), 1));
   EXPECT_EQ(matcher.queued().size(), 1U);
@@ -166,7 +166,7 @@ TEST_F(Matching, AMessageWithNeitherCreditNorWantIsRefused) {
 
 TEST_F(Matching, AReceiveAsksOnceAndOnlyWhenOtherTagsFillTheWindow) {
   wait_for(2);
-  arrive(1, window - 1);
+  arrive(1, window_bytes - 1);
   EXPECT_EQ(plan(), Plan{});
   arrive(1, 1);
   EXPECT_EQ(plan(), (Plan{{Flow::want, 1, 2}}));
@@ -176,7 +176,7 @@ TEST_F(Matching, AReceiveAsksOnceAndOnlyWhenOtherTagsFillTheWindow) {
 }
 
 TEST_F(Matching, ACancelledReceiveWithdrawsItsWantButAMessageOnItsWayIsTaken) {
-  arrive(1, window);
+  arrive(1, window_bytes);
   Receive& receive = wait_for(2);
   plan();
   matcher.stop_waiting(receive);
@@ -185,7 +185,7 @@ TEST_F(Matching, ACancelledReceiveWithdrawsItsWantButAMessageOnItsWayIsTaken) {
 }
 
 TEST_F(Matching, AReceiveAsksAgainIfAnEarlierOneTookItsMessage) {
-  arrive(1, window);
+  arrive(1, window_bytes);
   Receive& earlier = wait_for(2);
   wait_for(2);
   EXPECT_EQ(plan(), (Plan{{Flow::want, 1, 2}, {Flow::want, 2, 2}}));
@@ -297,7 +297,7 @@ class PairModel {
 
  private:
   static constexpr Tag tags = 4;
-  static constexpr std::size_t max_cost = window + 1000;
+  static constexpr std::size_t max_cost = window_bytes + 1000;
 
   struct Letter : Send, Arrival {
     std::size_t number = 0;
@@ -334,7 +334,7 @@ class PairModel {
     matcher_.queued().for_each([&](const Arrival& arrival) {
       unasked += static_cast<const Letter&>(arrival).want == 0 ? arrival.cost : 0;
     });
-    EXPECT_LT(unasked, window + max_cost);
+    EXPECT_LT(unasked, window_bytes + max_cost);
   }
 
   void read_flow() {
@@ -367,7 +367,7 @@ class PairModel {
 
   std::mt19937 random_;
   SendQueue queue_;
-  Matcher matcher_{window};
+  Matcher matcher_{window_bytes};
   std::deque<Letter> letters_;
   std::deque<Receive> receives_;
   std::deque<Letter*> headers_;

@@ -314,6 +314,7 @@ TEST_F(Group, DrainingAnyRankEndsAllAndLeavesTheWorldUsable) {
     EXPECT_EQ(value_in(finish(work)), shares);
     for (std::optional<Rank>& rank : ranks) EXPECT_TRUE(rank->result());
     std::vector<Work<void>> barriers;
+    barriers.reserve(worlds.size());
     for (const World& world : worlds) barriers.push_back(world.barrier());
     finish(barriers);
     await_replicas(0);

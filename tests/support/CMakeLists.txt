@@ -7,7 +7,7 @@ target_compile_definitions(manyworld_test_support PRIVATE MANYWORLD_BUILD_DIR="$
 target_include_directories(manyworld_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/..)
 target_link_libraries(manyworld_test_support
   PUBLIC manyworld::manyworld manyworld_process manyworld_translated_ports GTest::gtest
-         Threads::Threads ${CMAKE_DL_LIBS})
+         Threads::Threads ${CMAKE_DL_LIBS} $<$<CXX_COMPILER_ID:Clang>:atomic>)
 if(MANYWORLD_SANITIZE)
   target_compile_definitions(manyworld_test_support PUBLIC MANYWORLD_TEST_SANITIZED)
 endif()

@@ -30,7 +30,7 @@ void set_option(const Socket& socket, int level, int name, const Value& value) {
 
 template <class Address>
 sockaddr* generic(Address& address) {
-  return static_cast<sockaddr*>(static_cast<void*>(&address));
+  return reinterpret_cast<sockaddr*>(&address);
 }
 
 sockaddr_in ipv4(in_addr_t host, int port) {

@@ -86,11 +86,13 @@ class RandomBlocks {
       step *= sizes[d];
     }
     std::vector<Tensor> views;
+    views.reserve(static_cast<std::size_t>(pools));
     for (std::int64_t i = 0; i < pools; ++i) {
       views.push_back(storage.view(sizes, strides, storage_size / 2 + below(12)));
     }
     const std::vector<Tensor> handles = blocks(views, index, static_cast<int>(dim));
     std::vector<Sample> samples;
+    samples.reserve(views.size());
     for (std::size_t i = 0; i < views.size(); ++i) {
       samples.push_back({handles[i], positions_of(storage, views[i], index, dim)});
     }

@@ -38,13 +38,12 @@ Pipe make_socket_pair() {
 }
 
 bool LineReader::fill(Time deadline) {
-  using Clock = Time::clock;
   while (source.is_open()) {
-    const auto left = std::clamp<Clock::duration>(deadline - Clock::now(), 0s, 1h);
+    const auto left = std::clamp<Time::duration>(deadline - Time::clock::now(), 0s, 1h);
     pollfd request{.fd = source.get(), .events = POLLIN, .revents = 0};
     const auto left_ms = std::chrono::ceil<std::chrono::milliseconds>(left).count();
     if (::poll(&request, 1, static_cast<int>(left_ms)) <= 0) {
-      if (Clock::now() >= deadline) return false;
+      if (Time::clock::now() >= deadline) return false;
       continue;
     }
     std::array<char, 16384> chunk{};

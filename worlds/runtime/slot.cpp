@@ -470,7 +470,7 @@ void Slot::take_turn(std::size_t limit) {
 void Slot::offer_to_inbox(std::size_t limit) {
   if (closing_) return;
   // An inbox that has never been asked visits every slot on its list when it first is.
-  if (!inbox_.active() && (enlisted_ = inbox_.enlist_while_inactive(shared_from_this()))) return;
+  if (!inbox_.active()) enlisted_ = inbox_.enlist_while_inactive(shared_from_this());
 
   while (!enlisted_) {
     const RankRouter::InboxSource next = router_.next_for_inbox();

@@ -119,7 +119,9 @@ class CudaIpcChannel final : public ThreadedChannel {
     }
     if (kind == IpcControl::drained) {
       changed.notify_all();
-      return full_slots_ != 0 && full_slots_-- != 0;
+      if (full_slots_ == 0) return false;
+      --full_slots_;
+      return true;
     }
     requests_.push_back({kind, control.get<std::uint64_t>()});
     ensure_worker(in_, &CudaIpcChannel::receive_step);

@@ -36,7 +36,7 @@ std::shared_ptr<gloo::transport::Device> make_device(const std::string& local_ho
                         sched_setscheduler(0, SCHED_BATCH, &none);
                       pthread_setname_np(pthread_self(), "mw-gloo");
                       auto device = gloo::transport::tcp::CreateDevice(local_host.c_str());
-                      const auto& tcp_device = dynamic_cast<gloo::transport::tcp::Device&>(*device);
+                      const auto& tcp_device = static_cast<gloo::transport::tcp::Device&>(*device);
                       fcntl(epoll_descriptor_of(tcp_device), F_SETFD, FD_CLOEXEC);
                       return device;
                     })
