@@ -21,6 +21,8 @@ if(MANYWORLD_SANITIZE)
   if(MANYWORLD_SANITIZE MATCHES undefined)
     # That check opens a pipe, and so misfires in a process that is at its limit of descriptors.
     add_compile_options(-fno-sanitize=vptr)
+    # This one takes our own declarations of CUDA's and NCCL's types for other types.
+    add_compile_options($<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=function>)
   endif()
   if(MANYWORLD_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
     add_compile_options(-Wno-tsan)  # Asio has fences, beside the locks that TSan does see.

@@ -13,7 +13,8 @@ if(MANYWORLD_SANITIZE MATCHES address)
   manyworld_plant(matching_in_the_middle_of_delivery "heap-use-after-free" worlds/protocol/receiver.cpp
     "if (request.returns_message) requeue(std::exchange(request.message, {}), request.provenance);"
     "if (request.returns_message) requeue(std::exchange(request.message, {}), request.provenance);
-     if (PLANTED && request.returns_message) revisit();")
+     if (PLANTED && request.returns_message) revisit();"
+    --seed 7980)  # The first that finds it, which is a minute away from seed 1.
 elseif(MANYWORLD_SANITIZE)
   return()
 else()

@@ -2,7 +2,8 @@
 # that gets the copies, and `planted_sources` to those that it needs even without a fault.
 
 # Puts `wrong` in place of `right` in the copy of `source`. In `wrong`, PLANTED is true if this fault
-# is turned on. Its test passes if the simulator's output then matches `finding`.
+# is turned on. Its test passes if the simulator's output then matches `finding`. Further arguments
+# go to the simulator.
 function(manyworld_plant name finding source right wrong)
   if(NOT DEFINED text_of_${source})
     file(READ ${PROJECT_SOURCE_DIR}/${source} text_of_${source})
@@ -15,7 +16,7 @@ function(manyworld_plant name finding source right wrong)
   set(text_of_${source} "${changed}" PARENT_SCOPE)
   set(planted_sources ${planted_sources} ${source} PARENT_SCOPE)
 
-  add_test(NAME Planted.${name} COMMAND ${planted_program} --count 20000)
+  add_test(NAME Planted.${name} COMMAND ${planted_program} --count 20000 ${ARGN})
   set_tests_properties(Planted.${name} PROPERTIES
     TIMEOUT 300 ENVIRONMENT MANYWORLD_PLANTED_FAULT=${name} PASS_REGULAR_EXPRESSION "${finding}")
 endfunction()
