@@ -44,8 +44,9 @@ def make_wheel(repository, folder, *settings, status=0):
     """Takes the objects from the build folder, to spare minutes of compiling."""
     launcher = f"{ROOT}/tests/embedding/reuse_objects.sh;{BUILD};{folder}/build"
     return run(
-        *(sys.executable, "-m", "pip", "wheel", repository, f"-Cbuild-dir={folder}/build"),
-        *("--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir", *settings),
+        *(sys.executable, "-m", "pip", "wheel", repository),
+        *("--no-build-isolation", "--no-deps", "--no-index", "--no-cache-dir"),
+        *(f"--config-settings={each}" for each in (f"build-dir={folder}/build", *settings)),
         cwd=folder,
         status=status,
         CMAKE_CXX_COMPILER_LAUNCHER=launcher,
@@ -83,6 +84,6 @@ def test_the_wheel_works_on_its_own(repository, tmp_path):
 
 
 def test_missing_system_packages_are_named(repository, tmp_path):
-    hidden = [f"-Ccmake.define.CMAKE_DISABLE_FIND_PACKAGE_{p}=ON" for p in ("spdlog", "CLI11")]
+    hidden = [f"cmake.define.CMAKE_DISABLE_FIND_PACKAGE_{p}=ON" for p in ("spdlog", "CLI11")]
     output = make_wheel(repository, tmp_path, *hidden, status=1)
     assert "sudo apt-get install libspdlog-dev libcli11-dev" in output
