@@ -75,10 +75,8 @@ make_venv() {
   python3 -m venv "$1"
 }
 
-# Compiling all of torch takes a minute, and the tests import a small part.
 pip_install() {
-  PIP_ROOT_USER_ACTION=ignore "$python" -m pip install --quiet --disable-pip-version-check \
-    --no-compile "$@" >&2
+  PIP_ROOT_USER_ACTION=ignore "$python" -m pip install --quiet --disable-pip-version-check "$@" >&2
 }
 
 # Sets `python` and `python_options`, and exports MANYWORLD_TORCH_ENV, which is build-env/ unless
@@ -105,7 +103,7 @@ require_python_env() {
     die "MANYWORLD_TORCH_ENV is $MANYWORLD_TORCH_ENV, which has no bin/python with torch"
   fi
   pip_install --requirement "$root/python/requirements-dev.txt"
-  say "Using torch $("$python" -c 'import torch; print(torch.__version__)')"
+  say "Using torch $("$python" -c 'import importlib.metadata as m; print(m.version("torch"))')"
 }
 
 # require_older_torch PREFIX VERSION: a virtual environment with the last patch of that release, and
@@ -113,7 +111,7 @@ require_python_env() {
 require_older_torch() {
   [[ $("$1/bin/python" -V 2>/dev/null) == "$("$python" -V)" ]] || "$python" -m venv --clear "$1"
   local python=$1/bin/python
-  pip_install --upgrade "torch==$2.*" numpy pytest
+  pip_install --no-compile --upgrade "torch==$2.*" numpy pytest
 }
 
 vllm_python=$root/build-vllm-env/bin/python
@@ -125,10 +123,10 @@ require_vllm_env() {
   local unneeded='extra ==|^(torchaudio|torchcodec|PyNv|flashinfer|tilelang|nvidia-|nvtx|fastsafe'
   unneeded+='|instanttensor|quack-|tokenspeed-|humming-)'
   "$python" -c 'import pip' 2>/dev/null || make_venv "$root/build-vllm-env"
-  pip_install --no-deps vllm==0.36.0
+  pip_install --no-compile --no-deps vllm==0.36.0
   mapfile -t needed < <("$python" -c 'import importlib.metadata as m; print(*m.requires("vllm"), sep="\n")' |
     grep -Ev "$unneeded")
-  pip_install --no-warn-conflicts pytest "${needed[@]}"
+  pip_install --no-compile --no-warn-conflicts pytest "${needed[@]}"
 }
 
 conda_cache=$root/build-conda

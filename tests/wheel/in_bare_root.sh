@@ -22,7 +22,7 @@ cp -r "$root/dist" "$root/tests/wheel/with_torch.py" "$system/opt/"
 for version in 3.11 3.12 3.15; do
   prefix=/opt/python-$version python=$system/opt/python-$version/bin/python
   install_from_conda "$system$prefix" "python=$version" pip
-  pip_install numpy torch
+  pip_install --no-compile numpy torch
   install="python -m pip --quiet --disable-pip-version-check install --root-user-action=ignore"
   install+=" --no-index --no-deps --force-reinstall"
 
