@@ -58,6 +58,11 @@ apt_as_root() {
 # require_clang_sanitizers COMPILER: their runtimes, and what puts names into their reports.
 require_clang_sanitizers() {
   require "clang:$1" llvm:llvm-symbolizer
+  require_clang_runtime "$1"
+}
+
+# require_clang_runtime COMPILER: the libraries and headers of that clang's sanitizers.
+require_clang_runtime() {
   [[ -d $("$1" -print-resource-dir)/lib ]] ||
     require "libclang-rt-$("$1" -dumpversion | cut -d. -f1)-dev"
 }

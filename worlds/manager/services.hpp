@@ -53,7 +53,7 @@ struct Services : SessionServices {
   std::shared_ptr<Evictions> evictions;
   std::shared_ptr<Places> places;
   std::shared_ptr<DialQueue::ByAddress> dial_queues;
-  /// For dials that wait for descriptors.
+  /// For dials that wait for descriptors, or that have failed for long.
   std::shared_ptr<WarningLimit> dial_warnings;
   /// Null if the program wants no events.
   std::shared_ptr<const std::function<void(const Event&)>> on_event;

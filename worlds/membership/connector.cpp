@@ -336,6 +336,21 @@ void Connector::on_dial_failed(int rank, Refusal refusal) {
     parts_.context->write_log(surprising ? LogLevel::warning : LogLevel::info, "still trying; ",
                               now);
   }
+  warn_if_kept_waiting(rank);
+}
+
+// A wrong address would otherwise look like a hang. Once the world has formed, a loss is logged.
+void Connector::warn_if_kept_waiting(int rank) {
+  constexpr Duration patience = 10s;
+  const auto found = dials_.find(rank);
+  if (has_formed_ || found == dials_.end() || view_.dial_failure(rank).empty()) return;
+  Dialling& dialling = found->second;
+  const TimePoint now = Clock::now();
+  if (dialling.warned || now - dialling.since < patience) return;
+  dialling.warned = parts_.services.dial_warnings->allows(now);
+  if (!dialling.warned) return;
+  parts_.context->write_log(LogLevel::warning, "still waiting for rank ", rank, " after ",
+                            now - dialling.since, "; ", view_.dial_failure(rank));
 }
 
 HelloReply Connector::evaluate_hello(const Hello& hello, const Endpoint& local) {

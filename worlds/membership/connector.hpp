@@ -81,6 +81,8 @@ class Connector : public std::enable_shared_from_this<Connector> {
     std::shared_ptr<DialQueue> queue;
     /// Whether a listener has answered the last dial that started.
     bool unanswered = false;
+    TimePoint since = Clock::now();
+    bool warned = false;
     /// These three belong to one dial.
     std::shared_ptr<DialQueue::Turn> turn;
     std::shared_ptr<void> permit;
@@ -107,6 +109,7 @@ class Connector : public std::enable_shared_from_this<Connector> {
   Hello make_hello(int to_rank, std::uint64_t to_incarnation, const Endpoint& local);
   /// The caller ticks afterwards.
   void on_dial_failed(int rank, Refusal refusal);
+  void warn_if_kept_waiting(int rank);
   void connect(int rank, Connection connection, const std::string& address);
   HelloReply refuse(const Hello& hello, Refusal refusal);
   void announce();

@@ -171,8 +171,7 @@ class WorldImpl final : public std::enable_shared_from_this<WorldImpl>,
   /// When the peers' progress was last looked at; `never` unless a `leave` has no deadline.
   TimePoint progress_sampled_at_ MW_GUARDED_BY(mutex_) = never;
   std::vector<Ref<LeaveOp>> leaves_ MW_GUARDED_BY(mutex_);
-  /// From `Slot::mark_deserted`.
-  std::vector<std::shared_ptr<void>> returned_messages_ MW_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<ReturnedMessages>> returned_messages_ MW_GUARDED_BY(mutex_);
 };
 
 /// Its error goes to the log if nobody reads it.

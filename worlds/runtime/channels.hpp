@@ -19,13 +19,6 @@ struct ChannelId {
   std::uint8_t attempt;
 };
 
-/// What a `channel` frame says. The numbers are on the wire.
-enum class ChannelNews : std::uint8_t {
-  control,    ///< The channel's own bytes follow.
-  connected,  ///< See ChannelTrial.
-  gave_up,    ///< The same. The reason follows.
-};
-
 /// A channel reports from its workers, through the session's `on_channel_...` calls. Under the
 /// lock, this class only reads the session's fixed facts.
 class Channels {

@@ -38,7 +38,8 @@ Session::Session(Home home, std::uint64_t ordinal)
       latencies_(home.latencies),
       core_(context_->session_options, rank_, effects_, counters_),
       driver_(core_, latencies_),
-      prefetcher_(core_, *context_->budget) {}
+      prefetcher_(core_, *context_->budget),
+      channel_attempts_(*this, context_, core_, channels_, liveness_) {}
 
 Peer Session::peer() {
   return identity_.incarnation == 0 ? Peer() : Access::handle<Peer>(shared_from_this());
@@ -328,31 +329,15 @@ std::optional<std::uint64_t> Session::progress_of(std::uint64_t sequence) {
 // ---- For channels
 
 void Session::send_channel_control(ChannelId id, ConstBytes bytes) {
-  transact([&]() MW_UNDER_SLOT_LOCK { queue_channel_frame(id, ChannelNews::control, bytes); });
+  transact([&]() MW_UNDER_SLOT_LOCK { channel_attempts_.send_control(id, bytes); });
 }
 
 void Session::on_channel_connected(ChannelId id) {
-  transact([&]() MW_UNDER_SLOT_LOCK {
-    if (!is_current(id)) return;
-    channels_.on_connected(id.route);
-    if (ChannelTrial* trial = channels_.trial_of(id.route)) {
-      trial->on_connected();
-      queue_channel_frame(id, ChannelNews::connected);
-    } else if (id.route == routes().gpu.route) {
-      liveness_.connected(Clock::now());
-    }
-  });
+  transact([&]() MW_UNDER_SLOT_LOCK { channel_attempts_.on_connected(id); });
 }
 
 void Session::on_channel_postponed(ChannelId id) {
-  transact([&]() MW_UNDER_SLOT_LOCK {
-    if (!is_current(id)) return;
-    if (ChannelTrial* trial = channels_.trial_of(id.route)) {
-      trial->postpone(Clock::now());
-    } else {
-      liveness_.connecting(Clock::now());
-    }
-  });
+  transact([&]() MW_UNDER_SLOT_LOCK { channel_attempts_.on_postponed(id); });
 }
 
 void Session::on_channel_progressed() {
@@ -371,13 +356,7 @@ void Session::on_channel_failed(ChannelId id, Errc code, const std::string& caus
   transact([&](BareLock& lock) MW_UNDER_SLOT_LOCK {
     // The link may know a better reason, such as a goodbye.
     read(lock, {});
-    if (!is_current(id)) return;
-    const ChannelTrial* trial = channels_.trial_of(id.route);
-    if (trial != nullptr && trial->may_give_up()) return give_up_attempt(id.route, cause);
-    if (code == Errc::resource_exhausted) {
-      core_.end(context_->error(code, rank_, "rank ", rank_, " is cut off: ", cause));
-    }
-    core_.lose(cause);
+    channel_attempts_.on_failed(id, code, cause);
   });
 }
 
@@ -545,8 +524,8 @@ void Session::attach(Connection connection) {
   core_.queue_frame(FrameType::death_watch, &DeathWatch::write_first_step);
   phase_ = SessionState::Phase::live;
   if (!settings.options.connect_early) return;
-  open_channel(chosen.host);
-  if (chosen.gpu.route) open_channel(*chosen.gpu.route);
+  channel_attempts_.start(chosen.host);
+  if (chosen.gpu.route) channel_attempts_.start(*chosen.gpu.route);
 }
 
 template <class Op>
@@ -655,7 +634,7 @@ void Session::on_runtime_frame(BareLock& lock) {
   ByteReader body(bytes);
   bool valid = false;
   if (type == FrameType::channel) {
-    valid = on_channel_frame(body);
+    valid = channel_attempts_.on_frame(body);
   } else if (type == FrameType::death_watch) {
     valid = on_death_watch_frame(lock, body);
   } else if (type == FrameType::roster) {
@@ -748,7 +727,7 @@ void Session::check_liveness(BareLock& lock, TimePoint now, Duration late) {
 
 void Session::keep_house(TimePoint now) {
   warn_of_crossed_offers(now);
-  check_trial(now);
+  channel_attempts_.review(now);
   context_->warn_if_callbacks_are_jammed(now);
   prefetcher_.review_window(now);
   if (!core_.reading() && !core_.writing() &&
@@ -783,12 +762,13 @@ void Session::carry_out_effects() {
     if (effects_.take(Signal::placements)) start_placements();
     if (effects_.take(Signal::sends_to_stage)) start_staging();
     if (effects_.take(Signal::channels_to_open)) {
-      for (const Route route : std::exchange(effects_.channels_to_open, {})) open_channel(route);
+      for (const Route route : std::exchange(effects_.channels_to_open, {}))
+        channel_attempts_.start(route);
     }
     if (effects_.take(Signal::channel_transfers)) {
       for (const ChannelTransfer& transfer : std::exchange(effects_.channel_transfers, {})) {
         if (!channels_.usable(transfer.route)) core_.on_malformed_frame(FrameType::offer);
-        open_channel(transfer.route);
+        channel_attempts_.start(transfer.route);
         if (core_.live()) channels_.start(transfer);
       }
     }
@@ -818,7 +798,7 @@ void Session::start_staging() {
     Device side = side_for(op, *this);
     if (side.type != DeviceType::cpu) {
       const Route route = *routes().gpu.route;
-      open_channel(route);
+      channel_attempts_.start(route);
       if (!channels_.usable(route)) side = {};
     }
     if (ready_on(side, op)) {
@@ -851,73 +831,6 @@ void Session::on_released() {
     Context::retire_in_turn(context_, std::move(death_watch_));
   death_watch_.reset();
   context_->count_returned_resource();
-}
-
-// ---- Connecting channels
-
-void Session::open_channel(Route route) {
-  ChannelTrial* trial = channels_.trial_of(route);
-  if (trial != nullptr && !trial->may_start(Clock::now())) return;
-  if (!core_.live() || !channels_.open(*this, route)) return;
-  if (trial != nullptr) {
-    trial->start(Clock::now());
-  } else if (route == routes().gpu.route) {
-    liveness_.connecting(Clock::now());
-  }
-}
-
-void Session::queue_channel_frame(ChannelId id, ChannelNews news, ConstBytes rest) {
-  core_.queue_frame(FrameType::channel, [&](ByteWriter& body) {
-    body.put(id.route, id.attempt, news);
-    if (!rest.empty()) body.put_raw(rest.data(), rest.size());
-  });
-}
-
-bool Session::on_channel_frame(ByteReader& body) {
-  const ChannelId id{body.get<Route>(), body.get<std::uint8_t>()};
-  const auto news = body.get<ChannelNews>();
-  // The peer may not have heard yet that this side has given an attempt up.
-  if (!body.ok() || !is_current(id)) return id.attempt < channels_.id_of(id.route).attempt;
-  ChannelTrial* trial = channels_.trial_of(id.route);
-  switch (news) {
-    case ChannelNews::control:
-      if (trial != nullptr) trial->on_peer_started();
-      open_channel(id.route);
-      return channels_.deliver(id.route, body);
-    case ChannelNews::connected:
-      return trial != nullptr && trial->on_peer_connected();
-    case ChannelNews::gave_up:
-      if (trial == nullptr || !trial->peer_may_give_up()) return false;
-      on_attempt_failed(id.route, "for the peer, " + printable(body.text()));
-      return true;
-  }
-  return false;
-}
-
-void Session::check_trial(TimePoint now) {
-  const std::optional<Route> route = routes().gpu.route;
-  if (!core_.live() || !route) return;
-  const ChannelTrial* trial = channels_.trial_of(*route);
-  if (trial == nullptr || !trial->overdue(now)) return;
-  give_up_attempt(*route, cat("its ", to_string(*route), " channel did not connect in ",
-                              Duration(ChannelTrial::connect_limit)));
-}
-
-void Session::give_up_attempt(Route route, const std::string& why) {
-  constexpr std::size_t max_reason_bytes = 512;
-  ByteWriter reason;
-  reason.put(std::string_view(why).substr(0, max_reason_bytes));
-  queue_channel_frame(channels_.id_of(route), ChannelNews::gave_up, reason.bytes());
-  on_attempt_failed(route, why);
-}
-
-void Session::on_attempt_failed(Route route, const std::string& why) {
-  if (channels_.abort(route, context_)) core_.hold();
-  const std::optional<Duration> pause = channels_.trial_of(route)->fail(why, Clock::now());
-  context_->write_log(LogLevel::warning, "GPU tensors for rank ", rank_,
-                      " are staged through host memory: ", why, "; NCCL_DEBUG=WARN shows more; ",
-                      pause ? cat("a send after ", *pause, " tries NCCL again")
-                            : "this session will not try NCCL again");
 }
 
 }  // namespace manyworld::detail

@@ -17,6 +17,7 @@
 #include "watchdog/liveness.hpp"
 #include "watchdog/watchdog.hpp"
 #include "worlds/runtime/burst.hpp"
+#include "worlds/runtime/channel_attempts.hpp"
 #include "worlds/runtime/channels.hpp"
 #include "worlds/runtime/context.hpp"
 #include "worlds/runtime/link_driver.hpp"
@@ -164,6 +165,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   void count_collective_bytes(Route route, RouteBytes bytes) MW_TAKES_SLOT_LOCK;
 
  private:
+  friend class ReturnedMessages;
   friend class Slot;
 
   /// Where `read` stops, if it has not reached its limit or emptied the link before.
@@ -235,18 +237,6 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   void carry_out_effects() MW_UNDER_SLOT_LOCK;
   void start_placements() MW_UNDER_SLOT_LOCK;
   void start_staging() MW_UNDER_SLOT_LOCK;
-  void open_channel(Route route) MW_UNDER_SLOT_LOCK;
-  /// False if the session has ended, or if that attempt has been given up.
-  bool is_current(ChannelId id) MW_UNDER_SLOT_LOCK {
-    return core_.live() && id.attempt == channels_.id_of(id.route).attempt;
-  }
-  void queue_channel_frame(ChannelId id, ChannelNews news, ConstBytes rest = {}) MW_UNDER_SLOT_LOCK;
-  /// False if it breaks the protocol.
-  bool on_channel_frame(ByteReader& body) MW_UNDER_SLOT_LOCK;
-  void check_trial(TimePoint now) MW_UNDER_SLOT_LOCK;
-  /// Ends the attempt of a route that is on trial, and tells the peer.
-  void give_up_attempt(Route route, const std::string& why) MW_UNDER_SLOT_LOCK;
-  void on_attempt_failed(Route route, const std::string& why) MW_UNDER_SLOT_LOCK;
   void on_ended() MW_UNDER_SLOT_LOCK;
   void on_released() MW_UNDER_SLOT_LOCK;
 
@@ -274,6 +264,7 @@ class Session final : public std::enable_shared_from_this<Session>, public Watch
   Parking parking_;
   Channels channels_ MW_SLOT_GUARDED;
   Liveness liveness_ MW_SLOT_GUARDED;
+  ChannelAttempts channel_attempts_ MW_SLOT_GUARDED;
   /// Null unless the peer is distant. See PeerProcesses.
   std::shared_ptr<TimePoint> process_heard_ MW_SLOT_GUARDED;
   Burst burst_ MW_SLOT_GUARDED;

@@ -303,7 +303,11 @@ void Slot::review_ended_sessions() {
   Work<Message> work;
   transact(nullptr, [&](BareLock& lock) MW_UNDER_SLOT_LOCK {
     RecvOp& posted = *op;
-    posted.session = closing_ ? kept_session_for(posted) : route(&posted);
+    if (!closing_) {
+      posted.session = route(&posted);
+    } else if (const auto returned = returned_.lock()) {
+      posted.session = returned->session_for(posted);
+    }
     if (!posted.session) {
       work = failed_work<Message>(closing_error(), context_->callbacks);
       return false;
@@ -391,23 +395,11 @@ void Slot::keep_within_reach(Session& session) {
     if (InboxOp* op = inbox_.take_pending_or_keep(std::move(kept))) outbox_.add(*op);
   }
   if (has_effects(session)) return absorb(session);
-  const std::shared_ptr<Sessions> sessions = kept_sessions_.lock();
-  if (sessions && session.core_.queued_messages() != 0) {
-    sessions->try_emplace(session.ordinal(), session.shared_from_this());
-  }
-}
-
-std::shared_ptr<Session> Slot::kept_session_for(const Receive& receive) const {
-  const std::shared_ptr<Sessions> sessions = kept_sessions_.lock();
-  if (!sessions) return nullptr;
-  for (const auto& [number, session] : *sessions) {
-    if (session->core_.has_queued(receive.tag)) return session;
-  }
-  return nullptr;
+  if (const auto returned = returned_.lock()) returned->keep(session);
 }
 
 void Slot::warn_if_out_of_reach() const {
-  if (!deserted_ || inbox_.active() || !kept_sessions_.expired()) return;
+  if (!deserted_ || inbox_.active() || !returned_.expired()) return;
   context_->write_log(LogLevel::warning, "a message from rank ", rank_,
                       " is left to its Peer alone: its receive was dropped after the world had "
                       "closed, and no handle of the world is left");
@@ -592,13 +584,13 @@ PeerStatus Slot::status() {
 
 // ---- Closing
 
-std::shared_ptr<void> Slot::mark_deserted() {
-  auto sessions = std::make_shared<Sessions>();
+std::shared_ptr<ReturnedMessages> Slot::mark_deserted() {
+  auto returned = std::make_shared<ReturnedMessages>();
   locked([&]() MW_UNDER_SLOT_LOCK {
     deserted_ = true;
-    kept_sessions_ = sessions;
+    returned_ = returned;
   });
-  return sessions;
+  return returned;
 }
 
 void Slot::begin_leaving(const Error& error) {

@@ -13,6 +13,7 @@
 #include "protocol/rank_router.hpp"
 #include "worlds/runtime/inbox.hpp"
 #include "worlds/runtime/outbox.hpp"
+#include "worlds/runtime/returned_messages.hpp"
 #include "worlds/runtime/session.hpp"
 #include "worlds/runtime/withheld_sends.hpp"
 
@@ -43,7 +44,7 @@ class Slot : public std::enable_shared_from_this<Slot> {
   /// Call it before `begin_leaving`, if the world closes only because its members are gone. A
   /// message that a dropped receive gives back then still goes to the inbox, if that is active, or
   /// to a receive by rank, for as long as the result is held.
-  [[nodiscard]] std::shared_ptr<void> mark_deserted() MW_TAKES_SLOT_LOCK;
+  [[nodiscard]] std::shared_ptr<ReturnedMessages> mark_deserted() MW_TAKES_SLOT_LOCK;
   /// The steps of closing. New operations fail with `error` from the first on.
   void begin_leaving(const Error& error) MW_TAKES_SLOT_LOCK;
   void say_goodbye() MW_TAKES_SLOT_LOCK;
@@ -65,7 +66,6 @@ class Slot : public std::enable_shared_from_this<Slot> {
   friend class InboxImpl;
   friend class Session;
   class WithheldOp;
-  using Sessions = std::map<SessionNumber, std::shared_ptr<Session>>;
 
   /// Holds the lock. At its end it unlocks, and then publishes the operations that have ended.
   class MW_THREAD_SAFETY(scoped_lockable) Transaction {
@@ -168,9 +168,6 @@ class Slot : public std::enable_shared_from_this<Slot> {
   [[nodiscard]] bool inbox_can_reach(const Session& session) const MW_UNDER_SLOT_LOCK;
   /// For an ended session of a world that is closing: does what `mark_deserted` promises.
   void keep_within_reach(Session& session) MW_UNDER_SLOT_LOCK;
-  /// The oldest session that was so kept and has a message for `receive`, or null.
-  [[nodiscard]] std::shared_ptr<Session> kept_session_for(const Receive& receive) const
-      MW_UNDER_SLOT_LOCK;
   /// A message was put back, perhaps after its world had closed and been let go.
   void warn_if_out_of_reach() const MW_UNDER_SLOT_LOCK;
 
@@ -224,7 +221,7 @@ class Slot : public std::enable_shared_from_this<Slot> {
   std::shared_ptr<Session> current_ MW_SLOT_GUARDED;
   /// The session that ended last, and all that the router remembers.
   std::shared_ptr<Session> last_ MW_SLOT_GUARDED;
-  Sessions ended_sessions_ MW_SLOT_GUARDED;
+  std::map<SessionNumber, std::shared_ptr<Session>> ended_sessions_ MW_SLOT_GUARDED;
   /// It is on the inbox's ready list.
   bool enlisted_ MW_SLOT_GUARDED = false;
   /// Where it last was on that list. The inbox's lock guards this.
@@ -245,8 +242,7 @@ class Slot : public std::enable_shared_from_this<Slot> {
   std::optional<Error> closing_ MW_SLOT_GUARDED;
   bool goodbye_due_ MW_SLOT_GUARDED = false;
   bool deserted_ MW_SLOT_GUARDED = false;
-  /// The world owns these, since a session owns its slot.
-  std::weak_ptr<Sessions> kept_sessions_ MW_SLOT_GUARDED;
+  std::weak_ptr<ReturnedMessages> returned_ MW_SLOT_GUARDED;
 
   // For the status.
   PeerIdentity identity_ MW_SLOT_GUARDED;
