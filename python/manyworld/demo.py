@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import multiprocessing
+import os
 import signal
 import sys
 import time
@@ -99,6 +100,9 @@ def main() -> None:
         sys.exit(f"demo: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit.
+        sys.exit(128 + signal.SIGPIPE)
     finally:
         for sender in multiprocessing.active_children():
             sender.kill()

@@ -180,6 +180,15 @@ def test_the_demo_heals():
     assert "right: received" in after and "healed" in after
 
 
+def test_the_demo_ends_quietly_when_its_reader_has_gone():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as output:
+        command = [sys.executable, "-m", "manyworld.demo"]
+        done = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, timeout=PATIENCE)
+    assert (done.returncode, done.stderr) == (128 + signal.SIGPIPE, b"")
+
+
 def test_a_command_that_may_not_be_run_says_what_to_do(tmp_path):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/manyworld").touch()

@@ -16,7 +16,7 @@ def isolated():
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def start_daemon():
     with contextlib.ExitStack() as stack:
 
@@ -27,7 +27,7 @@ def start_daemon():
         yield start
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def until():
     def wait(condition):
         deadline = time.monotonic() + 120

@@ -1,7 +1,8 @@
-"""The example's batch script under a real Slurm, whose two nodes are network namespaces."""
+"""The manual's commands under a real Slurm, whose two nodes are network namespaces."""
 
 import os
 import re
+import secrets
 import signal
 import subprocess
 import sys
@@ -56,13 +57,15 @@ def make_network(folder):
         run("ip", *command.split())
 
 
-@pytest.fixture
-def cluster(tmp_path, monkeypatch, start_daemon, until):
-    make_network(tmp_path)
-    (tmp_path / "slurm.conf").write_text(CONFIGURATION.format(folder=tmp_path))
-    (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:/usr/sbin", prepend=":")
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, start_daemon, until):
+    folder = tmp_path_factory.mktemp("slurm")
+    make_network(folder)
+    (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
+    programs = [ROOT / "build/bin", Path(sys.executable).parent, "/usr/sbin", os.environ["PATH"]]
+    os.environ["PATH"] = ":".join(map(str, programs))
 
     munge = Path("/run/munge")
     munge.mkdir()
@@ -71,7 +74,7 @@ def cluster(tmp_path, monkeypatch, start_daemon, until):
     until((munge / "munge.socket.2").exists)
     start_daemon("slurmctld", "-D")
     for node in NODES:
-        (tmp_path / node).mkdir()
+        (folder / node).mkdir()
         as_node = ["nsenter", f"--net=/run/netns/{node}", "unshare", "--uts"]
         start_daemon(*as_node, "sh", "-c", 'hostname "$0" && exec slurmd -D', node)
     until(lambda: run("sinfo", "--noheader", "--format=%D %t").split() == ["2", "idle"])
@@ -105,3 +108,23 @@ def test_collectives_run_and_a_pool_heals_after_each_task_is_killed(cluster, tmp
         assert re.search(r"all [1-9]\d* answers were right", log.read_text())
     finally:
         print(log.read_text())
+
+
+def test_one_launcher_on_each_node_restarts_a_rank(cluster, tmp_path, monkeypatch):
+    (line,) = re.findall(r"^srun .*manyworld run.*", (ROOT / "docs/clusters.md").read_text(), re.M)
+    program = tmp_path / "program"
+    program.write_text(
+        "#!/bin/sh\n"
+        'if [ "$RANK" = 5 ] && mkdir failed; then exit 1; fi\n'
+        f"exec {ROOT}/build/bin/collectives\n"
+    )
+    program.chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MANYWORLD_TOKEN", secrets.token_hex(32))
+    monkeypatch.setenv("MASTER_ADDR", NODES[0])
+    monkeypatch.setenv("MASTER_PORT", "20000")
+
+    output = run("timeout", "120", "sh", "-c", line)
+    assert (tmp_path / "failed").exists()
+    for rank in range(8):
+        assert f"rank {rank}: all_reduce gives" in output
