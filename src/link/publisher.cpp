@@ -38,7 +38,8 @@ void Publisher::set_addresses(std::vector<Address> addresses) {
 void Publisher::publish() {
   if (!needed_) return;
   outdated_ = false;
-  const auto attempt = [lookup = lookup_, listing = listing_, again = published_]() -> Resolution {
+  auto attempt = [lookup = lookup_, listing = listing_, again = published_,
+                  writing = lookup_.is_file() ? begin_write_() : nullptr]() -> Resolution {
     try {
       lookup.publish(listing, again);
       return {};
@@ -46,8 +47,8 @@ void Publisher::publish() {
       return {{}, error.what()};
     }
   };
-  resolver_->run(cat("publish ", listing_.addresses.front().text(), " ", lookup_.key()), attempt,
-                 reply_);
+  resolver_->run(cat("publish ", listing_.addresses.front().text(), " ", lookup_.key()),
+                 std::move(attempt), reply_);
 }
 
 }  // namespace manyworld::detail

@@ -18,8 +18,16 @@ class Publisher : public std::enable_shared_from_this<Publisher> {
   /// Called after each attempt with why it failed, or with an empty string.
   using Report = std::function<void(const std::string& failure)>;
 
-  Publisher(std::shared_ptr<Resolver> resolver, Lookup lookup, Listing listing)
-      : resolver_(std::move(resolver)), lookup_(std::move(lookup)), listing_(std::move(listing)) {}
+  /// Called before each attempt on a file. Its result is held until that attempt has ended, which
+  /// may be after the Publisher has.
+  using BeginWrite = std::function<std::shared_ptr<void>()>;
+
+  Publisher(std::shared_ptr<Resolver> resolver, Lookup lookup, Listing listing,
+            BeginWrite begin_write)
+      : resolver_(std::move(resolver)),
+        lookup_(std::move(lookup)),
+        listing_(std::move(listing)),
+        begin_write_(std::move(begin_write)) {}
 
   void start(ControlLoop& loop, Report report);
   /// Whether any member is missing, as all are at first.
@@ -33,6 +41,7 @@ class Publisher : public std::enable_shared_from_this<Publisher> {
   std::shared_ptr<Resolver> resolver_;
   Lookup lookup_;
   Listing listing_;
+  BeginWrite begin_write_;
   std::shared_ptr<Resolver::Reply> reply_;
   std::optional<Timer> timer_;
   bool needed_ = true;

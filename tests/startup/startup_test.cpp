@@ -20,13 +20,14 @@ using Words = std::vector<std::string>;
 const Variables usual{
     {"MASTER_ADDR", "leader"}, {"MASTER_PORT", "23456"}, {"RANK", "2"}, {"WORLD_SIZE", "4"}};
 
-class Startup : public WorldTest {
+/// A base, so that it outlasts the test's managers: a host would write a deleted file again.
+struct WithScratch {
+  tools::TemporaryDirectory scratch;
+};
+
+class Startup : protected WithScratch, public WorldTest {
  protected:
-  void SetUp() override { std::filesystem::create_directory(folder); }
-  void TearDown() override {
-    std::filesystem::remove_all(folder);
-    set({});
-  }
+  void TearDown() override { set({}); }
 
   /// Replaces what the last call set. The first of two values for a variable counts.
   void set(Variables variables, const Variables& more = {}) {
@@ -70,7 +71,7 @@ class Startup : public WorldTest {
     return next;
   }
 
-  const std::string folder = "/tmp/manyworld-startup-" + std::to_string(getpid());
+  const std::string folder = scratch.path();
   const std::string file = folder + "/shared";
 
  private:
@@ -268,6 +269,17 @@ TEST_F(Startup, AHostWritesADeletedFileAgain) {
   const World host = join(through("file://" + file), 0);
   std::filesystem::remove(file);
   finish(join(through("file://" + file), 1).wait_ready());
+}
+
+TEST_F(Startup, AHostThatHasLeftOrClosedWritesItsFileNoMore) {
+  for (int round = 0; round < 200; ++round) {
+    const std::string path = file + std::to_string(round);
+    WorldManager host;
+    const World world = host.join(through("file://" + path));
+    round % 2 == 0 ? finish(world.leave()) : host.close().value();
+    ASSERT_TRUE(std::filesystem::remove(path));
+  }
+  EXPECT_TRUE(scratch.empty());
 }
 
 TEST_F(Startup, APathWithTooFewSlashesWorksOrSaysHowItWasRead) {

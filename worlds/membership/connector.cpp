@@ -121,8 +121,10 @@ void Connector::stop() {
 
 void Connector::keep_published() {
   if (!publisher_) {
-    publisher_ = std::make_shared<Publisher>(parts_.services.resolver, *settings_.lookup,
-                                             *settings_.listing);
+    // A leave waits for the write, which would otherwise bring back a file that was then deleted.
+    publisher_ = std::make_shared<Publisher>(
+        parts_.services.resolver, *settings_.lookup, *settings_.listing,
+        [context = parts_.context] { return Context::count_as_resource(context); });
     publisher_->start(*parts_.services.loop, [weak = weak_from_this()](const std::string& failure) {
       enter(weak, [&](Connector& self) {
         if (std::exchange(self.publishing_failure_, failure) == failure || failure.empty()) return;

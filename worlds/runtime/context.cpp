@@ -184,6 +184,17 @@ void Context::retire_in_turn(const std::shared_ptr<Context>& context,
   });
 }
 
+std::shared_ptr<void> Context::count_as_resource(const std::shared_ptr<Context>& context) {
+  ++context->resources;
+  return {nullptr, [context](void* /*nothing*/) {
+            try {
+              context->count_returned_resource();
+            } catch (const std::bad_alloc&) {
+              return;  // The world was not told, but its leave has a deadline.
+            }
+          }};
+}
+
 void Context::warn_if_callbacks_are_jammed(TimePoint now) const {
   if (!callback_threads || !callback_threads->has_just_jammed(now)) return;
   log->write(LogLevel::warning, "callbacks are waiting, since all ",

@@ -104,6 +104,8 @@ struct Context {
   /// so they share one worker.
   static void retire_in_turn(const std::shared_ptr<Context>& context,
                              std::shared_ptr<void> resource);
+  /// The result is one of the `resources` for as long as it is held.
+  static std::shared_ptr<void> count_as_resource(const std::shared_ptr<Context>& context);
   /// Call it regularly.
   void warn_if_callbacks_are_jammed(TimePoint now) const;
   /// One of the `resources` has gone.
