@@ -97,14 +97,18 @@ void Collectives::halt() {
   const Lock lock(mutex_);
   if (closed_) return;
   // The program may know of a loss that the gate has not heard of yet. That is the real cause.
+  stop_if_a_session_has_ended();
+  give_up(context_->error(Errc::cancelled, -1, "shrink() was called before it ended"),
+          Errc::mismatch, "called shrink()");
+  advance();
+}
+
+void Collectives::stop_if_a_session_has_ended() {
   for (const std::shared_ptr<Session>& session : *gate_.snapshot()) {
     if (!session || !session->ended()) continue;
     const Error loss = session->loss();
     gate_.stop({loss.code == Errc::peer_left ? loss.code : Errc::peer_lost, loss.rank, loss.cause});
   }
-  give_up(context_->error(Errc::cancelled, -1, "shrink() was called before it ended"),
-          Errc::mismatch, "called shrink()");
-  advance();
 }
 
 Work<void> Collectives::post(std::unique_ptr<Op> owned, const Error* refusal) {
@@ -219,11 +223,19 @@ void Collectives::on_timer() {
               "gave up: its " + how);
     } else if (op->stalls_at <= now) {
       op->stalls_at = never;
-      gate_.stop({Errc::peer_lost, -1, op->stall});
+      stop_for_stall(*op);
     }
     if (!op->forced_error) wake_at(std::min(op->deadline, op->stalls_at));
   }
   advance();
+}
+
+void Collectives::stop_for_stall(Op& op) {
+  // On a busy machine the timer can overtake the real cause, which names a rank.
+  poll_all(*gate_.snapshot(), op);
+  gate_.read_notes();
+  stop_if_a_session_has_ended();
+  gate_.stop({Errc::peer_lost, -1, op.stall});
 }
 
 std::string Collectives::obstacle() {

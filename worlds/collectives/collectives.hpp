@@ -82,6 +82,10 @@ class Collectives : public std::enable_shared_from_this<Collectives> {
       MW_REQUIRES(mutex_);
   /// `give_up` because `op` has failed on this rank.
   void give_up_for(const Op& op, const Error& failure) MW_REQUIRES(mutex_);
+  /// Ends the epoch with a loss that the gate has not heard of yet, if there is one.
+  void stop_if_a_session_has_ended() MW_REQUIRES(mutex_);
+  /// Ends the epoch because the group of `op` has failed, or has not finished it in time.
+  void stop_for_stall(Op& op) MW_REQUIRES(mutex_);
   void wake_at(TimePoint deadline) MW_REQUIRES(mutex_);
 
   const std::shared_ptr<Context> context_;
