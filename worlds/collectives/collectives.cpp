@@ -408,20 +408,24 @@ void Collectives::run(Op& op, std::optional<Route> route) {
     gate_.unpark_links();
   }
   op.stage = Op::Stage::running;
-  ++context_->resources;
-  // Only one of the two jobs runs. They share one reference to the group, which that job drops.
-  const auto shared_group = std::make_shared<std::shared_ptr<Group>>(std::move(group));
+  // Only one of the two jobs runs, and it drops what they share.
+  struct Shared {
+    std::shared_ptr<void> counted;
+    std::shared_ptr<Group> group;
+  };
+  const auto shared =
+      std::make_shared<Shared>(Shared{Context::count_as_resource(context_), std::move(group)});
   run_on_worker_or(
-      [self = shared_from_this(), op = Ref(op), shared_group] {
-        self->on_ran(*op, self->run_in_group(*op, **shared_group));
+      [self = shared_from_this(), op = Ref(op), shared] {
+        self->on_ran(*op, self->run_in_group(*op, *shared->group));
         // Destroying the group can block, and must be over before `leave` ends.
-        shared_group->reset();
-        self->context_->count_returned_resource();
+        shared->group.reset();
+        shared->counted.reset();
       },
-      [self = shared_from_this(), op = Ref(op), shared_group] {
+      [self = shared_from_this(), op = Ref(op), shared] {
         self->on_ran(*op, no_thread_error());
-        Context::retire(self->context_, std::move(*shared_group));
-        self->context_->count_returned_resource();
+        Context::retire(self->context_, std::move(shared->group));
+        shared->counted.reset();
       });
 }
 

@@ -165,34 +165,27 @@ Context::Context(Settings checked, Communicator routes, const SessionServices& s
 
 void Context::retire(const std::shared_ptr<Context>& context, std::shared_ptr<void> resource) {
   if (!resource) return;
-  ++context->resources;
-  run_on_worker([context, resource = std::move(resource)]() mutable {
+  run_on_worker([counted = count_as_resource(context), resource = std::move(resource)]() mutable {
     resource.reset();
-    context->count_returned_resource();
+    counted.reset();
   });
 }
 
 void Context::retire_in_turn(const std::shared_ptr<Context>& context,
                              std::shared_ptr<void> resource) {
   if (!resource) return;
-  ++context->resources;
-  context->retirements->post([held = context, resource = std::move(resource)]() mutable {
-    // Other worlds wait behind this one, so its deleters go to its own queue.
-    const NoUserCode guard;
-    resource.reset();
-    std::exchange(held, nullptr)->count_returned_resource();
-  });
+  context->retirements->post(
+      [counted = count_as_resource(context), resource = std::move(resource)]() mutable {
+        // Other worlds wait behind this one, so its deleters go to its own queue.
+        const NoUserCode guard;
+        resource.reset();
+        counted.reset();
+      });
 }
 
 std::shared_ptr<void> Context::count_as_resource(const std::shared_ptr<Context>& context) {
   ++context->resources;
-  return {nullptr, [context](void* /*nothing*/) {
-            try {
-              context->count_returned_resource();
-            } catch (const std::bad_alloc&) {
-              return;  // The world was not told, but its leave has a deadline.
-            }
-          }};
+  return {nullptr, [context](void* /*nothing*/) { context->count_returned_resource(); }};
 }
 
 void Context::warn_if_callbacks_are_jammed(TimePoint now) const {
@@ -204,7 +197,12 @@ void Context::warn_if_callbacks_are_jammed(TimePoint now) const {
 }
 
 void Context::count_returned_resource() {
-  if (--resources == 0) tell_owner([](SessionOwner& world) { world.review_closing(); });
+  if (--resources != 0) return;
+  try {
+    tell_owner([](SessionOwner& world) { world.review_closing(); });
+  } catch (const std::bad_alloc&) {
+    return;  // The world was not told, but its leave has a deadline.
+  }
 }
 
 }  // namespace manyworld::detail
