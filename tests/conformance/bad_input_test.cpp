@@ -92,6 +92,12 @@ TEST_F(BadInput, MalformedAddressesAreQuoted) {
   });
 }
 
+TEST_F(BadInput, ALookupGivenAsTheAddressNamesTheRightOption) {
+  for (const char* lookup : {"file:///tmp/shared", " STORE://127.0.0.1:80/job"}) {
+    expect_invalid("give it as lookup", [lookup](WorldOptions& o) { o.address = lookup; });
+  }
+}
+
 TEST_F(BadInput, AcceptChecksItsOptionsToo) {
   const AcceptOptions good{.pattern = "*", .size = 2, .address = port.address()};
   std::vector<AcceptOptions> bad(4, good);
