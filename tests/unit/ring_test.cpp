@@ -152,14 +152,25 @@ unsigned streamed_in_a_period(StoreChoice& choice, Duration cached, Duration str
   return count;
 }
 
-TEST(RingCopy, StreamsOnlyWhileCachedStoresAreFarSlower) {
+TEST(RingCopy, StreamsOnlyWhileCachedStoresAreSlower) {
   StoreChoice choice;
   EXPECT_EQ(streamed_in_a_period(choice, 1ms, 1us), 1U) << "one interrupt changes nothing";
-  EXPECT_EQ(streamed_in_a_period(choice, 3us, 2us), 1U);
+  EXPECT_EQ(streamed_in_a_period(choice, 1100ns, 1us), 1U);
   for (int i = 0; i < 3; ++i) streamed_in_a_period(choice, 6us, 1us);
   EXPECT_EQ(streamed_in_a_period(choice, 6us, 1ms), StoreChoice::period - 1);
   streamed_in_a_period(choice, 1us, 1us);
   EXPECT_EQ(streamed_in_a_period(choice, 1us, 1us), 1U);
+}
+
+// The times are those of a Zen 5, with a source that is in no cache.
+TEST(RingCopy, ASlowSourceDoesNotHideThatTheCoresAreApart) {
+  const auto streamed_once_settled = [](Duration cached, Duration streaming) {
+    StoreChoice choice;
+    for (int i = 0; i < 3; ++i) streamed_in_a_period(choice, cached, streaming);
+    return streamed_in_a_period(choice, cached, streaming);
+  };
+  EXPECT_EQ(streamed_once_settled(2000ns, 1420ns), StoreChoice::period - 1) << "two chiplets";
+  EXPECT_EQ(streamed_once_settled(1160ns, 1420ns), 1U) << "one chiplet";
 }
 
 }  // namespace
