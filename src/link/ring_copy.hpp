@@ -44,10 +44,10 @@ class StoreChoice {
     if (turn_ == cached_turn) {
       cached_time_ = time;
     } else {
-      // Streaming stores slow the reader down, so they must win by a margin. It is small, since both
-      // times include reading the source: on Zen 5, cached stores take 0.5 to 1 times as long within
-      // a chiplet, and from 1.2 times between two. An interrupt can spoil one trial, so it takes
-      // more than one to change the choice.
+      // Streaming stores slow the reader down, so they must win by a margin. It is small, since
+      // both times include reading the source: on Zen 5, cached stores take 0.5 to 1 times as long
+      // within a chiplet, and from 1.2 times between two. An interrupt can spoil one trial, so it
+      // takes more than one to change the choice.
       votes_ = std::clamp(votes_ + (5 * cached_time_ > 6 * time ? 1 : -1), 0, 3);
     }
   }
