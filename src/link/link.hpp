@@ -59,6 +59,9 @@ class Link : public ByteStream {
 
   /// The most of a large payload that should go in one frame, since all else waits behind it.
   [[nodiscard]] virtual std::size_t chunk_limit() const { return max_socket_write; }
+  /// A watchdog may end the session after this much silence, so a lost packet must be sent again
+  /// many times within it.
+  virtual void set_patience(Duration /*patience*/) {}
   /// Unset if the link has no packets.
   [[nodiscard]] virtual std::optional<PathReport> report_on_path() const { return {}; }
 

@@ -91,6 +91,9 @@ class TcpLink final : public Link {
   [[nodiscard]] std::size_t chunk_limit() const override {
     return path_ ? path_->chunk_limit() : max_socket_write;
   }
+  void set_patience(Duration patience) override {
+    if (path_) path_->set_patience(patience);
+  }
   [[nodiscard]] std::optional<PathReport> report_on_path() const override {
     return path_report_of(socket_.get());
   }

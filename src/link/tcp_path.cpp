@@ -1,4 +1,4 @@
-// TcpPath: keeps a socket's queue of unsent bytes as short as the speed of its path allows.
+// TcpPath: tunes a socket for its path, so that nothing waits long in its queue or for a retry.
 #include "link/tcp_path.hpp"
 
 // The C library's tcp_info ends before the fields that are needed here, and clashes with this one.
@@ -38,6 +38,18 @@ TcpPath::TcpPath(int socket) : socket_(socket) {
   // A heartbeat that is lost a few times in a row must not be retried ever more slowly.
   set_option(socket_, TCP_THIN_LINEAR_TIMEOUTS, 1);
   set_chunk_limit(smallest_chunk);
+}
+
+// The kernel doubles its wait after each loss, so five in a row would silence a healthy peer for
+// 12 s. But a limit on the wait also makes it give the connection up sooner: after 14 s at the
+// lowest limit, and after over seven times the limit at any other. That must not come first.
+void TcpPath::set_patience(Duration patience) noexcept {
+  using namespace std::chrono_literals;
+  constexpr int tcp_rto_max_ms = 44;  // Older headers lack it.
+  const Duration longest_wait = std::max<Duration>(patience / 7 - 1s, 1s);
+  constexpr Duration kernels_own = 120s;
+  if (longest_wait >= kernels_own) return;
+  set_option(socket_, tcp_rto_max_ms, static_cast<int>(longest_wait / 1ms));
 }
 
 void TcpPath::measure() noexcept {

@@ -1,4 +1,4 @@
-// TcpPath: keeps a socket's queue of unsent bytes as short as the speed of its path allows.
+// TcpPath: tunes a socket for its path, so that nothing waits long in its queue or for a retry.
 #pragma once
 
 #include <cstddef>
@@ -7,11 +7,14 @@
 
 namespace manyworld::detail {
 
-/// Whatever is written waits behind that queue, which the kernel would let grow to megabytes.
+/// Whatever is written waits behind the unsent bytes, which the kernel would let grow to megabytes.
 class TcpPath {
  public:
   /// `socket` must outlive it.
   explicit TcpPath(int socket);
+
+  /// As Link's. It has no effect before Linux 6.15.
+  void set_patience(Duration patience) noexcept;
 
   /// What the path carries in about 2 ms.
   [[nodiscard]] std::size_t chunk_limit() const noexcept { return chunk_limit_; }

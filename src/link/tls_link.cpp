@@ -77,6 +77,7 @@ class TlsLink final : public Link {
   }
 
   [[nodiscard]] std::size_t chunk_limit() const override { return tcp_->chunk_limit(); }
+  void set_patience(Duration patience) override { tcp_->set_patience(patience); }
   [[nodiscard]] std::optional<PathReport> report_on_path() const override {
     return tcp_->report_on_path();
   }

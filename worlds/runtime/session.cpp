@@ -505,6 +505,8 @@ void Session::attach(Connection connection) {
   liveness_ =
       Liveness({settings.timeout, connection.timeout, settings.transfer_timeout, coarse_lag()},
                Clock::now());
+  connection.link->set_patience(
+      std::max({settings.timeout, connection.timeout, settings.transfer_timeout}));
   if (!connection.is_direct) {
     process_heard_ = context_->peer_processes->last_heard(connection.process_key);
   }
