@@ -94,7 +94,7 @@ TEST_F(BadInput, MalformedAddressesAreQuoted) {
 
 TEST_F(BadInput, ALookupGivenAsTheAddressNamesTheRightOption) {
   for (const char* lookup : {"file:///tmp/shared", " STORE://127.0.0.1:80/job"}) {
-    expect_invalid("give it as lookup", [lookup](WorldOptions& o) { o.address = lookup; });
+    expect_invalid("option lookup", [lookup](WorldOptions& o) { o.address = lookup; });
   }
 }
 

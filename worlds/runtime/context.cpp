@@ -114,7 +114,8 @@ Settings check_options(const WorldOptions& options, std::shared_ptr<ThreadQuota>
 
   const std::string given = lowercase(trimmed(options.address));
   require(!given.starts_with("file://") && !given.starts_with("store://"), "address ",
-          quoted(options.address), " is a place to look rank 0 up in; give it as lookup");
+          quoted(options.address),
+          " is not host:port; only join can find rank 0 there, with its option lookup");
   const std::optional<Address> address = optional_address(options.address, "address");
   const bool looked_up = !address && !trimmed(options.lookup).empty();
   require(address || looked_up || options.size == 1, "address is missing: give rank 0's host:port");
