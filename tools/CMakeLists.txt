@@ -2,7 +2,7 @@
 
 add_library(manyworld_process STATIC
   process/child.cpp process/descriptor.cpp process/interrupts.cpp process/output.cpp
-  process/process_set.cpp process/scratch.cpp)
+  process/process_set.cpp process/scratch.cpp process/side_groups.cpp)
 target_include_directories(manyworld_process PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(manyworld_process PUBLIC Threads::Threads)
 

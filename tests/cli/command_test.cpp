@@ -300,6 +300,68 @@ TEST(Run, ARankBehindAShellIsKilledAfterItsGrace) {
   await_death(rank);
 }
 
+/// A script that runs `program` under `timeout`, which makes a process group of its own.
+Words behind_timeout(const std::string& program, const std::string& first = "") {
+  return shell(first + "timeout 600 sh -c \"$1\"; echo the wrapper went on") + Words{"sh", program};
+}
+
+TEST(Run, ARankInAGroupOfItsOwnGetsTheSignalAndIsWaitedFor) {
+  for (const int signal : {SIGTERM, SIGUSR1}) {
+    const TemporaryDirectory directory;
+    const std::string gate = directory.path() + "/gate";
+    Demo demo(run({"-n", "1", "--grace", "1h"}) + behind_timeout(saves_on(signal, gate)));
+    demo.await_text("] wrapper ");
+    demo.process().signal(signal);
+    demo.await("[rank 0] saving");
+    std::ofstream(gate).close();
+    const bool stops = signal == SIGTERM;
+    EXPECT_EQ(demo.await_exit(),
+              stops ? tools::ExitStatus{.signal = signal} : tools::ExitStatus{.code = 0});
+    EXPECT_GE(demo.count("[rank 0] saved"), 1U) << signal;
+    EXPECT_EQ(demo.count_text("later commands did not run"), stops ? 0U : 1U);
+  }
+}
+
+TEST(Run, ARankInAGroupOfItsOwnIsKilledAfterItsGrace) {
+  for (const std::string first : {"", "trap : TERM; "}) {
+    Demo demo(run({"-n", "1", "--grace", "50ms"}) +
+              behind_timeout("trap '' TERM; echo rank $$; exec sleep 600", first));
+    const pid_t rank = number_after(demo, "0] rank ");
+    demo.process().signal(SIGTERM);
+    EXPECT_EQ(demo.await_exit().signal, SIGTERM);
+    await_death(rank);
+  }
+}
+
+TEST(Run, AScriptThatHandlesAWarningDecidesWhetherItsOwnGroupsGetIt) {
+  Demo demo(run({"-n", "1"}) +
+            shell("trap 'kill $!' USR1; timeout 600 sh -c \"$1\" & wait; wait; echo went on") +
+            Words{"sh",
+                  "trap 'echo warned' USR1; trap 'echo stopped; exit' TERM; echo armed; "
+                  "while :; do sleep 0.01; done"});
+  demo.await("[rank 0] armed");
+  demo.process().signal(SIGUSR1);
+  EXPECT_EQ(demo.await_exit().code, 0);
+  EXPECT_GE(demo.count("[rank 0] stopped"), 1U);
+  EXPECT_EQ(demo.count("[rank 0] warned"), 0U);
+  EXPECT_EQ(demo.count("[rank 0] went on"), 1U);
+}
+
+TEST(Run, FaultsStrikeARankInAGroupOfItsOwn) {
+  for (const std::string kind : {"kill", "freeze"}) {
+    Demo demo(run({"-n", "2", "--chaos", kind, "--victims", "1", "--interval", "10ms", "--down-for",
+                   "1h", "--freeze-for", "1h"}) +
+              behind_timeout("echo pid $$; exec " MANYWORLD_IDLER " world"));
+    const pid_t victim = number_after(demo, "[rank 1] pid ");
+    demo.await_text("fault 1: noticed");
+    if (kind == "kill") await_death(victim);
+    if (kind == "freeze") until([victim] { return state_of(victim) == 'T'; });
+    demo.process().signal(SIGTERM);
+    EXPECT_EQ(demo.await_exit().signal, SIGTERM);
+    await_death(victim);
+  }
+}
+
 TEST(Run, AWarningStopsNoRankThatHandlesIt) {
   Demo demo(run({"-n", "1", "--grace", "1ms"}) +
             shell("trap 'echo warned' USR1; echo armed; while :; do sleep 0.01; done"));
@@ -390,7 +452,10 @@ TEST(Run, RefusesBadFlagsByNameAndStartsNothing) {
       {{"-n", "2", "--master-addr", "host:80"}, "--master-port"},
       {{"-n", "2", "--nnodes", "2"}, "--master-addr"},
       {{"-n", "2", "--nnodes", "2", "--master-addr", "localhost"}, "set MANYWORLD_TOKEN"},
+      {{"-n", "2", "--master-addr", "29500"}, "--master-port"},
       {{"-n", "2", "--job-id", " "}, "--job-id"},
+      {{"-n", "2", "--job-id", "--restart"}, "the value is missing"},
+      {{"-n", "2", "--report", "--restart"}, "the value is missing"},
       {{"-n", "2", "--report", "/no/such/folder/report.html"}, "no such file"}};
   for (const auto& [flags, complaint] : cases) {
     Demo demo(run(flags) + shell("echo started"));
@@ -398,6 +463,14 @@ TEST(Run, RefusesBadFlagsByNameAndStartsNothing) {
     EXPECT_EQ(demo.count_text(complaint), 1U) << complaint;
     EXPECT_EQ(demo.count_text("started"), 0U);
   }
+}
+
+TEST(Run, NamesATemporaryFolderThatIsMissing) {
+  const TemporaryDirectory directory;
+  Demo demo(Words{"env", "TMPDIR=" + directory.path() + "/missing"} +
+            run({"-n", "1", "--chaos", "kill", "true"}));
+  EXPECT_EQ(demo.await_exit().code, 1);
+  EXPECT_EQ(demo.count_text("TMPDIR, which is \"" + directory.path() + "/missing\""), 1U);
 }
 
 TEST(Run, BlamesAVariableForItsOwnBadValue) {

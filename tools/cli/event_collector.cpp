@@ -9,6 +9,7 @@
 
 #include "chaos/html_report.hpp"
 #include "chaos/summary.hpp"
+#include "core/environment.hpp"
 #include "core/text.hpp"
 #include "text/arguments.hpp"
 
@@ -56,7 +57,10 @@ EventCollector::EventCollector(const RunOptions& options, Output& output)
   try {
     directory_.emplace();
   } catch (const std::system_error& error) {
-    tools::fail(error.code().value(), "cannot keep the ranks' events in TMPDIR or /tmp");
+    const std::string folder = detail::variable("TMPDIR");
+    tools::fail(error.code().value(),
+                "cannot keep the ranks' events in " +
+                    (folder.empty() ? "/tmp" : "TMPDIR, which is " + detail::quoted(folder)));
   }
 }
 

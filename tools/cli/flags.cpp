@@ -42,7 +42,11 @@ class Flags {
   [[nodiscard]] bool has(const std::string& flag) const { return app.count(flag) != 0; }
   [[nodiscard]] std::string text(const std::string& flag) const {
     const CLI::Option& option = *app.get_option(flag);
-    return has(flag) ? option.results().back() : option.get_default_str();
+    if (!has(flag)) return option.get_default_str();
+    // After an empty shell variable, CLI11 takes the next flag for the value.
+    const std::string& value = option.results().back();
+    if (value.starts_with("--")) refuse(flag, value, "that is a flag, so the value is missing");
+    return value;
   }
   /// What to blame for a bad value: the flag, or the variable that gave it.
   [[nodiscard]] std::string source(const std::string& flag) const {

@@ -261,6 +261,10 @@ class Supervisor {
   void handle_end(int rank, ExitStatus status, const std::string& how) {
     Rank& one = state(rank);
     one.thaw_at.reset();
+    if (status.wrapper_signal != 0 && !stopping_) {
+      events_.print(cat("signal ", status.wrapper_signal, " ended the script in front of ",
+                        name(rank), ", whose later commands did not run; give the script a trap"));
+    }
     const bool expected = stopping_ || one.restart_at || status.success();
     if (!expected) {
       events_.failed(rank, status);

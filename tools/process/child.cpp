@@ -20,6 +20,7 @@
 #include <utility>
 
 #include "process/descriptor.hpp"
+#include "process/side_groups.hpp"
 
 namespace manyworld::tools {
 namespace {
@@ -164,7 +165,9 @@ struct Child::State {
 
   void signal(pid_t target, int number) {
     const std::lock_guard lock(process_mutex);
-    if (!status) ::kill(tether.reader.is_open() ? -pid : target, number);
+    if (status) return;
+    if (tether.reader.is_open()) side_groups.signal(pid, number);
+    ::kill(tether.reader.is_open() ? -pid : target, number);
   }
 
   std::optional<ExitStatus> try_reap() {
@@ -177,10 +180,17 @@ struct Child::State {
       if (reaped == pid) leader_status = status_from(raw);
     }
     const bool group_lives = tether.reader.is_open() && reap_group();
+    const SideGroups::Reaped side = side_groups.reap();
     if (!leader_status) return std::nullopt;
+    if (side.last_status) last_member_status = status_from(*side.last_status);
     const bool wrapper_died = passed_on.contains(leader_status->signal);
-    if (group_lives && (wrapper_died || asked_to_stop)) return std::nullopt;
-    status = wrapper_died && last_member_status ? last_member_status : leader_status;
+    if ((group_lives || side.any_left) && (wrapper_died || asked_to_stop)) return std::nullopt;
+    status = leader_status;
+    if (wrapper_died && last_member_status) {
+      status = last_member_status;
+      status->wrapper_signal = leader_status->signal;
+    }
+    if (group_lives || side.any_left) side_groups.signal(pid, SIGKILL);
     tether = {};
     return status;
   }
@@ -228,6 +238,7 @@ struct Child::State {
   std::set<int> passed_on;
   bool asked_to_stop = false;
   Pipe tether;
+  SideGroups side_groups;
 
   std::mutex output_mutex;
   LineReader output;
@@ -280,6 +291,11 @@ Child& Child::operator=(Child&& other) noexcept = default;
 Child::~Child() = default;
 
 pid_t Child::pid() const noexcept { return state_->pid; }
+
+bool Child::reaps_group(pid_t group) const {
+  const std::lock_guard lock(state_->process_mutex);
+  return group == state_->pid || state_->side_groups.contains(group);
+}
 
 void Child::signal(int number) { state_->signal(pid(), number); }
 

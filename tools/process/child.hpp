@@ -25,6 +25,8 @@ struct ExitStatus {
   int code = -1;
   /// The signal that ended the process, or 0.
   int signal = 0;
+  /// The signal that was passed on and ended a wrapper in front of the process, or 0.
+  int wrapper_signal = 0;
 
   [[nodiscard]] bool success() const noexcept { return code == 0; }
   friend bool operator==(const ExitStatus&, const ExitStatus&) = default;
@@ -46,7 +48,7 @@ struct ChildOptions {
   /// Makes the child lead a new process group, as a shell does with a job.
   bool own_process_group = false;
   /// The same, and the whole group is treated as the child: every signal reaches its descendants
-  /// too, and they are killed when it ends or this process dies.
+  /// too, and they are killed when it ends or this process dies. See also SideGroups.
   bool whole_group = false;
 };
 
@@ -65,6 +67,9 @@ class Child {
   ~Child();
 
   [[nodiscard]] pid_t pid() const noexcept;
+  /// For a `whole_group`: whether the members of `group` that this process adopts count as the
+  /// child's, so that nobody else may reap them.
+  [[nodiscard]] bool reaps_group(pid_t group) const;
 
   /// Does nothing once the child is reaped, so it never hits a process that reuses the id.
   void signal(int number);

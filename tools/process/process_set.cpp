@@ -57,7 +57,8 @@ void ProcessSet::reap_orphans() const {
     const pid_t group = ::getpgid(info.si_pid);
     for (const auto& [rank, child] : running_) {
       // The next `poll` reaps it.
-      if (!ending_.contains(rank) && (child.pid() == info.si_pid || child.pid() == group)) return;
+      if (!ending_.contains(rank) && (child.pid() == info.si_pid || child.reaps_group(group)))
+        return;
     }
     ::waitpid(info.si_pid, nullptr, 0);
   }

@@ -53,8 +53,9 @@ std::size_t to_bytes(const std::string& flag, const std::string& text) {
 std::string to_host(const std::string& flag, const std::string& text,
                     const std::string& port_flag) {
   std::string host(detail::trimmed(text));
-  if (host.empty() || std::ranges::count(host, ':') == 1 || host.find("]:") != std::string::npos ||
-      host.find('/') != std::string::npos) {
+  const bool has_only_digits = host.find_first_not_of("0123456789") == std::string::npos;
+  if (has_only_digits || std::ranges::count(host, ':') == 1 ||
+      host.find("]:") != std::string::npos || host.find('/') != std::string::npos) {
     refuse(flag, text, "give a host name or an IP address alone, and the port with " + port_flag);
   }
   return host;
