@@ -24,6 +24,8 @@ class Liveness {
   struct LinkProgress {
     std::uint64_t traffic = 0;
     std::size_t undelivered_bytes = 0;
+    /// Of a frame or a record that has not wholly come. A heartbeat comes in one piece.
+    std::size_t partial_bytes = 0;
 
     friend bool operator==(const LinkProgress&, const LinkProgress&) = default;
   };

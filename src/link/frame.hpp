@@ -126,6 +126,9 @@ class FrameReader {
 
   Step read_from(ByteStream& link);
   [[nodiscard]] bool between_frames() const noexcept { return header_read_ == 0; }
+  [[nodiscard]] std::size_t partial_frame_bytes() const noexcept {
+    return header_read_ + body_read_;
+  }
   void trim() noexcept {
     if (between_frames()) body_ = std::vector<std::byte>();
   }

@@ -57,6 +57,9 @@ class Link : public ByteStream {
   /// How much of what was written could still be lost if this side closed the link.
   [[nodiscard]] virtual std::size_t unacknowledged_bytes() const { return 0; }
 
+  /// What has come of a record that cannot be read until it is whole. Any thread may ask.
+  [[nodiscard]] virtual std::size_t partial_record_bytes() const { return 0; }
+
   /// The most of a large payload that should go in one frame, since all else waits behind it.
   [[nodiscard]] virtual std::size_t chunk_limit() const { return max_socket_write; }
   /// A watchdog may end the session after this much silence, so a lost packet must be sent again

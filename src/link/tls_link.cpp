@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstring>
 #include <mutex>
 
@@ -17,7 +18,11 @@ class TlsLink final : public Link {
   TlsLink(std::unique_ptr<Link> tcp, std::unique_ptr<TlsSession> tls)
       // NOLINTNEXTLINE(modernize-make-unique): it would touch every page of an idle link's buffers.
       : tcp_(std::move(tcp)), tls_(std::move(tls)), plain_(new Record), gathered_(new Record) {
-    tls_->stream_from([this](Bytes into) { return take_records(into); });
+    tls_->stream_from([this](Bytes into) {
+      const std::size_t count = take_records(into);
+      partial_record_bytes_.store(partial_record_bytes() + count, std::memory_order_relaxed);
+      return count;
+    });
   }
 
   [[nodiscard]] Route route() const override { return Route::tcp; }
@@ -76,6 +81,10 @@ class TlsLink final : public Link {
     return tcp_->unacknowledged_bytes();
   }
 
+  [[nodiscard]] std::size_t partial_record_bytes() const override {
+    return partial_record_bytes_.load(std::memory_order_relaxed);
+  }
+
   [[nodiscard]] std::size_t chunk_limit() const override { return tcp_->chunk_limit(); }
   void set_patience(Duration patience) override { tcp_->set_patience(patience); }
   [[nodiscard]] std::optional<PathReport> report_on_path() const override {
@@ -132,7 +141,13 @@ class TlsLink final : public Link {
 
   std::size_t decrypt(Bytes into) {
     const std::lock_guard lock(tls_mutex_);
-    return tls_->decrypt(into);
+    return decrypt_under_lock(into);
+  }
+
+  std::size_t decrypt_under_lock(Bytes into) {
+    const std::size_t count = tls_->decrypt(into);
+    if (count != 0) partial_record_bytes_.store(0, std::memory_order_relaxed);
+    return count;
   }
 
   /// A thread that spins calls this often, and asking the socket is cheaper than asking OpenSSL.
@@ -142,7 +157,7 @@ class TlsLink final : public Link {
       has_first_byte_ = tcp_->read({&first_byte_, 1}) != 0;
       if (!has_first_byte_) return;
     }
-    unread_ = Bytes(*plain_).first(tls_->decrypt(*plain_));
+    unread_ = Bytes(*plain_).first(decrypt_under_lock(*plain_));
   }
 
   std::size_t take_records(Bytes into) {
@@ -198,6 +213,8 @@ class TlsLink final : public Link {
   /// It has been taken from `tcp_` to see whether anything has come, and OpenSSL gets it next.
   std::byte first_byte_{};
   bool has_first_byte_ = false;
+  /// Taken from `tcp_` since OpenSSL last gave any plain bytes. It changes under `tls_mutex_`.
+  std::atomic<std::size_t> partial_record_bytes_{0};
 
   std::unique_ptr<Record> gathered_;
   std::string records_;

@@ -143,6 +143,35 @@ INSTANTIATE_TEST_SUITE_P(, Eavesdropper,
                                            Secrecy{"encrypt_off", "TOKEN-MARK", false}),
                          ::testing::PrintToStringParamName());
 
+class Trickle : public SecrecyVariables, public EncryptedLink {};
+
+TEST_P(Trickle, ATransferHasNotStalledWhileARecordOrAFrameAheadOfItIsArriving) {
+  WorldOptions watched = options();
+  watched.timeout = 2s;
+  watched.transfer_timeout = 2s;
+  watched.prefetch_limit = 0;
+  const auto [host, member] = form_through_proxy(watched);
+  Work<void> transfer = member.send(numbered(1, 4 * mib), 0, {.tag = 1});
+  await_queued(host, 1, 1);
+
+  // One whole record, which takes over 4 s.
+  proxy.set(Proxy::Mode::trickle);
+  const std::string metadata(16 * kib, 'm');
+  Work<void> ahead = member.send(numbered(2), 0, {.tag = 2, .metadata = metadata});
+  Work<Message> transferred = host.recv(1, {.tag = 1});
+  EXPECT_EQ(finish(host.recv(1, {.tag = 2})).metadata, metadata);
+
+  proxy.set(Proxy::Mode::open);
+  EXPECT_EQ(number_in(transferred), 1);
+  finish(transfer);
+  finish(ahead);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Trickle,
+                         ::testing::Values(Secrecy{"encrypted", "a secret"},
+                                           Secrecy{"plain", "a secret", false}),
+                         ::testing::PrintToStringParamName());
+
 struct Meddling {
   std::string name;
   /// Is given whole records, one of which holds a message.

@@ -52,7 +52,7 @@ void Proxy::leave_half_open() {
   connections_.clear();
 }
 
-bool Proxy::relay(Side& from, const Side& to, const Filter& filter) {
+bool Proxy::relay(Side& from, const Side& to, const Filter& filter) const {
   if (from.held.empty() && !from.ended) {
     from.held.resize(chunk_size);
     const ssize_t got =
@@ -63,8 +63,9 @@ bool Proxy::relay(Side& from, const Side& to, const Filter& filter) {
     if (filter && got > 0) filter(from.held);
   }
   if (from.held.empty()) return false;
-  const ssize_t sent = ::send(to.socket.descriptor(), from.held.data(), from.held.size(),
-                              MSG_DONTWAIT | MSG_NOSIGNAL);
+  const std::size_t most = mode_ == Mode::trickle ? 4 : from.held.size();
+  const ssize_t sent = ::send(to.socket.descriptor(), from.held.data(),
+                              std::min(most, from.held.size()), MSG_DONTWAIT | MSG_NOSIGNAL);
   if (sent < 0 && errno == EAGAIN) return false;
   from.held.erase(0, sent < 0 ? from.held.size() : static_cast<std::size_t>(sent));
   return true;
@@ -84,7 +85,7 @@ bool Proxy::step() {
     if (relay(connection.target, connection.dialler, from_target_)) moved = true;
   }
   connections_.remove_if([](const Connection& c) { return c.dialler.ended && c.target.ended; });
-  return moved && mode_ != Mode::slow;
+  return moved && mode_ != Mode::slow && mode_ != Mode::trickle;
 }
 
 }  // namespace manyworld::test

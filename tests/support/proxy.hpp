@@ -15,9 +15,10 @@ class Proxy {
  public:
   enum class Mode {
     open,
-    slow,    ///< Passes about 30 MB a second.
-    silent,  ///< Keeps connections open, and passes nothing.
-    cut,     ///< Closes every connection, and each new one.
+    slow,     ///< Passes about 30 MB a second.
+    trickle,  ///< Passes at most 4 KB a second.
+    silent,   ///< Keeps connections open, and passes nothing.
+    cut,      ///< Closes every connection, and each new one.
   };
 
   enum class From { dialler, target };
@@ -49,7 +50,7 @@ class Proxy {
     Side target;
   };
 
-  static bool relay(Side& from, const Side& to, const Filter& filter);
+  bool relay(Side& from, const Side& to, const Filter& filter) const;
   /// Returns whether there may be more to do at once.
   bool step();
 

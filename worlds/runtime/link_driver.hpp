@@ -131,9 +131,11 @@ class LinkDriver {
   }
   /// Grows whenever bytes other than heartbeats move.
   [[nodiscard]] std::uint64_t traffic() const noexcept { return traffic_; }
-  /// Changes also when such bytes leave the kernel's queue. It takes a system call.
+  /// Changes also when such bytes leave the kernel's queue, or come but cannot be used yet. It
+  /// takes a system call.
   [[nodiscard]] Liveness::LinkProgress progress() const {
-    return {traffic_, core_.undelivered_bytes(unacknowledged_bytes())};
+    return {traffic_, core_.undelivered_bytes(unacknowledged_bytes()),
+            link_->partial_record_bytes() + reader_.partial_frame_bytes()};
   }
   [[nodiscard]] std::optional<PathReport> report_on_path() const { return link_->report_on_path(); }
   /// Gives back the memory that traffic has taken. No thread may be reading or writing.
