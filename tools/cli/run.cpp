@@ -263,7 +263,7 @@ class Supervisor {
     one.thaw_at.reset();
     if (status.wrapper_signal != 0 && !stopping_) {
       events_.print(cat("signal ", status.wrapper_signal, " ended the script in front of ",
-                        name(rank), ", whose later commands did not run; give the script a trap"));
+                        name(rank), ", so any later commands did not run; give the script a trap"));
     }
     const bool expected = stopping_ || one.restart_at || status.success();
     if (!expected) {

@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <csignal>
 #include <filesystem>
 #include <fstream>
@@ -68,6 +69,9 @@ void SideGroups::signal(pid_t main_group, int number) {
 }
 
 SideGroups::Reaped SideGroups::reap() {
+  // A group that has ended gives its number up, which another rank may get.
+  std::erase_if(owed_signals_,
+                [](const auto& entry) { return ::kill(-entry.first, 0) != 0 && errno == ESRCH; });
   Reaped result;
   for (auto& [group, owed] : owed_signals_) {
     if (!is_adopted(group)) continue;
